@@ -1,0 +1,5 @@
+import sys
+
+from mlxtune.cli import main
+
+sys.exit(main())

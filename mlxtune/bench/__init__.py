@@ -1,0 +1,1 @@
+"""`mlxtune bench-checkpointing`: the memory and time of one step, run in several ways."""

@@ -1,0 +1,63 @@
+"""What is measured: a model with adapters, and a batch of random tokens."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx.utils import tree_map
+from mlx_lm.models import llama
+
+from mlxtune.model.weights import load_model
+
+# Llama 3 8B at a sixteenth of its width. The built-in model has fewer blocks, to be quick.
+NARROW_LLAMA: dict[str, Any] = {
+    "model_type": "llama",
+    "num_hidden_layers": 32,
+    "hidden_size": 256,
+    "intermediate_size": 896,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "rms_norm_eps": 1e-5,
+    "vocab_size": 8016,
+    "tie_word_embeddings": False,
+}
+BUILT_IN_BLOCKS = 4
+
+
+@dataclass(frozen=True)
+class Workload:
+    folder: str | None
+    vocabulary: int
+    seq_lens: list[int]
+    batch_size: int
+    num_layers: int
+    rank: int
+    tile_tokens: int | None
+    steps: int
+    cpu_float32: bool
+    budget_bytes: int
+
+    def base_model(self) -> nn.Module:
+        if self.folder:
+            return load_model(Path(self.folder), self.cpu_float32)
+        mx.random.seed(0)
+        arguments = NARROW_LLAMA | {"num_hidden_layers": BUILT_IN_BLOCKS}
+        model = llama.Model(llama.ModelArgs.from_dict(arguments))
+        model.freeze()
+        return model
+
+    def tokens(self, seq_len: int) -> np.ndarray:
+        shape = (self.batch_size, seq_len + 1)
+        return np.random.default_rng(seq_len).integers(1, self.vocabulary, shape, np.int32)
+
+
+def randomize_adapters(model: nn.Module) -> None:
+    """The same values whoever's layers they are, and not zero, so that every gradient counts."""
+
+    def values(parameter: mx.array) -> mx.array:
+        return 0.005 * mx.random.normal(parameter.shape, key=mx.random.key(parameter.shape[0]))
+
+    model.update(tree_map(values, model.trainable_parameters()))

@@ -1,0 +1,6 @@
+"""Settings: what they are, and how they are read from files, mappings and flags."""
+
+from mlxtune.config.schema import Config, LoraParameters, Schedule
+from mlxtune.config.sources import ConfigSource, load_config
+
+__all__ = ["Config", "ConfigSource", "LoraParameters", "Schedule", "load_config"]

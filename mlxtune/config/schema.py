@@ -1,0 +1,159 @@
+"""Every setting, with its type, default and meaning. Flags and the docs' table derive from here."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+)
+
+
+def _not_a_truth_value(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it should be a number")
+    return value
+
+
+def _expand_home(value: Any) -> Any:
+    if not isinstance(value, str | os.PathLike):
+        return value
+    text = os.fspath(value)
+    if "\0" in text:
+        raise ValueError("a path cannot hold a null character")
+    return str(Path.home()) + text[1:] if text.startswith("~/") else text
+
+
+def _all_or_some(value: int) -> int:
+    if value < 1 and value != -1:
+        raise ValueError("it should be at least 1, or -1 for all")
+    return value
+
+
+Whole = Annotated[int, BeforeValidator(_not_a_truth_value)]
+Number = Annotated[FiniteFloat, BeforeValidator(_not_a_truth_value)]
+Count = Annotated[Whole, Field(ge=1)]
+Batches = Annotated[Whole, AfterValidator(_all_or_some)]
+Size = Annotated[ByteSize, BeforeValidator(_not_a_truth_value), Field(ge=0)]
+Location = Annotated[str, BeforeValidator(_expand_home)]
+
+
+def _setting(default: Any, group: str, meaning: str, **limits: Any) -> Any:
+    return Field(default, description=meaning, json_schema_extra={"group": group}, **limits)
+
+
+class _Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+
+
+class LoraParameters(_Settings):
+    """The shape of the adapters, and the layers that get them."""
+
+    rank: Count = 8
+    scale: Number = 20.0
+    dropout: Number = Field(0.0, ge=0, lt=1)
+    keys: tuple[str, ...] | None = Field(None, min_length=1)
+
+
+class Schedule(_Settings):
+    """One of `mlx.optimizers.schedulers`, after a linear warm-up. Both count updates."""
+
+    name: Literal["cosine_decay", "exponential_decay", "linear_schedule", "step_decay"]
+    arguments: tuple[Number, ...] = Field(min_length=1)
+    warmup: Whole = Field(0, ge=0)
+    warmup_init: Number = Field(0.0, ge=0)
+
+
+class Config(_Settings):
+    """The settings of a run. Those that `mlx_lm.lora` has keep their names and defaults."""
+
+    model: Location = _setting("Qwen/Qwen3-0.6b", "model", "A folder, or a name on the Hub.")
+    trust_remote_code: bool = _setting(False, "model", "Run code that comes with the model.")
+    cpu_float32: bool = _setting(
+        True, "model", "On the CPU, convert weights to float32, the only type that is fast there."
+    )
+
+    fine_tune_type: Literal["lora", "dora", "full"] = _setting(
+        "lora", "adapters", "Train adapters, or with `full` the blocks' own weights."
+    )
+    num_layers: Whole = _setting(
+        16, "adapters", "How many blocks train, counted from the last; -1 for all.", ge=-1
+    )
+    lora_parameters: LoraParameters = _setting(
+        LoraParameters(), "adapters", "`rank`, `scale`, `dropout`, and `keys` to choose layers."
+    )
+    resume_adapter_file: Location | None = _setting(
+        None, "adapters", "Start from the weights in this safetensors file."
+    )
+
+    data: Location = _setting(
+        "mlx-community/WikiSQL", "data", "A folder with train, valid and test.jsonl, or one file."
+    )
+    max_seq_length: Whole = _setting(2048, "data", "Rows are cut to this many tokens.", ge=2)
+    mask_prompt: bool = _setting(False, "data", "Train on the last message of a row only.")
+    chat_template: Location | None = _setting(
+        None, "data", "A Jinja file, or `chatml`, in place of the model's own template."
+    )
+    text_feature: str = _setting("text", "data", "The field that holds plain text.")
+    prompt_feature: str = _setting("prompt", "data", "The field that holds a prompt.")
+    completion_feature: str = _setting("completion", "data", "The field that holds its answer.")
+    chat_feature: str = _setting("messages", "data", "The field that holds a chat.")
+
+    train: bool | None = _setting(None, "training", "Train. Implied unless `test` is set.")
+    iters: Count = _setting(1000, "training", "Batches to train on.")
+    batch_size: Count = _setting(4, "training", "Rows in a batch.")
+    grad_accumulation_steps: Count = _setting(1, "training", "Batches in an update.")
+    seed: Whole = _setting(
+        0, "training", "Fixes the adapters' start, the row order and dropout.", ge=0, lt=2**63
+    )
+    optimizer: Literal["adam", "adamw", "muon", "sgd", "adafactor"] = _setting(
+        "adam", "training", "The optimizer."
+    )
+    optimizer_config: dict[str, dict[str, Any] | None] = _setting(
+        {}, "training", "Arguments by optimizer, such as `adamw: {weight_decay: 0.05}`."
+    )
+    learning_rate: Number = _setting(1e-5, "training", "The rate, if there is no schedule.", ge=0)
+    lr_schedule: Schedule | None = _setting(
+        None, "training", "`name` and `arguments` of an MLX schedule, `warmup`, `warmup_init`."
+    )
+    max_grad_norm: Annotated[Number, Field(gt=0)] | None = _setting(
+        None, "training", "Scale an update's gradient down to at most this norm."
+    )
+
+    grad_checkpoint: bool = _setting(False, "memory", "Recompute activations, in tiles.")
+    tile_tokens: Count | None = _setting(
+        None, "memory", "Tokens in a tile, over all rows. By default just enough for the device."
+    )
+    clear_cache_threshold: Size = _setting(
+        0, "memory", "The bound on MLX's buffer cache, such as `1GB`; 0 chooses one."
+    )
+
+    steps_per_eval: Count = _setting(200, "evaluation", "Iterations between validations.")
+    val_batches: Whole = _setting(
+        25, "evaluation", "Batches in a validation; -1 for all, 0 for none.", ge=-1
+    )
+    test: bool = _setting(False, "evaluation", "Score the test set, after training or alone.")
+    test_batches: Batches = _setting(500, "evaluation", "Batches in a test; -1 for all.")
+
+    adapter_path: Location = _setting(
+        "adapters", "output", "The run's folder. Empty, with `test`, scores the base model."
+    )
+    save_every: Count = _setting(100, "output", "Iterations between saves.")
+    steps_per_report: Count = _setting(10, "output", "Iterations between printed lines.")
+    report_to: str | None = _setting(None, "output", "Accepted; no tracker is contacted.")
+    project_name: str | None = _setting(None, "output", "Accepted; no tracker is contacted.")
+
+    @property
+    def trains(self) -> bool:
+        return not self.test if self.train is None else self.train
+
+    @property
+    def updates(self) -> int:
+        """The last update may have fewer batches than the others."""
+        return -(-self.iters // self.grad_accumulation_steps)

@@ -1,0 +1,36 @@
+"""The little that differs between MLX's back ends."""
+
+import logging
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlxtune import blas
+from mlxtune.model.lora import dense_weight
+
+log = logging.getLogger(__name__)
+
+
+def on_cpu() -> bool:
+    return mx.default_device() == mx.cpu
+
+
+def default_tile_tokens(model: nn.Module) -> int:
+    """The smallest tile that keeps the device busy.
+
+    A GPU needs about 512 tokens for a block of an 8B model, more for a smaller block, and more
+    again for experts, which each see a fraction of the tokens.
+    """
+    if on_cpu():
+        return 256
+    block = model.layers[-1]
+    if any(hasattr(module, "num_experts") for module in block.modules()):
+        return 2048
+    layers = [m for m in block.modules() if isinstance(m, nn.Linear | nn.QuantizedLinear)]
+    width = max((min(dense_weight(layer).shape) for layer in layers), default=0)
+    return 512 if width >= 3072 else 1024 if width >= 1536 else 2048
+
+
+def warn_if_slow() -> None:
+    if on_cpu() and blas.REMEDY:
+        log.warning("Matrix products will be about 20 times too slow: %s.", blas.REMEDY)

@@ -1,0 +1,8 @@
+"""One training step as a grid of blocks and token tiles. It knows no config, file or terminal."""
+
+from mlxtune.engine.batch import Batch
+from mlxtune.engine.check import engine_for
+from mlxtune.engine.head import Objective
+from mlxtune.engine.step import Engine, Plan, Step, Support
+
+__all__ = ["Batch", "Engine", "Objective", "Plan", "Step", "Support", "engine_for"]

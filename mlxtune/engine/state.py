@@ -1,0 +1,113 @@
+"""What a block carries from one tile to the next.
+
+mlx-lm's blocks keep that state in their `cache` argument. The carriers here stand in for its
+caches without writing in place, which makes the state an ordinary, differentiable input and
+output of a block.
+"""
+
+import copy
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models import cache as caches
+from mlx_lm.models.base import create_causal_mask
+
+from mlxtune.engine.trees import Arrays
+
+
+class UnsupportedError(Exception):
+    """The model is built in a way that the engine cannot take apart."""
+
+
+class KeysValues:
+    """An attention cache for the tile that starts at `offset`, with an optional sliding window."""
+
+    def __init__(self, offset: int, window: int | None) -> None:
+        self.offset = offset
+        self.window = window
+        self.keys: mx.array | None = None
+        self.values: mx.array | None = None
+
+    def _visible(self) -> int:
+        """How many earlier tokens the tile's first token can attend to."""
+        return min(self.offset, self.window - 1) if self.window else self.offset
+
+    def make_mask(
+        self, width: int, return_array: bool = False, window_size: int | None = None
+    ) -> mx.array | str:
+        window = window_size or self.window
+        if return_array or (window and self._visible() + width > window):
+            return create_causal_mask(width, self._visible(), window_size=window)
+        return "causal"  # An array would take Metal off its fused attention.
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
+        first = self.offset - self._visible()
+        self.offset += keys.shape[-2]
+        if self.keys is not None and self.values is not None:
+            keys = mx.concatenate([self.keys, keys], axis=-2)
+            values = mx.concatenate([self.values, values], axis=-2)
+        self.keys, self.values = keys, values
+        return (keys[..., first:, :], values[..., first:, :]) if first else (keys, values)
+
+    def resume(self, state: Arrays, slot: int) -> "KeysValues":
+        carrier = copy.copy(self)
+        carrier.keys, carrier.values = state.get(f"kv.{slot}.k"), state.get(f"kv.{slot}.v")
+        return carrier
+
+    def carried(self, slot: int) -> Arrays:
+        if self.keys is None or self.values is None:
+            return {}
+        return {f"kv.{slot}.k": self.keys, f"kv.{slot}.v": self.values}
+
+
+class Recurrent(caches.ArraysCache):
+    """The fixed-size state of a scan or a short convolution."""
+
+    def resume(self, state: Arrays, slot: int) -> "Recurrent":
+        carrier = Recurrent(len(self.cache))
+        carrier.cache = [state.get(f"scan.{slot}.{i}") for i in range(len(self.cache))]
+        return carrier
+
+    def carried(self, slot: int) -> Arrays:
+        # A convolution's state is a slice, which would pin the whole tile behind it.
+        return {
+            f"scan.{slot}.{i}": mx.contiguous(value)
+            for i, value in enumerate(self.cache)
+            if value is not None
+        }
+
+
+Carrier = KeysValues | Recurrent
+
+
+def blank_carriers(model: nn.Module, offset: int) -> list[Any]:
+    """The model's `cache` argument for a tile that starts at `offset`, holding no arrays yet."""
+
+    def stand_in(cache: Any) -> Any:
+        match type(cache):
+            case caches.KVCache | caches.ConcatenateKVCache:
+                return KeysValues(offset, None)
+            case caches.RotatingKVCache if not cache.keep:
+                return KeysValues(offset, cache.max_size)
+            case caches.ArraysCache:
+                return Recurrent(len(cache.cache))
+            case caches.CacheList:
+                return [stand_in(part) for part in cache.caches]
+        raise UnsupportedError(f"its {type(cache).__name__} cannot be carried between tiles")
+
+    return [stand_in(cache) for cache in caches.make_prompt_cache(model)]
+
+
+def overwritten(state: Arrays) -> Arrays:
+    """The part of a state that later tiles replace. Keys and values only grow."""
+    return {name: value for name, value in state.items() if not name.startswith("kv.")}
+
+
+def prefix(state: Arrays, tokens: int) -> Arrays:
+    """Views of the first `tokens` keys and values of a later state."""
+    return {
+        name: value[..., :tokens, :]
+        for name, value in state.items()
+        if tokens and name.startswith("kv.")
+    }

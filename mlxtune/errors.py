@@ -1,0 +1,33 @@
+"""Errors that are meant for users: a message and an exit code, never a traceback."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+class MlxtuneError(Exception):
+    """A run could not finish."""
+
+    exit_code = 1
+
+
+class InputError(MlxtuneError, ValueError):
+    """A setting, a data file, a model or an adapter is wrong. The message says how to fix it."""
+
+    exit_code = 2
+
+
+def near_miss(name: str, known: Iterable[str], cutoff: float = 0.8) -> str | None:
+    """The known name that `name` is probably a misspelling of."""
+    return next(iter(difflib.get_close_matches(name, list(known), 1, cutoff)), None)
+
+
+def first_line(error: BaseException) -> str:
+    """What another library had to say, short enough to quote."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300].rstrip(".") if lines else type(error).__name__
+
+
+def some(names: Sequence[str], shown: int = 5) -> str:
+    """The first few of many names, and how many more there are."""
+    more = f" and {len(names) - shown:,} more" if len(names) > shown else ""
+    return ", ".join(names[:shown]) + more

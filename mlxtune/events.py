@@ -1,0 +1,86 @@
+"""What a run reports: to callbacks, to the terminal, and line by line to `metrics.jsonl`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Event:
+    """`event` names the kind. `iter` is how many iterations are done."""
+
+    event: str = field(init=False)
+    iter: int
+
+
+@dataclass(frozen=True)
+class Start(Event):
+    """Training begins."""
+
+    event: str = field(default="start", init=False)
+    iters: int
+    model: str
+    trainable_parameters: int
+    format_version: int = FORMAT_VERSION
+
+
+@dataclass(frozen=True)
+class Step(Event):
+    """One iteration. `tokens` counts trained ones, and `peak_bytes` is this iteration's alone."""
+
+    event: str = field(default="step", init=False)
+    loss: float
+    learning_rate: float
+    grad_norm: float | None
+    tokens: int
+    seq_len: int
+    seconds: float
+    peak_bytes: int
+    active_bytes: int
+    cache_bytes: int
+    process_bytes: int
+
+
+@dataclass(frozen=True)
+class Validation(Event):
+    """The loss on the validation set."""
+
+    event: str = field(default="validation", init=False)
+    loss: float
+    tokens: int
+    seconds: float
+    peak_bytes: int
+
+
+@dataclass(frozen=True)
+class Test(Validation):
+    """The loss on the test set."""
+
+    event: str = field(default="test", init=False)
+
+
+@dataclass(frozen=True)
+class Skip(Event):
+    """An update was left out, because these rows gave a gradient that is not finite."""
+
+    event: str = field(default="skip", init=False)
+    rows: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Save(Event):
+    """The adapter was written."""
+
+    event: str = field(default="save", init=False)
+    path: str
+
+
+@dataclass(frozen=True)
+class End(Event):
+    """Training has finished."""
+
+    event: str = field(default="end", init=False)
+
+
+Callback = Callable[[Event], object]

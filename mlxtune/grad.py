@@ -1,0 +1,47 @@
+"""The engine alone, for anyone's own training loop."""
+
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from mlxtune import device
+from mlxtune.engine import Batch, Plan, engine_for
+from mlxtune.engine.trees import nested, trainable
+from mlxtune.errors import InputError
+from mlxtune.objectives import token_mean
+
+
+def value_and_grad(
+    model: nn.Module, *, recompute: bool = True, tile_tokens: int | None = None
+) -> Callable[..., tuple[mx.array, dict[str, Any]]]:
+    """A stand-in for `nn.value_and_grad` of an mlx-lm model's next-token loss.
+
+    Returns `step(tokens, weights=None)`. Both have shape (rows, length), padded on the right.
+    `weights[r, t]` is how much predicting `tokens[r, t]` counts: 1 by default, 0 for padding.
+    The step returns the weighted mean loss and float32 gradients in the shape of
+    `model.trainable_parameters()`. It evaluates as it goes, so do not call it inside
+    `mx.compile` or another transform.
+    """
+    if not trainable(model):
+        raise InputError("The model has no trainable parameters. Attach adapters first.")
+    engine = engine_for(model)
+    plan = Plan(recompute, tile_tokens or device.default_tile_tokens(model))
+
+    def step(tokens: Any, weights: Any = None) -> tuple[mx.array, dict[str, Any]]:
+        tokens = np.asarray(tokens)
+        if weights is None:
+            weights = np.ones(tokens.shape)
+        weights = np.asarray(mx.array(weights).astype(mx.float32))
+        if tokens.ndim != 2 or weights.shape != tokens.shape or not weights[:, 1:].any():
+            raise InputError(
+                f"tokens {tokens.shape} and weights {weights.shape} should both have the shape"
+                " (rows, length), with a weight that is not 0 after the first token."
+            )
+        batch = Batch.pad(list(tokens), list(weights))
+        found = engine.step(batch, token_mean(float(batch.weights.sum())), plan)
+        return found.loss, nested(found.grads, model.trainable_parameters())
+
+    return step

@@ -1,0 +1,1 @@
+"""Loading a model, putting adapters on it, and storing them."""

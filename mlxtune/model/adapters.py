@@ -1,0 +1,97 @@
+"""mlx-lm's adapter format: `adapters.safetensors` and `adapter_config.json`."""
+
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+
+from mlxtune.atomic import replacing
+from mlxtune.config import Config, load_config
+from mlxtune.errors import InputError, first_line
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+WEIGHTS_FILE = "adapters.safetensors"
+CONFIG_FILE = "adapter_config.json"
+
+
+@dataclass(frozen=True)
+class StoredWeights:
+    """The tensors of an adapter file. They stay readable if the file is moved afterwards."""
+
+    path: Path
+    tensors: dict[str, mx.array]
+
+    @classmethod
+    def open(cls, path: Path) -> "StoredWeights":
+        path = path / WEIGHTS_FILE if path.is_dir() else path
+        if not path.is_file():
+            raise InputError(f"There is no adapter file {path}. Check the path.")
+        try:
+            tensors = mx.load(str(path), format="safetensors")
+        except (RuntimeError, ValueError) as error:
+            raise InputError(
+                f"{path} is not a whole safetensors file ({first_line(error)}). Use another save."
+            ) from None
+        assert isinstance(tensors, dict)
+        return cls(path, tensors)
+
+    def load_into(self, model: nn.Module) -> None:
+        """Unlike mlx-lm, refuse tensors that the model has no place for."""
+        wanted = dict(tree_flatten(model.trainable_parameters()))
+        for name, tensor in self.tensors.items():
+            if name not in wanted:
+                raise InputError(
+                    f"{self.path} holds {name}, which this run does not train. Use the model,"
+                    " fine_tune_type, num_layers and keys that it was trained with."
+                )
+            if tensor.shape != wanted[name].shape:
+                raise InputError(
+                    f"{self.path}: {name} has shape {tensor.shape}, but this run needs"
+                    f" {wanted[name].shape}. Use the model and rank that it was trained with."
+                )
+        if missing := len(wanted) - len(self.tensors):
+            log.warning("%s lacks %d of the trained tensors; they start anew.", self.path, missing)
+        converted = [(name, t.astype(wanted[name].dtype)) for name, t in self.tensors.items()]
+        model.load_weights(converted, strict=False)
+
+
+def save_weights(model: nn.Module, path: Path) -> None:
+    tensors = dict(tree_flatten(model.trainable_parameters()))
+    metadata = {"format": "mlx", "mlxtune_format_version": str(FORMAT_VERSION)}
+    with replacing(path) as partial:
+        mx.save_safetensors(str(partial), tensors, metadata)
+
+
+def save_config(config: Config, keys: list[str], folder: Path) -> None:
+    """All the run's settings, as mlx-lm stores them, with `keys` spelled out."""
+    stored = config.model_dump(mode="json")
+    stored["mlxtune_format_version"] = FORMAT_VERSION
+    stored["lora_parameters"]["keys"] = keys or None
+    with replacing(folder / CONFIG_FILE) as partial:
+        partial.write_text(json.dumps(stored, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+
+def read_config(folder: Path) -> Config:
+    """The settings that shape the adapter in `folder`, whether we or mlx-lm wrote it."""
+    path = folder / CONFIG_FILE
+    try:
+        stored = json.loads(path.read_bytes())
+        shape = {key: stored.get(key) for key in ("fine_tune_type", "lora_parameters")}
+        newer = stored.get("mlxtune_format_version", FORMAT_VERSION) > FORMAT_VERSION
+        config = load_config(shape | {"num_layers": max(stored.get("num_layers", -1), -1)})
+    except OSError as error:
+        raise InputError(
+            f"{path}: {error.strerror}. Point adapter_path at a trained adapter, or leave it empty"
+            ' ("") to test the base model.'
+        ) from None
+    except (ValueError, AttributeError, TypeError) as error:
+        raise InputError(f"{path} is damaged: {first_line(error)}. Restore it.") from None
+    if newer:
+        raise InputError(f"{path} was written by a newer mlxtune. Upgrade to read it.")
+    return config

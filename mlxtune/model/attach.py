@@ -1,0 +1,99 @@
+"""Choose what trains: adapters on some layers, or the last blocks themselves."""
+
+import logging
+from collections.abc import Callable, Iterable
+
+import mlx.nn as nn
+from mlx.utils import tree_unflatten
+from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
+
+from mlxtune.config import LoraParameters
+from mlxtune.errors import InputError, near_miss
+from mlxtune.model import lora
+from mlxtune.model.weights import is_quantized
+
+log = logging.getLogger(__name__)
+
+_ADAPTERS: list[tuple[tuple[type, ...], dict[str, Callable[..., lora.Adapter]]]] = [
+    ((nn.Linear, nn.QuantizedLinear), {"lora": lora.LoRALinear, "dora": lora.DoRALinear}),
+    (
+        (nn.Embedding, nn.QuantizedEmbedding),
+        {"lora": lora.LoRAEmbedding, "dora": lora.DoRAEmbedding},
+    ),
+    ((SwitchLinear, QuantizedSwitchLinear), {"lora": lora.LoRASwitchLinear}),
+]
+
+# Their models read `.weight` of these layers instead of calling them.
+_NOT_CALLED = ("altup.prediction_coefs", "altup.correction_coefs", "_res_proj")
+
+
+def attach(model: nn.Module, kind: str, num_layers: int, settings: LoraParameters) -> list[str]:
+    """Make a frozen model trainable. Returns the `keys` that describe the choice to mlx-lm."""
+    blocks = model.layers[-max(num_layers, 0) :]
+    if kind == "full":
+        _unfreeze(blocks)
+        return []
+    inner = {key for block in model.layers for key in _adaptable(block)}
+    if settings.keys is None:
+        keys = {key for key in inner if not key.endswith(_NOT_CALLED)}
+    else:
+        paths = set(_adaptable(model))
+        keys = {found for key in settings.keys for found in _resolve(key, inner, paths)}
+    attached = []
+    for parent in [*blocks, model]:
+        layers = _adaptable(parent)
+        adapters = [(k, _adapter(k, layers[k], kind, settings)) for k in layers if k in keys]
+        if adapters:
+            parent.update_modules(tree_unflatten(adapters))
+        attached += [key for key, _ in adapters]
+    if not attached:
+        raise InputError(
+            f"None of the last {len(blocks)} blocks has a layer that lora_parameters.keys names."
+            " Raise num_layers, or name other layers."
+        )
+    if kind == "dora" and any(32 % getattr(layer, "bits", 4) for layer in model.modules()):
+        log.warning("mlx-lm cannot load DoRA adapters for 3, 5 or 6-bit layers. LoRA would load.")
+    return sorted(set(attached))
+
+
+def _unfreeze(blocks: list[nn.Module]) -> None:
+    if any(map(is_quantized, blocks)):
+        raise InputError(
+            "fine_tune_type: full cannot train quantized weights. Use lora or dora, or a model"
+            " that is not quantized."
+        )
+    for block in blocks:
+        block.unfreeze()
+
+
+def _adaptable(parent: nn.Module) -> dict[str, nn.Module]:
+    kinds = tuple(kind for bases, _ in _ADAPTERS for kind in bases)
+    return {path: layer for path, layer in parent.named_modules() if isinstance(layer, kinds)}
+
+
+def _resolve(key: str, inner: set[str], paths: set[str]) -> Iterable[str]:
+    """A key is a path within a block or from the model's root, or the end of the former."""
+    if key in inner or key in paths:
+        return [key]
+    if matches := sorted(path for path in inner if path.endswith(f".{key}")):
+        log.warning("lora_parameters.keys: %s is read as %s.", key, ", ".join(matches))
+        return matches
+    outer = {path for path in paths if not path.endswith(tuple(f".{k}" for k in inner))}
+    meant = near_miss(key, inner | outer)
+    raise InputError(
+        f"lora_parameters.keys: the model has no layer {key}."
+        + (f" Did you mean {meant}?" if meant else "")
+        + f" Its layers are {', '.join(sorted(inner) + sorted(outer))}."
+    )
+
+
+def _adapter(key: str, layer: nn.Module, kind: str, settings: LoraParameters) -> nn.Module:
+    if kind == "lora" and hasattr(layer, "to_lora"):  # A fused layer brings its own.
+        return layer.to_lora(r=settings.rank, scale=settings.scale, dropout=settings.dropout)
+    classes = next(classes for bases, classes in _ADAPTERS if isinstance(layer, bases))
+    if kind not in classes:
+        raise InputError(
+            f"{key} holds experts, which take no DoRA adapter. Use fine_tune_type: lora, or leave"
+            " the experts out of lora_parameters.keys."
+        )
+    return classes[kind](layer, settings.rank, settings.scale, settings.dropout)

@@ -1,0 +1,76 @@
+"""Find a model's files. Its description and tokenizer come first, so mistakes show early."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.utils import disable_progress_bars
+from mlx_lm import utils
+
+from mlxtune.errors import InputError, first_line
+
+_WEIGHTS = "model*.safetensors"
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """A model whose `config.json` is at hand. Its weights may still be on the Hub."""
+
+    name: str
+    folder: Path
+    config: dict[str, Any]
+    trust_remote_code: bool
+
+    @classmethod
+    def find(cls, name: str, trust_remote_code: bool = False) -> "ModelFiles":
+        with disable_progress_bars():
+            folder = _folder(name, [p for p in utils.DEFAULT_ALLOW_PATTERNS if p != _WEIGHTS])
+        try:
+            config = utils.load_config(folder)
+            if "model_file" not in config:
+                utils._get_classes(config)
+        except FileNotFoundError:
+            raise InputError(f"{name} has no config.json. Name a model's own folder.") from None
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{folder / 'config.json'}: {first_line(error)}. Use a model that mlx-lm loads."
+            ) from None
+        return cls(name, folder, config, trust_remote_code)
+
+    def fetch_weights(self) -> Path:
+        folder = _folder(self.name, utils.DEFAULT_ALLOW_PATTERNS)
+        if not any(folder.glob(_WEIGHTS)):
+            raise InputError(f"{self.name} has no {_WEIGHTS}. Use a model that mlx-lm loads.")
+        return folder
+
+    def tokenizer(self) -> Any:
+        options = {"trust_remote_code": self.trust_remote_code}
+        try:
+            return utils.load_tokenizer(self.folder, options, self.config.get("eos_token_id"))
+        except Exception as error:  # Each kind of tokenizer fails in its own way.
+            raise InputError(
+                f"{self.name}: its tokenizer does not load: {first_line(error)}. Check that the"
+                " tokenizer's files are complete."
+            ) from None
+
+    def setting(self, key: str) -> Any:
+        """An entry of the text model's config, which vision models keep one level down."""
+        return (self.config.get("text_config") or {}).get(key, self.config.get(key))
+
+
+def _folder(name: str, patterns: list[str]) -> Path:
+    path = Path(name)
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise InputError(f"model: {name} is a file. Name the folder that holds config.json.")
+    if name.startswith((".", "/")) or len(path.parts) > 2:
+        raise InputError(f"model: there is no folder {name}. Check the path.")
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns))
+    except Exception as error:  # The Hub's client passes on errors of its HTTP library.
+        raise InputError(
+            f"model: {name} is not a folder, and the Hub did not serve it ({first_line(error)})."
+            " Check the name and the network; for a gated model, run `hf auth login`."
+        ) from None

@@ -1,0 +1,139 @@
+"""Low-rank adapter layers, with the parameter names and shapes that mlx-lm loads.
+
+Adapters are float32 whatever the base is. `lora_b` starts at zero, so a new adapter changes
+nothing.
+"""
+
+import mlx.core as mx
+import mlx.nn as nn
+
+
+def dense_weight(layer: nn.Module) -> mx.array:
+    """A layer's weight, dequantized if need be. Lazy, so asking for its shape costs nothing."""
+    if "scales" not in layer:
+        return layer.weight
+    packed = layer.weight, layer.scales, layer.get("biases")
+    return mx.dequantize(*packed, layer.group_size, layer.bits, layer.mode)
+
+
+class Adapter(nn.Module):
+    """What all adapters share."""
+
+    def __init__(
+        self, a: tuple[int, ...], b: tuple[int, ...], fan_in: int, scale: float, dropout: float
+    ) -> None:
+        super().__init__()
+        self.lora_a = mx.random.uniform(-(fan_in**-0.5), fan_in**-0.5, a)
+        self.lora_b = mx.zeros(b)
+        self.scale = scale
+        self.dropout = nn.Dropout(dropout)
+
+    def _update(self, x: mx.array, down: mx.array, up: mx.array) -> mx.array:
+        # Scaling the narrow middle saves a pass over the output.
+        return ((self.scale * (self.dropout(x) @ down)) @ up).astype(x.dtype)
+
+
+class LoRALinear(Adapter):
+    """`linear(x) + scale * x @ a @ b`, on a plain or quantized layer."""
+
+    def __init__(self, linear: nn.Module, rank: int, scale: float, dropout: float) -> None:
+        outputs, inputs = dense_weight(linear).shape
+        super().__init__((inputs, rank), (rank, outputs), inputs, scale, dropout)
+        self.linear = linear
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return self.linear(x) + self._update(x, self.lora_a, self.lora_b)
+
+
+class DoRALinear(LoRALinear):
+    """LoRA for the direction of each row of the weight, and `m` for its length."""
+
+    def __init__(self, linear: nn.Module, rank: int, scale: float, dropout: float) -> None:
+        super().__init__(linear, rank, scale, dropout)
+        self._squared_norms = _squared_norms(linear)
+        self.m = mx.sqrt(self._squared_norms)
+
+    def __call__(self, x: mx.array) -> mx.array:
+        down, up = mx.stop_gradient(self.lora_a), mx.stop_gradient(self.scale * self.lora_b)
+        norms = _adapted_norms(self._squared_norms, self._project(down.T.astype(x.dtype)), down, up)
+        y = self._project(x) + self._update(x, self.lora_a, self.lora_b)
+        y = (self.m / norms).astype(x.dtype) * y
+        return y + self.linear.bias if "bias" in self.linear else y
+
+    def _project(self, x: mx.array) -> mx.array:
+        """The base layer without its bias."""
+        base = self.linear
+        if "scales" not in base:
+            return x @ base.weight.T
+        packed = base.weight, base.scales, base.get("biases")
+        return mx.quantized_matmul(x, *packed, True, base.group_size, base.bits, base.mode)
+
+
+class LoRAEmbedding(Adapter):
+    """Adds `scale * a @ b` to an embedding table, which may also serve as the head."""
+
+    def __init__(self, embedding: nn.Module, rank: int, scale: float, dropout: float) -> None:
+        vocabulary, dims = dense_weight(embedding).shape
+        super().__init__((vocabulary, rank), (rank, dims), vocabulary, scale, dropout)
+        self.embedding = embedding
+
+    def __call__(self, tokens: mx.array) -> mx.array:
+        y = self.embedding(tokens)
+        return y + self.dropout((self.scale * self.lora_a[tokens]) @ self.lora_b).astype(y.dtype)
+
+    def as_linear(self, x: mx.array) -> mx.array:
+        return self.embedding.as_linear(x) + self._update(x, self.lora_b.T, self.lora_a.T)
+
+
+class DoRAEmbedding(LoRAEmbedding):
+    """DoRA with one length for each token."""
+
+    def __init__(self, embedding: nn.Module, rank: int, scale: float, dropout: float) -> None:
+        super().__init__(embedding, rank, scale, dropout)
+        self._squared_norms = _squared_norms(embedding)
+        self.m = mx.sqrt(self._squared_norms)
+
+    def __call__(self, tokens: mx.array) -> mx.array:
+        adapted = self.embedding(tokens) + (self.scale * self.lora_a[tokens]) @ self.lora_b
+        norms = mx.stop_gradient(mx.linalg.norm(adapted, axis=-1))
+        y = super().__call__(tokens)
+        return (self.m[tokens] / norms)[..., None].astype(y.dtype) * y
+
+    def as_linear(self, x: mx.array) -> mx.array:
+        down, up = mx.stop_gradient(self.lora_b.T), mx.stop_gradient(self.scale * self.lora_a.T)
+        projected = self.embedding.as_linear(down.T.astype(x.dtype))
+        norms = _adapted_norms(self._squared_norms, projected, down, up)
+        return (self.m / norms).astype(x.dtype) * super().as_linear(x)
+
+
+class LoRASwitchLinear(Adapter):
+    """One adapter for each expert of a mixture."""
+
+    def __init__(self, linear: nn.Module, rank: int, scale: float, dropout: float) -> None:
+        experts, outputs, inputs = linear.num_experts, linear.output_dims, linear.input_dims
+        super().__init__((experts, rank, inputs), (experts, outputs, rank), inputs, scale, dropout)
+        self.linear = linear
+
+    def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
+        def product(x: mx.array, weight: mx.array) -> mx.array:
+            weight = weight.swapaxes(-1, -2)
+            return mx.gather_mm(x, weight, rhs_indices=indices, sorted_indices=sorted_indices)
+
+        update = product(self.scale * product(self.dropout(x), self.lora_a), self.lora_b)
+        return self.linear(x, indices, sorted_indices=sorted_indices) + update.astype(x.dtype)
+
+
+def _squared_norms(layer: nn.Module) -> mx.array:
+    norms = mx.square(dense_weight(layer).astype(mx.float32)).sum(axis=1)
+    mx.eval(norms)  # Frees the dense copy before the next layer makes its own.
+    return norms
+
+
+def _adapted_norms(
+    squared_norms: mx.array, projected: mx.array, down: mx.array, up: mx.array
+) -> mx.array:
+    """The row norms of `W + (down @ up).T`, from those of `W` and `projected = (W @ down).T`.
+
+    Expanding the square leaves only products of rank size, so no dense weight is ever built.
+    """
+    return mx.sqrt(squared_norms + (up * (2 * projected + (down.T @ down) @ up)).sum(axis=0))

@@ -1,0 +1,126 @@
+"""What people see: a progress bar on a terminal, and plain, flushed lines in a pipe."""
+
+import logging
+import math
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Self
+
+from huggingface_hub.utils import disable_progress_bars
+from rich import progress
+from rich.console import Console
+from rich.table import Column
+
+from mlxtune import events
+from mlxtune.errors import some
+from mlxtune.text import printable, size
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label = "note: " if record.levelno >= logging.WARNING else ""
+        print(label + printable(record.getMessage()), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def notices() -> Iterator[None]:
+    """Print the package's log on standard error, unless that is arranged already."""
+    logger = logging.getLogger("mlxtune")
+    if any(isinstance(handler, _Notices) for handler in logger.handlers):
+        yield
+        return
+    handler, level = _Notices(), logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        with nullcontext() if sys.stderr.isatty() else disable_progress_bars():
+            yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+class _Window:
+    """The iterations since the last printed line."""
+
+    def __init__(self) -> None:
+        self.loss_sum = self.seconds = 0.0
+        self.tokens = self.highest_peak = 0
+
+    def add(self, step: events.Step) -> None:
+        self.loss_sum += step.loss * step.tokens
+        self.tokens += step.tokens
+        self.seconds += step.seconds
+        self.highest_peak = max(self.highest_peak, step.peak_bytes)
+
+
+class Display:
+    """A callback that shows a run."""
+
+    def __init__(self, steps_per_report: int) -> None:
+        self._every = steps_per_report
+        self._iters = 0
+        self._window = _Window()
+        self._bar = progress.Progress(
+            progress.BarColumn(bar_width=None),
+            progress.MofNCompleteColumn(),
+            progress.TimeRemainingColumn(),
+            progress.TextColumn("{task.description}", table_column=Column(no_wrap=True)),
+            console=Console(soft_wrap=True),
+            speed_estimate_period=3600,
+            refresh_per_second=2,
+            transient=True,
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._close_bar()
+
+    def __call__(self, event: events.Event) -> None:
+        match event:
+            case events.Start():
+                self._iters = event.iters
+                if sys.stdout.isatty():
+                    self._bar.add_task("", total=event.iters, completed=event.iter)
+                    self._bar.start()
+            case events.Step():
+                self._step(event)
+            case events.Test():
+                perplexity = math.exp(min(event.loss, 700))
+                _say(f"Test loss {event.loss:.3f}, perplexity {perplexity:.3f}")
+            case events.Validation():
+                cost = f"{event.seconds:.1f} s, peak {size(event.peak_bytes)}"
+                _say(f"Iter {event.iter}: validation loss {event.loss:.3f} ({cost})")
+            case events.Skip():
+                rows = some(event.rows)
+                _say(f"Iter {event.iter}: update skipped; the gradient is not finite for {rows}")
+            case events.Save():
+                _say(f"Iter {event.iter}: saved {event.path}")
+            case events.End():
+                self._close_bar()
+
+    def _step(self, step: events.Step) -> None:
+        window = self._window
+        window.add(step)
+        peak = f"peak {size(step.peak_bytes)}"
+        speed = f"{window.tokens / window.seconds:,.0f} tokens/s"
+        for task in self._bar.task_ids:
+            status = f"left  loss {step.loss:.3f}  {speed}  {peak}"
+            self._bar.update(task, completed=step.iter, description=status)
+        if step.iter % self._every == 0 or step.iter == self._iters:
+            if size(window.highest_peak) != size(step.peak_bytes):
+                peak += f" (highest {size(window.highest_peak)})"
+            loss = f"loss {window.loss_sum / window.tokens:.3f}"
+            _say(f"Iter {step.iter}: {loss}, rate {step.learning_rate:.2e}, {speed}, {peak}")
+            self._window = _Window()
+
+    def _close_bar(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+
+def _say(line: str) -> None:
+    print(printable(line), flush=True)  # While the bar is up, rich prints this above it.
