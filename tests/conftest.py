@@ -1,0 +1,75 @@
+import os
+
+import pytest
+import yaml
+from hypothesis import settings
+
+import mlxtune
+from mlxtune.cli import main
+from tests import tiny
+
+os.environ["MLX_ENABLE_TF32"] = "0"  # On a GPU, float32 has to mean float32.
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("models") / "llama")
+
+
+@pytest.fixture(scope="session")
+def data_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    for seed, (split, count) in enumerate({"train": 22, "valid": 5, "test": 6}.items()):
+        tiny.write_jsonl(folder / f"{split}.jsonl", tiny.texts(count, seed=seed))
+    return str(folder)
+
+
+@pytest.fixture
+def config(model_folder, data_folder, tmp_path):
+    """The settings of a short run."""
+    return {
+        "model": model_folder,
+        "data": data_folder,
+        "adapter_path": str(tmp_path / "run"),
+        "iters": 4,
+        "batch_size": 2,
+        "learning_rate": 1e-3,
+    }
+
+
+@pytest.fixture
+def train(config):
+    """Run with some settings changed. Returns the events."""
+
+    def run(callbacks=(), train_data=None, valid_data=None, **changes):
+        events = []
+        data = {"train_data": train_data, "valid_data": valid_data}
+        mlxtune.train(config | changes, [events.append, *callbacks], quiet=True, **data)
+        return events
+
+    return run
+
+
+@pytest.fixture
+def config_file(config, tmp_path):
+    def write(**changes):
+        path = tmp_path / "run.yaml"
+        path.write_text(yaml.safe_dump(config | changes))
+        return str(path)
+
+    return write
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run the command line. Returns its exit code, standard output and standard error."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        code = main([str(argument) for argument in arguments])
+        return code, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,78 @@
+"""Models that are not proven are checked as they load, and none is silently wrong."""
+
+import mlx.core as mx
+import pytest
+from mlx_lm.models import llama
+
+import mlxtune
+from mlxtune.engine import Support, engine_for
+from tests import tiny
+from tests.oracle import assert_same_step, plain_step, ragged
+
+
+def assert_exact(model):
+    batch = ragged([40, 23])
+    found = mlxtune.value_and_grad(model, tile_tokens=20)(*batch)
+    assert_same_step(found, plain_step(model, *batch))
+
+
+@pytest.mark.parametrize(
+    ("family", "support"),
+    [("qwen3_moe", Support.TILES), ("qwen3_5", Support.TILES), ("gemma4_text", Support.WHOLE)],
+)
+def test_other_architectures(family, support, caplog):
+    model = tiny.adapted(tiny.model(family))
+    assert engine_for(model).support is support
+    assert ("cannot run in tiles" in caplog.text) == (support is not Support.TILES)
+    assert_exact(model)
+
+
+class _Unlisted(llama.Model):
+    pass
+
+
+class _RunningSum(llama.TransformerBlock):
+    """Looks back in time without using its cache."""
+
+    def __call__(self, x, mask=None, cache=None):
+        return super().__call__(x + 0.3 * mx.cumsum(x, axis=1), mask, cache)
+
+
+class _LongSkip(llama.Model):
+    """Its tail reads the first block's output."""
+
+    def __call__(self, inputs, cache=None):
+        outputs = [self.model.embed_tokens(inputs)]
+        for index, block in enumerate(self.layers):
+            outputs.append(block(outputs[-1], "causal", cache and cache[index]))
+        return self.lm_head(outputs[1] + outputs[-1])
+
+
+def test_a_block_with_hidden_memory_runs_on_whole_rows(caplog):
+    model = tiny.adapted(tiny.model())
+    object.__setattr__(model, "__class__", _Unlisted)
+    object.__setattr__(model.layers[1], "__class__", _RunningSum)
+    assert engine_for(model).support is Support.BLOCKS
+    assert "whole rows" in caplog.text
+    assert_exact(model)
+
+
+def test_a_path_around_the_blocks_falls_back_to_plain_autodiff():
+    model = tiny.adapted(tiny.model())
+    object.__setattr__(model, "__class__", _LongSkip)
+    assert engine_for(model).support is Support.WHOLE
+    assert_exact(model)
+
+
+def test_a_step_leaves_the_model_as_it_was_even_if_it_fails():
+    model = tiny.adapted(tiny.model())
+    call, adapter = llama.TransformerBlock.__call__, model.layers[2].mlp.up_proj
+    before = adapter.lora_a
+    step = mlxtune.value_and_grad(model, tile_tokens=10)
+    step(*ragged([30]))
+    model.layers[0].mlp = None
+    with pytest.raises(TypeError):
+        step(*ragged([30]))
+    assert {type(block) for block in model.layers} == {llama.TransformerBlock}
+    assert llama.TransformerBlock.__call__ is call
+    assert adapter.lora_a is before

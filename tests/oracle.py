@@ -1,0 +1,55 @@
+"""Plain autodiff of the whole model: what the engine has to equal."""
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx.utils import tree_flatten
+
+from tests import tiny
+
+
+def ragged(lengths, seed=0, masked=True):
+    """Padded tokens and weights. Each row trains its last token, and others at random."""
+    rng = np.random.default_rng(seed)
+    shape = (len(lengths), max(lengths))
+    tokens = rng.integers(5, 250, shape)
+    weights = rng.choice([0, 0.5, 1, 1], shape) if masked else np.ones(shape)
+    for row, length in enumerate(lengths):
+        tokens[row, length:] = weights[row, length:] = 0
+        weights[row, length - 1] = 1
+    return tokens, weights.astype(np.float32)
+
+
+def padded(tokenizer, records):
+    rows = [[*tokenizer.encode(record["text"]), tiny.EOS] for record in records]
+    tokens = np.zeros((len(rows), max(map(len, rows))), np.int32)
+    for index, row in enumerate(rows):
+        tokens[index, : len(row)] = row
+    return tokens, (tokens > 0).astype(np.float32)
+
+
+def plain_loss(model, tokens, weights):
+    tokens, weights = mx.array(tokens), mx.array(weights)[:, 1:]
+    logits = model(tokens[:, :-1]).astype(mx.float32)
+    return (nn.losses.cross_entropy(logits, tokens[:, 1:]) * weights).sum() / weights.sum()
+
+
+def plain_step(model, tokens, weights):
+    parameters = model.trainable_parameters()
+    found = nn.value_and_grad(model, plain_loss)(model, tokens, weights)
+    mx.eval(found)
+    model.update(parameters)
+    return found
+
+
+def error(found, expected):
+    """The largest difference between two trees, as a share of the largest expected entry."""
+    found, expected = dict(tree_flatten(found)), dict(tree_flatten(expected))
+    assert found.keys() == expected.keys()
+    difference = mx.stack([mx.abs(found[name] - value).max() for name, value in expected.items()])
+    return float(difference.max() / mx.stack([mx.abs(v).max() for v in expected.values()]).max())
+
+
+def assert_same_step(found, expected, tolerance=1e-4):
+    assert abs(float(found[0]) / float(expected[0]) - 1) < tolerance
+    assert error(found[1], expected[1]) < tolerance

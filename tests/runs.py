@@ -1,0 +1,25 @@
+"""Read what a run left behind."""
+
+import json
+from pathlib import Path
+
+import mlx.core as mx
+
+
+def of_kind(events, kind):
+    return [event for event in events if event.event == kind]
+
+
+def weights(folder, name="adapters.safetensors"):
+    tensors = mx.load(str(Path(folder) / name))
+    mx.eval(tensors)
+    return tensors
+
+
+def metrics(folder, kind=None):
+    lines = [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()]
+    return [line for line in lines if kind in (None, line["event"])]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
