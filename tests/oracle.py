@@ -5,8 +5,6 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
 
-from tests import tiny
-
 
 def ragged(lengths, seed=0, masked=True):
     """Padded tokens and weights. Each row trains its last token, and others at random."""
@@ -21,11 +19,12 @@ def ragged(lengths, seed=0, masked=True):
 
 
 def padded(tokenizer, records):
-    rows = [[*tokenizer.encode(record["text"]), tiny.EOS] for record in records]
+    rows = [[*tokenizer.encode(record["text"]), tokenizer.eos_token_id] for record in records]
     tokens = np.zeros((len(rows), max(map(len, rows))), np.int32)
+    weights = np.zeros(tokens.shape, np.float32)
     for index, row in enumerate(rows):
-        tokens[index, : len(row)] = row
-    return tokens, (tokens > 0).astype(np.float32)
+        tokens[index, : len(row)], weights[index, : len(row)] = row, 1
+    return tokens, weights
 
 
 def plain_loss(model, tokens, weights):

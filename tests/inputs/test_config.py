@@ -1,0 +1,128 @@
+"""Configs as people write them."""
+
+from pathlib import Path
+
+import pytest
+from mlx_lm import lora
+
+from mlxtune import Config, InputError
+from mlxtune.cli import _parser
+from mlxtune.config import load_config
+from mlxtune.config.flags import read_flags
+
+
+@pytest.fixture
+def read(tmp_path):
+    def load(content):
+        path = tmp_path / "run.yaml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_config(path)
+
+    return load
+
+
+def from_flags(*flags, source=None):
+    return load_config(source or {}, read_flags(_parser().parse_args(["lora", *flags])))
+
+
+def test_the_defaults_are_mlx_lms():
+    ours = Config().model_dump(exclude_none=True)
+    for key, default in lora.CONFIG_DEFAULTS.items():
+        if key not in ("train", "config", "optimizer_config"):
+            assert ours.get(key) == default, key
+
+
+def test_every_flag_of_mlx_lm_is_accepted():
+    for action in lora.build_parser()._actions[1:]:
+        value = [] if action.nargs == 0 else [action.choices[0] if action.choices else "2"]
+        for flag in action.option_strings:
+            assert hasattr(_parser().parse_args(["lora", flag, *value]), action.dest)
+
+
+def test_flags_win_over_the_file():
+    source = {"iters": 5, "grad_checkpoint": True, "lora_parameters": {"rank": 4, "scale": 3}}
+    flags = ("--iters", "7", "--no-grad-checkpoint", "--lora-parameters", "{rank: 2}")
+    config = from_flags(*flags, source=source)
+    assert (config.iters, config.grad_checkpoint) == (7, False)
+    assert (config.lora_parameters.rank, config.lora_parameters.scale) == (2, 3)
+
+
+def test_training_is_implied_unless_only_a_test_is_asked():
+    assert from_flags().trains
+    assert from_flags("--train", "--test").trains
+    assert not from_flags("--test").trains
+
+
+@pytest.mark.parametrize(
+    ("written", "meant", "notice"),
+    [
+        ("lora_layers: 4", {"num_layers": 4}, "run.yaml:1: lora_layers is read as num_layers"),
+        ("batch-size: 3", {"batch_size": 3}, "batch-size is read as batch_size"),
+        ("use_dora: true", {"fine_tune_type": "dora"}, "use_dora"),
+        ("use_dora: false", {}, ""),
+        ("learning_rate: 2e-5", {"learning_rate": 0.00002}, ""),
+        ("lr_schedule:\niters: 3", {"iters": 3}, ""),
+        ("optimizer: AdamW", {"optimizer": "adamw"}, ""),
+        ("lora_parameters: {rank: 4}", {"lora_parameters": {"rank": 4, "scale": 20}}, ""),
+        (
+            "lora_parameters: {rank: 4, alpha: 16}",
+            {"lora_parameters": {"rank": 4, "scale": 4}},
+            "alpha is read as scale: 4",
+        ),
+        (
+            "lora_parameters: {alpha: 16, scale: 10}",
+            {"lora_parameters": {"scale": 10}},
+            "alpha is ignored",
+        ),
+        ("author: me\nnotes: none", {}, "ignoring unknown settings: author, notes"),
+    ],
+)
+def test_dialects(read, caplog, written, meant, notice):
+    assert read(written).model_dump() == Config.model_validate(meant).model_dump()
+    assert notice in caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_as_editors_save_it(read, encoding):
+    config = read("# é\r\n\r\niters: 3  \r\nadapter_path: 2026-01-31\r\n".encode(encoding))
+    assert (config.iters, config.adapter_path) == (3, "2026-01-31")
+
+
+@pytest.mark.parametrize(
+    ("written", "message"),
+    [
+        ("iters: 3\nlearning_rat: 1", "run.yaml:2: .*Did you mean learning_rate"),
+        ("iters: many", "run.yaml:1: iters is 'many', but it should be a valid integer"),
+        ("iters: yes", "iters is True"),
+        ("seed: 1\nbatch_size: 0", "run.yaml:2: batch_size is 0"),
+        ("learning_rate: .nan", "finite"),
+        ("lora_parameters:\n  dropout: 1.5", "run.yaml:2: lora_parameters.dropout"),
+        ("lora_parameters:\nrank: 4", "run.yaml:2: .*indented under lora_parameters"),
+        ("lora_parameters:\n\trank: 4", "run.yaml:2: .*tab"),
+        ("iters: 3\niters: 4", "run.yaml:2: iters is already set on line 1"),
+        ("optimizer: lion", "'adam', 'adamw'"),
+        ("lr_schedule: {name: cosine_decay}", "lr_schedule.arguments is missing"),
+        ("iters:3", "expected settings"),
+        ("train: false", "nothing to do"),
+        ("model: !!python/name:os.getcwd", "run.yaml:1"),
+        (b"model: caf\xe9", "UTF-8"),
+        pytest.param("a: " + "[" * 5000, "nested 20 deep", id="deep"),
+        pytest.param("#" * 300_000, "256 KiB", id="large"),
+        pytest.param(
+            "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(9)),
+            "20,000 values",
+            id="aliases",
+        ),
+    ],
+)
+def test_mistakes(read, written, message):
+    with pytest.raises(InputError, match=message):
+        read(written)
+
+
+@pytest.mark.parametrize("path", sorted(Path("configs").glob("*.yaml")), ids=str)
+def test_shipped_configs_load_without_a_notice(path, caplog):
+    config = load_config(path)
+    assert Path(config.data).exists()
+    assert Path(config.chat_template).exists()
+    assert not caplog.text

@@ -1,0 +1,54 @@
+"""The public API. Programs rely on it, so entries are added here but never changed."""
+
+import inspect
+
+import mlx.core as mx
+import pytest
+import yaml
+
+import mlxtune
+from tests import tiny
+from tests.runs import metrics
+
+NAMES = {"Config", "Event", "InputError", "MlxtuneError", "Result", "train", "value_and_grad"}
+SIGNATURES = {
+    "train": "(config, callbacks=(), *, train_data=None, valid_data=None, quiet=False)",
+    "value_and_grad": "(model, *, recompute=True, tile_tokens=None)",
+}
+
+
+def test_names():
+    assert set(mlxtune.__all__) == NAMES
+    assert all(getattr(mlxtune, name) for name in NAMES)
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signatures(name):
+    parameters = inspect.signature(getattr(mlxtune, name)).parameters.values()
+    bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+    assert str(bare) == SIGNATURES[name]
+
+
+def test_a_path_a_mapping_and_a_config_give_the_same_result(config, tmp_path):
+    path = tmp_path / "run.yaml"
+    path.write_text(yaml.safe_dump(config))
+    sources = (path, str(path), config, mlxtune.Config(**config))
+    results = [mlxtune.train(source, quiet=True) for source in sources]
+    assert len({(result.iters, result.train_loss, result.valid_loss) for result in results}) == 1
+    assert results[0].train_loss == metrics(results[0].adapter_path, "step")[-1]["loss"]
+
+
+def test_a_call_puts_back_what_it_changed(config, capsys):
+    previous = mx.set_cache_limit(12345)
+    mlxtune.train(config, quiet=True)
+    assert mx.set_cache_limit(previous) == 12345
+    assert capsys.readouterr().out == ""
+
+
+def test_errors_are_exceptions(config):
+    with pytest.raises(mlxtune.InputError, match="iters"):
+        mlxtune.train(config | {"iters": 0})
+    with pytest.raises(mlxtune.InputError, match="no trainable"):
+        mlxtune.value_and_grad(tiny.model())
+    with pytest.raises(mlxtune.InputError, match="shape"):
+        mlxtune.value_and_grad(tiny.adapted(tiny.model()))([1, 2, 3])

@@ -1,0 +1,37 @@
+"""`mlxtune bench-checkpointing`."""
+
+import json
+
+import mlx.core as mx
+
+from mlxtune.bench.linear_attention import linear_attention
+from tests import tiny
+from tests.oracle import error
+
+
+def test_every_method_is_measured_and_a_misfit_is_marked(cli, tmp_path):
+    model = tiny.save(tmp_path / "wide", num_hidden_layers=1, intermediate_size=50_000)
+    flags = ("--seq-len", 20, 5000, "--tile-tokens", 5000, "--memory-budget", "1.5GB")
+    target = tmp_path / "bench.json"
+    code, table, _ = cli("bench-checkpointing", "--model", model, "--json", target, *flags)
+    assert code == 0
+    rows = json.loads(target.read_text())["rows"]
+    short = {row["method"]: row for row in rows if row["seq_len"] == 20}
+    long = {row["method"]: row for row in rows if row["seq_len"] == 5000}
+    assert short.keys() >= {"plain", "mlx-lm", "mlxtune"}
+    for method, row in short.items():
+        assert method == "plain" or row["gradient_error"] < 1e-4
+        assert row["growth_bytes_per_step"] == 0
+    assert not long["plain"]["fits"]
+    assert "does not fit" in table
+
+
+def test_the_baselines_linear_attention_is_attention():
+    inputs = [mx.random.normal((1, heads, 300, 8), key=mx.random.key(heads)) for heads in (4, 2, 2)]
+
+    def pull_back(attention):
+        return mx.vjp(lambda *x: attention(*x, scale=0.3, mask="causal"), inputs, inputs[:1])
+
+    assert (
+        error(pull_back(linear_attention), pull_back(mx.fast.scaled_dot_product_attention)) < 1e-5
+    )

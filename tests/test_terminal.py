@@ -1,0 +1,40 @@
+"""What people see, in a pipe and on a terminal."""
+
+import os
+import pty
+import re
+import subprocess
+import sys
+from contextlib import suppress
+
+COMMAND = [sys.executable, "-m", "mlxtune", "lora", "-c"]
+
+
+def test_a_pipe_gets_plain_lines_as_they_happen(config_file):
+    command = [*COMMAND, config_file(iters=10**6, steps_per_report=2, save_every=10**6)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as run:
+        lines = (line for line in run.stdout if line.startswith("Iter"))
+        first, second = next(lines), next(lines)
+        run.kill()
+    assert re.fullmatch(r"Iter 0: validation loss [\d.]+ \(.*\)\n", first)
+    assert re.fullmatch(r"Iter 2: loss [\d.]+, rate \S+, [\d,]+ tokens/s, peak .*B\)?\n", second)
+
+
+def test_a_terminal_gets_a_progress_bar(config_file):
+    ours, theirs = pty.openpty()
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "80"}
+    run = subprocess.Popen([*COMMAND, config_file(iters=20)], stdout=theirs, env=environment)
+    os.close(theirs)
+    shown = b""
+    with suppress(OSError):  # Linux ends a terminal's output with an error.
+        while chunk := os.read(ours, 4096):
+            shown += chunk
+    os.close(ours)
+    assert run.wait() == 0
+    text = re.sub(r"\x1b\[[\d;?]*\w", "", shown.decode())
+    assert re.search(r"━ +\d+/20 [\d:]+ left  loss [\d.]+  [\d,]+ tokens/s  peak [\d.]+ .?B", text)
+
+
+def test_help_does_not_wait_for_mlx():
+    code = "import sys, mlxtune.cli; mlxtune.cli._parser(); sys.exit('mlx.core' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
