@@ -1,6 +1,7 @@
 """The models that benchmarks share."""
 
 import json
+import shutil
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -8,8 +9,19 @@ from mlx.utils import tree_flatten
 from mlx_lm.models import llama
 
 from mlxtune.bench.workload import NARROW_LLAMA
+from mlxtune.model.files import ModelFiles
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
+
+
+def save_smol_float32(folder):
+    """So that mlx-lm gets the weights that are fast on a CPU too."""
+    shutil.copytree(ModelFiles.find(SMOL).fetch_weights(), folder)
+    path = str(folder / "model.safetensors")
+    weights = {name: weight.astype(mx.float32) for name, weight in mx.load(path).items()}
+    mx.eval(weights)
+    mx.save_safetensors(path, weights, {"format": "pt"})
+    return str(folder)
 
 
 def save_narrow_llama(folder, four_bit=False):

@@ -1,0 +1,1 @@
+import mlxtune  # noqa: F401  (loads a fast BLAS before MLX)

@@ -1,0 +1,25 @@
+"""The shipped data set and configs."""
+
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+
+from examples.function_calling import generate
+from tests.runs import of_kind
+
+
+def test_the_data_set_is_what_its_generator_writes():
+    files = generate.files()
+    assert {name: (generate.FOLDER / name).read_text() for name in files} == files
+    lines = "".join(files.values()).splitlines()
+    assert len({json.loads(line)["messages"][0]["content"] for line in lines}) == len(lines)
+
+
+@pytest.mark.parametrize("path", sorted(Path("configs").glob("*.yaml")), ids=str)
+def test_a_shipped_config_trains_a_tiny_model(path, train, config):
+    settings = yaml.safe_load(path.read_bytes()) | {"iters": 8, "val_batches": 1}
+    settings |= {key: config[key] for key in ("model", "adapter_path")}
+    first, last = of_kind(train(**settings), "validation")
+    assert last.loss < first.loss
