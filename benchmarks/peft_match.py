@@ -13,14 +13,14 @@ from examples.function_calling.ask import held_out
 from mlxtune.config import LoraParameters
 from mlxtune.model.attach import attach
 from mlxtune.model.files import ModelFiles
-from mlxtune.model.weights import load_model
+from mlxtune.model.weights import fast_on_cpu, load_model
 from tests.oracle import error, padded
 from tests.peft_oracle import Peer
 
 RATE = 1e-3
 
 files = ModelFiles.find(SMOL)
-model = load_model(files.fetch_weights(), cpu_float32=True)
+model = fast_on_cpu(load_model(files.fetch_weights()))
 attach(model, "lora", 16, LoraParameters())
 peer = Peer(SMOL, model)
 step = mlxtune.value_and_grad(model, tile_tokens=32)

@@ -14,7 +14,7 @@ def at_most(name, value, target):
 
 
 def figure(name, value):
-    print(f"       {name}: {value:.4g}", flush=True)
+    print(f"       {name}: {value:.5g}", flush=True)
 
 
 def finish():

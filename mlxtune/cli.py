@@ -1,38 +1,57 @@
 """The command line: arguments in, an exit code out."""
 
 import argparse
+import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout, suppress
+from typing import Any
 
 from mlxtune.bench.flags import add_bench_flags
-from mlxtune.config import load_config
+from mlxtune.config import Config, load_config
 from mlxtune.config.flags import add_flags, read_flags
-from mlxtune.errors import MlxtuneError
+from mlxtune.errors import MlxtuneError, OutOfMemoryError
 from mlxtune.text import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    arguments.command_line = sys.orig_argv[1:] if argv is None else ["-m", "mlxtune", *argv]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It misses PyTorch; we do not.
     from mlxtune.terminal import notices
 
     try:
         with notices():
-            arguments.command(arguments)
+            return arguments.command(arguments) or 0
     except MlxtuneError as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        with suppress(OSError):
+            print(f"error: {printable(str(error))}", file=sys.stderr)
         return error.exit_code
     except KeyboardInterrupt:
         return 130
-    return 0
+
+
+def _config(arguments: argparse.Namespace) -> Config:
+    return load_config(arguments.config or {}, read_flags(arguments))
 
 
 def _lora(arguments: argparse.Namespace) -> None:
-    config = load_config(arguments.config or {}, read_flags(arguments))
-    from mlxtune.run.train import train
+    config = _config(arguments)
+    from mlxtune.run.restart import train_with_restarts
 
-    train(config)
+    train_with_restarts(config, arguments.command_line)
+
+
+def _plan(arguments: argparse.Namespace) -> int:
+    config = _config(arguments)
+    from mlxtune.run.preview import preview
+
+    with redirect_stdout(sys.stderr):  # Some models print as they load.
+        forecast = preview(config)
+    text = json.dumps(forecast.as_json(), indent=2) if arguments.json else forecast.as_text()
+    print(printable(text))
+    return 0 if forecast.fits else OutOfMemoryError.exit_code
 
 
 def _bench_checkpointing(arguments: argparse.Namespace) -> None:
@@ -47,11 +66,15 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    lora = commands.add_parser(
-        "lora", help="Train or test an adapter.", usage="%(prog)s [-c FILE] [flags]"
-    )
-    lora.set_defaults(command=_lora)
-    add_flags(lora)
+    def with_settings(name: str, command: Callable[..., int | None], summary: str) -> Any:
+        sub = commands.add_parser(name, help=summary, usage="%(prog)s [-c FILE] [flags]")
+        sub.set_defaults(command=command)
+        add_flags(sub)
+        return sub
+
+    with_settings("lora", _lora, "Train or test an adapter.")
+    plan = with_settings("plan", _plan, "Say whether and how a run fits in memory.")
+    plan.add_argument("--json", action="store_true", help="Print the plan as a JSON object.")
 
     bench = commands.add_parser("bench-checkpointing", help="Compare ways to run a step.")
     bench.set_defaults(command=_bench_checkpointing)

@@ -16,6 +16,22 @@ class InputError(MlxtuneError, ValueError):
     exit_code = 2
 
 
+class OutOfMemoryError(MlxtuneError):
+    """A run cannot fit, or it stopped with a checkpoint to resume from."""
+
+    exit_code = 75
+
+
+class DoesNotFitError(OutOfMemoryError):
+    """The plan refused a run before its first step."""
+
+
+class TerminatedError(MlxtuneError):
+    """SIGTERM or SIGHUP ended a run, which was saved."""
+
+    exit_code = 143
+
+
 def near_miss(name: str, known: Iterable[str], cutoff: float = 0.8) -> str | None:
     """The known name that `name` is probably a misspelling of."""
     return next(iter(difflib.get_close_matches(name, list(known), 1, cutoff)), None)

@@ -16,13 +16,39 @@ class Event:
 
 @dataclass(frozen=True)
 class Start(Event):
-    """Training begins."""
+    """Training begins, or with `iter` above 0 is resumed."""
 
     event: str = field(default="start", init=False)
     iters: int
     model: str
     trainable_parameters: int
     format_version: int = FORMAT_VERSION
+
+
+@dataclass(frozen=True)
+class Planned(Event):
+    """How steps run from here on, and the peaks to expect: MLX's and the process's."""
+
+    event: str = field(default="plan", init=False)
+    recompute: bool
+    tile_tokens: int
+    part_tokens: int | None
+    peak_bytes: int
+    process_bytes: int
+    budget_bytes: int
+
+
+@dataclass(frozen=True)
+class Alarm(Event):
+    """Memory grows. The `cause` is `arrays`, `buffers`, `host`, or `system` for other programs."""
+
+    event: str = field(default="alarm", init=False)
+    cause: str
+    bytes_per_iter: float
+    iters_left: int | None
+    since_iter: int
+    phase: str | None
+    message: str
 
 
 @dataclass(frozen=True)

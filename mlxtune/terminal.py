@@ -4,7 +4,7 @@ import logging
 import math
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Self
 
 from huggingface_hub.utils import disable_progress_bars
@@ -20,7 +20,8 @@ from mlxtune.text import printable, size
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         label = "note: " if record.levelno >= logging.WARNING else ""
-        print(label + printable(record.getMessage()), file=sys.stderr, flush=True)
+        with suppress(OSError):
+            print(label + printable(record.getMessage()), file=sys.stderr, flush=True)
 
 
 @contextmanager
@@ -84,6 +85,8 @@ class Display:
             case events.Start():
                 self._iters = event.iters
                 if sys.stdout.isatty():
+                    for task in self._bar.task_ids:
+                        self._bar.remove_task(task)
                     self._bar.add_task("", total=event.iters, completed=event.iter)
                     self._bar.start()
             case events.Step():
@@ -97,6 +100,8 @@ class Display:
             case events.Skip():
                 rows = some(event.rows)
                 _say(f"Iter {event.iter}: update skipped; the gradient is not finite for {rows}")
+            case events.Alarm():
+                _say(f"Iter {event.iter}: MEMORY ALARM. {event.message}")
             case events.Save():
                 _say(f"Iter {event.iter}: saved {event.path}")
             case events.End():
@@ -119,8 +124,10 @@ class Display:
 
     def _close_bar(self) -> None:
         if self._bar.live.is_started:
-            self._bar.stop()
+            with suppress(OSError):
+                self._bar.stop()
 
 
 def _say(line: str) -> None:
-    print(printable(line), flush=True)  # While the bar is up, rich prints this above it.
+    with suppress(OSError):  # A closed terminal or pipe must not end a run before it is saved.
+        print(printable(line), flush=True)  # While the bar is up, rich prints this above it.

@@ -11,7 +11,9 @@ from tests import tiny
 from tests.runs import metrics
 
 NAMES = {"Config", "Event", "InputError", "MlxtuneError", "Result", "train", "value_and_grad"}
+NAMES |= {"MemoryWatch", "OutOfMemoryError"}
 SIGNATURES = {
+    "MemoryWatch": "(memory_budget=None)",
     "train": "(config, callbacks=(), *, train_data=None, valid_data=None, quiet=False)",
     "value_and_grad": "(model, *, recompute=True, tile_tokens=None)",
 }

@@ -12,6 +12,7 @@ from pydantic import (
     ConfigDict,
     Field,
     FiniteFloat,
+    TypeAdapter,
 )
 
 
@@ -36,11 +37,28 @@ def _all_or_some(value: int) -> int:
     return value
 
 
+def _with_a_unit(value: int) -> int:
+    if value < 10**6:
+        raise ValueError("it should be a size with its unit, such as 12GB")
+    return value
+
+
+def _wired(value: Any) -> str | int:
+    if value in ("auto", "off", False):  # YAML reads a bare `off` as false.
+        return value or "off"
+    try:
+        return int(TypeAdapter(Budget).validate_python(value))
+    except ValueError:
+        raise ValueError("it should be auto, off, or a size such as 8GB") from None
+
+
 Whole = Annotated[int, BeforeValidator(_not_a_truth_value)]
 Number = Annotated[FiniteFloat, BeforeValidator(_not_a_truth_value)]
 Count = Annotated[Whole, Field(ge=1)]
 Batches = Annotated[Whole, AfterValidator(_all_or_some)]
 Size = Annotated[ByteSize, BeforeValidator(_not_a_truth_value), Field(ge=0)]
+Budget = Annotated[Size, AfterValidator(_with_a_unit)]
+Wired = Annotated[Literal["auto", "off"] | int, BeforeValidator(_wired)]
 Location = Annotated[str, BeforeValidator(_expand_home)]
 
 
@@ -125,13 +143,27 @@ class Config(_Settings):
     max_grad_norm: Annotated[Number, Field(gt=0)] | None = _setting(
         None, "training", "Scale an update's gradient down to at most this norm."
     )
+    early_stopping_patience: Count | None = _setting(
+        None, "training", "Stop after this many validations in a row without a new best loss."
+    )
 
-    grad_checkpoint: bool = _setting(False, "memory", "Recompute activations, in tiles.")
+    memory_budget: Budget | None = _setting(
+        None, "memory", "The whole process's limit, such as `12GB`. By default the machine's."
+    )
+    on_leak: Literal["stop", "warn", "restart"] = _setting(
+        "stop", "memory", "What to do when a leak is about to pass the budget."
+    )
+    grad_checkpoint: bool = _setting(
+        False, "memory", "Always recompute activations, and not only when they would not fit."
+    )
     tile_tokens: Count | None = _setting(
         None, "memory", "Tokens in a tile, over all rows. By default just enough for the device."
     )
     clear_cache_threshold: Size = _setting(
         0, "memory", "The bound on MLX's buffer cache, such as `1GB`; 0 chooses one."
+    )
+    wired_limit: Wired = _setting(
+        "auto", "memory", "Memory that macOS may not swap: `auto` (the weights), `off`, or a size."
     )
 
     steps_per_eval: Count = _setting(200, "evaluation", "Iterations between validations.")
@@ -144,6 +176,9 @@ class Config(_Settings):
     adapter_path: Location = _setting(
         "adapters", "output", "The run's folder. Empty, with `test`, scores the base model."
     )
+    resume: bool = _setting(False, "output", "Continue the run in `adapter_path` exactly.")
+    overwrite: bool = _setting(False, "output", "Start again over an unfinished run.")
+    save_total_limit: Count | None = _setting(None, "output", "Numbered adapters to keep.")
     save_every: Count = _setting(100, "output", "Iterations between saves.")
     steps_per_report: Count = _setting(10, "output", "Iterations between printed lines.")
     report_to: str | None = _setting(None, "output", "Accepted; no tracker is contacted.")

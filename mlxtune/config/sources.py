@@ -74,5 +74,7 @@ def _check_together(config: Config, where: Where) -> None:
         raise InputError(
             f"{where('train')}: with train and test both off there is nothing to do. Turn one on."
         )
+    if config.resume and config.overwrite:
+        raise InputError(f"{where('overwrite')}: resume and overwrite conflict. Keep one.")
     if config.trains and not config.adapter_path:
         raise InputError(f"{where('adapter_path')}: adapter_path is empty. Name a folder.")

@@ -5,7 +5,7 @@ model is called as usual while its blocks are intercepted. MLX is lazy, so the p
 call which nobody asks for are never computed.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -53,18 +53,30 @@ class Call:
 
 
 class Split:
-    """A model seen as `tail(blocks(stem(tokens)))`."""
+    """A model seen as `tail(blocks(stem(tokens)))`, with all its blocks or `only` some."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, only: Sequence[int] | None = None) -> None:
         self.model = model
-        self.blocks: list[nn.Module] = list(model.layers)
+        self._layers: list[nn.Module] = list(model.layers)
+        self._chosen = range(len(self._layers)) if only is None else only
         paths = {id(module): path for path, module in model.named_modules()}
-        self.paths = [paths[id(block)] for block in self.blocks]
+        self._prefixes = tuple(f"{paths[id(block)]}." for block in self._layers)
+        self.blocks = [self._layers[index] for index in self._chosen]
+        self.prefixes = [self._prefixes[index] for index in self._chosen]
 
     def outer_parameters(self) -> Arrays:
         """What trains outside the blocks: in the stem, the tail or, when tied, both."""
-        inside = tuple(f"{path}." for path in self.paths)
-        return {k: v for k, v in trainable(self.model).items() if not k.startswith(inside)}
+        return {k: v for k, v in trainable(self.model).items() if not k.startswith(self._prefixes)}
+
+    def inner_parameters(self) -> Arrays:
+        inside = tuple(self.prefixes)
+        return {k: v for k, v in trainable(self.model).items() if k.startswith(inside)}
+
+    def first_trained(self) -> int:
+        """The backward pass ends at this block."""
+        if self.outer_parameters():
+            return 0
+        return next((i for i, b in enumerate(self.blocks) if trainable(b)), len(self.blocks))
 
     def stem(
         self, tokens: np.ndarray, offset: int, carry: bool, seed: int
@@ -74,7 +86,7 @@ class Split:
         inputs: list[mx.array] = []
 
         def record(block: nn.Module, *args: Any, **kwargs: Any) -> mx.array:
-            if len(calls) == len(self.blocks) or block is not self.blocks[len(calls)]:
+            if len(calls) == len(self._layers) or block is not self._layers[len(calls)]:
                 raise UnsupportedError("it does not call each block once, in order")
             hidden = inputs[-1] if inputs else _first_hidden([*args, *kwargs.values()], tokens)
             arguments = _mark((args, kwargs), hidden)
@@ -86,15 +98,15 @@ class Split:
 
         carriers = blank_carriers(self.model, offset) if carry else None
         mx.random.seed(derive(seed, offset))
-        with _intercept(self.blocks, record):
+        with _intercept(self._layers, record):
             self.model(mx.array(tokens), cache=carriers)
-        if len(calls) < len(self.blocks):
+        if len(calls) < len(self._layers):
             raise UnsupportedError("it does not call each block once, in order")
-        return inputs[0], calls
+        return inputs[0], [calls[index] for index in self._chosen]
 
     def tail(self, hidden: mx.array) -> mx.array:
         """Logits (n, vocabulary) from the last block's output at any n positions."""
-        with _intercept(self.blocks, lambda *_, **__: mx.array(hidden)[None]):
+        with _intercept(self._layers, lambda *_, **__: mx.array(hidden)[None]):
             return self.model(mx.zeros((1, hidden.shape[0]), mx.int32)).squeeze(0)
 
 

@@ -1,6 +1,7 @@
 """The sweep: a loss and its exact gradient, with or without recomputation."""
 
 import enum
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -26,10 +27,17 @@ class Support(enum.Enum):
 
 @dataclass(frozen=True)
 class Plan:
-    """How to run a step. All plans give the same gradients, to rounding."""
+    """How to run a step. All plans give the same gradients, to rounding.
+
+    A batch with more than `part_tokens` positions is for the caller to run in parts, by rows.
+    """
 
     recompute: bool
     tile_tokens: int
+    part_tokens: int | None = None
+
+    def rows_at_once(self, width: int) -> int:
+        return max(1, self.part_tokens // width) if self.part_tokens else sys.maxsize
 
 
 @dataclass(frozen=True)
@@ -44,10 +52,13 @@ class Step:
 class Engine:
     """Runs steps of one model. `engine_for` finds the `support` that is right for it."""
 
-    def __init__(self, model: nn.Module, support: Support) -> None:
+    def __init__(
+        self, model: nn.Module, support: Support, only: Sequence[int] | None = None
+    ) -> None:
+        """`only` leaves out all other blocks, which is for measuring a part of a step."""
         self.model = model
         self.support = support
-        self.split = Split(model)
+        self.split = Split(model, only)
         # Past its trained length a dynamic RoPE depends on the row's length, which no tile knows.
         self._max_tiled_width = min(
             (m.max_position_embeddings for m in model.modules() if _is_dynamic_rope(m)),
@@ -100,15 +111,9 @@ class Engine:
     ) -> tuple[mx.array, Arrays]:
         tiles = self.tiles(batch, tile_tokens)
         outer = self.split.outer_parameters()
-        first = 0 if outer else next(i for i, b in enumerate(self.split.blocks) if trainable(b))
-
-        # The peak comes at the top block, under a full tape. The lowest blocks' inputs are not
-        # needed until that memory is free again, so they are rebuilt then: an eighth less tape
-        # for at most 4% more arithmetic.
-        depth = len(self.split.blocks)
-        lowest_taped = max(first, depth // 8)
+        first, depth = self.split.first_trained(), len(self.split.blocks)
         hidden, grid = self._trace(tiles, seed)
-        tape = _tape(grid, hidden, lowest_taped, depth)
+        tape = _tape(grid, hidden, lowest_taped(first, depth), depth)
 
         cotangents = tape.pop()  # The head turns the last block's output into its gradient.
         head = Head(self.split, tiles, tile_tokens, seed)
@@ -118,7 +123,7 @@ class Engine:
             tape = tape or _tape(grid, self._trace(tiles, seed)[0], first, index)
             to_input = index > first or bool(outer)
             found = block.backward(grid[index], tape.pop(), cotangents, to_input)
-            grads |= {f"{self.split.paths[index]}.{name}": grad for name, grad in found.items()}
+            grads |= {self.split.prefixes[index] + name: grad for name, grad in found.items()}
         if outer:
             grads = add(grads, self._stem_backward(tiles, cotangents, outer, seed))
         return sums, grads
@@ -137,7 +142,8 @@ class Engine:
         self, batch: Batch, objective: Objective, tile_tokens: int, seed: int
     ) -> tuple[mx.array, Arrays]:
         """One graph for all blocks, so nothing is computed twice; the head is as lean as ever."""
-        parameters, outer = trainable(self.model), self.split.outer_parameters()
+        outer = self.split.outer_parameters()
+        parameters = self.split.inner_parameters() | outer
         head = Head(self.split, [batch], tile_tokens, seed)
 
         def surrogate(parameters: Arrays) -> tuple[mx.array, tuple[mx.array, Arrays]]:
@@ -170,6 +176,16 @@ class Engine:
         logits = self.model(mx.array(batch.inputs)).flatten(0, 1)
         scores = log_probs(logits, mx.array(batch.targets).flatten())
         return (scores.reshape(batch.weights.shape) * mx.array(batch.weights)).sum(axis=1)
+
+
+def lowest_taped(first: int, depth: int) -> int:
+    """The lowest block whose input the forward pass keeps.
+
+    The peak comes at the top block, under a full tape. The lowest blocks' inputs are not needed
+    until that memory is free again, so they are rebuilt then: an eighth less tape for at most
+    4% more arithmetic.
+    """
+    return max(first, depth // 8)
 
 
 def _tape(

@@ -1,1 +1,1 @@
-"""Measuring memory."""
+"""Memory: reading it, planning it before a run, and watching it during one."""

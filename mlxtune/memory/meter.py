@@ -1,10 +1,10 @@
 """Read MLX's counters and the process's footprint together."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
+from mlx.utils import tree_flatten
 
 from mlxtune.memory import system
 
@@ -16,24 +16,30 @@ class Reading:
     cache_bytes: int
     process_bytes: int
 
+    @property
+    def host_bytes(self) -> int:
+        """The part of the process that is not MLX's."""
+        return self.process_bytes - self.active_bytes - self.cache_bytes
+
 
 def active_bytes() -> int:
     mx.synchronize()  # Metal releases a buffer a moment after the evaluation that used it.
     return mx.get_active_memory()
 
 
-def read() -> Reading:
-    """The peak is that since `mx.reset_peak_memory`."""
+def read(settle: bool = False) -> Reading:
+    """The peak is that since `mx.reset_peak_memory`.
+
+    `settle` first has `malloc` give freed memory back, so that the footprint counts only what
+    is in use. The next step pays to fetch it again.
+    """
     active = active_bytes()
+    if settle:
+        system.trim()
     peak = max(mx.get_peak_memory(), active)
     return Reading(peak, active, mx.get_cache_memory(), system.process_bytes())
 
 
-@contextmanager
-def bounded_cache(limit_bytes: int) -> Iterator[None]:
-    """Batches of many lengths would otherwise fill the buffer cache without bound."""
-    previous = mx.set_cache_limit(limit_bytes)
-    try:
-        yield
-    finally:
-        mx.set_cache_limit(previous)
+def tree_bytes(tree: Any) -> int:
+    """The size of the arrays in a tree, whether or not they are evaluated."""
+    return sum(leaf.nbytes for _, leaf in tree_flatten(tree) if isinstance(leaf, mx.array))

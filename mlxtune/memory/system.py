@@ -2,14 +2,24 @@
 
 import ctypes
 import os
+import resource
+import shutil
+import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
+from pathlib import Path
+from typing import Any
 
 import psutil
 
 _RUSAGE_INFO_V4 = 4
 _RUSAGE_WORDS = 37  # struct rusage_info_v4 is 296 bytes,
 _PHYS_FOOTPRINT = 9  # and ri_phys_footprint is at byte 72.
+_CRITICAL_PRESSURE = 4
+_CGROUPS = Path("/sys/fs/cgroup")
+_OWN_CGROUP = Path("/proc/self/cgroup")
 
 
 def process_bytes() -> int:
@@ -21,11 +31,71 @@ def process_bytes() -> int:
         usage = (ctypes.c_uint64 * _RUSAGE_WORDS)()
         if _libc().proc_pid_rusage(os.getpid(), _RUSAGE_INFO_V4, usage) == 0:
             return int(usage[_PHYS_FOOTPRINT])
-    return int(psutil.Process().memory_info().rss)
+    return int(_process().memory_info().rss)
 
 
 def available_bytes() -> int:
+    """What other programs have left. Nothing, if macOS calls the pressure critical."""
+    if sys.platform == "darwin":
+        level, length = ctypes.c_int(), ctypes.c_size_t(ctypes.sizeof(ctypes.c_int))
+        name = b"kern.memorystatus_vm_pressure_level"
+        _libc().sysctlbyname(name, ctypes.pointer(level), ctypes.pointer(length), None, 0)
+        if level.value >= _CRITICAL_PRESSURE:
+            return 0
     return int(psutil.virtual_memory().available)
+
+
+def ceiling_bytes() -> int:
+    """The most that this process can have: the RAM, or less under a cgroup or `ulimit`."""
+    limits = [int(psutil.virtual_memory().total)]
+    if sys.platform == "linux":
+        limits += _cgroup_limits()
+        used = _process().memory_info()
+        for kind, mapped in ((resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, used.data)):
+            if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+                limits.append(limit - mapped + used.rss)
+    return min(limits)
+
+
+def trim() -> None:
+    """Have `malloc` give back the freed memory that it holds, which would pass for growth."""
+    if hasattr(_libc(), "malloc_trim"):
+        _libc().malloc_trim(0)
+    elif hasattr(_libc(), "malloc_zone_pressure_relief"):
+        _libc().malloc_zone_pressure_relief(None, ctypes.c_size_t(0))
+
+
+@contextmanager
+def awake() -> Iterator[None]:
+    """Keep a Mac from sleeping. The helper also ends by itself if this process is killed."""
+    if not (caffeinate := shutil.which("caffeinate")):
+        yield
+        return
+    with subprocess.Popen([caffeinate, "-i", "-w", str(os.getpid())]) as helper:
+        try:
+            yield
+        finally:
+            helper.terminate()
+
+
+def _cgroup_limits() -> list[int]:
+    """Those of this process's group and its ancestors, in version 2 or 1."""
+    lines = _OWN_CGROUP.read_text().splitlines() if _OWN_CGROUP.exists() else []
+    limits = []
+    for controller, path in (line.split(":", 2)[1:] for line in lines):
+        group = Path(path.lstrip("/"))
+        name = "memory.limit_in_bytes" if controller else "memory.max"
+        for folder in (group, *group.parents):
+            with suppress(OSError, ValueError):  # No such file, or "max".
+                limits.append(int((_CGROUPS / controller / folder / name).read_text()))
+    return limits
+
+
+def _process() -> Any:
+    return _handle(os.getpid())
+
+
+_handle = cache(psutil.Process)
 
 
 @cache

@@ -1,5 +1,8 @@
 """Find a model's files. Its description and tokenizer come first, so mistakes show early."""
 
+import hashlib
+import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +14,7 @@ from mlx_lm import utils
 from mlxtune.errors import InputError, first_line
 
 _WEIGHTS = "model*.safetensors"
+_SAMPLES, _SAMPLE_BYTES = 1024, 4096
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,31 @@ class ModelFiles:
         if not any(folder.glob(_WEIGHTS)):
             raise InputError(f"{self.name} has no {_WEIGHTS}. Use a model that mlx-lm loads.")
         return folder
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether all of them are on this machine already."""
+        names = [file.name for file in self.folder.glob(_WEIGHTS)]
+        shards = (re.search(r"-of-(\d+)", name) for name in names)
+        return len(names) >= max((int(match[1]) for match in shards if match), default=1)
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return any(self.folder.glob("tokenizer*"))
+
+    def fingerprint(self) -> str:
+        """Tells models apart, wherever they lie, by their config and samples of their weights."""
+        digest = hashlib.sha256((self.folder / "config.json").read_bytes())
+        for path in sorted(self.fetch_weights().glob(_WEIGHTS)):
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+                    digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
+        return digest.hexdigest()
+
+    def max_tokens(self, wanted: int) -> int:
+        """Learned position embeddings end somewhere, and MLX does not check an index."""
+        return min(wanted, self.setting("n_positions") or wanted)
 
     def tokenizer(self) -> Any:
         options = {"trust_remote_code": self.trust_remote_code}

@@ -124,9 +124,7 @@ class LoRASwitchLinear(Adapter):
 
 
 def _squared_norms(layer: nn.Module) -> mx.array:
-    norms = mx.square(dense_weight(layer).astype(mx.float32)).sum(axis=1)
-    mx.eval(norms)  # Frees the dense copy before the next layer makes its own.
-    return norms
+    return mx.square(dense_weight(layer).astype(mx.float32)).sum(axis=1)
 
 
 def _adapted_norms(

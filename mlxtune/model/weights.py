@@ -1,11 +1,12 @@
 """Load a model's weights, frozen."""
 
 import logging
+import math
 from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-import psutil
 from mlx.utils import tree_flatten
 from mlx_lm import utils
 
@@ -15,7 +16,7 @@ from mlxtune.errors import InputError, first_line
 log = logging.getLogger(__name__)
 
 
-def load_model(folder: Path, cpu_float32: bool, trust_remote_code: bool = False) -> nn.Module:
+def load_model(folder: Path, trust_remote_code: bool = False) -> nn.Module:
     """The model in `folder`. Nothing is read from disk until `materialize`."""
     try:
         model, _ = utils.load_model(folder, lazy=True, trust_remote_code=trust_remote_code)
@@ -24,8 +25,30 @@ def load_model(folder: Path, cpu_float32: bool, trust_remote_code: bool = False)
             f"{folder}: mlx-lm cannot load this model: {first_line(error)}. Check that its files"
             " are complete."
         ) from None
-    if cpu_float32 and on_cpu():
-        model = _to_float32(model)
+    freeze(model)
+    return model
+
+
+def hollow_model(config: dict[str, Any]) -> nn.Module:
+    """A model with the right shapes and types, from its `config.json`. Never evaluate it."""
+    try:
+        model_class, arguments_class = utils._get_classes(config)
+        model = model_class(arguments_class.from_dict(config))
+    except (ValueError, TypeError, KeyError) as error:
+        raise InputError(
+            f"config.json does not describe a model: {first_line(error)}. Complete it."
+        ) from None
+    stored = config.get("dtype") or config.get("torch_dtype")
+    model.set_dtype(mx.float32 if stored == "float32" else mx.bfloat16)
+    if found := config.get("quantization") or config.get("quantization_config"):
+        size = found.get("group_size", 64)
+
+        def wanted(path: str, layer: nn.Module) -> Any:
+            fits = hasattr(layer, "to_quantized") and layer.weight.shape[-1] % size == 0
+            return found.get(path, fits)
+
+        mode = found.get("mode", "affine")
+        nn.quantize(model, size, found.get("bits", 4), mode=mode, class_predicate=wanted)
     freeze(model)
     return model
 
@@ -35,24 +58,26 @@ def freeze(model: nn.Module) -> None:
     model.freeze()
 
 
-def materialize(model: nn.Module) -> None:
-    for _, parameter in tree_flatten(model.parameters()):
-        mx.eval(parameter)  # One at a time, so a conversion holds one source tensor at most.
-    mx.eval(model.state)
+def materialize(*trees: Any) -> None:
+    for _, leaf in tree_flatten(trees):
+        if isinstance(leaf, mx.array):
+            mx.eval(leaf)  # One at a time, so a conversion holds one source tensor at most.
 
 
 def is_quantized(module: nn.Module) -> bool:
     return any("scales" in part for part in module.modules())
 
 
-def _to_float32(model: nn.Module) -> nn.Module:
+def fast_on_cpu(model: nn.Module, room: float = math.inf) -> nn.Module:
+    """On the CPU, the model in float32 if that leaves some of `room` to train in."""
     types = {parameter.dtype for _, parameter in tree_flatten(model.parameters())}
-    if not is_quantized(model) and not types & {mx.bfloat16, mx.float16}:
+    if not on_cpu() or not (is_quantized(model) or types & {mx.bfloat16, mx.float16}):
         return model
-    if 4 * utils.get_total_parameters(model) > psutil.virtual_memory().total / 2:
+    if 4 * utils.get_total_parameters(model) > 0.8 * room:
         log.warning("Float32 weights would not fit, so they stay as they are. That is slow here.")
         return model
     log.info("Weights are converted to float32 for speed on the CPU (cpu_float32).")
     model = utils.dequantize_model(model)
     model.set_dtype(mx.float32)
+    freeze(model)
     return model

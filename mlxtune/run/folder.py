@@ -1,62 +1,132 @@
-"""A run's folder: adapters, their config and the metrics."""
+"""A run's folder: who may use it, what happens to an earlier run's files, and saved adapters."""
 
-import dataclasses
+import fcntl
 import itertools
-import json
 import logging
-import math
 import os
+import re
+import shutil
 from pathlib import Path
+from typing import Self
 
 import mlx.nn as nn
 
-from mlxtune.errors import InputError, MlxtuneError
+from mlxtune.atomic import PARTIAL, replacing
+from mlxtune.config import Config
+from mlxtune.errors import InputError
 from mlxtune.events import Event
 from mlxtune.model import adapters
+from mlxtune.run import checkpoint, metrics
+from mlxtune.run.checkpoint import Checkpoint, Progress
 
 log = logging.getLogger(__name__)
 
-METRICS_FILE = "metrics.jsonl"
-_NUMBERED = "[0-9]" * 7 + "*_" + adapters.WEIGHTS_FILE
+BEST = "best"
+_NUMBERED = re.compile(r"(\d{7,})_" + re.escape(adapters.WEIGHTS_FILE))
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    """Nothing is written before `begin` or `resume`, so a mistake leaves no trace."""
+
+    def __init__(self, config: Config) -> None:
+        self.path = path = Path(config.adapter_path)
+        self.checkpoint_path = path / checkpoint.FILE
+        self._config = config
+        self._lock: int | None = None
         existing = next(p for p in (path, *path.absolute().parents) if os.path.lexists(p))
         if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
             raise InputError(
                 f"adapter_path: {existing} is not a folder that can be written to. Choose another."
             )
 
+    def __enter__(self) -> Self:
+        if self.path.is_dir():
+            self._hold()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+
+    def to_resume(self, resume: bool) -> Checkpoint | None:
+        """The checkpoint to continue from. Refuses to lose one by accident."""
+        if not self.checkpoint_path.exists():
+            if resume and (self.path / adapters.WEIGHTS_FILE).exists():
+                raise InputError(
+                    f"Cannot resume {self.path}: it has no {checkpoint.FILE}. To train its adapter"
+                    " further, name that in resume_adapter_file instead."
+                )
+            if resume:
+                log.warning("%s has nothing to resume, so the run starts anew.", self.path)
+            return None
+        if self._config.overwrite and not resume:
+            return None
+        found = Checkpoint.open(self.checkpoint_path)
+        if not resume and found.progress.done and not found.progress.finished:
+            raise InputError(
+                f"{self.path} holds an unfinished run, saved at iteration {found.progress.done:,}."
+                " Continue it with --resume, or start again with --overwrite."
+            )
+        return found if resume else None
+
     def begin(self) -> None:
         """Make room for a new run. Nothing of an earlier one is lost."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        names = (adapters.WEIGHTS_FILE, adapters.CONFIG_FILE, METRICS_FILE, _NUMBERED)
-        earlier = [file for name in names for file in self.path.glob(name)]
-        if not earlier:
-            return
-        places = (self.path / f"earlier-{n}" for n in itertools.count(1))
-        aside = next(place for place in places if not place.exists())
-        aside.mkdir()
-        for file in earlier:
-            file.rename(aside / file.name)
-        log.warning("The files of an earlier run were moved to %s.", aside)
+        if self._lock is None:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._hold()
+            self.to_resume(False)  # Another run may have been here since we looked.
+        names = (checkpoint.FILE, adapters.WEIGHTS_FILE, adapters.CONFIG_FILE, metrics.FILE, BEST)
+        earlier = [self.path / name for name in names if (self.path / name).exists()]
+        if earlier := earlier + self._numbered():
+            places = (self.path / f"earlier-{n}" for n in itertools.count(1))
+            aside = next(place for place in places if not place.exists())
+            aside.mkdir()
+            for file in earlier:
+                file.rename(aside / file.name)
+            log.warning("The files of an earlier run were moved to %s.", aside)
 
-    def save(self, model: nn.Module, numbered: int | None = None) -> Path:
+    def resume(self, progress: Progress) -> None:
+        metrics.rewind(
+            self.path / metrics.FILE, progress.done, progress.validated_at == progress.done
+        )
+        log.info("Resuming after iteration %d.", progress.done)
+
+    def save(self, model: nn.Module, numbered: int | None) -> Path:
         if numbered is not None:
             adapters.save_weights(model, self.path / f"{numbered:07d}_{adapters.WEIGHTS_FILE}")
         adapters.save_weights(model, self.path / adapters.WEIGHTS_FILE)
+        if limit := self._config.save_total_limit:
+            for file in self._numbered()[:-limit]:
+                file.unlink()
         return self.path / adapters.WEIGHTS_FILE
 
+    def save_best(self, model: nn.Module) -> None:
+        """As a folder that mlx-lm loads."""
+        with replacing(self.path / BEST / adapters.CONFIG_FILE) as partial:
+            partial.parent.mkdir(exist_ok=True)
+            shutil.copyfile(self.path / adapters.CONFIG_FILE, partial)
+        adapters.save_weights(model, self.path / BEST / adapters.WEIGHTS_FILE)
+
     def record(self, event: Event) -> None:
-        fields = {
-            name: None if isinstance(value, float) and not math.isfinite(value) else value
-            for name, value in dataclasses.asdict(event).items()
-        }
-        path = self.path / METRICS_FILE
+        metrics.append(self.path / metrics.FILE, event)
+
+    def _numbered(self) -> list[Path]:
+        matches = (_NUMBERED.fullmatch(file.name) for file in self.path.iterdir())
+        return [self.path / m[0] for m in sorted(filter(None, matches), key=lambda m: int(m[1]))]
+
+    def _hold(self) -> None:
+        """The system drops this lock when the process ends, however it ends."""
+        descriptor = os.open(self.path, os.O_RDONLY)
         try:
-            with path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(fields) + "\n")
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            raise InputError(
+                f"Another run is using {self.path}. Wait for it, or choose another adapter_path."
+            ) from None
         except OSError as error:
-            raise MlxtuneError(f"{path}: {error.strerror}. Make room on the disk.") from None
+            log.warning("%s cannot be locked against other runs: %s.", self.path, error.strerror)
+        self._lock = descriptor
+        for folder in (self.path, self.path / BEST):
+            for leftover in folder.glob(PARTIAL + "*"):
+                leftover.unlink()

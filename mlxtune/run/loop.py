@@ -1,26 +1,38 @@
 """The training loop."""
 
 import dataclasses
+import logging
 import time
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
 import mlx.core as mx
 
 from mlxtune import events
 from mlxtune.config import Config
-from mlxtune.data.order import evaluation_batches, update_rows
+from mlxtune.data.demand import shape_of
 from mlxtune.data.rows import Row
 from mlxtune.data.splits import Splits
 from mlxtune.engine import Engine, Plan
 from mlxtune.engine.split import derive
-from mlxtune.errors import MlxtuneError, some
-from mlxtune.memory import meter
-from mlxtune.objectives import token_mean
-from mlxtune.run.evaluate import evaluate, pad
-from mlxtune.run.folder import RunFolder
+from mlxtune.errors import MlxtuneError, OutOfMemoryError, some
+from mlxtune.memory import failures, meter
+from mlxtune.run import checkpoint
+from mlxtune.run.evaluate import evaluate
+from mlxtune.run.folder import BEST, RunFolder
+from mlxtune.run.guard import Guard
 from mlxtune.run.optimizer import learning_rate
-from mlxtune.run.updates import Updater
+from mlxtune.run.signals import Signals
+from mlxtune.run.updates import Gradient, Updater, gradient
+
+log = logging.getLogger(__name__)
 
 MAX_SKIPS_IN_A_ROW = 3
+
+
+class TornUpdateError(OutOfMemoryError):
+    """MLX failed in the middle of an update, so the last good state is the checkpoint."""
 
 
 @dataclasses.dataclass
@@ -28,39 +40,54 @@ class Loop:
     config: Config
     data: Splits
     engine: Engine
-    plan: Plan
     updater: Updater
+    guard: Guard
     folder: RunFolder
+    progress: checkpoint.Progress
+    facts: dict[str, Any]
     emit: events.Callback
-    done: int = 0
-    skips_in_a_row: int = 0
+
+    def __post_init__(self) -> None:
+        self._phase = self.guard.watcher.phase
+        self._signals = Signals()
+        self._saved_at = self.progress.done
+        self._is_whole = True
 
     def run(self) -> None:
-        config = self.config
-        self.engine.model.train()
-        self._validate()
-        while self.done < config.iters:
-            self._iterate()
-            last = self.done == config.iters
-            if last or self.done % config.save_every == 0:
-                self._save()
-            if last or self.done % config.steps_per_eval == 0:
-                self._validate()
-        self.emit(events.End(self.done))
+        """Whatever ends the run early, it is saved first."""
+        progress = self.progress
+        progress.finished = False
+        with self._signals:
+            try:
+                self._checkpoint()
+                self.guard.start(progress.done)
+                self._validate_if_due()
+                while not self._is_over():
+                    self.guard.clear_the_way(self._save)
+                    self._iterate()
+                    self._validate_if_due()
+                    if progress.done % self.config.save_every == 0 and not self._is_over():
+                        self._save()
+                    self.guard.observe(progress.done)
+            except BaseException:
+                self._rescue()
+                raise
+            self._finish()
 
     def _iterate(self) -> None:
         started = time.perf_counter()
-        mx.reset_peak_memory()
-        rows, update_weight, completes_update = self._next_batch()
+        with self._phase("data"):
+            rows = self.data.train.batch(self.progress.done)
+        self.guard.admit(shape_of(rows))
         rate = float(learning_rate(self.config)(self.updater.optimizer.step))
-        loss = self._accumulate(rows, update_weight)
-        spoiled = completes_update and bool(self.updater.culprits)
-        grad_norm = self.updater.apply() if completes_update and not spoiled else None
-        self.done += 1
-        self.emit(
-            events.Step(
-                iter=self.done,
-                loss=loss,
+        with self._phase("step"):
+            found = self.guard.attempt(partial(self._gradient, rows))
+        with self._signals.held():
+            with self._phase("optimizer"):
+                grad_norm, skipped = self._update(found)
+            step = events.Step(
+                iter=self.progress.done,
+                loss=found.loss,
                 learning_rate=rate,
                 grad_norm=grad_norm,
                 tokens=sum(row.targets for row in rows),
@@ -68,51 +95,106 @@ class Loop:
                 seconds=time.perf_counter() - started,
                 **dataclasses.asdict(meter.read()),
             )
-        )
-        if spoiled:
-            self._skip()
-        elif completes_update:
-            self.skips_in_a_row = 0
+            self._report(step)
+        if skipped:
+            self._skipped(skipped)
 
-    def _next_batch(self) -> tuple[list[Row], float, bool]:
-        """This iteration's rows, the weight of their whole update, and whether they end it."""
-        config, train = self.config, self.data.train
-        size, steps = config.batch_size, config.grad_accumulation_steps
-        update, part = divmod(self.done, steps)
-        parts = min(steps, config.iters - update * steps)
-        chosen = update_rows(len(train), size * steps, config.seed, update)[: parts * size]
-        rows = [train[index] for index in chosen]
-        weight = sum(row.weight for row in rows)
-        return rows[part * size : (part + 1) * size], weight, part + 1 == parts
+    def _gradient(self, rows: list[Row], plan: Plan) -> Gradient:
+        mx.reset_peak_memory()
+        mx.random.seed(derive(self.config.seed, self.progress.done))
+        return gradient(self.engine, rows, plan)
 
-    def _accumulate(self, rows: list[Row], update_weight: float) -> float:
-        mx.random.seed(derive(self.config.seed, self.done))
-        step = self.engine.step(pad(rows), token_mean(update_weight), self.plan)
-        self.updater.accumulate(step, rows)
-        return -float(step.sums.sum()) / sum(row.weight for row in rows)
+    def _update(self, found: Gradient) -> tuple[float | None, tuple[str, ...]]:
+        """Returns the norm of a gradient that was applied, or the rows that spoiled one."""
+        config, progress, updater = self.config, self.progress, self.updater
+        done = progress.done + 1
+        norm, skipped = None, tuple[str, ...]()
+        self._is_whole = False
+        try:
+            updater.accumulate(found)
+            if done % config.grad_accumulation_steps == 0 or done == config.iters:
+                skipped = updater.discard() if updater.culprits else ()
+                norm = None if skipped else updater.apply()
+                progress.skips_in_a_row = progress.skips_in_a_row + 1 if skipped else 0
+        except (RuntimeError, MemoryError) as error:
+            if not (failure := failures.recognize(error)):
+                raise
+            raise TornUpdateError(
+                f"Stopped in the update of iteration {done:,}: {failure.what}. {failure.remedy}"
+                f" The run is saved at iteration {self._saved_at:,}."
+            ) from None
+        progress.done, self._is_whole = done, True
+        return norm, skipped
 
-    def _skip(self) -> None:
-        rows = self.updater.discard()
-        self.emit(events.Skip(self.done, rows))
-        self.skips_in_a_row += 1
-        if self.skips_in_a_row == MAX_SKIPS_IN_A_ROW:
-            self._save()
+    def _skipped(self, rows: tuple[str, ...]) -> None:
+        self._report(events.Skip(self.progress.done, rows))
+        if self.progress.skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
             raise MlxtuneError(
                 f"Stopped: {MAX_SKIPS_IN_A_ROW} updates in a row had a gradient that is not"
-                f" finite, the last from {some(rows)}. None reached the weights, which are saved."
-                " Lower learning_rate, set max_grad_norm, or use bfloat16 rather than float16."
+                f" finite, the last from {some(rows)}. None reached the weights. Lower"
+                " learning_rate, set max_grad_norm, or use bfloat16 rather than float16."
             )
 
-    def _validate(self) -> None:
-        config = self.config
-        if self.data.valid:
-            batches = evaluation_batches(
-                self.data.valid, config.batch_size, config.val_batches, config.seed
+    def _validate_if_due(self) -> None:
+        config, progress, valid = self.config, self.progress, self.data.valid
+        done = progress.done
+        due = done % config.steps_per_eval == 0 or done == config.iters
+        if not valid or not due or progress.validated_at == done:
+            return
+        with self._phase("validation", rare=True):
+            score = self.guard.attempt(
+                partial(evaluate, events.Validation, done, self.engine, valid)
             )
-            self.emit(
-                evaluate(events.Validation, self.done, self.engine, batches, self.plan.tile_tokens)
-            )
+        with self._signals.held():
+            progress.validations_since_best += 1
+            if score.loss < (float("inf") if progress.best_loss is None else progress.best_loss):
+                self.folder.save_best(self.engine.model)
+                progress.best_loss, progress.best_iter = score.loss, done
+                progress.validations_since_best = 0
+            progress.validated_at = done
+            self._report(score, rare=True)
+
+    def _is_over(self) -> bool:
+        patience = self.config.early_stopping_patience or float("inf")
+        progress = self.progress
+        return progress.done >= self.config.iters or progress.validations_since_best >= patience
+
+    def _finish(self) -> None:
+        progress = self.progress
+        progress.finished = True
+        self._save()
+        if progress.done < self.config.iters:
+            log.warning("Stopped early: the validation loss no longer improves.")
+        if progress.best_iter not in (None, progress.done):
+            best = self.folder.path / BEST
+            log.info("The best adapter, of iteration %d, is in %s.", progress.best_iter, best)
+        self.emit(events.End(progress.done))
+
+    def _rescue(self) -> None:
+        if self._is_whole and self._saved_at != self.progress.done:
+            try:
+                with suppress(KeyboardInterrupt):  # It is on its way out already.
+                    self._save()
+            except Exception as error:
+                if self._saved_at != self.progress.done:
+                    log.warning("%s", error)
+        if self._saved_at:
+            log.warning("The run is saved at iteration %d. --resume continues it.", self._saved_at)
 
     def _save(self) -> None:
-        numbered = self.done if self.done % self.config.save_every == 0 else None
-        self.emit(events.Save(self.done, str(self.folder.save(self.engine.model, numbered))))
+        done = self.progress.done
+        with self._signals.held():
+            with self._phase("save", rare=True):
+                numbered = done if done % self.config.save_every == 0 else None
+                path = self.folder.save(self.engine.model, numbered)
+                self._checkpoint()  # Last: until then a resumed run would write the rest again.
+            self._report(events.Save(done, str(path)), rare=True)
+
+    def _checkpoint(self) -> None:
+        facts = self.facts | {"plan": dataclasses.asdict(self.guard.home)}
+        checkpoint.save(self.folder.checkpoint_path, self.updater, self.progress, facts)
+        self._saved_at = self.progress.done
+
+    def _report(self, event: events.Event, rare: bool = False) -> None:
+        with self._phase("callback", rare):
+            self.emit(event)

@@ -1,5 +1,6 @@
-"""`mlxtune.train`: check everything, load the model, train and test."""
+"""`mlxtune.train`."""
 
+import gc
 import logging
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
@@ -8,24 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from mlxtune import device, events
-from mlxtune.config import Config, ConfigSource, load_config
-from mlxtune.data.order import evaluation_batches
-from mlxtune.data.splits import load_splits
-from mlxtune.engine import Plan, engine_for
-from mlxtune.memory import meter
-from mlxtune.model import adapters
-from mlxtune.model.files import ModelFiles
-from mlxtune.run.evaluate import evaluate
+from mlxtune.config import ConfigSource, load_config
 from mlxtune.run.folder import RunFolder
-from mlxtune.run.loop import Loop
-from mlxtune.run.optimizer import build_optimizer
-from mlxtune.run.prepare import build_model, count_trainable
-from mlxtune.run.updates import Updater
+from mlxtune.run.loop import TornUpdateError
+from mlxtune.run.session import run_session
 from mlxtune.terminal import Display, notices
 
 log = logging.getLogger(__name__)
-
-_CACHE_BYTES = 256 * 2**20
 
 
 @dataclass
@@ -66,7 +56,8 @@ def train(
 
     Raises:
         InputError: A setting, a row, the model or an adapter is wrong.
-        MlxtuneError: The run could not finish.
+        OutOfMemoryError: The run cannot fit, or it was saved and stopped for lack of memory.
+        MlxtuneError: The run could not finish for another reason.
     """
     with ExitStack() as stack:
         if not quiet:
@@ -76,55 +67,19 @@ def train(
         listeners = [result._note, *callbacks]
         if not quiet:
             listeners.insert(0, stack.enter_context(Display(config.steps_per_report)))
-        stack.enter_context(meter.bounded_cache(config.clear_cache_threshold or _CACHE_BYTES))
-        _run(config, listeners, train_data, valid_data)
-    return result
-
-
-def _run(
-    config: Config,
-    listeners: list[events.Callback],
-    train_data: Sequence[Any] | None,
-    valid_data: Sequence[Any] | None,
-) -> None:
-    def emit(event: events.Event) -> None:
-        for listener in listeners:
-            listener(event)
-
-    device.warn_if_slow()
-    if config.report_to:
-        log.warning("report_to has no effect. The figures are in metrics.jsonl.")
-    path = Path(config.adapter_path)
-    folder = RunFolder(path) if config.trains else None
-    optimizer = build_optimizer(config)
-    shape, start = _adapter_to_start_from(config)
-    files = ModelFiles.find(config.model, config.trust_remote_code)
-    data = load_splits(config, files, train_data, valid_data)
-
-    model, keys = build_model(config, files, shape, start)
-    del start
-    engine = engine_for(model)
-    plan = Plan(config.grad_checkpoint, config.tile_tokens or device.default_tile_tokens(model))
-
-    if folder:
-        folder.begin()
-        adapters.save_config(config, keys, path)
-        listeners.insert(0, folder.record)
-        emit(events.Start(0, config.iters, config.model, count_trainable(model)))
-        updater = Updater(model, optimizer, config.max_grad_norm)
-        Loop(config, data, engine, plan, updater, folder, emit).run()
-    if config.test:
-        batches = evaluation_batches(data.test, config.batch_size, config.test_batches, config.seed)
-        done = config.iters if folder else 0
-        emit(evaluate(events.Test, done, engine, batches, plan.tile_tokens))
-
-
-def _adapter_to_start_from(config: Config) -> tuple[Config | None, adapters.StoredWeights | None]:
-    """The settings that shape the adapter, and its weights if it is not a new one."""
-    if config.trains:
-        file = config.resume_adapter_file
-        return config, adapters.StoredWeights.open(Path(file)) if file else None
-    if not config.adapter_path:
-        return None, None
-    folder = Path(config.adapter_path)
-    return adapters.read_config(folder), adapters.StoredWeights.open(folder)
+        device.warn_if_slow()
+        if config.report_to:
+            log.warning("report_to has no effect. The figures are in metrics.jsonl.")
+        folder = stack.enter_context(RunFolder(config)) if config.trains else None
+        given = {"train": train_data, "valid": valid_data}
+        resume, torn_at = config.resume, -1
+        while True:
+            try:
+                run_session(config, given, folder, resume, listeners)
+                return result
+            except TornUpdateError as error:
+                if result.iters <= torn_at:
+                    raise
+                log.warning("%s Trying again from there.", error)
+            resume, torn_at = True, result.iters
+            gc.collect()  # The torn model has to go before it is loaded again.

@@ -10,7 +10,7 @@ from mlx_lm import load
 from mlx_lm.tuner.utils import build_schedule, linear_to_lora_layers
 
 from mlxtune import MlxtuneError
-from mlxtune.data.order import update_rows
+from mlxtune.data.order import shuffled
 from tests import tiny
 from tests.oracle import error, padded, plain_loss, plain_step
 from tests.runs import metrics, of_kind, weights
@@ -77,10 +77,15 @@ def test_a_last_update_that_is_not_full_is_still_made(train):
 
 
 def test_every_row_trains_once_in_each_epoch():
-    order = [row for update in range(5) for row in update_rows(10, 4, 7, update)]
+    order = [row for start in range(0, 20, 4) for row in shuffled(10, 7, start, start + 4)]
     assert sorted(order[:10]) == sorted(order[10:]) == list(range(10))
     assert order[:10] != order[10:]
-    assert order[:4] != update_rows(10, 4, 8, 0)
+    assert order[:4] != list(shuffled(10, 8, 0, 4))
+
+
+def test_the_seed_fixes_a_run(train):
+    losses = [[step.loss for step in of_kind(train(seed=seed), "step")] for seed in (1, 1, 2)]
+    assert losses[0] == losses[1] != losses[2]
 
 
 def test_a_set_smaller_than_a_batch_trains(train):

@@ -1,0 +1,98 @@
+"""Reach a large batch through smaller ones, so that measuring it can never overflow."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from numpy.polynomial import Polynomial
+
+from mlxtune.engine.batch import MIN_WIDTH
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A padded batch, and how many of its positions are trained."""
+
+    rows: int
+    width: int
+    targets: int
+
+    @property
+    def positions(self) -> int:
+        return self.rows * self.width
+
+    def resized(self, rows: int, width: int) -> "Shape":
+        return Shape(rows, width, min(self.targets, rows * width))
+
+
+@dataclass(frozen=True)
+class Cost:
+    """`held_bytes` is the part of `bytes` that waits for the backward pass."""
+
+    bytes: int
+    seconds: float
+    held_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Point:
+    """What a probe itself needed, and what that says about the whole step."""
+
+    probe_bytes: int
+    cost: Cost
+
+
+def climb(measure: Callable[[Shape], Point], goal: Shape, room: int, linear: bool) -> Cost:
+    """The cost at `goal`: measured if that is sure to fit in `room`, or else extrapolated.
+
+    Memory grows with the positions, and unless `linear` at worst with the width's square.
+    """
+    ladder = _ladder(goal)
+    seen = [(ladder[0], measure(ladder[0]))]
+    while (last := seen[-1][0]) != goal:
+        ahead = [s for s in ladder if s.positions > last.positions]
+        if ahead[0].rows == last.rows:  # Where doubling is too bold, a shorter stride may do.
+            widths = (round(last.width * stride) for stride in (1.15, 1.4))
+            ahead[:0] = [goal.resized(last.rows, w) for w in widths if w < ahead[0].width]
+        safe = [shape for shape in ahead if _bound(seen, shape, linear) <= room]
+        if not safe or (len(seen) > 2 and seen[-1][1].cost.bytes > room):
+            return _extrapolate(seen, goal, linear)
+        seen.append((safe[-1], measure(safe[-1])))
+    return seen[-1][1].cost
+
+
+def _ladder(goal: Shape) -> list[Shape]:
+    """Each shape is about twice the one before: first more rows, then longer ones."""
+    shapes = [goal]
+    while (last := shapes[-1]).width >= 2 * MIN_WIDTH:
+        shapes.append(last.resized(last.rows, -(-last.width // 2)))
+    while (last := shapes[-1]).rows > 1:
+        shapes.append(last.resized(-(-last.rows // 2), last.width))
+    return shapes[::-1]
+
+
+def _bound(seen: list[tuple[Shape, Point]], shape: Shape, linear: bool) -> float:
+    """The most that a probe of `shape` can need."""
+
+    def extent(shape: Shape, power: int) -> int:
+        return shape.rows * shape.width**power
+
+    last, point = seen[-1]
+    bound = point.probe_bytes * extent(shape, 2) / extent(last, 2)
+    if len(seen) > 1:
+        # Much of a probe may not grow at all. Allow for a little more than the rate so far.
+        rise = max(point.probe_bytes - seen[-2][1].probe_bytes, 0.02 * point.probe_bytes)
+        x0, x1, x2 = (extent(s, 1 if linear else 2) for s in (seen[-2][0], last, shape))
+        if shape.positions <= 2.1 * last.positions:
+            bound = min(bound, point.probe_bytes + 1.3 * rise * (x2 - x1) / (x1 - x0))
+    return bound
+
+
+def _extrapolate(seen: list[tuple[Shape, Point]], goal: Shape, linear: bool) -> Cost:
+    """Along the line through the last two probes, or the parabola through three if higher."""
+    sizes = [0, *(shape.positions for shape, _ in seen)]
+    peaks = [0, *(point.cost.bytes for _, point in seen)]
+    degrees = [1] if linear or len(seen) < 3 else [1, 2]
+    fits = (Polynomial.fit(sizes[-n - 1 :], peaks[-n - 1 :], n) for n in degrees)
+    peak = round(max(peaks[-1], *(float(fit(goal.positions)) for fit in fits)))
+    cost, times = seen[-1][1].cost, goal.positions / sizes[-1]
+    return Cost(peak, cost.seconds * times, min(peak, round(cost.held_bytes * times)))

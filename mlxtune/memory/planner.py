@@ -1,0 +1,153 @@
+"""Choose the fastest way to run a step in the room that there is."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from math import inf
+from typing import Protocol
+
+import mlx.nn as nn
+import mlx.optimizers as optim
+
+from mlxtune.engine import Plan, Support
+from mlxtune.engine.trees import trainable
+from mlxtune.memory import failures, meter
+from mlxtune.memory.climb import Cost, Shape
+
+# The optimizer evaluates this much of its parameters at a time.
+UPDATE_GROUP_BYTES = 32 * 2**20
+_TILE_HALVINGS = 3
+_UNREACHABLE = Cost(2**62, 0)
+
+
+class Costs(Protocol):
+    """Bytes above what is live between steps: measured by `Probe`, or guessed by `Estimate`."""
+
+    def step(self, plan: Plan, shape: Shape, room: int) -> Cost: ...
+    def score(self, tile_tokens: int, shape: Shape, room: int) -> Cost: ...
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """Bytes that follow from shapes alone. The first three are live all the time."""
+
+    weights: int
+    adapters: int
+    optimizer: int
+    gradients: int
+    largest_gradient: int
+
+    @classmethod
+    def of(cls, model: nn.Module, optimizer: optim.Optimizer) -> "Ledger":
+        sizes = [4 * parameter.size for parameter in trainable(model).values()]
+        adapters, state = meter.tree_bytes(trainable(model)), meter.tree_bytes(optimizer.state)
+        weights = meter.tree_bytes(model.state) - adapters
+        return cls(weights, adapters, state, sum(sizes), max(sizes, default=0))
+
+    @property
+    def resident(self) -> int:
+        return self.weights + self.adapters + self.optimizer
+
+    @property
+    def update(self) -> int:
+        """The gradients, and the optimizer's temporaries for one group of them."""
+        group = min(self.gradients, UPDATE_GROUP_BYTES, 20 * self.largest_gradient)
+        return self.gradients + 2 * max(group, self.largest_gradient)
+
+
+@dataclass(frozen=True)
+class Need:
+    """What an iteration needs under a plan, above what is live between iterations."""
+
+    plan: Plan
+    step: Cost
+    update_bytes: int
+    score_bytes: int
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(self.step.bytes, self.update_bytes, self.score_bytes)
+
+    @property
+    def margin_bytes(self) -> int:
+        """For the graph's own objects, for gaps in the heap, and for the forecast's error."""
+        return 24 * 2**20 + self.peak_bytes // 8
+
+    @property
+    def bytes(self) -> int:
+        return self.peak_bytes + self.margin_bytes
+
+
+@dataclass(frozen=True)
+class Planner:
+    """`train` and `score` are the largest batches that training and evaluation will bring."""
+
+    costs: Costs
+    ledger: Ledger
+    support: Support
+    train: Shape | None
+    score: Shape | None
+    accumulates: bool
+    always_recompute: bool
+    tile_tokens: int
+    tile_is_fixed: bool
+
+    def choose(self, room: int, fastest: Plan | None = None) -> Need:
+        """The first plan from `fastest` down that fits, or else the leanest."""
+        for plan in [fastest, *self.below(fastest)] if fastest else self._ladder():
+            need = self.need(plan, room)
+            if need.bytes <= room:
+                break
+        return need
+
+    def leanest(self, room: int) -> Need:
+        return self.need(list(self._ladder())[-1], room)
+
+    def below(self, plan: Plan) -> list[Plan]:
+        return [other for other in self._ladder() if _leanness(other) > _leanness(plan)]
+
+    def need(self, plan: Plan, room: int) -> Need:
+        pending = self.ledger.gradients * self.accumulates
+        room = int(0.9 * (room - pending))
+        step, update, score = Cost(0, 0), 0, 0
+        try:
+            if self.train:
+                part = _part(self.train, plan)
+                sums = pending + self.ledger.gradients * (part != self.train)
+                cost = self.costs.step(plan, part, room)
+                seconds = cost.seconds * self.train.rows / part.rows
+                step = replace(cost, bytes=cost.bytes + sums, seconds=seconds)
+                update = self.ledger.update + sums
+            if self.score:
+                score = self.costs.score(plan.tile_tokens, _part(self.score, plan), room).bytes
+        except (RuntimeError, MemoryError) as error:
+            if not failures.recognize(error) or not self.below(plan):
+                raise
+            step = _UNREACHABLE
+        return Need(plan, step, update, score + pending)
+
+    def _ladder(self) -> Iterator[Plan]:
+        """Fastest first. Fewer rows at a time cost no arithmetic while they still fill a tile."""
+        shape, tile = self.train or self.score, self.tile_tokens
+        assert shape
+        parts: list[int | None] = [None]
+        rows = shape.rows
+        while rows > 1:
+            rows = -(-rows // 2)
+            parts.append(rows * shape.width)
+        if self.support is Support.WHOLE:
+            yield from (Plan(False, tile, part) for part in parts)
+            return
+        if self.train and not self.always_recompute:
+            yield from (Plan(False, tile, part) for part in parts if not part or part >= tile)
+        yield from (Plan(True, tile, part) for part in parts)
+        for _ in range(0 if self.tile_is_fixed else _TILE_HALVINGS):
+            tile //= 2
+            yield Plan(True, tile, parts[-1])
+
+
+def _leanness(plan: Plan) -> tuple[bool, float, int]:
+    return plan.recompute, -(plan.part_tokens or inf), -plan.tile_tokens
+
+
+def _part(shape: Shape, plan: Plan) -> Shape:
+    return shape.resized(min(shape.rows, plan.rows_at_once(shape.width)), shape.width)

@@ -1,0 +1,184 @@
+"""What a step will need, from running a few of its blocks on the real device.
+
+How much a tile holds at once depends on the back end's kernels and on how far it runs ahead, so
+that is measured. The rest follows from shapes, and is added.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx.utils import tree_flatten
+
+from mlxtune.engine import Batch, Engine, Plan, Support
+from mlxtune.engine.batch import MIN_WIDTH
+from mlxtune.engine.head import MAX_POSITIONS
+from mlxtune.engine.step import lowest_taped
+from mlxtune.engine.trees import trainable
+from mlxtune.memory import meter
+from mlxtune.memory.climb import Cost, Point, Shape, climb
+
+# Without recomputation a step grows by the same amount with each block of a kind. Two probes
+# with this many of them give that amount.
+_FEW, _MORE = 2, 6
+
+
+@dataclass(frozen=True)
+class _Run:
+    peak_bytes: int
+    seconds: float
+
+
+class Probe:
+    """All figures are bytes above what is live between steps. No probe needs more than `room`."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._first = engine.split.first_trained()
+        blocks = engine.split.blocks
+        self._grad_bytes = [_grad_bytes(trainable(block)) for block in blocks]
+        kinds: dict[object, list[int]] = defaultdict(list)
+        for index, block in enumerate(blocks):
+            kinds[index < self._first, _kind(block)].append(index)
+        self._kinds = list(kinds.values())
+        self._bytes_per_token = 0
+        if engine.support is not Support.WHOLE:
+            hidden, _ = engine.split.stem(np.ones((1, MIN_WIDTH), np.int32), 0, False, 0)
+            self._bytes_per_token = hidden.nbytes // MIN_WIDTH
+        self._runs: dict[object, _Run] = {}
+
+    def step(self, plan: Plan, shape: Shape, room: int) -> Cost:
+        plan = replace(plan, part_tokens=None)
+        if self._engine.support is Support.WHOLE:
+            return climb(partial(self._whole, plan), shape, room, linear=False)
+        if not plan.recompute:
+            return climb(partial(self._keeping, plan), shape, room, linear=False)
+        tiled = self._engine.support is Support.TILES
+        blocks = climb(partial(self._recomputing, plan), shape, room, linear=tiled)
+        head = self._head(plan, shape, room)
+        depth = len(self._grad_bytes)
+        tape = (depth - lowest_taped(self._first, depth)) * self._hidden_bytes(shape)
+        return Cost(max(blocks.bytes, head.bytes + tape), blocks.seconds + head.seconds, tape)
+
+    def score(self, tile_tokens: int, shape: Shape, room: int) -> Cost:
+        def measure(shape: Shape) -> Point:
+            run = self._run(self._sample({}), tile_tokens, _few_targets(shape))
+            return Point(run.peak_bytes, Cost(run.peak_bytes, 0))
+
+        return climb(measure, shape, room, linear=self._engine.support is Support.TILES)
+
+    def _whole(self, plan: Plan, shape: Shape) -> Point:
+        run = self._run([], plan, shape)
+        return Point(run.peak_bytes, Cost(run.peak_bytes, run.seconds))
+
+    def _recomputing(self, plan: Plan, shape: Shape) -> Point:
+        """The blocks' part. Each kind runs beside the lowest trained block."""
+        hidden, first, depth = self._hidden_bytes(shape), self._first, len(self._grad_bytes)
+        lowest = lowest_taped(first, depth)
+        measured, peak, seconds = 0, 0, 0.0
+        for kind in self._kinds:
+            pair = sorted({first, kind[-1]})
+            run = self._run(pair, plan, replace(shape, targets=0))
+            working = run.peak_bytes - hidden * sum(index >= first for index in pair)
+            for index in kind:
+                taped = max(1, index + 1 - (lowest if index >= lowest else first))
+                above = sum(self._grad_bytes[index + 1 :]) if index >= first else 0
+                peak = max(peak, working + taped * hidden + above)
+            measured = max(measured, run.peak_bytes)
+            share = 1 / len(pair) if kind[-1] >= first else 1 / 4  # A frozen block runs once in 3.
+            seconds += run.seconds * share * len(kind)
+        return Point(measured, Cost(peak, seconds))
+
+    def _head(self, plan: Plan, shape: Shape, room: int) -> Cost:
+        """The head's part, with the last block's output but without the tape."""
+
+        def measure(shape: Shape) -> Point:
+            run = self._run([], plan, shape)
+            return Point(run.peak_bytes, Cost(run.peak_bytes, run.seconds))
+
+        short = shape
+        if self._engine.support is Support.TILES:
+            short = replace(
+                shape, width=self._engine.tiles(_batch(shape), plan.tile_tokens)[0].width
+            )
+        short = _few_targets(short)
+        cost = climb(measure, short, room, linear=True)
+        rest = self._hidden_bytes(shape) - self._hidden_bytes(short)
+        return Cost(cost.bytes + rest, cost.seconds * shape.targets / short.targets)
+
+    def _keeping(self, plan: Plan, shape: Shape) -> Point:
+        short, few = _few_targets(shape), self._sample({})
+        base = self._run(few, plan, short)
+        measured, peak, seconds = base.peak_bytes, float(base.peak_bytes), base.seconds
+        block_seconds = base.seconds / (len(few) + 1)
+        for number, kind in enumerate(self._kinds):
+            if len(kind) > _FEW and kind[-1] >= self._first:
+                more = self._run(self._sample({number: _MORE}), plan, short)
+                added = min(len(kind), _MORE) - _FEW
+                block_seconds = max(0, more.seconds - base.seconds) / added
+                peak += (more.peak_bytes - base.peak_bytes) / added * (len(kind) - _FEW)
+                seconds += block_seconds * (len(kind) - _FEW)
+                measured = max(measured, more.peak_bytes)
+        frozen = self._first - sum(index < self._first for index in few)
+        seconds += frozen * block_seconds / 2
+        return Point(measured, Cost(round(peak), seconds, round(peak) - base.peak_bytes))
+
+    def _sample(self, counts: dict[int, int]) -> list[int]:
+        """The highest blocks of each kind: a few, or as many as `counts` says."""
+        chosen = (kind[-counts.get(number, _FEW) :] for number, kind in enumerate(self._kinds))
+        return sorted(index for part in chosen for index in part)
+
+    def _hidden_bytes(self, shape: Shape) -> int:
+        return shape.positions * self._bytes_per_token
+
+    def _run(self, blocks: Sequence[int], how: Plan | int, shape: Shape) -> _Run:
+        """A step under a plan, or scoring with a tile size."""
+        key = tuple(blocks), how, shape
+        if key not in self._runs:
+            engine, batch = Engine(self._engine.model, self._engine.support, blocks), _batch(shape)
+            if isinstance(how, Plan):
+                self._runs[key] = _measure(partial(engine.step, batch, mx.sum, how))
+            else:
+                self._runs[key] = _measure(partial(engine.score, batch, how))
+        return self._runs[key]
+
+
+def _measure(work: Callable[[], object]) -> _Run:
+    mx.clear_cache()
+    before = meter.read(settle=True).active_bytes
+    mx.reset_peak_memory()
+    started = time.perf_counter()
+    work()
+    return _Run(meter.read().peak_bytes - before, time.perf_counter() - started)
+
+
+def _batch(shape: Shape) -> Batch:
+    """With no targets asked for, a few still give every tile a gradient to carry."""
+    tokens = np.ones((shape.rows, shape.width), np.int32)
+    weights = np.zeros(tokens.shape, np.float32)
+    if shape.targets:
+        weights.T.flat[: shape.targets] = 1
+    else:
+        weights[0, :: max(MIN_WIDTH, shape.width // 64)] = 1
+    return Batch(tokens, tokens, weights)
+
+
+def _few_targets(shape: Shape) -> Shape:
+    """The head works through pieces of one size, and two of them show its peak."""
+    return replace(shape, targets=min(shape.targets, shape.positions, 2 * MAX_POSITIONS))
+
+
+def _grad_bytes(parameters: dict[str, mx.array]) -> int:
+    return 4 * sum(parameter.size for parameter in parameters.values())
+
+
+def _kind(block: nn.Module) -> object:
+    """Blocks of a kind have the same shapes and switches, such as a sliding window."""
+    shapes = [(name, value.shape) for name, value in tree_flatten(block.parameters())]
+    switches = [v for m in block.modules() for v in vars(m).values() if isinstance(v, bool)]
+    return type(block), tuple(shapes), tuple(switches), bool(trainable(block))

@@ -1,0 +1,138 @@
+"""All that an exact resume needs, in one file that is replaced atomically.
+
+Row order, the schedule and dropout are functions of the seed and the counts stored here, so no
+generator's state is stored.
+"""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from mlxtune.atomic import replacing
+from mlxtune.config import Config
+from mlxtune.engine import Plan
+from mlxtune.engine.trees import Arrays, trainable
+from mlxtune.errors import InputError, first_line
+from mlxtune.model.adapters import StoredWeights
+from mlxtune.run.updates import Updater
+
+FORMAT_VERSION = 1
+FILE = "checkpoint.safetensors"
+
+
+@dataclass
+class Progress:
+    """How far a run has come."""
+
+    done: int = 0
+    finished: bool = False
+    skips_in_a_row: int = 0
+    validated_at: int | None = None
+    best_loss: float | None = None
+    best_iter: int | None = None
+    validations_since_best: int = 0
+
+
+def identity(config: Config, model: str, data: str) -> dict[str, Any]:
+    """What must not change in the middle of a run, given two fingerprints."""
+    names = ("fine_tune_type", "batch_size", "grad_accumulation_steps", "seed", "optimizer")
+    lora = config.lora_parameters
+    return {
+        "model": model,
+        "data": data,
+        **{name: getattr(config, name) for name in names},
+        "lora_parameters.rank": lora.rank,
+        "lora_parameters.scale": lora.scale,
+    }
+
+
+def save(path: Path, updater: Updater, progress: Progress, facts: dict[str, Any]) -> None:
+    """`facts` has the run's `identity`, and its `plan` with the `plan_settings` behind it."""
+    tensors = {f"adapter/{name}": value for name, value in trainable(updater.model).items()}
+    tensors |= {f"gradient/{name}": value for name, value in updater.grads.items()}
+    for name, entry in updater.optimizer.state.items():
+        if isinstance(entry, dict):
+            tensors |= {f"optimizer/{name}/{part}": value for part, value in entry.items()}
+    tensors["updates"] = updater.optimizer.step
+    state = facts | {
+        "progress": dataclasses.asdict(progress),
+        "pending": {"weight": updater.weight, "culprits": updater.culprits},
+    }
+    metadata = {"mlxtune_format_version": str(FORMAT_VERSION), "state": json.dumps(state)}
+    with replacing(path) as partial:
+        mx.save_safetensors(str(partial), tensors, metadata)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    progress: Progress
+    state: dict[str, Any]
+    tensors: Arrays
+
+    @classmethod
+    def open(cls, path: Path) -> "Checkpoint":
+        """Reads the header only."""
+        try:
+            loaded: Any = mx.load(str(path), return_metadata=True)
+            tensors, metadata = loaded
+            if int(metadata["mlxtune_format_version"]) <= FORMAT_VERSION:
+                state = json.loads(metadata["state"])
+                return cls(path, Progress(**state["progress"]), state, tensors)
+        except (RuntimeError, ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{path} is damaged ({first_line(error)}). Start again with --overwrite, and with"
+                " resume_adapter_file to keep what a saved adapter has learned."
+            ) from None
+        raise InputError(f"{path} was written by a newer mlxtune. Upgrade to read it.")
+
+    def check(self, now: dict[str, Any], iters: int) -> None:
+        """Refuse to continue as a different run."""
+        then = self.state["identity"]
+        words = {
+            "model": "the model has changed",
+            "data": "the training data has changed (its rows, or how they are tokenized)",
+        }
+        changes = [
+            words.get(key, f"{key} was {then[key]} and is now {value}")
+            for key, value in now.items()
+            if then.get(key, value) != value
+        ]
+        if iters < self.progress.done:
+            changes.append(f"iters is {iters}, but {self.progress.done} are done")
+        if changes:
+            raise InputError(self._refusal("; ".join(changes)))
+
+    def plan(self, settings: dict[str, Any]) -> Plan | None:
+        """The plan that the run had, unless the settings behind it have changed."""
+        stored = self.state["plan"]
+        return Plan(**stored) if stored and self.state["plan_settings"] == settings else None
+
+    def restore(self, updater: Updater) -> None:
+        """Hands over the arrays, so that none stays alive here."""
+        adapters = self._take("adapter/")
+        wanted = trainable(updater.model)
+        if {k: v.shape for k, v in adapters.items()} != {k: v.shape for k, v in wanted.items()}:
+            raise InputError(self._refusal("num_layers or lora_parameters.keys has changed"))
+        StoredWeights(self.path, adapters).load_into(updater.model)
+        for name, value in self._take("optimizer/").items():
+            parameter, part = name.rsplit("/", 1)
+            updater.optimizer.state[parameter][part] = value
+        updater.optimizer.state["step"] = self.tensors.pop("updates")
+        updater.grads = self._take("gradient/")
+        updater.weight = self.state["pending"]["weight"]
+        updater.culprits = self.state["pending"]["culprits"]
+
+    def _take(self, prefix: str) -> Arrays:
+        names = [name for name in self.tensors if name.startswith(prefix)]
+        return {name.removeprefix(prefix): self.tensors.pop(name) for name in names}
+
+    def _refusal(self, reason: str) -> str:
+        return (
+            f"Cannot resume {self.path.parent}: {reason}. Undo that, or start a new run with"
+            " --overwrite or another adapter_path."
+        )

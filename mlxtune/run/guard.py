@@ -1,0 +1,195 @@
+"""Keep a run inside its memory: plan down, wait, or stop while it can still be saved."""
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import TypeVar
+
+import mlx.core as mx
+
+from mlxtune import events
+from mlxtune.engine import Plan
+from mlxtune.errors import OutOfMemoryError
+from mlxtune.memory import failures, meter, system
+from mlxtune.memory.climb import Shape
+from mlxtune.memory.forecast import Forecast, describe
+from mlxtune.memory.planner import Need
+from mlxtune.memory.watch import Watcher
+from mlxtune.text import duration, size
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+RESERVE_BYTES = 256 * 2**20  # Left free for the rest of the machine.
+LONGEST_WAIT_SECONDS = 900
+POLL_SECONDS = 1.0
+
+
+class Guard:
+    """Owns the plan while a run is under way."""
+
+    def __init__(
+        self,
+        forecast: Forecast,
+        on_leak: str,
+        pending_bytes: Callable[[], int],
+        emit: events.Callback,
+    ) -> None:
+        fits_target = forecast.process_bytes <= forecast.budget.target
+        self._budget = forecast.budget.target if fits_target else forecast.budget.limit
+        self.watcher = Watcher(self._budget, pending_bytes)
+        self.home = forecast.need.plan  # The plan for when other programs leave the memory free.
+        self._forecast = forecast
+        self._planner = forecast.planner
+        self._on_leak = on_leak
+        self._pending_bytes = pending_bytes
+        self._emit = emit
+        self._need = forecast.need
+        self._seen_bytes = 0  # The most that an iteration has really needed under this plan.
+        self._squeezed_to: int | None = None
+        self._may_wait = True
+        self._done = 0
+
+    @property
+    def plan(self) -> Plan:
+        return self._need.plan
+
+    def start(self, done: int) -> None:
+        self._done = done
+        self._announce()
+        if (free := self._free()) < self._bytes:
+            log.warning("Other programs leave only %s free. Closing some would help.", size(free))
+            self._squeeze(free)
+            self._may_wait = False  # It was like this from the start, so it may stay so.
+        self.watcher.observe(done, self._bytes)
+
+    def attempt(self, work: Callable[[Plan], T]) -> T:
+        """Do `work`, which changes nothing, under ever leaner plans until it succeeds."""
+        while True:
+            before = meter.active_bytes() - self._pending_bytes()
+            try:
+                result = work(self.plan)
+            except (RuntimeError, MemoryError) as error:
+                if not (failure := failures.recognize(error)):
+                    raise
+            else:
+                self._seen_bytes = max(self._seen_bytes, mx.get_peak_memory() - before)
+                return result
+            # Only out here has the exception let go of the failed step's arrays.
+            with suppress(RuntimeError):
+                mx.synchronize()
+            mx.clear_cache()
+            if not (leaner := self._planner.below(self.plan)):
+                raise OutOfMemoryError(
+                    f"Stopped after iteration {self._done:,}: {failure.what}, also under the"
+                    f" leanest plan. {failure.remedy}"
+                )
+            log.warning("Trying again with a leaner plan: %s.", failure.what)
+            self.home = leaner[0]
+            self._adopt(replace(self._need, plan=self.home))  # A probe might fail likewise.
+
+    def admit(self, shape: Shape) -> None:
+        """Plan anew for a batch that is longer than any that the data had announced."""
+        known = self._planner.train
+        if known and shape.width > known.width:
+            longer = Shape(known.rows, shape.width, max(known.targets, shape.targets))
+            self._planner = replace(self._planner, train=longer)
+            self._adopt(self._planner.choose(self._room(settle=True), self.plan))
+            self.home = self.plan
+            self._mind_budget()
+
+    def observe(self, done: int) -> None:
+        self._done = done
+        for alarm in self.watcher.observe(done, self._bytes):
+            self._emit(alarm)
+
+    def clear_the_way(self, save: Callable[[], None]) -> None:
+        """Before an iteration: see that it will fit, in the budget and beside other programs."""
+        self._mind_budget()
+        self._mind_system(save)
+
+    @property
+    def _bytes(self) -> int:
+        """A healthy run may use up half of the margin."""
+        return max(self._need.peak_bytes, self._seen_bytes) + self._need.margin_bytes // 2
+
+    def _room(self, settle: bool) -> int:
+        reading = meter.read(settle)
+        used = reading.process_bytes - reading.cache_bytes - self._pending_bytes()
+        return self._budget - used - self._forecast.cache_bytes - 2 * self.watcher.stride_bytes
+
+    def _free(self) -> int:
+        ours = mx.get_cache_memory() + self._pending_bytes()
+        return max(0, system.available_bytes() + ours - RESERVE_BYTES)
+
+    def _mind_budget(self) -> None:
+        if self._bytes <= self._room(settle=False) or self._bytes <= (room := self._room(True)):
+            return
+        if alarm := self.watcher.explain(self._bytes):
+            self._emit(alarm)
+        leaner = self._planner.below(self.plan)
+        if leaner and not self._restart_would_help():
+            self._adopt(self._planner.choose(room, leaner[0]))
+            self.home = self.plan
+        if self._bytes > room and self._on_leak != "warn":
+            raise OutOfMemoryError(self._why_stopped(f"pass the budget of {size(self._budget)}"))
+
+    def _mind_system(self, save: Callable[[], None]) -> None:
+        free = self._free()
+        if free >= self._bytes:
+            self._may_wait = True
+            if self._squeezed_to is not None and free > 1.5 * self._squeezed_to + RESERVE_BYTES:
+                self._squeeze(free)
+            return
+        if not self._may_wait:
+            return
+        if self._restart_would_help():
+            raise OutOfMemoryError(self._why_stopped("use up the machine's free memory"))
+        message = f"Other programs leave {size(free)} free, and a step needs {size(self._bytes)}."
+        message += " The run slows down or waits; closing some of them would help."
+        self._emit(events.Alarm(self._done, "system", 0.0, None, self._done, None, message))
+        self._squeeze(free)
+        if free < self._bytes:
+            save()
+            self._wait()
+
+    def _squeeze(self, free: int) -> None:
+        """Take the fastest plan that fits in what other programs leave."""
+        room = self._room(settle=True)
+        plan = self._planner.choose(min(free, room), self.home).plan
+        self._adopt(self._planner.need(plan, room))
+        self._squeezed_to = None if plan == self.home else free
+
+    def _wait(self) -> None:
+        log.warning("Waiting up to %s for free memory.", duration(LONGEST_WAIT_SECONDS))
+        mx.clear_cache()
+        deadline = time.monotonic() + LONGEST_WAIT_SECONDS
+        while self._free() < self._bytes and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS)
+        self._may_wait = False  # Swapping is slow, but it finishes.
+        log.info("Going on.")
+
+    def _restart_would_help(self) -> bool:
+        return self._on_leak == "restart" and bool(self.watcher.alarms)
+
+    def _why_stopped(self, what: str) -> str:
+        causes = [alarm.message for alarm in self.watcher.alarms]
+        remedy = causes or ["Raise memory_budget, or lower max_seq_length."]
+        return " ".join(
+            [f"Stopped after iteration {self._done:,}: the next would {what}.", *remedy]
+        )
+
+    def _adopt(self, need: Need) -> None:
+        changed, self._need, self._seen_bytes = need.plan != self.plan, need, 0
+        if changed:
+            log.warning("The plan is now to %s.", describe(need.plan))
+            self._announce()
+
+    def _announce(self) -> None:
+        forecast = replace(self._forecast, need=self._need)
+        sizes = forecast.peak_bytes, forecast.process_bytes, self._budget
+        how = self.plan.recompute, self.plan.tile_tokens, self.plan.part_tokens
+        self._emit(events.Planned(self._done, *how, *sizes))

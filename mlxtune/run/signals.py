@@ -1,0 +1,53 @@
+"""Turn Ctrl-C, SIGTERM and SIGHUP into exceptions, at moments when the run can be saved."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+from mlxtune.errors import TerminatedError
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class Signals:
+    """The first signal raises at once, or at the end of `held`. Later ones wait for the save."""
+
+    def __init__(self) -> None:
+        self._previous: dict[int, Any] = {}
+        self._received: int | None = None
+        self._holds = 0
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            # Leave alone what is ignored, as under nohup, or handled outside Python.
+            wanted = (n for n in _SIGNALS if signal.getsignal(n) not in (signal.SIG_IGN, None))
+            self._previous = {number: signal.signal(number, self._handle) for number in wanted}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """For work that must not be left half done."""
+        self._holds += 1
+        try:
+            yield
+        finally:
+            self._holds -= 1
+        self._raise_if_due()
+
+    def _handle(self, number: int, _: object) -> None:
+        if self._received is None:
+            self._received = number
+            self._raise_if_due()
+
+    def _raise_if_due(self) -> None:
+        if self._received is None or self._holds:
+            return
+        if self._received == signal.SIGINT:
+            raise KeyboardInterrupt
+        raise TerminatedError(f"Stopped by {signal.Signals(self._received).name}.")
