@@ -30,6 +30,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         return error.exit_code
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # As with `| head`.
+        return 1
+    finally:
+        _let_go_of_closed_output()
+
+
+def _let_go_of_closed_output() -> None:
+    """Python's own last flush would fail, and replace the exit code."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _config(arguments: argparse.Namespace) -> Config:

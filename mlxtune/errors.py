@@ -44,6 +44,11 @@ def first_line(error: BaseException) -> str:
 
 
 def some(names: Sequence[str], shown: int = 5) -> str:
-    """The first few of many names, and how many more there are."""
+    """The first few of many names, and how many more there are. Lines of a file share its name."""
     more = f" and {len(names) - shown:,} more" if len(names) > shown else ""
-    return ", ".join(names[:shown]) + more
+    parts, file = [], None
+    for name in names[:shown]:
+        start, _, line = name.rpartition(":")
+        parts.append(line if start and start == file else name)
+        file = start
+    return ", ".join(parts) + more

@@ -85,7 +85,7 @@ class Forecast:
     def as_text(self) -> str:
         resident, longest = self.planner.ledger.resident, self._longest
         verdict = f"Plan: {describe(self.need.plan)}." if self.fits else "This run does not fit."
-        origins = f" ({some(self.longest_rows, 3)})" if self.longest_rows else ""
+        origins = f" ({some(self.longest_rows)})" if self.longest_rows else ""
         lines = [
             verdict + (" An estimate: no weights were loaded." if self.estimated else ""),
             *(f"  {name:<17}{size(count):>9}" for name, count in self.parts().items()),
@@ -98,7 +98,7 @@ class Forecast:
         ]
         if self.seconds:
             lines.append(f"Time: roughly {duration(self.seconds)}.")
-        if self.max_seq_length:
+        if self.max_seq_length and self.fits:
             lines.append(f"Rows of up to {self.max_seq_length:,} tokens would fit.")
         if self.changes:
             lines += ["Any one of these would make it fit:", *(f"  {c}" for c in self.changes)]

@@ -94,27 +94,29 @@ def exact(blocks: Sequence[Block], readings: int) -> Growth | None:
 def noisy(blocks: Sequence[Block], readings: int) -> Growth | None:
     """For the process, which wanders by megabytes as it warms up.
 
-    Nearly all of sixteen blocks must rise, and the typical rise must add up to real growth. A
-    median ignores one-time jumps, such as an import.
+    Nearly all of sixteen blocks must rise, and the typical rise must add up to real growth. The
+    rate leaves out one-time jumps, such as an import.
     """
     rises = _rises(blocks)
     if len(blocks) < _BLOCKS_KEPT or sum(rise > 0 for rise in rises) < 14:
         return None
-    pairs = zip(blocks, blocks[4:], strict=False)
-    spans = sorted((Growth.between(a.low, b.low) for a, b in pairs), key=_rate)
-    rate = _rate(spans[len(spans) // 2])
-    if min(rate * (blocks[-1].low.iter - blocks[0].low.iter), 16 * statistics.median(rises)) < (
-        _HOST_NOISE_BYTES
-    ):
+    typical = statistics.median(rises)
+    steady = [
+        (a.low, b.low) for a, b in pairwise(blocks) if b.low.bytes - a.low.bytes < 5 * typical
+    ]
+    grown, iters = (
+        sum(b.bytes - a.bytes for a, b in steady),
+        sum(b.iter - a.iter for a, b in steady),
+    )
+    if min(grown, typical * len(rises)) < _HOST_NOISE_BYTES:
         return None
-    phases = {k: statistics.median(s.by_phase.get(k, 0) for s in spans) for k in spans[-1].by_phase}
-    start = next(i for i, rise in enumerate(rises) if rise > statistics.median(rises) / 2)
-    return Growth(blocks[start].low.iter, rate, phases)
+    phases = {
+        name: sum(b.by_phase.get(name, 0) - a.by_phase.get(name, 0) for a, b in steady) / iters
+        for name in blocks[-1].low.by_phase
+    }
+    since = next(a.iter for a, b in steady if b.bytes - a.bytes > typical / 2)
+    return Growth(since, grown / iters, phases)
 
 
 def _rises(blocks: Sequence[Block]) -> list[int]:
     return [b.low.bytes - a.low.bytes for a, b in pairwise(blocks)]
-
-
-def _rate(growth: Growth) -> float:
-    return growth.bytes_per_iter

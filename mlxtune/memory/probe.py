@@ -81,6 +81,7 @@ class Probe:
         hidden, first, depth = self._hidden_bytes(shape), self._first, len(self._grad_bytes)
         lowest = lowest_taped(first, depth)
         measured, peak, seconds = 0, 0, 0.0
+        bare = self._run([], plan, replace(shape, targets=0))
         for kind in self._kinds:
             pair = sorted({first, kind[-1]})
             run = self._run(pair, plan, replace(shape, targets=0))
@@ -91,7 +92,7 @@ class Probe:
                 peak = max(peak, working + taped * hidden + above)
             measured = max(measured, run.peak_bytes)
             share = 1 / len(pair) if kind[-1] >= first else 1 / 4  # A frozen block runs once in 3.
-            seconds += run.seconds * share * len(kind)
+            seconds += max(0, run.seconds - bare.seconds) * share * len(kind)
         return Point(measured, Cost(peak, seconds))
 
     def _head(self, plan: Plan, shape: Shape, room: int) -> Cost:

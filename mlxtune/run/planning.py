@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, replace
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -24,7 +25,7 @@ from mlxtune.model.weights import is_quantized, materialize
 log = logging.getLogger(__name__)
 
 _MAX_CACHE_BYTES = 2**30
-_LOADING_BYTES = 32 * 2**20
+_WARM_UP_BYTES = 24 * 2**20  # What the first step adds to the process: kernels and their buffers.
 
 
 @dataclass(frozen=True)
@@ -40,26 +41,35 @@ class Job:
 
     def estimate(self) -> Forecast:
         """From shapes alone."""
-        planner = self._planner(Estimate(self.model, self.files.setting), Support.TILES)
-        return self._forecast(planner, meter.read(settle=True).process_bytes, None)
+        host = meter.read(settle=True).process_bytes + _WARM_UP_BYTES
+        ledger = Ledger.of(self.model, self.optimizer)
+        planner = self._planner(Estimate(self.model, self.files.setting), ledger, Support.TILES)
+        return self._forecast(planner, host, None)
 
-    def load(self, stored: Plan | None = None) -> tuple[Engine | None, Forecast]:
-        """Load the weights and measure. There is no engine if even they would pass the budget."""
-        resident = Ledger.of(self.model, self.optimizer).resident
-        if system.process_bytes() + resident + _LOADING_BYTES > self.budget.limit:
+    def load(self, stored: Plan | None = None, pending: Any = ()) -> tuple[Engine | None, Forecast]:
+        """Load the weights and measure. There is no engine if even they would pass the budget.
+
+        `stored` is the plan of a resumed run, and `pending` its partly filled update.
+        """
+        ledger = Ledger.of(self.model, self.optimizer)
+        if system.process_bytes() + ledger.resident + _WARM_UP_BYTES > self.budget.limit:
             return None, self.estimate()
         with limits.holding(mx.set_cache_limit, MIN_CACHE_BYTES):
             materialize(self.model, self.optimizer.state)
             self.model.train()
             engine = engine_for(self.model)
-            planner = self._planner(Probe(engine), engine.support)
-            return engine, self._forecast(planner, None, stored)
+            live = meter.active_bytes()  # With whatever else the program holds.
+            ledger = replace(ledger, weights=live - ledger.adapters - ledger.optimizer)
+            planner = self._planner(Probe(engine), ledger, engine.support)
+            forecast = self._forecast(planner, None, stored)
+            materialize(pending)
+        return engine, forecast
 
-    def _planner(self, costs: Costs, support: Support) -> Planner:
+    def _planner(self, costs: Costs, ledger: Ledger, support: Support) -> Planner:
         config = self.config
         return Planner(
             costs,
-            Ledger.of(self.model, self.optimizer),
+            ledger,
             support,
             self.demand.train,
             self.demand.score,

@@ -19,6 +19,8 @@ def preview(config: Config) -> Forecast:
     """Measured if the weights are on this machine, and otherwise estimated without them."""
     optimizer, budget = build_optimizer(config), Budget.of(config.memory_budget)
     files = ModelFiles.find(config.model, config.trust_remote_code)
+    if config.memory_budget and not files.has_weights:  # The question may be about another Mac.
+        budget = Budget(config.memory_budget, config.memory_budget, False)
     if "data" in config.model_fields_set and (files.has_weights or files.has_tokenizer):
         demand = load_splits(config, files).demand(config)
     else:

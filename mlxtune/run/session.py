@@ -61,7 +61,7 @@ def run_session(
     del start
     progress = earlier.progress if earlier else checkpoint.Progress()
     job = Job(config, files, model, optimizer, data.demand(config, progress.done), budget)
-    engine, forecast = job.load(earlier.plan(plan_settings) if earlier else None)
+    engine, forecast = job.load(earlier.plan(plan_settings) if earlier else None, updater.grads)
     if not engine or not forecast.fits:
         raise DoesNotFitError(forecast.as_text())
     _show(forecast, config)
@@ -86,5 +86,7 @@ def _show(forecast: Forecast, config: Config) -> None:
     log.info("%s", forecast.as_text())
     if config.trains and forecast.need.plan.recompute and not config.grad_checkpoint:
         log.warning("Activations would not fit, so they are recomputed, which takes longer.")
+    if config.memory_budget and forecast.budget.is_default:
+        log.warning("memory_budget is more than this machine has, so the default applies.")
     if forecast.process_bytes > forecast.budget.target:
         log.warning("This is more than the machine can comfortably give, so it may swap.")

@@ -1,0 +1,98 @@
+"""Real leaks in real runs are named; healthy runs are left alone."""
+
+import mlx.core as mx
+import mlx.optimizers as optim
+import numpy as np
+import pytest
+from mlx_lm import load
+from mlx_lm.tuner import trainer
+from mlx_lm.tuner.datasets import CacheDataset, TextDataset
+from mlx_lm.tuner.utils import linear_to_lora_layers
+
+import mlxtune
+from mlxtune.memory import system
+from mlxtune.run import loop, updates
+from tests import faults, tiny
+from tests.runs import metrics, of_kind
+
+
+@pytest.fixture(scope="module")
+def one_block(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("models") / "small", num_hidden_layers=1)
+
+
+@pytest.mark.parametrize("name", [n for n, fault in faults.FAULTS.items() if fault.cause != "host"])
+def test_a_leak_is_named(name, train, config, one_block):
+    fault = faults.FAULTS[name]
+    settings = {"iters": fault.start + fault.within, "steps_per_eval": faults.STEPS_PER_EVAL}
+    [alarm] = of_kind(
+        train(model=one_block, batch_size=1, **settings, **fault.arguments()), "alarm"
+    )
+    assert (alarm.cause, alarm.phase) == (fault.cause, fault.phase)
+    assert fault.rate is None or alarm.bytes_per_iter == pytest.approx(fault.rate, rel=0.2)
+    assert fault.start <= alarm.since_iter < alarm.iter
+    assert alarm.iters_left > 0
+    assert metrics(config["adapter_path"], "alarm")[0]["cause"] == fault.cause
+
+
+@pytest.mark.parametrize(
+    ("phase", "owner", "name"),
+    [("step", loop, "gradient"), ("optimizer", updates.Updater, "apply")],
+)
+def test_a_leak_inside_the_trainer_is_placed(train, monkeypatch, phase, owner, name):
+    kept, original = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *a: kept.append(faults.megabyte()) or original(*a))
+    assert [alarm.phase for alarm in of_kind(train(iters=20), "alarm")] == [phase]
+
+
+def test_the_footprint_can_be_fed(train, monkeypatch, one_block):
+    grown = []
+    monkeypatch.setattr(
+        system,
+        "process_bytes",
+        lambda: 10**9 + sum(grown) + mx.get_active_memory() + mx.get_cache_memory(),
+    )
+    leak = [lambda event: event.event == "step" and grown.append(300_000)]
+    [alarm] = of_kind(train(leak, model=one_block, iters=200, memory_budget="2GB"), "alarm")
+    assert (alarm.cause, alarm.phase) == ("host", "callback")
+    assert alarm.bytes_per_iter == pytest.approx(300_000)
+    assert alarm.iters_left == pytest.approx((1e9 - alarm.iter * 300_000) / 300_000, rel=0.05)
+
+
+def test_a_healthy_run_raises_no_alarm(train, one_block):
+    rows = tiny.texts(99) + tiny.texts(1, 600, 600)
+    settings = {"steps_per_eval": 9, "save_every": 13, "grad_accumulation_steps": 3}
+    assert not of_kind(train(model=one_block, train_data=rows, iters=150, **settings), "alarm")
+
+
+def test_memory_watch_in_anyones_loop(caplog):
+    watch, kept = mlxtune.MemoryWatch("8GB"), []
+    for length in np.random.default_rng(0).integers(10, 10**6, 60).tolist():
+        with watch.phase("work"):
+            faults.evaluated(mx.ones(length) * 2)
+        assert watch.step() is None
+    while not watch.step() and len(kept) < 20:
+        with watch.phase("logging"):
+            kept.append(faults.megabyte())
+    assert [(alarm.cause, alarm.phase) for alarm in watch.alarms] == [("arrays", "logging")]
+    assert "1.00 MB an iteration in logging" in caplog.text
+
+
+@pytest.mark.parametrize("leaks", [True, False])
+def test_memory_watch_in_mlx_lms_trainer(one_block, tmp_path, leaks):
+    model, tokenizer = load(one_block)
+    model.freeze()
+    linear_to_lora_layers(model, 1, {"rank": 2, "scale": 1, "dropout": 0})
+    kept, watch = [], mlxtune.MemoryWatch()
+
+    def batches(**arguments):
+        for batch in trainer.iterate_batches(**arguments):
+            kept.extend([faults.megabyte()] * leaks)
+            yield batch
+
+    data = CacheDataset(TextDataset(tiny.texts(40, 10, 30), tokenizer))
+    settings = trainer.TrainingArgs(iters=60, steps_per_report=2, adapter_file=tmp_path / "a")
+    options = {"iterate_batches": batches, "training_callback": watch}
+    trainer.train(model, optim.Adam(1e-3), data, args=settings, **options)
+    found = [(alarm.cause, round(alarm.bytes_per_iter, -5)) for alarm in watch.alarms]
+    assert found == [("arrays", 1e6)] * leaks

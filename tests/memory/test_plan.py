@@ -1,0 +1,155 @@
+"""The plan says beforehand what a run will need."""
+
+import json
+import re
+from pathlib import Path
+
+import mlx.core as mx
+import pytest
+
+import mlxtune
+from mlxtune.memory import meter, system
+from tests import tiny
+from tests.runs import of_kind
+
+WIDE = {"hidden_size": 64, "intermediate_size": 512, "num_hidden_layers": 8, "vocab_size": 4000}
+LLAMA_8B = tiny.config(
+    hidden_size=4096,
+    intermediate_size=14336,
+    num_hidden_layers=32,
+    num_attention_heads=32,
+    num_key_value_heads=8,
+    head_dim=128,
+    vocab_size=128256,
+    max_position_embeddings=131072,
+    quantization={"group_size": 64, "bits": 4},
+)
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("models") / "wide", **WIDE)
+
+
+@pytest.fixture
+def late_long_row(tmp_path):
+    rows = tiny.texts(7, 20, 60) + tiny.texts(1, 300, 300)
+    return tiny.write_jsonl(tmp_path / "long" / "train.jsonl", rows)
+
+
+@pytest.fixture
+def host(monkeypatch):
+    """A process of exactly 1 GB apart from MLX, so that budgets can be tight."""
+    before = meter.active_bytes()
+
+    def footprint():
+        return 10**9 + mx.get_active_memory() - before + mx.get_cache_memory()
+
+    monkeypatch.setattr(system, "process_bytes", footprint)
+    return 10**9
+
+
+def highest_peak(events):
+    return max(event.peak_bytes for event in events if event.event in ("step", "validation"))
+
+
+@pytest.mark.parametrize("grad_checkpoint", [True, False])
+def test_the_peak_is_predicted(train, wide, late_long_row, grad_checkpoint):
+    events = train(model=wide, data=late_long_row, grad_checkpoint=grad_checkpoint)
+    [plan] = of_kind(events, "plan")
+    assert plan.recompute == grad_checkpoint
+    assert plan.peak_bytes == pytest.approx(highest_peak(events), rel=0.1)
+
+
+def test_validation_is_covered(train, wide):
+    events = train(model=wide, valid_data=tiny.texts(1, 2000, 2000), iters=1, batch_size=1)
+    assert highest_peak(events) > 1.5 * of_kind(events, "step")[0].peak_bytes
+    assert of_kind(events, "plan")[0].peak_bytes == pytest.approx(highest_peak(events), rel=0.15)
+
+
+def test_smaller_budgets_give_leaner_plans_and_the_same_run(train, wide, late_long_row, host):
+    plans, losses = [], []
+    for room in (400e6, 125e6, 70e6):
+        events = train(model=wide, data=late_long_row, memory_budget=int(host + room))
+        [plan] = of_kind(events, "plan")
+        assert highest_peak(events) < plan.process_bytes - host < room
+        plans.append((plan.recompute, plan.part_tokens))
+        losses.append([step.loss for step in of_kind(events, "step")])
+    assert plans == [(False, None), (False, 299), (True, None)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+    assert losses[0] == pytest.approx(losses[2], rel=1e-4)
+
+
+def test_what_cannot_fit_is_refused_and_each_suggestion_works(
+    cli, config, config_file, wide, tmp_path, host
+):
+    data = tiny.write_jsonl(tmp_path / "d" / "train.jsonl", tiny.texts(1, 1000, 1000))
+    settings = {"model": wide, "data": data, "batch_size": 1, "tile_tokens": 128, "iters": 1}
+    settings["memory_budget"] = host + 48_000_000
+    code, _, said = cli("lora", "-c", config_file(**settings))
+    assert code == 75
+    assert not Path(config["adapter_path"]).exists()
+    changes = dict(re.findall(r"^  (\w+): (\w+)$", said, re.MULTILINE))
+    assert changes.keys() >= {"max_seq_length", "memory_budget"}
+    for key, value in changes.items():
+        assert cli("plan", "-c", config_file(**settings | {key: value}))[0] == 0, key
+
+
+def test_planning_stays_within_the_budget(train, wide, host, monkeypatch):
+    peaks, read = [], meter.read
+    monkeypatch.setattr(meter, "read", lambda *a, **k: peaks.append(read(*a, **k)) or peaks[-1])
+    rows, before = tiny.texts(8, 2000, 2000), meter.active_bytes()
+    with pytest.raises(mlxtune.OutOfMemoryError, match="does not fit"):
+        train(model=wide, train_data=rows, batch_size=8, memory_budget=host + 42_000_000)
+    assert 5e6 < max(reading.peak_bytes for reading in peaks[3:]) - before < 42e6
+
+
+def test_low_free_memory_is_no_reason_to_refuse_or_wait(train, monkeypatch, caplog):
+    monkeypatch.setattr(system, "available_bytes", lambda: 10**6)
+    events = train()
+    assert of_kind(events, "plan")[-1].recompute
+    assert len(of_kind(events, "step")) == 4
+    assert "Other programs" in caplog.text
+
+
+def test_the_plan_command_names_the_longest_batch(cli, config, config_file, late_long_row):
+    file = config_file(data=late_long_row)
+    code, shown, _ = cli("plan", "-c", file)
+    assert code == 0
+    for part in ("weights", "optimizer", "working set", "host", "saving", "Time: roughly"):
+        assert part in shown
+    assert f"2 x 300 tokens ({late_long_row}:8, " in shown
+    plan = json.loads(cli("plan", "-c", file, "--json")[1])
+    assert (plan["fits"], plan["estimate"]) == (True, False)
+    assert plan["peak_bytes"] < plan["process_bytes"] == sum(plan["parts"].values())
+    assert not Path(config["adapter_path"]).exists()
+
+
+def test_config_json_alone_gives_an_estimate(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(system, "ceiling_bytes", lambda: 8 * 10**9)
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
+
+    def plan(*flags):
+        code, shown, _ = cli("plan", "--model", tmp_path, "--json", *flags)
+        assert (code == 0) == json.loads(shown)["fits"]
+        return json.loads(shown)
+
+    found = plan("--memory-budget", "16GB")
+    assert found["fits"]
+    assert found["estimate"]
+    assert found["budget_bytes"] == 16e9
+    assert found["parts"]["weights"] == pytest.approx(8.03e9 * 4.5 / 8, rel=0.01)
+    longest = found["max_seq_length"]
+    assert plan("--memory-budget", "16GB", "--max-seq-length", longest)["fits"]
+    assert not plan("--memory-budget", "16GB", "--max-seq-length", longest * 11 // 10)["fits"]
+    assert not plan("--memory-budget", "4GB")["fits"]
+
+
+@pytest.mark.parametrize("grad_checkpoint", [True, False])
+def test_the_estimate_is_near_the_measurement(cli, wide, tmp_path, grad_checkpoint):
+    (tmp_path / "config.json").write_text(json.dumps(tiny.config(**WIDE, dtype="float32")))
+    flags = ("--json", "--max-seq-length", 300, "--batch-size", 1)
+    flags += ("--grad-checkpoint",) * grad_checkpoint
+    guess, real = (json.loads(cli("plan", "--model", m, *flags)[1]) for m in (tmp_path, wide))
+    steps = [plan["peak_bytes"] - plan["parts"]["weights"] for plan in (guess, real)]
+    assert steps[0] == pytest.approx(steps[1], rel=0.3)
