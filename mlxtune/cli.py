@@ -67,6 +67,13 @@ def _plan(arguments: argparse.Namespace) -> int:
     return 0 if forecast.fits else OutOfMemoryError.exit_code
 
 
+def _data(arguments: argparse.Namespace) -> None:
+    config = _config(arguments)
+    from mlxtune.data import show
+
+    show.print_jsonl(config) if arguments.jsonl else show.print_report(config, arguments.samples)
+
+
 def _bench_checkpointing(arguments: argparse.Namespace) -> None:
     from mlxtune.bench.command import bench_checkpointing
 
@@ -88,6 +95,10 @@ def _parser() -> argparse.ArgumentParser:
     with_settings("lora", _lora, "Train or test an adapter.")
     plan = with_settings("plan", _plan, "Say whether and how a run fits in memory.")
     plan.add_argument("--json", action="store_true", help="Print the plan as a JSON object.")
+
+    data = with_settings("data", _data, "Show exactly what will be trained on.")
+    data.add_argument("--jsonl", action="store_true", help="Print every row's tokens instead.")
+    data.add_argument("--samples", type=int, default=2, metavar="N", help="Rows to show: 2.")
 
     bench = commands.add_parser("bench-checkpointing", help="Compare ways to run a step.")
     bench.set_defaults(command=_bench_checkpointing)

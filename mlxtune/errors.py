@@ -43,9 +43,10 @@ def first_line(error: BaseException) -> str:
     return lines[0][:300].rstrip(".") if lines else type(error).__name__
 
 
-def some(names: Sequence[str], shown: int = 5) -> str:
+def some(names: Sequence[str], shown: int = 5, total: int | None = None) -> str:
     """The first few of many names, and how many more there are. Lines of a file share its name."""
-    more = f" and {len(names) - shown:,} more" if len(names) > shown else ""
+    total = total or len(names)
+    more = f" and {total - shown:,} more" if total > shown else ""
     parts, file = [], None
     for name in names[:shown]:
         start, _, line = name.rpartition(":")

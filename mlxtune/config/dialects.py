@@ -1,13 +1,14 @@
 """Configs as people have them: older names, other tools' names, and slips of the finger."""
 
 import logging
+import os
 import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from mlxtune.config.schema import Config, Count, LoraParameters, Number, Schedule
+from mlxtune.config.schema import Config, Count, DataSet, HubSet, LoraParameters, Number, Schedule
 from mlxtune.errors import InputError, near_miss
 
 log = logging.getLogger(__name__)
@@ -18,13 +19,12 @@ Where = Callable[..., str]
 
 def modernize(values: Mapping[Any, Any], where: Where) -> dict[str, Any]:
     """The same settings under the names that `Config` has, with a notice for each change."""
-    result = _known(values, Config, {"lora_layers", "use_dora", "config", "hf_dataset"}, where, ())
+    result = _known(values, Config, {"lora_layers", "use_dora", "config"}, where, ())
     result.pop("config", None)  # mlx-lm stores the file's own name among the settings.
-    if result.pop("hf_dataset", None):
-        raise InputError(
-            f"{where('hf_dataset')}: hf_dataset is not supported. Save the set as JSONL files and"
-            " name their folder in data."
-        )
+    if hub := result.pop("hf_dataset", None):
+        result["hf_dataset"] = _sets(hub, HubSet, "hf_dataset", where)
+    if isinstance(result.get("data"), list | tuple | Mapping):
+        result["data"] = _sets(result["data"], DataSet, "data", where)
     if "lora_layers" in result:
         _translate(result, "lora_layers", "num_layers", result.pop("lora_layers"), where)
     if _read(result.pop("use_dora", False), bool, where, "use_dora"):
@@ -36,6 +36,19 @@ def modernize(values: Mapping[Any, Any], where: Where) -> dict[str, Any]:
     if isinstance(lora := result.get("lora_parameters"), Mapping):
         result["lora_parameters"] = _lora(lora, where)
     return result
+
+
+def _sets(value: Any, schema: type[BaseModel], key: str, where: Where) -> list[Any]:
+    """One set or several, each a path alone or a group. Older configs call the path `name`."""
+    several = isinstance(value, list | tuple)
+    sets = []
+    for number, entry in enumerate(value if several else [value]):
+        if isinstance(entry, Mapping):
+            entry = _known(entry, schema, {"name"}, where, (key, str(number))[: 1 + several])
+            if "name" in entry:
+                _translate(entry, "name", "path", entry.pop("name"), lambda *_: where(key))
+        sets.append({"path": entry} if isinstance(entry, str | os.PathLike) else entry)
+    return sets
 
 
 def _lora(values: Mapping[Any, Any], where: Where) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from pydantic.fields import FieldInfo
 from mlxtune.config.schema import Config
 from mlxtune.config.yaml_file import parse_yaml
 
-_NESTED = ("lora_parameters", "lr_schedule", "optimizer_config")
+_NESTED = ("hf_dataset", "lora_parameters", "lr_schedule", "optimizer_config")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -20,8 +20,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             options: dict[str, Any] = {"metavar": "YAML" if name in _NESTED else "VALUE"}
             if field.annotation in (bool, bool | None):
                 options = {"action": argparse.BooleanOptionalAction}
-            elif get_origin(field.annotation) is Literal:
-                options = {"metavar": "|".join(get_args(field.annotation))}
+            elif choices := _choices(field.annotation):
+                options = {"metavar": "|".join(choices)}
             default = f" Default: {default_text(field)}." if field.default else ""
             meaning = f"{field.description}{default}".replace("`", "")
             group.add_argument(_flag(name), default=argparse.SUPPRESS, help=meaning, **options)
@@ -50,6 +50,12 @@ def default_text(field: FieldInfo) -> str:
         pairs = default.model_dump(exclude_none=True).items()
         return "{" + ", ".join(f"{key}: {value}" for key, value in pairs) + "}"
     return str(default).lower() if isinstance(default, bool) else str(default)
+
+
+def _choices(kind: Any) -> tuple[str, ...]:
+    if type(None) in get_args(kind):
+        kind = get_args(kind)[0]
+    return get_args(kind) if get_origin(kind) is Literal else ()
 
 
 def _flag(name: str) -> str:

@@ -10,8 +10,10 @@ from pydantic import (
     BeforeValidator,
     ByteSize,
     ConfigDict,
+    Discriminator,
     Field,
     FiniteFloat,
+    Tag,
     TypeAdapter,
 )
 
@@ -88,6 +90,47 @@ class Schedule(_Settings):
     warmup_init: Number = Field(0.0, ge=0)
 
 
+class Features(_Settings):
+    """The names of a record's fields."""
+
+    text_feature: str = "text"
+    prompt_feature: str = "prompt"
+    completion_feature: str = "completion"
+    chat_feature: str = "messages"
+
+
+class DataSet(_Settings):
+    """One of several sets. `weight` is its share of the rows drawn."""
+
+    path: Location = Field(min_length=1)
+    weight: Annotated[Number, Field(gt=0, le=1e12)] | None = None
+
+
+class HubSet(Features):
+    """An entry of mlx-lm's `hf_dataset`. `config` has further arguments for `load_dataset`."""
+
+    path: Location
+    train_split: str = "train[:80%]"
+    valid_split: str = "train[-10%:]"
+    test_split: str | None = None
+    config: dict[str, Any] = {}
+
+    @property
+    def features(self) -> Features:
+        return _features(self)
+
+
+def _features(settings: BaseModel) -> Features:
+    return Features(**settings.model_dump(include=set(Features.model_fields)))
+
+
+Data = Annotated[
+    Annotated[Location, Field(min_length=1), Tag("")]
+    | Annotated[tuple[DataSet, ...], Field(min_length=1), Tag("[]")],
+    Discriminator(lambda value: "[]" if isinstance(value, list | tuple) else ""),
+]
+
+
 class Config(_Settings):
     """The settings of a run. Those that `mlx_lm.lora` has keep their names and defaults."""
 
@@ -110,21 +153,46 @@ class Config(_Settings):
         None, "adapters", "Start from the weights in this safetensors file."
     )
 
-    data: Location = _setting(
-        "mlx-community/WikiSQL", "data", "A folder with train, valid and test.jsonl, or one file."
+    data: Data = _setting(
+        "mlx-community/WikiSQL",
+        "data",
+        "A folder, a file, a name on the Hub, or a list of `{path, weight}`.",
+    )
+    hf_dataset: tuple[HubSet, ...] | None = _setting(
+        None, "data", "Sets on the Hub with their splits and fields, in place of `data`."
+    )
+    valid_fraction: Number = _setting(
+        0.0, "data", "Without a validation set, hold out this share of the rows.", ge=0, le=0.5
     )
     max_seq_length: Whole = _setting(2048, "data", "Rows are cut to this many tokens.", ge=2)
-    mask_prompt: bool = _setting(False, "data", "Train on the last message of a row only.")
+    train_on: Literal["all", "assistant", "last"] | None = _setting(
+        None,
+        "data",
+        "Train on `all` of a chat (the default), each `assistant` turn, or the `last`.",
+    )
+    mask_prompt: bool = _setting(False, "data", "The same as `train_on: last`.")
+    packing: bool = _setting(False, "data", "Join plain texts into rows of `max_seq_length`.")
+    streaming: bool = _setting(False, "data", "Tokenize as training goes, with no cache.")
+    shuffle_buffer: Count = _setting(1000, "data", "Rows that a stream is shuffled within.")
     chat_template: Location | None = _setting(
         None, "data", "A Jinja file, or `chatml`, in place of the model's own template."
     )
-    text_feature: str = _setting("text", "data", "The field that holds plain text.")
-    prompt_feature: str = _setting("prompt", "data", "The field that holds a prompt.")
-    completion_feature: str = _setting("completion", "data", "The field that holds its answer.")
-    chat_feature: str = _setting("messages", "data", "The field that holds a chat.")
+    text_feature: str = _setting(
+        Features().text_feature, "data", "The field that holds plain text."
+    )
+    prompt_feature: str = _setting(
+        Features().prompt_feature, "data", "The field that holds a prompt."
+    )
+    completion_feature: str = _setting(
+        Features().completion_feature, "data", "The field that holds its answer."
+    )
+    chat_feature: str = _setting(Features().chat_feature, "data", "The field that holds a chat.")
 
     train: bool | None = _setting(None, "training", "Train. Implied unless `test` is set.")
     iters: Count = _setting(1000, "training", "Batches to train on.")
+    epochs: Annotated[Number, Field(gt=0, le=1e6)] | None = _setting(
+        None, "training", "Passes over the training set, in place of `iters`."
+    )
     batch_size: Count = _setting(4, "training", "Rows in a batch.")
     grad_accumulation_steps: Count = _setting(1, "training", "Batches in an update.")
     seed: Whole = _setting(
@@ -142,6 +210,9 @@ class Config(_Settings):
     )
     max_grad_norm: Annotated[Number, Field(gt=0)] | None = _setting(
         None, "training", "Scale an update's gradient down to at most this norm."
+    )
+    neftune_alpha: Number = _setting(
+        0.0, "training", "Add NEFTune's noise to the embeddings; 5 is usual.", ge=0
     )
     early_stopping_patience: Count | None = _setting(
         None, "training", "Stop after this many validations in a row without a new best loss."
@@ -187,6 +258,22 @@ class Config(_Settings):
     @property
     def trains(self) -> bool:
         return not self.test if self.train is None else self.train
+
+    @property
+    def trained_turns(self) -> str:
+        return self.train_on or ("last" if self.mask_prompt else "all")
+
+    @property
+    def features(self) -> Features:
+        return _features(self)
+
+    @property
+    def data_sets(self) -> tuple[DataSet, ...]:
+        return (DataSet(path=self.data),) if isinstance(self.data, str) else self.data
+
+    @property
+    def names_data(self) -> bool:
+        return "data" in self.model_fields_set or bool(self.hf_dataset)
 
     @property
     def updates(self) -> int:

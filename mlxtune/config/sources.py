@@ -1,5 +1,6 @@
 """Turn a file, a mapping and flags into a `Config`, or into an error that says where and why."""
 
+import logging
 import os
 import reprlib
 from collections.abc import Callable, Mapping
@@ -13,7 +14,19 @@ from mlxtune.config.schema import Config
 from mlxtune.config.yaml_file import Lines, read_yaml
 from mlxtune.errors import InputError
 
+log = logging.getLogger(__name__)
+
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
+
+
+# A flag also wins over another key of the file that decides the same thing.
+_PAIRS = [
+    ("iters", "epochs"),
+    ("mask_prompt", "train_on"),
+    ("data", "hf_dataset"),
+    ("resume", "overwrite"),
+]
+_RIVALS = [*_PAIRS, *((b, a) for a, b in _PAIRS)]
 
 
 def load_config(source: ConfigSource, flags: Mapping[str, Any] | None = None) -> Config:
@@ -35,6 +48,9 @@ def load_config(source: ConfigSource, flags: Mapping[str, Any] | None = None) ->
         return f"--{path[0].replace('_', '-')}" if path[0] in flags else in_source(*path)
 
     values = modernize(values, in_source)
+    for flag, rival in _RIVALS:
+        if flag in flags:
+            values.pop(rival, None)
     for key, value in modernize(flags, where).items():
         nested = isinstance(value, dict) and isinstance(values.get(key), dict)
         values[key] = values[key] | value if nested else value
@@ -43,6 +59,9 @@ def load_config(source: ConfigSource, flags: Mapping[str, Any] | None = None) ->
     except ValidationError as error:
         raise InputError("\n".join(_explain(e, where) for e in error.errors()[:5])) from None
     _check_together(config, where)
+    for loser, winner in _PAIRS[:3]:
+        if values.get(loser) and values.get(winner) and not isinstance(source, Config):
+            log.warning("%s: %s is ignored, because %s is set.", where(loser), loser, winner)
     return config
 
 
@@ -57,7 +76,7 @@ def _locator(name: str, lines: Lines) -> Callable[..., str]:
 
 
 def _explain(error: Any, where: Where) -> str:
-    path = [str(part) for part in error["loc"]]
+    path = [str(part) for part in error["loc"] if part not in ("", "[]")]
     start = f"{where(*path)}: {'.'.join(path)}"
     if error["type"] == "missing":
         return f"{start} is missing. Add it."
@@ -74,6 +93,8 @@ def _check_together(config: Config, where: Where) -> None:
         raise InputError(
             f"{where('train')}: with train and test both off there is nothing to do. Turn one on."
         )
+    if config.epochs and config.streaming:
+        raise InputError(f"{where('epochs')}: a stream has no known length. Set iters instead.")
     if config.resume and config.overwrite:
         raise InputError(f"{where('overwrite')}: resume and overwrite conflict. Keep one.")
     if config.trains and not config.adapter_path:

@@ -1,1 +1,1 @@
-"""From users' files to batches: records, then rows of tokens, then their order."""
+"""From users' files to batches: `read` records, `encode` them as rows, store and order those."""

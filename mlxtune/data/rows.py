@@ -1,7 +1,5 @@
 """A row is tokens plus a weight for each token."""
 
-import hashlib
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,24 +21,11 @@ class Row:
     def targets(self) -> int:
         return int(np.count_nonzero(self.weights[1:]))
 
+    def to_bytes(self) -> bytes:
+        """Four bytes a token: its id if it is trained, and else the complement of that."""
+        return np.where(self.weights > 0, self.tokens, ~self.tokens).astype("<i4").tobytes()
 
-class RowSet:
-    """Rows by index. Their sizes are known without reading them."""
-
-    def __init__(self, rows: list[Row], fetch: Callable[[Row], Row] = lambda row: row) -> None:
-        self._rows, self._fetch = rows, fetch
-        self.lengths = np.array([len(row.tokens) for row in rows], np.int32)
-        self.targets = np.array([row.targets for row in rows], np.int32)
-        digest = hashlib.sha256()
-        for row in rows:
-            digest.update(row.tokens.tobytes() + row.weights.tobytes())
-        self.fingerprint = digest.hexdigest()
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, index: int) -> Row:
-        return self._fetch(self._rows[index])
-
-    def origin(self, index: int) -> str:
-        return self._rows[index].origin
+    @classmethod
+    def from_bytes(cls, stored: bytes, origin: str) -> "Row":
+        signed = np.frombuffer(stored, "<i4")
+        return cls(np.where(signed < 0, ~signed, signed), (signed >= 0).astype(np.float32), origin)

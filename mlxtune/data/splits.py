@@ -1,41 +1,47 @@
-"""Tokenize the training, validation and test sets, and account for every row."""
+"""The training, validation and test sets of a run."""
 
+import itertools
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
-from typing import Any
+from math import ceil
 
 from mlxtune.config import Config
+from mlxtune.data.cache import temporary, tokenized
 from mlxtune.data.demand import Demand
-from mlxtune.data.order import Evaluation, Training
-from mlxtune.data.records import find_split, read_records
-from mlxtune.data.rows import Row, RowSet
-from mlxtune.data.tokenize import Encoder, RecordError
-from mlxtune.errors import InputError, some
+from mlxtune.data.encode.tokenize import Encoder
+from mlxtune.data.order import Epochs, Evaluation, Training
+from mlxtune.data.read.sources import GivenData, Part, Source, find_sources
+from mlxtune.data.sets import RowSet
+from mlxtune.data.stream import Stream, nothing_to_learn
+from mlxtune.data.summary import Summary
+from mlxtune.errors import InputError
 from mlxtune.memory.climb import Shape
 from mlxtune.model.files import ModelFiles
 
 log = logging.getLogger(__name__)
 
-
-GivenData = Mapping[str, Sequence[Any] | None]
-"""Records that a Python caller passes in place of files, by split."""
+_MOST_HELD_OUT_OF_A_STREAM = 1000
 
 
 @dataclass(frozen=True)
 class Splits:
-    """A set that the run does not need is empty."""
+    """A set that the run does not need is empty. `config` has `epochs` turned into `iters`."""
 
+    config: Config
+    encoder: Encoder
+    sources: list[Source]
     train: Training
     valid: Evaluation
     test: Evaluation
 
-    def demand(self, config: Config, done: int = 0) -> Demand:
+    def demand(self, done: int = 0) -> Demand:
+        config = self.config
         shapes = [shape for shape in (self.valid.shape, self.test.shape) if shape]
         score = Shape(*map(max, zip(*map(astuple, shapes), strict=True))) if shapes else None
         if not config.trains:
             return Demand(None, score)
-        demand = self.train.demand(done, config.iters)
+        demand = self.train.demand(done, config.iters) or Demand.at_most(config, self.encoder.limit)
         assert demand.train
         validations = 2 + (config.iters - done) // config.steps_per_eval
         # Scoring a token takes less than half as long as training on it.
@@ -43,81 +49,92 @@ class Splits:
         work = demand.longest_batches + scoring / demand.train.positions
         return replace(demand, score=score, longest_batches=work)
 
+    def report_streams(self) -> None:
+        """What a stored set says before training, a stream can only say afterwards."""
+        for feed in self.train.feeds:
+            if isinstance(feed, Stream):
+                report([feed.summary], self.encoder)
+
 
 def load_splits(config: Config, model: ModelFiles, given: GivenData | None = None) -> Splits:
-    given = given or {}
-    encode = Encoder(model.tokenizer(), config)
-    limit = model.max_tokens(config.max_seq_length)
+    sources = find_sources(config, given or {})
+    encoder = Encoder(config, model)
 
-    def load(split: str, required: bool) -> RowSet:
-        records: Iterable[tuple[str, Any]]
-        if (sequence := given.get(split)) is not None:
-            name = f"{split}_data"
-            records = ((f"{name}[{i}]", sequence[i]) for i in range(len(sequence)))
-        elif path := find_split(config.data, split):
-            name = str(path)
-            records = ((f"{path}:{line}", record) for line, record in read_records(path))
-        elif required:
-            raise InputError(f"data: {config.data} has no {split}.jsonl. Add that file.")
-        else:
-            return RowSet([])
-        rows = _rows(records, encode, limit, model.setting("vocab_size"))
-        if required and not rows:
-            raise InputError(
-                f"{name} has no row with a token to learn. Add rows, or raise max_seq_length."
-            )
-        if sequence is None:
-            return RowSet(rows)
+    def stored(parts: Sequence[Part]) -> RowSet:
+        return RowSet(tokenized(parts, encoder), encoder)
 
-        def again(row: Row) -> Row:
-            tokens, weights = encode(sequence[int(row.origin[len(name) + 1 : -1])])
-            return Row(tokens[:limit], weights[:limit], row.origin)
+    feeds: list[Epochs | Stream] = []
+    valid = [stored(s.parts["valid"]) for s in sources if s.parts.get("valid")]
+    test = [stored(s.parts["test"]) for s in sources if s.parts.get("test")]
+    summaries = [rows.store.summary for rows in valid + test]
+    for source in sources if config.trains else []:
+        if not (parts := source.parts["train"]):
+            raise _missing(source.name, "train")
+        hold_out = (
+            0 if source.parts.get("valid") or not config.val_batches else config.valid_fraction
+        )
+        if config.streaming:
+            feeds.append(stream := Stream(parts, encoder, config, hold_out))
+            valid += [_held_out_of(stream, parts, encoder, config)] if hold_out else []
+            continue
+        rows = stored(parts)
+        summaries.insert(len(feeds), rows.store.summary)
+        if not len(rows):
+            report(summaries, encoder)
+            raise nothing_to_learn(parts)
+        if hold_out:
+            rows, held = rows.divide(hold_out, config.seed)
+            valid.append(held)
+        feeds.append(Epochs(rows, config.seed))
+    report(summaries, encoder)
+    _check_evaluation(config, sources, sum(map(len, valid)), sum(map(len, test)))
 
-        return RowSet(rows, again)
-
-    train = load("train", required=True) if config.trains else RowSet([])
-    valid = RowSet([])
-    if config.trains and config.val_batches:
-        from_files = given.get("train") is None or "data" in config.model_fields_set
-        if given.get("valid") is not None or from_files:
-            valid = load("valid", required=False)
-        if not valid:
-            log.warning("There is no validation set, so the run will not be validated.")
-    if config.trains and config.early_stopping_patience and not valid:
-        raise InputError("early_stopping_patience needs a validation set. Add one, or remove it.")
-    test = load("test", required=True) if config.test else RowSet([])
     size, seed = config.batch_size, config.seed
+    if config.epochs and config.trains:
+        count = sum(len(feed.rows) for feed in feeds if isinstance(feed, Epochs))
+        config = config.model_copy(update={"iters": ceil(round(config.epochs * count / size, 6))})
+        log.info(
+            "%g epochs of %s rows are %d iterations.", config.epochs, f"{count:,}", config.iters
+        )
     return Splits(
-        Training(train, size, seed),
+        config,
+        encoder,
+        sources,
+        Training(feeds, [source.weight for source in sources][: len(feeds)], size),
         Evaluation(valid, size, config.val_batches, seed),
         Evaluation(test, size, config.test_batches, seed),
     )
 
 
-def _rows(
-    records: Iterable[tuple[str, Any]], encode: Encoder, limit: int, vocabulary: int | None
-) -> list[Row]:
-    rows, cut, skipped, lost = [], [], [], 0
-    for origin, record in records:
-        try:
-            tokens, weights = encode(record)
-        except RecordError as error:
-            raise InputError(f"{origin}: {error}") from None
-        if vocabulary and tokens.max(initial=0) >= vocabulary:
-            raise InputError(
-                f"{origin}: token {tokens.max()} is beyond the model's vocabulary of {vocabulary}."
-                " Remove it, or use the tokenizer that belongs to the model."
-            )
-        if len(tokens) > limit:
-            cut.append(origin)
-            lost += len(tokens) - limit
-        row = Row(tokens[:limit].copy(), weights[:limit].copy(), origin)
-        if row.targets:
-            rows.append(row)
-        else:
-            skipped.append(origin)
-    if cut:
-        log.warning("Rows cut to %d tokens, losing %d in all: %s.", limit, lost, some(cut))
-    if skipped:
-        log.warning("Rows skipped, with no token to learn: %s.", some(skipped))
-    return rows
+def report(summaries: Sequence[Summary], encoder: Encoder) -> None:
+    for notice in dict.fromkeys(n for summary in summaries for n in summary.notices(encoder.limit)):
+        log.warning("%s", notice)
+
+
+def _held_out_of(stream: Stream, parts: Sequence[Part], encoder: Encoder, config: Config) -> RowSet:
+    count = max(0, config.val_batches) * config.batch_size or _MOST_HELD_OUT_OF_A_STREAM
+    summary = Summary()
+    rows = itertools.islice(stream.in_file_order(summary, held=True), count)
+    return RowSet(temporary(parts, rows, summary), encoder)
+
+
+def _check_evaluation(config: Config, sources: list[Source], valid: int, test: int) -> None:
+    if config.test and not test:
+        parts = [part for source in sources for part in source.parts.get("test", [])]
+        raise nothing_to_learn(parts) if parts else _missing(sources[0].name, "test")
+    if not config.trains or valid:
+        return
+    offer = "valid_fraction: 0.1 holds out a tenth of the training rows for that, chosen by seed."
+    if config.valid_fraction:
+        offer = "There are too few rows to hold any out; raise valid_fraction."
+    if config.early_stopping_patience:
+        raise InputError(f"early_stopping_patience needs a validation set. {offer}")
+    if config.val_batches:
+        log.warning("There is no validation set, so the run will not be validated. %s", offer)
+
+
+def _missing(name: str, split: str) -> InputError:
+    return InputError(
+        f"data: {name} has no {split} set. Add {split}.jsonl (or .json, .csv, .parquet or .txt),"
+        " or name one file in data."
+    )

@@ -14,6 +14,7 @@ from mlx_lm import utils
 from mlxtune.errors import InputError, first_line
 
 _WEIGHTS = "model*.safetensors"
+_TOKENIZER_SUFFIXES = (".json", ".jinja", ".model", ".txt", ".tiktoken", ".py")
 _SAMPLES, _SAMPLE_BYTES = 1024, 4096
 
 
@@ -67,6 +68,14 @@ class ModelFiles:
             with path.open("rb") as file:
                 for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
                     digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
+        return digest.hexdigest()
+
+    def tokenizer_fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for path in sorted(self.folder.iterdir()):
+            if path.suffix in _TOKENIZER_SUFFIXES and path.is_file():
+                with path.open("rb") as file:
+                    digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()
 
     def max_tokens(self, wanted: int) -> int:

@@ -6,6 +6,7 @@ generator's state is stored.
 
 import dataclasses
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,13 +38,12 @@ class Progress:
     validations_since_best: int = 0
 
 
-def identity(config: Config, model: str, data: str) -> dict[str, Any]:
-    """What must not change in the middle of a run, given two fingerprints."""
+def identity(config: Config, model: str) -> dict[str, Any]:
+    """What must not change in the middle of a run, given the model's fingerprint."""
     names = ("fine_tune_type", "batch_size", "grad_accumulation_steps", "seed", "optimizer")
     lora = config.lora_parameters
     return {
         "model": model,
-        "data": data,
         **{name: getattr(config, name) for name in names},
         "lora_parameters.rank": lora.rank,
         "lora_parameters.scale": lora.scale,
@@ -51,7 +51,7 @@ def identity(config: Config, model: str, data: str) -> dict[str, Any]:
 
 
 def save(path: Path, updater: Updater, progress: Progress, facts: dict[str, Any]) -> None:
-    """`facts` has the run's `identity`, and its `plan` with the `plan_settings` behind it."""
+    """`facts` has the run's `identity`, `data`, `plan` and `plan_settings`."""
     tensors = {f"adapter/{name}": value for name, value in trainable(updater.model).items()}
     tensors |= {f"gradient/{name}": value for name, value in updater.grads.items()}
     for name, entry in updater.optimizer.state.items():
@@ -90,13 +90,10 @@ class Checkpoint:
             ) from None
         raise InputError(f"{path} was written by a newer mlxtune. Upgrade to read it.")
 
-    def check(self, now: dict[str, Any], iters: int) -> None:
-        """Refuse to continue as a different run."""
+    def check(self, now: dict[str, Any], iters: int, data: Callable[[int], str]) -> None:
+        """Refuse to continue as a different run. `data` gives a fingerprint at an iteration."""
         then = self.state["identity"]
-        words = {
-            "model": "the model has changed",
-            "data": "the training data has changed (its rows, or how they are tokenized)",
-        }
+        words = {"model": "the model has changed"}
         changes = [
             words.get(key, f"{key} was {then[key]} and is now {value}")
             for key, value in now.items()
@@ -104,6 +101,8 @@ class Checkpoint:
         ]
         if iters < self.progress.done:
             changes.append(f"iters is {iters}, but {self.progress.done} are done")
+        if not changes and data(self.progress.done) != self.state["data"]:
+            changes.append("the training data has changed (its rows, or how they are tokenized)")
         if changes:
             raise InputError(self._refusal("; ".join(changes)))
 

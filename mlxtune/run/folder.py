@@ -22,6 +22,7 @@ from mlxtune.run.checkpoint import Checkpoint, Progress
 log = logging.getLogger(__name__)
 
 BEST = "best"
+TEMPLATE_FILE = "trained_template.jinja"
 _NUMBERED = re.compile(r"(\d{7,})_" + re.escape(adapters.WEIGHTS_FILE))
 
 
@@ -76,7 +77,7 @@ class RunFolder:
             self._hold()
             self.to_resume(False)  # Another run may have been here since we looked.
         names = (checkpoint.FILE, adapters.WEIGHTS_FILE, adapters.CONFIG_FILE, metrics.FILE, BEST)
-        earlier = [self.path / name for name in names if (self.path / name).exists()]
+        earlier = [self.path / n for n in (*names, TEMPLATE_FILE) if (self.path / n).exists()]
         if earlier := earlier + self._numbered():
             places = (self.path / f"earlier-{n}" for n in itertools.count(1))
             aside = next(place for place in places if not place.exists())
@@ -90,6 +91,13 @@ class RunFolder:
             self.path / metrics.FILE, progress.done, progress.validated_at == progress.done
         )
         log.info("Resuming after iteration %d.", progress.done)
+
+    def describe(self, config: Config, keys: list[str], template: str | None) -> None:
+        """Store the settings, and a template that the model itself does not have."""
+        adapters.save_config(config, keys, self.path)
+        if template is not None:
+            with replacing(self.path / TEMPLATE_FILE) as partial:
+                partial.write_text(template, encoding="utf-8")
 
     def save(self, model: nn.Module, numbered: int | None) -> Path:
         if numbered is not None:

@@ -102,7 +102,7 @@ class Loop:
     def _gradient(self, rows: list[Row], plan: Plan) -> Gradient:
         mx.reset_peak_memory()
         mx.random.seed(derive(self.config.seed, self.progress.done))
-        return gradient(self.engine, rows, plan)
+        return gradient(self.engine, rows, plan, self.config.neftune_alpha)
 
     def _update(self, found: Gradient) -> tuple[float | None, tuple[str, ...]]:
         """Returns the norm of a gradient that was applied, or the rows that spoiled one."""
@@ -191,7 +191,8 @@ class Loop:
             self._report(events.Save(done, str(path)), rare=True)
 
     def _checkpoint(self) -> None:
-        facts = self.facts | {"plan": dataclasses.asdict(self.guard.home)}
+        data = self.data.train.fingerprint(self.progress.done)
+        facts = self.facts | {"data": data, "plan": dataclasses.asdict(self.guard.home)}
         checkpoint.save(self.folder.checkpoint_path, self.updater, self.progress, facts)
         self._saved_at = self.progress.done
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import mlx.core as mx
 import mlx.optimizers as optim
 
-from mlxtune.config import Config, Schedule
+from mlxtune.config import Config
 from mlxtune.errors import InputError, first_line, near_miss
 
 log = logging.getLogger(__name__)
@@ -68,12 +68,12 @@ def build_optimizer(config: Config) -> optim.Optimizer:
             f"optimizer_config: {config.optimizer} rejects {arguments} ({first_line(error)})."
             " Correct the values."
         ) from None
-    if config.lr_schedule:
-        _warn_of_surprises(config, config.lr_schedule)
     return cls(rate, **arguments)
 
 
-def _warn_of_surprises(config: Config, schedule: Schedule) -> None:
+def warn_of_surprises(config: Config) -> None:
+    if not (schedule := config.lr_schedule) or not config.trains:
+        return
     rate = schedule.arguments[0]
     if "learning_rate" in config.model_fields_set and config.learning_rate != rate:
         log.warning("lr_schedule overrides learning_rate: the rate is %g.", rate)

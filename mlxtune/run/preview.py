@@ -21,8 +21,8 @@ def preview(config: Config) -> Forecast:
     files = ModelFiles.find(config.model, config.trust_remote_code)
     if config.memory_budget and not files.has_weights:  # The question may be about another Mac.
         budget = Budget(config.memory_budget, config.memory_budget, False)
-    if "data" in config.model_fields_set and (files.has_weights or files.has_tokenizer):
-        demand = load_splits(config, files).demand(config)
+    if config.names_data and (files.has_weights or files.has_tokenizer):
+        demand = load_splits(config, files).demand()
     else:
         demand = Demand.at_most(config, files.max_tokens(config.max_seq_length))
     shape = config if config.trains else initial_adapter(config)[0]

@@ -9,18 +9,18 @@ import mlx.core as mx
 
 from mlxtune import events
 from mlxtune.config import Config
-from mlxtune.data.splits import GivenData, load_splits
+from mlxtune.data.read.sources import GivenData
+from mlxtune.data.splits import load_splits
 from mlxtune.errors import DoesNotFitError
 from mlxtune.memory import limits, system
 from mlxtune.memory.forecast import Forecast
-from mlxtune.model import adapters
 from mlxtune.model.files import ModelFiles
 from mlxtune.run import checkpoint
 from mlxtune.run.evaluate import evaluate
 from mlxtune.run.folder import RunFolder
 from mlxtune.run.guard import Guard
 from mlxtune.run.loop import Loop
-from mlxtune.run.optimizer import build_optimizer
+from mlxtune.run.optimizer import build_optimizer, warn_of_surprises
 from mlxtune.run.planning import Job
 from mlxtune.run.prepare import build_model, count_trainable, initial_adapter, start_optimizer
 from mlxtune.run.updates import Updater
@@ -46,10 +46,13 @@ def run_session(
     shape, start = (config, None) if earlier else initial_adapter(config)
     files = ModelFiles.find(config.model, config.trust_remote_code)
     data = load_splits(config, files, given)
-    identity = checkpoint.identity(config, files.fingerprint(), data.train.fingerprint)
+    config = data.config
+    warn_of_surprises(config)
+    progress = earlier.progress if earlier else checkpoint.Progress()
+    identity = checkpoint.identity(config, files.fingerprint())
     plan_settings = config.model_dump(include={"grad_checkpoint", "tile_tokens", "memory_budget"})
     if earlier:
-        earlier.check(identity, config.iters)
+        earlier.check(identity, config.iters, data.train.fingerprint)
 
     model, keys = build_model(config, files, shape, budget)
     start_optimizer(optimizer, model, config)
@@ -59,8 +62,7 @@ def run_session(
     elif start:
         start.load_into(model)
     del start
-    progress = earlier.progress if earlier else checkpoint.Progress()
-    job = Job(config, files, model, optimizer, data.demand(config, progress.done), budget)
+    job = Job(config, files, model, optimizer, data.demand(progress.done), budget)
     engine, forecast = job.load(earlier.plan(plan_settings) if earlier else None, updater.grads)
     if not engine or not forecast.fits:
         raise DoesNotFitError(forecast.as_text())
@@ -74,8 +76,9 @@ def run_session(
         guard = Guard(forecast, config.on_leak, updater.pending_bytes, emit)
         if folder:
             folder.resume(progress) if earlier else folder.begin()
-            adapters.save_config(config, keys, folder.path)
+            folder.describe(config, keys, data.encoder.template_source)
             emit(events.Start(progress.done, config.iters, config.model, count_trainable(model)))
+            stack.callback(data.report_streams)
             facts = {"identity": identity, "plan_settings": plan_settings}
             Loop(config, data, engine, updater, guard, folder, progress, facts, emit).run()
         if config.test:

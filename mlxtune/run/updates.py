@@ -13,6 +13,7 @@ from mlxtune.data.rows import Row
 from mlxtune.engine import Engine, Plan
 from mlxtune.engine.trees import Arrays, add, assign, trainable
 from mlxtune.memory.planner import UPDATE_GROUP_BYTES
+from mlxtune.model.neftune import noisy_embeddings
 from mlxtune.objectives import token_mean
 from mlxtune.run.evaluate import in_parts, pad
 
@@ -27,13 +28,14 @@ class Gradient:
     culprits: list[str]
 
 
-def gradient(engine: Engine, rows: Sequence[Row], plan: Plan) -> Gradient:
+def gradient(engine: Engine, rows: Sequence[Row], plan: Plan, neftune_alpha: float) -> Gradient:
     """Changes nothing, so a failed attempt can be repeated under another plan."""
     weight = sum(row.weight for row in rows)
     grads: Arrays = {}
     sums: list[tuple[Row, float]] = []
     for part in in_parts(rows, plan):
-        step = engine.step(pad(part), token_mean(weight), plan)
+        with noisy_embeddings(engine.model, neftune_alpha, [len(row.tokens) for row in part]):
+            step = engine.step(pad(part), token_mean(weight), plan)
         sums += zip(part, np.array(step.sums).tolist(), strict=True)
         grads = add(grads, step.grads)
         del step

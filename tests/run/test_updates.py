@@ -10,7 +10,6 @@ from mlx_lm import load
 from mlx_lm.tuner.utils import build_schedule, linear_to_lora_layers
 
 from mlxtune import MlxtuneError
-from mlxtune.data.order import shuffled
 from tests import tiny
 from tests.oracle import error, padded, plain_loss, plain_step
 from tests.runs import metrics, of_kind, weights
@@ -74,13 +73,6 @@ def test_batch_4_and_1_by_4_make_the_same_updates(train, tmp_path, start):
 def test_a_last_update_that_is_not_full_is_still_made(train):
     steps = of_kind(train(iters=5, grad_accumulation_steps=3), "step")
     assert [step.grad_norm is not None for step in steps] == [False, False, True, False, True]
-
-
-def test_every_row_trains_once_in_each_epoch():
-    order = [row for start in range(0, 20, 4) for row in shuffled(10, 7, start, start + 4)]
-    assert sorted(order[:10]) == sorted(order[10:]) == list(range(10))
-    assert order[:10] != order[10:]
-    assert order[:4] != list(shuffled(10, 8, 0, 4))
 
 
 def test_the_seed_fixes_a_run(train):

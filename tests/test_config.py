@@ -74,12 +74,36 @@ def test_training_is_implied_unless_only_a_test_is_asked():
             {"lora_parameters": {"scale": 10}},
             "alpha is ignored",
         ),
+        ("data: [a, {path: b}]", {"data": [{"path": "a"}, {"path": "b"}]}, ""),
+        ("hf_dataset: {name: a/b}", {"hf_dataset": [{"path": "a/b"}]}, "name is read as path"),
+        ("wired_limit: off", {"wired_limit": "off"}, ""),
+        ("memory_budget: 800MiB", {"memory_budget": 800 * 2**20}, ""),
+        ("iters: 5\nepochs: 2", {"iters": 5, "epochs": 2}, "iters is ignored, because epochs"),
         ("author: me\nnotes: none", {}, "ignoring unknown settings: author, notes"),
     ],
 )
 def test_dialects(read, caplog, written, meant, notice):
     assert read(written).model_dump() == Config.model_validate(meant).model_dump()
     assert notice in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("settings", "notice"),
+    [
+        ({"lr_schedule": {"name": "cosine_decay", "arguments": [0.1, 2]}}, "overrides learning"),
+        (
+            {"lr_schedule": {"name": "cosine_decay", "arguments": [1e-3, 4]}}
+            | {"grad_accumulation_steps": 2},
+            "counts updates and needs 4, but the run makes 2",
+        ),
+        ({"num_layers": 16}, "the model has 3 blocks"),
+        ({"lora_parameters": {"keys": ["q_proj"]}}, "self_attn.q_proj in 3 of 3 blocks: 1,536 par"),
+    ],
+)
+def test_notices_of_a_run(cli, config_file, settings, notice):
+    code, _, said = cli("lora", "-c", config_file(**settings))
+    assert code == 0
+    assert notice in said
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -102,6 +126,10 @@ def test_as_editors_save_it(read, encoding):
         ("iters: 3\niters: 4", "run.yaml:2: iters is already set on line 1"),
         ("optimizer: lion", "'adam', 'adamw'"),
         ("lr_schedule: {name: cosine_decay}", "lr_schedule.arguments is missing"),
+        ("memory_budget: 12", "with its unit"),
+        ("data:\n- path: a\n  weight: -1", "run.yaml:3: data.0.weight is -1"),
+        ("data:\n- path: a\n  wieght: 1", "run.yaml:3: .*Did you mean weight"),
+        ("streaming: true\nepochs: 1", "run.yaml:2: a stream has no known length"),
         ("iters:3", "expected settings"),
         ("train: false", "nothing to do"),
         ("model: !!python/name:os.getcwd", "run.yaml:1"),

@@ -54,7 +54,7 @@ def test_before_weights_load(refusal, weightless, changes, message):
         ('{"text": "a"', "not valid JSON"),
         ('{"txt": "a"}', "the row has the fields txt"),
         ('{"text": null}', "text should be"),
-        ('["a"]', "should be an object"),
+        ('"a"', "should be an object"),
         ('{"messages": []}', "at least one message"),
         ('{"messages": [{"content": "a"}]}', "message 1"),
         ('{"text": "\\ud83d"}', "surrogate"),

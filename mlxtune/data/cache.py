@@ -1,0 +1,131 @@
+"""Tokenize a set once. Its rows are kept under a key of all that decides them."""
+
+import hashlib
+import logging
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext, suppress
+from pathlib import Path
+from typing import IO
+
+from rich import progress
+from rich.console import Console
+
+from mlxtune.data.encode.tokenize import Encoder
+from mlxtune.data.pipeline import Place, one_pass
+from mlxtune.data.read.sources import Part
+from mlxtune.data.rows import Row
+from mlxtune.data.store import Store, write_store
+from mlxtune.data.summary import Summary
+from mlxtune.errors import MlxtuneError
+from mlxtune.text import printable
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1  # Part of the key, so raise it with any change to the store or to encoding.
+_VERSIONS_KEPT = 4
+_ABANDONED_SECONDS = 86400
+_LINE_EVERY_SECONDS = 30
+
+
+def cache_folder() -> Path:
+    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("MLXTUNE_CACHE") or base / "mlxtune")
+
+
+def tokenized(parts: Sequence[Part], encoder: Encoder) -> Store:
+    versions = [part.version() for part in parts]
+    summary = Summary()
+    rows = _with_progress(parts, encoder, summary)
+    if None in versions:
+        return temporary(parts, rows, summary)
+    names = [part.name for part in parts]
+    features = [part.features.model_dump() for part in parts]
+    family = _digest([Path(name).absolute() for name in names])
+    key = _digest([FORMAT_VERSION, encoder.key(), names, features, versions])
+    path = cache_folder() / f"{family}-{key}.rows"
+    with suppress(OSError, ValueError), path.open("rb") as file:
+        return Store(file, parts)
+    try:
+        return _fill(path, family, parts, rows, summary)
+    except OSError as error:
+        raise MlxtuneError(
+            f"The cache {path.parent} could not be written: {error.strerror}. Make room, name"
+            " another folder in MLXTUNE_CACHE, or set streaming: true."
+        ) from None
+
+
+def temporary(parts: Sequence[Part], rows: Iterable[tuple[Place, Row]], summary: Summary) -> Store:
+    """A store that is gone with the process."""
+    with tempfile.TemporaryFile() as file:
+        write_store(file, rows, summary)
+        return Store(file, parts)
+
+
+def _fill(
+    path: Path,
+    family: str,
+    parts: Sequence[Part],
+    rows: Iterable[tuple[Place, Row]],
+    summary: Summary,
+) -> Store:
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    descriptor, name = tempfile.mkstemp(".partial", dir=path.parent)
+    try:
+        with os.fdopen(descriptor, "w+b") as file:
+            write_store(file, rows, summary)
+            os.fsync(descriptor)
+            Path(name).replace(path)
+            _tidy(path.parent, family)
+            return Store(file, parts)
+    finally:
+        Path(name).unlink(missing_ok=True)
+
+
+def _tidy(folder: Path, family: str) -> None:
+    """Drop the oldest versions of one set, and what killed runs left."""
+    with suppress(OSError):  # Another run may be doing the same.
+        old = sorted(folder.glob(f"{family}-*.rows"), key=os.path.getmtime)[:-_VERSIONS_KEPT]
+        cutoff = time.time() - _ABANDONED_SECONDS
+        for file in old + [f for f in folder.glob("*.partial") if f.stat().st_mtime < cutoff]:
+            file.unlink()
+
+
+def _with_progress(
+    parts: Sequence[Part], encoder: Encoder, summary: Summary
+) -> Iterator[tuple[Place, Row]]:
+    """A bar on a terminal; in a pipe, a line now and then."""
+    shown = sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
+    title = progress.TextColumn("{task.description}", markup=False)
+    columns = (
+        title,
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TimeRemainingColumn(),
+    )
+    bar = progress.Progress(
+        *columns,
+        console=Console(stderr=True),
+        transient=True,
+        disable=not shown,
+        redirect_stdout=False,
+    )
+    task = bar.add_task(printable(f"Tokenizing {parts[0].name}"), total=None)
+
+    def opener(path: Path) -> IO[bytes]:
+        return bar.open(path, "rb", task_id=task) if shown else path.open("rb")
+
+    said_at = time.monotonic()
+    with bar if shown else nullcontext():
+        for count, item in enumerate(one_pass(parts, encoder, summary, opener), 1):
+            if not shown and time.monotonic() > said_at + _LINE_EVERY_SECONDS:
+                log.info("Tokenizing %s: %s rows so far.", parts[0].name, f"{count:,}")
+                said_at = time.monotonic()
+            yield item
+
+
+def _digest(facts: object) -> str:
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:24]

@@ -1,0 +1,1 @@
+"""From a record, in any form, to tokens and the weight of each."""

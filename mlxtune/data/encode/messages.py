@@ -1,0 +1,123 @@
+"""Messages and tools, as OpenAI or ShareGPT write them, in the shape that templates expect."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from mlxtune.data.read.text import MAX_DEPTH
+from mlxtune.errors import near_miss
+
+MAX_MESSAGES = 2000
+
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool", "function_call")}
+_ROLES |= {"human": "user", "observation": "tool", "function": "tool", "function_response": "tool"}
+_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant")
+
+
+class RecordError(Exception):
+    """What is wrong with a record and how to mend it. The caller knows where it is."""
+
+
+def turn(role: str, content: str) -> dict[str, Any]:
+    return {"role": role, "content": content}
+
+
+def text_of(value: Any, what: str) -> str:
+    if type(value) is int or (type(value) is float and math.isfinite(value)):
+        return str(value)  # An answer of 42, which CSV would have given as text.
+    if not isinstance(value, str):
+        raise RecordError(f"{what} should be text in quotes, not {type(value).__name__}.")
+    return value
+
+
+def read_messages(value: Any, key: str) -> list[dict[str, Any]]:
+    value = _parsed(value, key)
+    if not isinstance(value, list) or not value:
+        raise RecordError(f"{key} should be a list of at least one message.")
+    if len(value) > MAX_MESSAGES:
+        raise RecordError(f"a chat may have {MAX_MESSAGES:,} messages at most. Split it.")
+    return [_message(message, f"message {number}") for number, message in enumerate(value, 1)]
+
+
+def read_tools(value: Any, wrap: bool) -> list[Any] | None:
+    """`wrap` gives bare function schemas, as ShareGPT has them, OpenAI's envelope."""
+    tools = _parsed(value, "tools") if value else None
+    if not tools:
+        return None
+    if not isinstance(tools, list) or not all(isinstance(tool, Mapping) for tool in tools):
+        raise RecordError("tools should be a list of objects.")
+    return [_function(tool) if wrap and "function" not in tool else tool for tool in tools]
+
+
+def _message(written: Any, what: str) -> dict[str, Any]:
+    if not isinstance(written, Mapping):
+        raise RecordError(f"{what} should be an object with a role and content.")
+    message = {key: value for key, value in written.items() if value is not None}
+    role = _role(message.pop("role", None) or message.pop("from", None), "from" in written, what)
+    content = message.pop("content" if "content" in message else "value", None)
+    calls = message.pop("tool_calls", None) or message.pop("function_call", None)
+    if role == "function_call":
+        role, content, calls = "assistant", None, content
+    if calls:
+        calls = _parsed(calls, f"the call in {what}")
+        message["tool_calls"] = [
+            _call(c, what) for c in (calls if isinstance(calls, list) else [calls])
+        ]
+    elif content is None:
+        raise RecordError(f"{what} needs content, or tool_calls.")
+    return turn(role, _content(content, role, what)) | message
+
+
+def _role(written: Any, is_sharegpt: bool, what: str) -> str:
+    if not isinstance(written, str):
+        raise RecordError(f"{what} needs a role, such as user or assistant.")
+    if role := _ROLES.get(written.strip().lower()):
+        return role
+    if (meant := near_miss(written.lower(), _ROLES)) or is_sharegpt:
+        hint = f"Did you mean {meant}?" if meant else "Use system, human, gpt or observation."
+        raise RecordError(f"{what} has the unknown role {written[:40]}. {hint}")
+    return written  # Some templates have roles of their own.
+
+
+def _content(value: Any, role: str, what: str) -> str:
+    if isinstance(value, list) and all(isinstance(p, Mapping) and "type" in p for p in value):
+        if any(part["type"] != "text" for part in value):
+            raise RecordError(f"{what} holds more than text. Remove images and sound.")
+        return "".join(text_of(part.get("text"), f"the text of {what}") for part in value)
+    if role == "tool" and isinstance(value, dict | list):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return text_of("" if value is None else value, f"the content of {what}")
+
+
+def _call(call: Any, what: str) -> dict[str, Any]:
+    if isinstance(call, Mapping) and "function" not in call:
+        call = _function(call)
+    function = call["function"] if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise RecordError(f"a call in {what} needs a name and arguments.")
+    arguments = _parsed(function.get("arguments") or {}, f"arguments in {what}")
+    return {**call, "function": {**function, "arguments": arguments}}
+
+
+def _function(schema: Mapping[str, Any]) -> dict[str, Any]:
+    return {"type": "function", "function": schema}
+
+
+def _parsed(value: Any, what: str) -> Any:
+    """A structure, also if it was saved as a string of JSON."""
+    too_deep = RecordError(f"a row may be nested {MAX_DEPTH} deep at most. Flatten {what}.")
+    try:
+        value = json.loads(value) if isinstance(value, str) else value
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise RecordError(f"{what} is text, but not valid JSON ({error}). Correct it.") from None
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        inner = (
+            v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)
+        )
+        if not (level := [item for items in inner for item in items]):
+            return value
+    raise too_deep

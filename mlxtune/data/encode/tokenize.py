@@ -1,0 +1,156 @@
+"""Turn one example into tokens, and say which of them are trained."""
+
+import bisect
+import hashlib
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+
+from mlxtune.config import Config, Features
+from mlxtune.data.encode.forms import Example, read_example
+from mlxtune.data.encode.messages import RecordError
+from mlxtune.data.encode.template import Chat, Template, read_template, shared_start
+from mlxtune.data.read.text import MAX_ROW_CHARACTERS
+from mlxtune.model.files import ModelFiles
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """A whole record. `remarks` are things to count, and to tell the user about."""
+
+    form: str
+    tokens: np.ndarray
+    trained: np.ndarray
+    remarks: dict[str, int] = field(default_factory=dict)
+
+
+class Encoder:
+    def __init__(self, config: Config, model: ModelFiles) -> None:
+        self.limit = model.max_tokens(config.max_seq_length)
+        self.packing = config.packing
+        self.template_source = read_template(config.chat_template) if config.chat_template else None
+        self.tokenizer = tokenizer = model.tokenizer()
+        self._template = Template(tokenizer, self.template_source)
+        self._model, self._train_on = model, config.trained_turns
+        self._vocabulary = model.setting("vocab_size")
+        self._bos, self._eos = tokenizer.bos_token_id, tokenizer.eos_token_id
+        self._wants_bos = tokenizer.encode("a")[:1] == [self._bos]
+
+    def key(self) -> str:
+        """All that decides the rows, apart from the records."""
+        libraries = [version(name) for name in ("mlxtune", "mlx-lm", "transformers")]
+        settings = [self.limit, self.packing, self._train_on, self.template_source, libraries]
+        text = json.dumps([*settings, self._model.tokenizer_fingerprint()])
+        return hashlib.sha256(text.encode()).hexdigest()
+
+    def __call__(self, record: Any, features: Features) -> Encoded:
+        example = read_example(record, features, prefer_chat=self._train_on != "all")
+        found = self._chat(example) if example.messages else self._plain(example)
+        if self._vocabulary and (highest := found.tokens.max(initial=0)) >= self._vocabulary:
+            piece = self.tokenizer.decode([int(highest)])
+            raise RecordError(
+                f"token {highest} ({piece}) is beyond the model's vocabulary of {self._vocabulary}."
+                " Remove it, or use the tokenizer that belongs to the model."
+            )
+        return found
+
+    def _plain(self, example: Example) -> Encoded:
+        tokens = self.tokenizer.encode(_checked(example.text), verbose=False)
+        if self._eos is not None and tokens[-1:] != [self._eos]:
+            tokens.append(self._eos)
+        remarks = {"text_unmasked": int(self._train_on != "all")}
+        trained = np.full(len(tokens), bool(example.text.strip()))
+        return self._with_one_bos("text", tokens, trained, remarks)
+
+    def _chat(self, example: Example) -> Encoded:
+        template, tools = self._template, example.tools
+        if not self.template_source and not self.tokenizer.has_chat_template:
+            raise RecordError(
+                f"this row is a chat, but {self._model.name} has no chat template. Set"
+                " chat_template to chatml or to a Jinja file, or use an instruct model."
+            )
+        _checked("".join(message["content"] for message in example.messages))
+        chat, text = template.accepted(example.messages, tools)
+        tokens, token_at = self._encode(_checked(text))
+        answers = [i for i, message in enumerate(chat) if message["role"] == "assistant"]
+        ends_open = answers[-1:] == [len(chat) - 1] and not template.end_marker.strip()
+        if ends_open and self._eos is not None and tokens[-1:] != [self._eos]:
+            tokens.append(self._eos)
+
+        trained = np.zeros(len(tokens), bool)
+        if not answers or any(
+            chat[i]["content"].strip() or "tool_calls" in chat[i] for i in answers
+        ):
+            for start, end in self._spans(chat, tools, text, answers):
+                first = token_at(start, False)
+                last = len(tokens) if end == len(text) else token_at(end, True)
+                trained[first:last] = True
+                if last > self.limit:
+                    break  # The row ends here.
+
+        calls = any("tool_calls" in message for message in chat)
+        remarks = {
+            "answers": len(answers),
+            "answers_masked": max(0, len(answers) - 1) * (self._train_on == "last"),
+            "tools_dropped": int(bool(tools) and template.drops("tools", chat, tools, text)),
+            "calls_dropped": int(calls and template.drops("tool_calls", chat, tools, text)),
+            "no_stop": int(
+                bool(template.end_marker.strip()) and not template.marker_stops_generation
+            ),
+        }
+        return self._with_one_bos(example.form, tokens, trained, remarks)
+
+    def _spans(
+        self, chat: Chat, tools: Any, text: str, answers: list[int]
+    ) -> Iterator[tuple[int, int]]:
+        template, last = self._template, len(chat) - 1
+        if self._train_on == "assistant":
+            wanted = (index for index in answers if chat[index].get("weight") != 0)
+            yield from (template.span(chat, tools, index, text) for index in wanted)
+        elif self._train_on == "all" or not last:
+            yield 0, len(text)
+        elif last in answers:
+            yield template.span(chat, tools, last, text)[0], len(text)
+        else:
+            yield shared_start(template.render(chat[:-1], tools), text), len(text)
+
+    def _encode(self, text: str) -> tuple[list[int], Callable[[int, bool], int]]:
+        """The tokens, and a map from a place in the text to one in them, rounding down or up."""
+        inner, options = self.tokenizer._tokenizer, {"add_special_tokens": False, "verbose": False}
+        if not getattr(inner, "is_fast", False):
+            tokens = inner.encode(text, **options)
+            return tokens, lambda at, _: shared_start(inner.encode(text[:at], **options), tokens)
+        found = inner(text, return_offsets_mapping=True, **options)
+        ends = [end for _, end in found["offset_mapping"]]
+
+        def token_at(place: int, up: bool) -> int:
+            if up and (covering := bisect.bisect_left(ends, place)) < len(ends):
+                place = ends[covering]
+            return bisect.bisect_right(ends, place)
+
+        return found["input_ids"], token_at
+
+    def _with_one_bos(
+        self, form: str, tokens: list[int], trained: np.ndarray, remarks: dict[str, int]
+    ) -> Encoded:
+        while len(tokens) > 2 and tokens[0] == tokens[1] == self._bos:
+            tokens, trained = tokens[1:], trained[1:]
+        if self._wants_bos and tokens[:1] != [self._bos]:
+            tokens, trained = [self._bos, *tokens], np.append(False, trained)
+        if self._wants_bos:
+            trained[0] = False  # Also where packing puts it in the middle of a row.
+        return Encoded(form, np.array(tokens, np.int32), trained, remarks)
+
+
+def _checked(text: str) -> str:
+    if len(text) > MAX_ROW_CHARACTERS:
+        raise RecordError(f"a row may hold {MAX_ROW_CHARACTERS:,} characters. Split it.")
+    try:
+        text.encode()
+    except UnicodeError:
+        raise RecordError("a text holds half of a \\u surrogate pair. Remove it.") from None
+    return text

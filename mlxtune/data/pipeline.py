@@ -1,0 +1,87 @@
+"""One pass over a set, in file order and constant memory: encode, cut or pack, and count."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from mlxtune.data.encode.messages import RecordError
+from mlxtune.data.encode.tokenize import Encoded, Encoder
+from mlxtune.data.read.files import Opener
+from mlxtune.data.read.sources import Part
+from mlxtune.data.rows import Row
+from mlxtune.data.summary import Summary
+from mlxtune.errors import InputError
+
+Place = tuple[int, int]
+"""The number of a part, and a line in it."""
+
+
+def plain_opener(path: Path) -> IO[bytes]:
+    return path.open("rb")
+
+
+def encode(record: Any, part: Part, line: int, encoder: Encoder) -> Encoded:
+    try:
+        return encoder(record, part.features)
+    except RecordError as error:
+        raise InputError(f"{part.origin(line)}: {error}") from None
+
+
+def as_row(found: Encoded, limit: int, origin: str) -> Row:
+    weights = found.trained[:limit].astype(np.float32)
+    weights[:1] = 0
+    return Row(found.tokens[:limit].copy(), weights, origin)
+
+
+def one_pass(
+    parts: Sequence[Part], encoder: Encoder, summary: Summary, opener: Opener = plain_opener
+) -> Iterator[tuple[Place, Row]]:
+    pieces = _encoded(parts, encoder, summary, opener)
+    counts, limit = summary.counts, encoder.limit
+    for place, found in _packed(pieces, limit, summary) if encoder.packing else pieces:
+        row = as_row(found, limit, parts[place[0]].origin(place[1]))
+        if len(found.tokens) > limit:
+            summary.note("cut", row.origin)
+            counts["tokens_lost"] += len(found.tokens) - limit
+            counts["longest_uncut"] = max(counts["longest_uncut"], len(found.tokens))
+        if not (targets := row.targets):
+            summary.note("skipped", row.origin)
+            continue
+        if len(row.tokens) > summary.longest:
+            summary.longest, summary.longest_origin = len(row.tokens), row.origin
+        counts["rows"] += 1
+        counts["tokens"] += len(row.tokens)
+        counts["trained"] += targets
+        yield place, row
+
+
+def _encoded(
+    parts: Sequence[Part], encoder: Encoder, summary: Summary, opener: Opener
+) -> Iterator[tuple[Place, Encoded]]:
+    for number, part in enumerate(parts):
+        for line, record in part.records(opener):
+            found = encode(record, part, line, encoder)
+            summary.forms[found.form] += 1
+            summary.counts.update(found.remarks)
+            yield (number, line), found
+
+
+def _packed(
+    pieces: Iterator[tuple[Place, Encoded]], limit: int, summary: Summary
+) -> Iterator[tuple[Place, Encoded]]:
+    """Lay texts end to end, each with its end token. A row has the place of its first text."""
+    tokens, trained, start = np.zeros(0, np.int32), np.zeros(0, bool), (0, 0)
+    for place, found in pieces:
+        if found.form != "text" or not found.trained.any():
+            summary.counts["unpacked"] += found.form != "text"
+            yield place, found
+            continue
+        start = start if len(tokens) else place
+        tokens, trained = np.append(tokens, found.tokens), np.append(trained, found.trained)
+        while len(tokens) >= limit:
+            yield start, Encoded("text", tokens[:limit], trained[:limit])
+            tokens, trained, start = tokens[limit:], trained[limit:], place
+    if len(tokens) > 1:
+        yield start, Encoded("text", tokens, trained)

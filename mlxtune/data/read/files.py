@@ -1,0 +1,101 @@
+"""Find the files of each split in a folder, and read a file by its suffix."""
+
+import logging
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO
+
+from mlxtune.config import Features
+from mlxtune.data.encode.forms import field_names
+from mlxtune.data.read import arrow, csv_rows, json_rows, text
+from mlxtune.errors import InputError, near_miss, some
+
+log = logging.getLogger(__name__)
+
+Opener = Callable[[Path], IO[bytes]]
+
+SUFFIXES = (".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".parquet", ".txt")
+SPLIT_NAMES = {
+    "train": ("train",),
+    "valid": ("valid", "validation", "val", "dev"),
+    "test": ("test",),
+}
+
+
+def read_file(path: Path, features: Features, opener: Opener) -> text.Records:
+    name, suffix = str(path), path.suffix.lower()
+    try:
+        with opener(path) as file:
+            if suffix == ".parquet":
+                yield from arrow.read_parquet(file, name)
+            elif suffix in (".csv", ".tsv"):
+                yield from csv_rows.read_csv(file, name, field_names(features))
+            elif suffix == ".txt":
+                yield from text.read_plain(file, name, features.text_feature)
+            else:
+                yield from json_rows.read_json(file, name)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror or error}. Check that it can be read.") from None
+    except UnicodeError:
+        raise text.not_text(name) from None
+
+
+def find_files(path: Path, split: str, alone: str) -> list[Path]:
+    """`alone` is the split that a single file, whatever its name, stands for."""
+    if path.is_file():
+        if path.suffix.lower() not in SUFFIXES:
+            raise InputError(f"data: {path} is not one of {', '.join(SUFFIXES)}. Convert it.")
+        if path.stem != "train":
+            return [path] * (split == alone)
+        return [path] if split == "train" else _named(path.parent, split)
+    if found := _named(path, split):
+        return found
+    files = _data_files(path)
+    unnamed = not any(_named(path, other) for other in SPLIT_NAMES)
+    one_kind = len(files) == 1 or {file.suffix for file in files} == {".txt"}
+    return files if unnamed and one_kind and split == alone else []
+
+
+def check_hub_name(data: str) -> None:
+    """Refuse what is more likely a mistyped folder than a data set on the Hub."""
+    path = Path(data)
+    there = next(parent for parent in (*path.parents, Path()) if parent.is_dir())
+    missing, *rest = path.relative_to(there).parts
+    meant = near_miss(missing, (entry.name for entry in there.iterdir()))
+    hub_like = re.fullmatch(r"\w[\w.-]*/[\w.-]+", data) and path.suffix.lower() not in SUFFIXES
+    if meant and there.joinpath(meant, *rest).exists():
+        hint = f"Did you mean {there.joinpath(meant, *rest)}?"
+    elif hub_like and there == Path():
+        return
+    else:
+        hint = "Check the path."
+    raise InputError(f"data: there is no folder or file {data}. {hint}")
+
+
+def _named(folder: Path, split: str) -> list[Path]:
+    """`train.jsonl`, or shards such as `train-00000-of-00002.parquet`, also under `data/`."""
+    for name in SPLIT_NAMES[split]:
+        for stem in (name, name + r"[-_.]\d[\w.-]*"):
+            files = [f for f in _data_files(folder) if re.fullmatch(stem, f.stem, re.IGNORECASE)]
+            if len({file.suffix for file in files}) > 1:
+                return _one_format(files)
+            if files:
+                return files
+    return _named(folder / "data", split) if (folder / "data").is_dir() else []
+
+
+def _one_format(files: list[Path]) -> list[Path]:
+    names = some([str(file) for file in files])
+    if chosen := [file for file in files if file.suffix == ".jsonl"]:  # What mlx-lm would read.
+        log.warning("Of %s, only JSONL is read.", names)
+        return chosen
+    raise InputError(f"data: {names} are the same split in different formats. Keep one format.")
+
+
+def _data_files(folder: Path) -> list[Path]:
+    try:
+        entries = sorted(folder.iterdir())
+    except OSError as error:
+        raise InputError(f"data: {folder}: {error.strerror}. Check that it can be read.") from None
+    return [f for f in entries if f.suffix.lower() in SUFFIXES and not f.name.startswith(".")]

@@ -1,0 +1,55 @@
+"""What the readers of text files share: decoding, and the limits on a row."""
+
+import io
+import json
+from collections.abc import Iterator
+from typing import IO, Any
+
+from mlxtune.errors import InputError
+
+MAX_ROW_CHARACTERS = 4_000_000
+MAX_DEPTH = 50
+
+Records = Iterator[tuple[int, Any]]
+"""Each record with its line, or in a table without lines its number."""
+
+
+def decoded(file: IO[bytes]) -> IO[str]:
+    """Bytes that are not text survive as surrogates, so that `check_text` can name their line."""
+    encoding = json.detect_encoding(file.read(4))
+    file.seek(0)
+    return io.TextIOWrapper(file, encoding, "surrogateescape")
+
+
+def check_text(text: str, name: str, line: int) -> str:
+    """`text` starts on `line`."""
+    try:
+        text.encode()
+    except UnicodeError as error:
+        line += text.count("\n", 0, getattr(error, "start", 0))
+        raise not_text(f"{name}:{line}") from None
+    if "\0" in text:
+        raise not_text(f"{name}:{line}")
+    return text
+
+
+def not_text(where: str) -> InputError:
+    return InputError(f"{where}: this is not UTF-8 text. Save the file as UTF-8.")
+
+
+def too_large(where: str) -> InputError:
+    return InputError(f"{where}: a row may hold {MAX_ROW_CHARACTERS:,} characters. Split it.")
+
+
+def lines(file: IO[str], name: str) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 2), ""), 1):
+        if len(line) > MAX_ROW_CHARACTERS + 1:
+            raise too_large(f"{name}:{number}")
+        yield check_text(line, name, number)
+
+
+def read_plain(file: IO[bytes], name: str, field: str) -> Records:
+    """One row for each line that is not blank."""
+    for number, line in enumerate(lines(decoded(file), name), 1):
+        if line.strip():
+            yield number, {field: line.removesuffix("\n").removeprefix("\ufeff")}

@@ -1,0 +1,70 @@
+"""A set of stored rows, and its division into a training set and a seeded hold-out."""
+
+import hashlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from math import ceil
+
+import numpy as np
+
+from mlxtune.data.encode.tokenize import Encoder
+from mlxtune.data.pipeline import as_row, encode
+from mlxtune.data.rows import Row
+from mlxtune.data.store import Store
+from mlxtune.errors import InputError
+
+
+@dataclass(frozen=True)
+class RowSet:
+    """All rows of a store, or those `chosen`."""
+
+    store: Store
+    encoder: Encoder
+    chosen: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.store if self.chosen is None else self.chosen)
+
+    def __iter__(self) -> Iterator[Row]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, index: int) -> Row:
+        """A caller's own sequence is asked again each time, as it may be a sampler."""
+        part, line = self.store.place(self._stored(index))
+        if part.sequence is None or self.encoder.packing:
+            return self.store[self._stored(index)]
+        found = encode(part.sequence[line], part, line, self.encoder)
+        row = as_row(found, self.encoder.limit, part.origin(line))
+        if not row.targets:
+            raise InputError(f"{row.origin} now has no token to learn. Return another row.")
+        return row
+
+    def sizes(self, index: int) -> tuple[int, int]:
+        return self.store.sizes(self._stored(index))
+
+    def origin(self, index: int) -> str:
+        part, line = self.store.place(self._stored(index))
+        return part.origin(line)
+
+    def divide(self, fraction: float, seed: int) -> tuple["RowSet", "RowSet"]:
+        picks = itertools.takewhile(lambda index: index < len(self), held_out(fraction, seed))
+        held = np.fromiter(picks, np.int32)[: len(self) - 1]
+        rest = np.delete(np.arange(len(self), dtype=np.int32), held)
+        return replace(self, chosen=rest), replace(self, chosen=held)
+
+    def _stored(self, index: int) -> int:
+        return int(index if self.chosen is None else self.chosen[index])
+
+
+def held_out(fraction: float, seed: int) -> Iterator[int]:
+    """Rising row numbers without end: one drawn from each stretch of 1 / `fraction` rows.
+
+    So the hold-out is spread over the file, and a stream can be divided as it passes.
+    """
+    top, bottom = (1 / Fraction(str(fraction))).as_integer_ratio()
+    edges = (ceil(stretch * top / bottom) for stretch in itertools.count())
+    for start, stop in itertools.pairwise(edges):
+        draw = hashlib.blake2b(f"{seed} {start}".encode(), digest_size=8).digest()
+        yield start + int.from_bytes(draw) % (stop - start)

@@ -1,0 +1,140 @@
+"""`mlxtune data`: exactly what will be trained on. No weights are loaded."""
+
+import hashlib
+import itertools
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.text import Text
+
+from mlxtune.config import Config
+from mlxtune.data.order import Epochs
+from mlxtune.data.rows import Row
+from mlxtune.data.splits import Splits, load_splits
+from mlxtune.data.stream import Stream
+from mlxtune.data.summary import Summary
+from mlxtune.errors import some
+from mlxtune.model.files import ModelFiles
+from mlxtune.text import printable
+
+_BINS, _BAR = 8, 40
+_LONGEST_PIECE = 600
+
+
+def print_jsonl(config: Config) -> None:
+    data = _load(config)
+    for row in (row for feed in data.train.feeds for row in _in_file_order(feed)):
+        print(
+            json.dumps({"tokens": row.tokens.tolist(), "trained": row.weights.astype(int).tolist()})
+        )
+    data.report_streams()
+
+
+def print_report(config: Config, samples: int) -> None:
+    data, console = _load(config), Console(soft_wrap=True)
+
+    def say(text: str = "") -> None:
+        console.print(Text(printable(text)))
+
+    held = {_digest(row) for rows in data.valid.sets for row in rows}
+    total = sum(source.weight for source in data.sources)
+    for source, feed in zip(data.sources, data.train.feeds, strict=False):
+        tally = _Tally(_in_file_order(feed), held, samples)
+        summary = feed.summary if isinstance(feed, Stream) else feed.rows.store.summary
+        share = f" ({source.weight / total:.0%} of the rows drawn)" * (len(data.sources) > 1)
+        say(f"Training: {some([part.name for part in source.parts['train']])}{share}")
+        say("\n".join(tally.lines(summary, data.encoder.limit)))
+        if held:
+            places = f" ({some(tally.shared_origins, total=tally.shared)})" * bool(tally.shared)
+            say(f"  Rows also in the validation set: {tally.shared:,}{places}")
+        for row in tally.samples:
+            say(f"\n{row.origin}, with trained tokens \u27e6like this\u27e7:")
+            console.print(_marked(row, data.encoder.tokenizer))
+        say()
+    for title, sets in (("Validation", data.valid.sets), ("Test", data.test.sets)):
+        for rows in filter(len, sets):
+            whole = rows.chosen is None and len(rows) == rows.store.summary.counts["rows"]
+            names = some([part.name for part in rows.store.parts])
+            say(f"{title}: {names if whole else 'held out of ' + names}")
+            own = rows.store.summary if whole else None
+            say("\n".join(_Tally(rows, set(), 0).lines(own, data.encoder.limit)) + "\n")
+    data.report_streams()
+
+
+class _Tally:
+    """One pass over some rows."""
+
+    def __init__(self, rows: Iterable[Row], held: set[bytes], samples: int) -> None:
+        self.lengths: Counter[int] = Counter()
+        self.trained = self.shared = 0
+        self.samples: list[Row] = []
+        self.shared_origins: list[str] = []
+        for row in rows:
+            self.lengths[len(row.tokens)] += 1
+            self.trained += row.targets
+            if len(self.samples) < samples:
+                self.samples.append(row)
+            if held and _digest(row) in held:
+                self.shared += 1
+                self.shared_origins += [row.origin] * (self.shared <= 5)
+
+    def lines(self, summary: Summary | None, limit: int) -> Iterator[str]:
+        tokens = sum(length * count for length, count in self.lengths.items())
+        yield (
+            f"  {self.lengths.total():,} rows, {tokens:,} tokens, of which {self.trained:,}"
+            f" ({self.trained / max(1, tokens):.0%}) are trained"
+        )
+        if summary:
+            counts = summary.counts
+            yield "  Formats: " + ", ".join(f"{form} ({n:,})" for form, n in summary.forms.items())
+            lost = f", losing {counts['tokens_lost']:,} tokens" * bool(counts["cut"])
+            yield f"  Rows cut to {limit:,} tokens: {counts['cut']:,}{lost}"
+            yield f"  Rows skipped, with nothing to learn: {counts['skipped']:,}"
+        if self.lengths:
+            yield "  Tokens in a row:"
+            yield from self._histogram()
+
+    def _histogram(self) -> Iterator[str]:
+        low, high = min(self.lengths), max(self.lengths)
+        step = -(-(high - low + 1) // _BINS)
+        bins = Counter[int]()
+        for length, count in self.lengths.items():
+            bins[(length - low) // step] += count
+        for number, start in enumerate(range(low, high + 1, step)):
+            bar = "\u2588" * -(-_BAR * bins[number] // max(bins.values()))
+            yield f"  {start:>8,} to {min(high, start + step - 1):<8,}{bar} {bins[number]:,}"
+
+
+def _load(config: Config) -> Splits:
+    return load_splits(config, ModelFiles.find(config.model, config.trust_remote_code))
+
+
+def _in_file_order(feed: Epochs | Stream) -> Iterable[Row]:
+    if isinstance(feed, Epochs):
+        return feed.rows
+    return (row for _, row in feed.in_file_order(feed.summary))
+
+
+def _digest(row: Row) -> bytes:
+    return hashlib.blake2b(row.tokens.tobytes(), digest_size=12).digest()
+
+
+def _marked(row: Row, tokenizer: Any) -> Text:
+    text, decoded = Text(), ""
+    edges = [0, *(np.flatnonzero(np.diff(row.weights > 0)) + 1), len(row.tokens)]
+    for start, stop in itertools.pairwise(edges):
+        # Decoding a piece alone would lose the space that it starts with.
+        before, decoded = decoded, tokenizer.decode(row.tokens[:stop].tolist())
+        piece = decoded[len(before.rstrip("\ufffd")) :]
+        if len(piece) > _LONGEST_PIECE:
+            half = _LONGEST_PIECE // 2
+            piece = f"{piece[:half]} [{len(piece) - 2 * half:,} more characters] {piece[-half:]}"
+        if row.weights[start]:
+            text.append(f"\u27e6{printable(piece)}\u27e7", "green")
+        else:
+            text.append(printable(piece), "dim")
+    return text

@@ -1,0 +1,84 @@
+"""Train on a set of any size in constant memory, tokenizing it as it is needed."""
+
+import hashlib
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+
+from mlxtune.config import Config
+from mlxtune.data.encode.tokenize import Encoder
+from mlxtune.data.pipeline import Place, one_pass
+from mlxtune.data.read.sources import Part
+from mlxtune.data.rows import Row
+from mlxtune.data.sets import held_out
+from mlxtune.data.summary import Summary
+from mlxtune.errors import InputError
+
+
+class Stream:
+    """Rows by their place in an endless, shuffled sequence. Places may only rise.
+
+    The sequence is a function of the seed, so a resumed run replays it up to where it was.
+    """
+
+    def __init__(
+        self, parts: Sequence[Part], encoder: Encoder, config: Config, hold_out: float
+    ) -> None:
+        self.summary = Summary()  # Of the first pass, as far as it has come.
+        self._parts, self._encoder, self._config, self._hold_out = parts, encoder, config, hold_out
+        self._rows = self._shuffled()
+        self._taken = 0
+        self._digest = hashlib.sha256()
+
+    def take(self, place: int) -> Row:
+        self._skip_to(place)
+        self._taken += 1
+        return next(self._rows)
+
+    def fingerprint(self, taken: int) -> str:
+        """Of the rows read so far. A broken row further on can be mended before a resume."""
+        self._skip_to(taken)
+        return self._digest.hexdigest()
+
+    def in_file_order(self, summary: Summary, held: bool = False) -> Iterator[tuple[Place, Row]]:
+        """One pass over the training rows, or over those that are held out."""
+        picks = held_out(self._hold_out, self._config.seed) if self._hold_out else iter([-1])
+        pick = next(picks)
+        for index, item in enumerate(one_pass(self._parts, self._encoder, summary)):
+            if (index == pick) == held:
+                yield item
+            if index == pick:
+                pick = next(picks)
+
+    def _skip_to(self, place: int) -> None:
+        assert place >= self._taken
+        for _ in itertools.islice(self._rows, place - self._taken):
+            self._taken += 1
+
+    def _shuffled(self) -> Iterator[Row]:
+        """The buffer is emptied at the end of each pass, so every row trains once in each."""
+        draw = random.Random(self._config.seed).random  # Python promises that this never changes.
+        for epoch in itertools.count():
+            buffer: list[Row] = []
+
+            def pop(buffer: list[Row]) -> Row:
+                index = int(draw() * len(buffer))
+                buffer[index], buffer[-1] = buffer[-1], buffer[index]
+                return buffer.pop()
+
+            for _, row in self.in_file_order(Summary() if epoch else self.summary):
+                self._digest.update(row.to_bytes())
+                if len(buffer) == self._config.shuffle_buffer:
+                    yield pop(buffer)
+                buffer.append(row)
+            if not buffer:
+                raise nothing_to_learn(self._parts)
+            while buffer:
+                yield pop(buffer)
+
+
+def nothing_to_learn(parts: Sequence[Part]) -> InputError:
+    return InputError(
+        f"{parts[0].name} has no row with a token to learn. Add rows with answers, or raise"
+        " max_seq_length."
+    )

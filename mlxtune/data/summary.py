@@ -1,0 +1,60 @@
+"""Account for every record of a set, in bounded space, and say what deserves a notice."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from mlxtune.errors import some
+
+_ORIGINS_KEPT = 5
+
+
+@dataclass
+class Summary:
+    """`counts` has `rows`, `tokens` and `trained`, and whatever else happened."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    forms: Counter[str] = field(default_factory=Counter)
+    origins: dict[str, list[str]] = field(default_factory=dict)
+    longest: int = 0
+    longest_origin: str = ""
+
+    def note(self, what: str, origin: str) -> None:
+        self.counts[what] += 1
+        if self.counts[what] <= _ORIGINS_KEPT:
+            self.origins.setdefault(what, []).append(origin)
+
+    def notices(self, limit: int) -> Iterator[str]:
+        counts = self.counts
+        if counts["cut"]:
+            yield (
+                f"{self._rows('cut')} cut to {limit:,} tokens, losing {counts['tokens_lost']:,}"
+                f" tokens in all. A max_seq_length of {counts['longest_uncut']:,} would keep them."
+            )
+        if counts["skipped"]:
+            yield f"{self._rows('skipped')} skipped, with no token left to learn."
+        if counts["answers_masked"]:
+            yield (
+                f"Training on the last message leaves out {counts['answers_masked']:,} of"
+                f" {counts['answers']:,} assistant turns. train_on: assistant trains them all."
+            )
+        for key, what in (("tools_dropped", "tools"), ("calls_dropped", "tool calls")):
+            if counts[key]:
+                yield (
+                    f"The chat template leaves out the {what} of {counts[key]:,} rows, so the model"
+                    " never sees them. chat_template: chatml renders them."
+                )
+        if counts["no_stop"]:
+            yield (
+                "The template ends an answer with a marker that is not the model's end token. To"
+                " stop there, give that marker to mlx_lm.generate as --extra-eos-token."
+            )
+        if counts["text_unmasked"]:
+            yield f"{counts['text_unmasked']:,} rows are plain text, so all their tokens train."
+        if counts["unpacked"]:
+            yield f"{counts['unpacked']:,} rows are chats, which packing leaves as they are."
+
+    def _rows(self, what: str) -> str:
+        count = self.counts[what]
+        places = some(self.origins[what], total=count)
+        return f"1 row ({places}) was" if count == 1 else f"{count:,} rows ({places}) were"
