@@ -142,11 +142,14 @@ def cost_on_smol(scratch):
     seconds, watching, kernel = zip(*each, strict=True)
     # Iterations 7, 14, ... are audited; they and their successors pay the kernel for that.
     calm = statistics.mean(k for i, k in enumerate(kernel, 2) if i % 7 > 1)
-    return (sum(watching) + max(0, sum(kernel) - calm * len(kernel))) / sum(seconds)
+    return sum(watching) / sum(seconds), max(0, sum(kernel) - calm * len(kernel)) / sum(seconds)
 
 
 def cost():
-    targets.at_most("watching, as a share of the time", alone(cost_on_smol), 0.01)
+    watching, faulting = alone(cost_on_smol)
+    targets.figure("share of the time in readings and the guard", watching)
+    targets.figure("share of the time in extra page faults", faulting)
+    targets.at_most("watching, as a share of the time", watching + faulting, 0.01)
 
 
 if __name__ == "__main__":

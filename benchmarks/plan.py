@@ -14,6 +14,8 @@ from benchmarks import targets
 from benchmarks.alone import alone
 from benchmarks.models import SMOL
 from mlxtune.config import load_config
+from mlxtune.engine import Plan
+from mlxtune.memory.forecast import describe
 from mlxtune.run.preview import preview
 from tests import tiny
 
@@ -58,7 +60,9 @@ def run(scratch, budget, *case):
     peak = max(event.peak_bytes for event in events if event.event in ("step", "validation"))
     # The kernel's own high-water mark, from the process's start and through its planning.
     highest = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return plan.peak_bytes / peak - 1, highest * (1 if sys.platform == "darwin" else 1024) / budget
+    highest *= 1 if sys.platform == "darwin" else 1024
+    how = describe(Plan(plan.recompute, plan.tile_tokens, plan.part_tokens))
+    return how, plan.peak_bytes / peak - 1, highest / budget
 
 
 if __name__ == "__main__":
@@ -67,8 +71,8 @@ if __name__ == "__main__":
     errors, shares = [], []
     for shape, recompute in itertools.product(shapes, (False, True)):
         budget = int(1.02 * alone(predict, *shape, recompute))
-        error, share = alone(run, budget, *shape, recompute)
-        print(*shape, f"recompute={recompute}: {error:+.1%}, {share:.0%} of the budget", flush=True)
+        how, error, share = alone(run, budget, *shape, recompute)
+        print(*shape, f"{how}: {error:+.1%}, {share:.0%} of the budget", flush=True)
         errors.append(abs(error))
         shares.append(share)
     targets.figure(

@@ -44,6 +44,8 @@ class Summary:
                     f"The chat template leaves out the {what} of {counts[key]:,} rows, so the model"
                     " never sees them. chat_template: chatml renders them."
                 )
+        if counts["no_request"]:
+            yield f"{counts['no_request']:,} rows have an empty request. Is the right column read?"
         if counts["no_stop"]:
             yield (
                 "The template ends an answer with a marker that is not the model's end token. To"

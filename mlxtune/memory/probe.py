@@ -113,21 +113,24 @@ class Probe:
         return Cost(cost.bytes + rest, cost.seconds * shape.targets / short.targets)
 
     def _keeping(self, plan: Plan, shape: Shape) -> Point:
-        short, few = _few_targets(shape), self._sample({})
-        base = self._run(few, plan, short)
-        measured, peak, seconds = base.peak_bytes, float(base.peak_bytes), base.seconds
-        block_seconds = base.seconds / (len(few) + 1)
+        """What a block adds is measured with an idle head, whose peak varies from run to run."""
+        short, idle, few = _few_targets(shape), replace(shape, targets=1), self._sample({})
+        base, whole = self._run(few, plan, idle), self._run(few, plan, short)
+        measured, held, block_seconds = whole.peak_bytes, 0.0, base.seconds / len(few)
+        seconds = (
+            base.seconds + max(0, whole.seconds - base.seconds) * shape.targets / short.targets
+        )
         for number, kind in enumerate(self._kinds):
             if len(kind) > _FEW and kind[-1] >= self._first:
-                more = self._run(self._sample({number: _MORE}), plan, short)
+                more = self._run(self._sample({number: _MORE}), plan, idle)
                 added = min(len(kind), _MORE) - _FEW
                 block_seconds = max(0, more.seconds - base.seconds) / added
-                peak += (more.peak_bytes - base.peak_bytes) / added * (len(kind) - _FEW)
+                held += max(0, more.peak_bytes - base.peak_bytes) / added * (len(kind) - _FEW)
                 seconds += block_seconds * (len(kind) - _FEW)
                 measured = max(measured, more.peak_bytes)
         frozen = self._first - sum(index < self._first for index in few)
         seconds += frozen * block_seconds / 2
-        return Point(measured, Cost(round(peak), seconds, round(peak) - base.peak_bytes))
+        return Point(measured, Cost(whole.peak_bytes + round(held), seconds, round(held)))
 
     def _sample(self, counts: dict[int, int]) -> list[int]:
         """The highest blocks of each kind: a few, or as many as `counts` says."""

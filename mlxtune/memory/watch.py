@@ -1,7 +1,7 @@
 """`MemoryWatch`: tells a leak from a long batch, in our loop or in anyone's."""
 
 import logging
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 # The footprint only means something once freed memory is given back, and that takes time. So it
 # is judged at every so many iterations: a prime, to stay out of step with other periodic work.
 AUDIT_EVERY = 7
+_RISING_BYTES = 2**18
 _BYTES_PER_CACHED_TOKEN = 48  # mlx-lm keeps each row as a list of Python integers.
 
 
@@ -33,6 +34,7 @@ class Watcher:
         self._trends = {False: growth.Trend(growth.exact), True: growth.Trend(growth.noisy)}
         self._by_phase = {on_host: defaultdict[str, float](float) for on_host in self._trends}
         self._reported: dict[bool, Alarm] = {}
+        self._hosts: deque[int] = deque(maxlen=3)
         self._iter = self._audited_at = 0
 
     @property
@@ -41,8 +43,12 @@ class Watcher:
 
     @contextmanager
     def phase(self, name: str, rare: bool = False) -> Iterator[None]:
-        """Charge what stays behind to `name`. A `rare` phase is audited every time."""
-        audit = rare or self._audit_due(self._iter + 1)
+        """Charge what stays behind to `name`.
+
+        The footprint is audited around a `rare` phase always, and else only while it is rising.
+        """
+        rising = bool(self._hosts) and self._hosts[-1] - self._hosts[0] > _RISING_BYTES
+        audit = rare or (rising and self._audit_due(self._iter + 1))
         floor, host = self._levels(audit)
         try:
             yield
@@ -61,6 +67,7 @@ class Watcher:
         found = {False: self._add(False, iteration, floor)}
         if audit:
             found[True], self._audited_at = self._add(True, iteration, host), iteration
+            self._hosts.append(host)
         self._iter = iteration
         fresh = []
         for on_host, seen in found.items():

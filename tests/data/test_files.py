@@ -114,7 +114,7 @@ def test_shards_as_the_hub_lays_them_out(tmp_path, assert_is_the_exchange):
 
 
 def test_plain_text_is_a_row_for_each_line(rows, tmp_path):
-    (tmp_path / "a.txt").write_bytes("\ufeffone\r\n\r\n two\r\n".encode())
+    (tmp_path / "a.txt").write_bytes("\ufeffone \r\n\r\n two\r\n".encode())
     same = tiny.write_jsonl(tmp_path / "a.jsonl", [{"text": "one"}, {"text": " two"}])
     assert rows(tmp_path / "a.txt") == rows(same)
 

@@ -132,6 +132,11 @@ def test_text_has_one_bos_and_one_trained_end(one_row, tokenizer, text):
     assert row == {"tokens": [*tokenizer.encode("hi"), tiny.EOS], "trained": [0, 1, 1, 1]}
 
 
+def test_an_empty_request_is_reported(one_row, rows):
+    one_row({"prompt": "", "completion": "a"})
+    assert "empty request" in rows.said
+
+
 def test_a_base_model_needs_a_template(refusal, tmp_path):
     model = tiny.save(tmp_path / "base", template=None)
     data = tiny.write_jsonl(tmp_path / "a.jsonl", [{"messages": CHAT}])

@@ -95,6 +95,7 @@ class Encoder:
         calls = any("tool_calls" in message for message in chat)
         remarks = {
             "answers": len(answers),
+            "no_request": int(any(m["role"] == "user" and not m["content"].strip() for m in chat)),
             "answers_masked": max(0, len(answers) - 1) * (self._train_on == "last"),
             "tools_dropped": int(bool(tools) and template.drops("tools", chat, tools, text)),
             "calls_dropped": int(calls and template.drops("tool_calls", chat, tools, text)),

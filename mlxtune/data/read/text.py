@@ -29,7 +29,7 @@ def check_text(text: str, name: str, line: int) -> str:
         line += text.count("\n", 0, getattr(error, "start", 0))
         raise not_text(f"{name}:{line}") from None
     if "\0" in text:
-        raise not_text(f"{name}:{line}")
+        raise InputError(f"{name}:{line}: this holds a NUL character, so is it text? Remove that.")
     return text
 
 
@@ -52,4 +52,4 @@ def read_plain(file: IO[bytes], name: str, field: str) -> Records:
     """One row for each line that is not blank."""
     for number, line in enumerate(lines(decoded(file), name), 1):
         if line.strip():
-            yield number, {field: line.removesuffix("\n").removeprefix("\ufeff")}
+            yield number, {field: line.rstrip().removeprefix("\ufeff")}
