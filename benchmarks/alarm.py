@@ -22,6 +22,7 @@ from benchmarks import targets
 from benchmarks.alone import alone
 from mlxtune.config import load_config
 from mlxtune.memory import meter, system
+from mlxtune.memory.watch import AUDIT_EVERY
 from mlxtune.run.guard import Guard
 from tests import faults, tiny
 
@@ -136,12 +137,12 @@ def cost_on_smol(scratch):
     meter.read, meter.active_bytes = timed(meter.read), timed(meter.active_bytes)
     Guard.observe, Guard.clear_the_way = timed(Guard.observe), timed(Guard.clear_the_way)
     config = load_config("configs/quickstart.yaml").model_dump(exclude_unset=True)
-    config |= {"adapter_path": str(scratch), "iters": 36, "val_batches": 0}
+    config |= {"adapter_path": str(scratch), "iters": 1 + 4 * AUDIT_EVERY, "val_batches": 0}
     mlxtune.train(config, [note], quiet=True)
     each = [[b - a for a, b in zip(x, y, strict=True)] for x, y in itertools.pairwise(steps)]
     seconds, watching, kernel = zip(*each, strict=True)
-    # Iterations 7, 14, ... are audited; they and their successors pay the kernel for that.
-    calm = statistics.mean(k for i, k in enumerate(kernel, 2) if i % 7 > 1)
+    # An audited iteration and its successor pay the kernel for that.
+    calm = statistics.mean(k for i, k in enumerate(kernel, 2) if i % AUDIT_EVERY > 1)
     return sum(watching) / sum(seconds), max(0, sum(kernel) - calm * len(kernel)) / sum(seconds)
 
 

@@ -20,8 +20,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             options: dict[str, Any] = {"metavar": "YAML" if name in _NESTED else "VALUE"}
             if field.annotation in (bool, bool | None):
                 options = {"action": argparse.BooleanOptionalAction}
-            elif choices := _choices(field.annotation):
-                options = {"metavar": "|".join(choices)}
+            elif values := choices(field.annotation):
+                options = {"metavar": "|".join(values)}
             default = f" Default: {default_text(field)}." if field.default else ""
             meaning = f"{field.description}{default}".replace("`", "")
             group.add_argument(_flag(name), default=argparse.SUPPRESS, help=meaning, **options)
@@ -52,7 +52,7 @@ def default_text(field: FieldInfo) -> str:
     return str(default).lower() if isinstance(default, bool) else str(default)
 
 
-def _choices(kind: Any) -> tuple[str, ...]:
+def choices(kind: Any) -> tuple[str, ...]:
     if type(None) in get_args(kind):
         kind = get_args(kind)[0]
     return get_args(kind) if get_origin(kind) is Literal else ()

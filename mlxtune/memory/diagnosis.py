@@ -1,5 +1,7 @@
 """Turn growth into an alarm: its cause, its phase, the time that is left, and what to do."""
 
+from dataclasses import replace
+
 from mlxtune.events import Alarm
 from mlxtune.memory import limits
 from mlxtune.memory.growth import Growth
@@ -40,13 +42,16 @@ def diagnose(iteration: int, growth: Growth, on_host: bool, spare_bytes: int) ->
         soonest = int(buffers * _SCALAR_BYTES / rate) - (iteration - growth.since_iter)
         if soonest < left:
             left, end = max(0, soonest), f"Metal's limit of {buffers:,} buffers"
-    phase = _phase(growth)
-    where = _WHERE.get(phase, f" in {phase}") if phase else ""
-    message = (
-        f"{_WHAT[cause]} grows by {size(rate)} an iteration{where}, since about iteration"
-        f" {growth.since_iter:,}. That leaves {left:,} iterations before {end}. {_WHY[cause]}"
+    alarm = Alarm(iteration, cause, rate, left, growth.since_iter, _phase(growth), "")
+    return replace(alarm, message=explain(alarm, f" That leaves {left:,} iterations before {end}."))
+
+
+def explain(alarm: Alarm, outlook: str = "") -> str:
+    where = _WHERE.get(alarm.phase, f" in {alarm.phase}") if alarm.phase else ""
+    return (
+        f"{_WHAT[alarm.cause]} grows by {size(alarm.bytes_per_iter)} an iteration{where}, since"
+        f" about iteration {alarm.since_iter:,}.{outlook} {_WHY[alarm.cause]}"
     )
-    return Alarm(iteration, cause, rate, left, growth.since_iter, phase, message)
 
 
 def _phase(growth: Growth) -> str | None:

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 # The footprint only means something once freed memory is given back, and that takes time. So it
 # is judged at every so many iterations: a prime, to stay out of step with other periodic work.
-AUDIT_EVERY = 7
+AUDIT_EVERY = 11
 _RISING_BYTES = 2**18
 _BYTES_PER_CACHED_TOKEN = 48  # mlx-lm keeps each row as a list of Python integers.
 

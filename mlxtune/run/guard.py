@@ -14,6 +14,7 @@ from mlxtune.engine import Plan
 from mlxtune.errors import OutOfMemoryError
 from mlxtune.memory import failures, meter, system
 from mlxtune.memory.climb import Shape
+from mlxtune.memory.diagnosis import explain
 from mlxtune.memory.forecast import Forecast, describe
 from mlxtune.memory.planner import Need
 from mlxtune.memory.watch import Watcher
@@ -176,7 +177,7 @@ class Guard:
         return self._on_leak == "restart" and bool(self.watcher.alarms)
 
     def _why_stopped(self, what: str) -> str:
-        causes = [alarm.message for alarm in self.watcher.alarms]
+        causes = [explain(alarm) for alarm in self.watcher.alarms]
         remedy = causes or ["Raise memory_budget, or lower max_seq_length."]
         return " ".join(
             [f"Stopped after iteration {self._done:,}: the next would {what}.", *remedy]

@@ -1,0 +1,51 @@
+"""The manual's examples run, and its generated page is current."""
+
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import pytest
+
+from mlxtune.cli import _parser
+from tests import tiny
+
+PAGES = [Path("README.md"), *sorted(Path("docs").glob("*.md"))]
+
+
+def blocks(language):
+    pattern = re.compile(rf"```{language}\n(.*?)```", re.DOTALL)
+    return [block for page in PAGES for block in pattern.findall(page.read_text("utf-8"))]
+
+
+def test_the_settings_page_is_current():
+    script = runpy.run_path("scripts/settings_page.py")
+    assert script["PAGE"].read_text("utf-8") == script["page"]()
+
+
+@pytest.mark.parametrize("code", blocks("python"), ids=lambda code: code.split()[-1])
+def test_python_examples(code, model_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"MODEL": model_folder, "ROWS": tiny.texts(4)}
+    exec(code, names)
+    assert names.keys() & {"result", "loss", "watch"}
+
+
+def test_commands_parse():
+    lines = [line for block in blocks("sh") for line in block.splitlines()]
+    commands = [shlex.split(line, comments=True) for line in lines if line.startswith("mlxtune")]
+    assert commands
+    assert all(_parser().parse_args(command[1:]).command for command in commands)
+
+
+def test_the_example_rows_agree(cli, config_file, tmp_path):
+    (tmp_path / "a.jsonl").write_text(blocks("jsonl")[0])
+    rows = cli("data", "-c", config_file(data=str(tmp_path / "a.jsonl")), "--jsonl")[1].splitlines()
+    assert (len(rows), len(set(rows))) == (5, 2)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=str)
+def test_links(page):
+    for target, _, anchor in re.findall(r"\]\((?!http)([^)#]+)(#([^)]+))?\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
+        assert not anchor or anchor in [h.lower().replace(" ", "-") for h in headings]
