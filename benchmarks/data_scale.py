@@ -18,15 +18,11 @@ from benchmarks import targets
 from benchmarks.alone import alone
 from mlxtune.config import load_config
 from mlxtune.data.splits import load_splits
+from mlxtune.memory import system
 from mlxtune.model.files import ModelFiles
 from tests import tiny
 
 BATCH = 50
-
-
-def highest_bytes():
-    highest = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return highest * (1 if sys.platform == "darwin" else 1024)
 
 
 def one_epoch(_, config, count):
@@ -36,7 +32,7 @@ def one_epoch(_, config, count):
     data.demand()
     for done in range(count // BATCH):
         data.train.batch(done)
-    return highest_bytes(), time.process_time() - started
+    return system.highest_process_bytes(), time.process_time() - started
 
 
 def time_to_first_step(scratch, config):

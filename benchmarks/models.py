@@ -5,11 +5,14 @@ import shutil
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 from mlx.utils import tree_flatten
 from mlx_lm.models import llama
 
 from mlxtune.bench.workload import NARROW_LLAMA
 from mlxtune.model.files import ModelFiles
+from mlxtune.model.weights import hollow_model
+from tests import tiny
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 
@@ -21,6 +24,31 @@ def save_smol_float32(folder):
     weights = {name: weight.astype(mx.float32) for name, weight in mx.load(path).items()}
     mx.eval(weights)
     mx.save_safetensors(path, weights, {"format": "pt"})
+    return str(folder)
+
+
+def save_llama_8b(folder):
+    """Llama 3 8B at full size, 4-bit, with random weights and a shard for each block."""
+    wide = {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256}
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8, "eos_token_id": tiny.EOS}
+    config = NARROW_LLAMA | wide | heads | {"quantization": {"group_size": 64, "bits": 4}}
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    tiny.save_tokenizer(folder)
+    rng, shards = np.random.default_rng(0), {}
+    for name, hollow in tree_flatten(hollow_model(config).parameters()):
+        shards.setdefault(".".join(name.split(".")[:3]) if ".layers." in name else name, {})[
+            name
+        ] = hollow
+    for number, shard in enumerate(shards.values(), 1):
+        tensors = {}
+        for name, hollow in shard.items():
+            if hollow.dtype == mx.uint32:
+                tensors[name] = mx.array(rng.integers(0, 2**32, hollow.shape, np.uint32))
+            else:
+                value = {"scales": 0.004, "biases": -0.03, "weight": 1}[name.rpartition(".")[2]]
+                tensors[name] = mx.full(hollow.shape, value, mx.bfloat16)
+        mx.save_safetensors(str(folder / f"model-{number:05d}-of-{len(shards):05d}"), tensors)
     return str(folder)
 
 

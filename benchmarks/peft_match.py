@@ -12,8 +12,9 @@ from benchmarks.models import SMOL
 from examples.function_calling.ask import held_out
 from mlxtune.config import LoraParameters
 from mlxtune.model.attach import attach
+from mlxtune.model.cpu import fast_on_cpu
 from mlxtune.model.files import ModelFiles
-from mlxtune.model.weights import fast_on_cpu, load_model
+from mlxtune.model.weights import load_model
 from tests.oracle import error, padded
 from tests.peft_oracle import Peer
 

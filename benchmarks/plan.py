@@ -4,8 +4,6 @@ python -m benchmarks.plan
 """
 
 import itertools
-import resource
-import sys
 
 import mlx.core as mx
 
@@ -15,6 +13,7 @@ from benchmarks.alone import alone
 from benchmarks.models import SMOL
 from mlxtune.config import load_config
 from mlxtune.engine import Plan
+from mlxtune.memory import system
 from mlxtune.memory.forecast import describe
 from mlxtune.run.preview import preview
 from tests import tiny
@@ -58,10 +57,8 @@ def run(scratch, budget, *case):
     mlxtune.train(settings(scratch, *case) | {"memory_budget": budget}, [events.append], quiet=True)
     plan = next(event for event in events if event.event == "plan")
     peak = max(event.peak_bytes for event in events if event.event in ("step", "validation"))
-    # The kernel's own high-water mark, from the process's start and through its planning.
-    highest = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    highest *= 1 if sys.platform == "darwin" else 1024
-    how = describe(Plan(plan.recompute, plan.tile_tokens, plan.part_tokens))
+    highest = system.highest_process_bytes()  # From its start, and through its planning.
+    how = describe(Plan(plan.recompute, plan.tile_tokens, plan.part_tokens, plan.inputs_on_disk))
     return how, plan.peak_bytes / peak - 1, highest / budget
 
 

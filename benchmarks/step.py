@@ -19,9 +19,9 @@ from mlxtune.model.files import ModelFiles
 LINEAR = "mlx-lm-linear" if device.on_cpu() else "mlx-lm"
 
 
-def measure(folder, rank, seq_len, methods, timed=True, cpu_float32=True):
+def measure(folder, rank, seq_len, methods, timed=True, cpu_float32=True, tile=256):
     budget = int(0.8 * system.available_bytes())
-    work = Workload(folder, 8000, [seq_len], 1, -1, rank, 256, int(timed), cpu_float32, budget)
+    work = Workload(folder, 8000, [seq_len], 1, -1, rank, tile, int(timed), cpu_float32, budget)
     rows = compare(work, dict.fromkeys(methods))
     print_table(rows)
     return {row["method"]: row for row in rows}

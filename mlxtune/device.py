@@ -22,7 +22,8 @@ def default_tile_tokens(model: nn.Module) -> int:
     again for experts, which each see a fraction of the tokens.
     """
     if on_cpu():
-        return 256
+        # A scan there keeps its whole state for every token, and is no faster for a longer tile.
+        return 64 if any("A_log" in module for module in model.modules()) else 256
     block = model.layers[-1]
     if any(hasattr(module, "num_experts") for module in block.modules()):
         return 2048

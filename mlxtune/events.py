@@ -33,6 +33,8 @@ class Planned(Event):
     recompute: bool
     tile_tokens: int
     part_tokens: int | None
+    inputs_on_disk: bool
+    weights_on_disk: bool
     peak_bytes: int
     process_bytes: int
     budget_bytes: int

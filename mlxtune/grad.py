@@ -9,6 +9,7 @@ import numpy as np
 
 from mlxtune import device
 from mlxtune.engine import Batch, Plan, engine_for
+from mlxtune.engine.check import training
 from mlxtune.engine.trees import nested, trainable
 from mlxtune.errors import InputError
 from mlxtune.objectives import token_mean
@@ -27,8 +28,11 @@ def value_and_grad(
     """
     if not trainable(model):
         raise InputError("The model has no trainable parameters. Attach adapters first.")
+    return planned_step(model, Plan(recompute, tile_tokens or device.default_tile_tokens(model)))
+
+
+def planned_step(model: nn.Module, plan: Plan) -> Callable[..., tuple[mx.array, dict[str, Any]]]:
     engine = engine_for(model)
-    plan = Plan(recompute, tile_tokens or device.default_tile_tokens(model))
 
     def step(tokens: Any, weights: Any = None) -> tuple[mx.array, dict[str, Any]]:
         tokens = np.asarray(tokens)
@@ -41,7 +45,8 @@ def value_and_grad(
                 " (rows, length), with a weight that is not 0 after the first token."
             )
         batch = Batch.pad(list(tokens), list(weights))
-        found = engine.step(batch, token_mean(float(batch.weights.sum())), plan)
+        with training(model):
+            found = engine.step(batch, token_mean(float(batch.weights.sum())), plan)
         return found.loss, nested(found.grads, model.trainable_parameters())
 
     return step

@@ -5,6 +5,8 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
 
+from mlxtune.memory import meter
+
 
 def ragged(lengths, seed=0, masked=True):
     """Padded tokens and weights. Each row trains its last token, and others at random."""
@@ -33,9 +35,9 @@ def plain_loss(model, tokens, weights):
     return (nn.losses.cross_entropy(logits, tokens[:, 1:]) * weights).sum() / weights.sum()
 
 
-def plain_step(model, tokens, weights):
+def plain_step(model, tokens, weights, forward=None):
     parameters = model.trainable_parameters()
-    found = nn.value_and_grad(model, plain_loss)(model, tokens, weights)
+    found = nn.value_and_grad(model, plain_loss)(forward or model, tokens, weights)
     mx.eval(found)
     model.update(parameters)
     return found
@@ -52,3 +54,11 @@ def error(found, expected):
 def assert_same_step(found, expected, tolerance=1e-4):
     assert abs(float(found[0]) / float(expected[0]) - 1) < tolerance
     assert error(found[1], expected[1]) < tolerance
+
+
+def peak(work):
+    """What `work` needs above what is live."""
+    before = meter.active_bytes()
+    mx.reset_peak_memory()
+    mx.eval(work())
+    return meter.read().peak_bytes - before

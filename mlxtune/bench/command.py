@@ -36,6 +36,7 @@ TITLES = {
     "mlx-lm-linear": "+ linear attention",
     "mlxtune-keep": "mlxtune, no recompute",
     "mlxtune": "mlxtune checkpointing",
+    "mlxtune-disk": "+ inputs on disk",
 }
 
 
@@ -46,7 +47,8 @@ def bench_checkpointing(arguments: argparse.Namespace) -> None:
     device.warn_if_slow()
     work = workload(arguments)
     # Metal's attention is linear in memory already.
-    rows = compare(work, [m for m in TITLES if m != "mlx-lm-linear" or device.on_cpu()])
+    left_out = {"mlx-lm-linear": not device.on_cpu(), "mlxtune-disk": not arguments.offload}
+    rows = compare(work, [method for method in TITLES if not left_out.get(method)])
     settings = dataclasses.asdict(work)
     del settings["folder"]
     report = {

@@ -33,4 +33,5 @@ def add_bench_flags(parser: argparse.ArgumentParser) -> None:
         default=True,
         help="On the CPU, convert weights to float32 for every method.",
     )
+    add("--offload", action="store_true", help="Add a row with block inputs on disk.")
     add("--json", metavar="FILE", help="Also write the results here; - for standard output alone.")

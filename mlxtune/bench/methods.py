@@ -13,10 +13,12 @@ import numpy as np
 from mlx_lm.tuner import trainer
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
+from mlxtune import device
 from mlxtune.bench.linear_attention import linear_attention
 from mlxtune.bench.workload import Workload
 from mlxtune.config import LoraParameters
-from mlxtune.grad import value_and_grad
+from mlxtune.engine import Plan
+from mlxtune.grad import planned_step
 from mlxtune.model.attach import attach
 
 StepFunction = Callable[[np.ndarray], tuple[mx.array, Any]]
@@ -27,8 +29,9 @@ def prepare(method: str, model: nn.Module, work: Workload) -> Callable[[], StepF
     settings = LoraParameters(rank=work.rank)
     if method.startswith("mlxtune"):
         attach(model, "lora", work.num_layers, settings)
-        recompute = method == "mlxtune"
-        return partial(value_and_grad, model, recompute=recompute, tile_tokens=work.tile_tokens)
+        tile_tokens = work.tile_tokens or device.default_tile_tokens(model)
+        plan = Plan(method != "mlxtune-keep", tile_tokens, None, method == "mlxtune-disk")
+        return partial(planned_step, model, plan)
     linear_to_lora_layers(model, work.num_layers, settings.model_dump())
     if method != "plain":
         trainer.grad_checkpoint(model.layers[0])

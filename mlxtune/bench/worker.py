@@ -59,6 +59,7 @@ def _measure_length(
     return {
         "weights_bytes": weights,
         "peak_bytes": max(peaks),
+        "process_peak_bytes": system.highest_process_bytes(),
         "seconds": statistics.median(seconds[1:] or seconds),  # The first step also compiles.
         "loss": value,
         "gradient_error": error,

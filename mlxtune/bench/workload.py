@@ -10,7 +10,8 @@ import numpy as np
 from mlx.utils import tree_map
 from mlx_lm.models import llama
 
-from mlxtune.model.weights import fast_on_cpu, load_model
+from mlxtune.model.cpu import fast_on_cpu, float32_fits
+from mlxtune.model.weights import load_model
 
 # Llama 3 8B at a sixteenth of its width. The built-in model has fewer blocks, to be quick.
 NARROW_LLAMA: dict[str, Any] = {
@@ -43,7 +44,8 @@ class Workload:
     def base_model(self) -> nn.Module:
         if self.folder:
             model = load_model(Path(self.folder))
-            return fast_on_cpu(model, self.budget_bytes) if self.cpu_float32 else model
+            convert = self.cpu_float32 and float32_fits(model, self.budget_bytes)
+            return fast_on_cpu(model) if convert else model
         mx.random.seed(0)
         arguments = NARROW_LLAMA | {"num_hidden_layers": BUILT_IN_BLOCKS}
         model = llama.Model(llama.ModelArgs.from_dict(arguments))

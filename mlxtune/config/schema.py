@@ -227,6 +227,12 @@ class Config(_Settings):
     grad_checkpoint: bool = _setting(
         False, "memory", "Always recompute activations, and not only when they would not fit."
     )
+    offload: Literal["auto", "none", "activations", "all"] = _setting(
+        "auto",
+        "memory",
+        "Keep block inputs (`activations`), or weights too (`all`), on disk; `auto` if need be;"
+        " or `none`.",
+    )
     tile_tokens: Count | None = _setting(
         None, "memory", "Tokens in a tile, over all rows. By default just enough for the device."
     )

@@ -21,6 +21,7 @@ from mlxtune.data.rows import Row
 from mlxtune.data.store import Store, write_store
 from mlxtune.data.summary import Summary
 from mlxtune.errors import MlxtuneError
+from mlxtune.places import cache_folder
 from mlxtune.text import printable
 
 log = logging.getLogger(__name__)
@@ -29,11 +30,6 @@ FORMAT_VERSION = 1  # Part of the key, so raise it with any change to the store 
 _VERSIONS_KEPT = 4
 _ABANDONED_SECONDS = 86400
 _LINE_EVERY_SECONDS = 30
-
-
-def cache_folder() -> Path:
-    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("MLXTUNE_CACHE") or base / "mlxtune")
 
 
 def tokenized(parts: Sequence[Part], encoder: Encoder) -> Store:

@@ -52,9 +52,10 @@ class Training:
         self._before = [np.append(0, np.cumsum(self._pattern == f)) for f in range(len(feeds))]
         self._settled: tuple[int, str] | None = None
 
-    def batch(self, done: int) -> list[Row]:
+    def batch(self, done: int, count: int = 1) -> list[Row]:
+        """The rows of the `count` iterations that follow `done`."""
         self.fingerprint(done)  # Reading moves a stream on, and the iteration may never finish.
-        places = map(self._locate, range(done * self._size, (done + 1) * self._size))
+        places = map(self._locate, range(done * self._size, (done + count) * self._size))
         return [self.feeds[feed].take(place) for feed, place in places]
 
     def fingerprint(self, done: int) -> str:

@@ -4,5 +4,6 @@ from mlxtune.engine.batch import Batch
 from mlxtune.engine.check import engine_for
 from mlxtune.engine.head import Objective
 from mlxtune.engine.step import Engine, Plan, Step, Support
+from mlxtune.engine.sweep import Weights
 
-__all__ = ["Batch", "Engine", "Objective", "Plan", "Step", "Support", "engine_for"]
+__all__ = ["Batch", "Engine", "Objective", "Plan", "Step", "Support", "Weights", "engine_for"]

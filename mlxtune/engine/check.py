@@ -1,8 +1,9 @@
 """Find out how finely a model can be cut, by comparing a tiny step with plain autodiff."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -10,13 +11,32 @@ import numpy as np
 from mlx.utils import tree_flatten
 
 from mlxtune.engine.batch import MIN_WIDTH, Batch
+from mlxtune.engine.split import Split
 from mlxtune.engine.state import UnsupportedError
 from mlxtune.engine.step import Engine, Plan, Step, Support
+from mlxtune.engine.sweep import NotStreamableError, Weights
+from mlxtune.engine.trees import trainable
+from mlxtune.errors import InputError, MlxtuneError, first_line
 
 log = logging.getLogger(__name__)
 
 # Modules of mlx_lm.models that the tests prove across every window and tile boundary.
-PROVEN = frozenset({"gemma3", "gemma3_text", "gpt2", "llama", "phi3", "qwen2", "qwen3"})
+PROVEN = frozenset(
+    {
+        *("llama", "ministral3", "mistral3", "phi3", "gpt2", "gpt_oss", "deepseek_v3", "glm4_moe"),
+        *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_5", "qwen3_5_moe"),
+        *(
+            "gemma2",
+            "gemma3",
+            "gemma3_text",
+            "gemma4",
+            "gemma4_text",
+            "granite",
+            "granitemoehybrid",
+        ),
+        *("lfm2", "mamba2", "nemotron_h", "qwen2_vl", "qwen3_vl", "qwen3_vl_moe", "pixtral"),
+    }
+)
 
 _CONSEQUENCE = {
     Support.BLOCKS: "Each block runs on whole rows, so long rows need more memory.",
@@ -24,42 +44,87 @@ _CONSEQUENCE = {
 }
 
 
-def engine_for(model: nn.Module) -> Engine:
+def engine_for(model: nn.Module, weights: Weights | None = None) -> Engine:
     """The leanest engine that gives this model's exact gradients. Attach adapters first."""
     package, _, name = type(model).__module__.rpartition(".")
-    if package == "mlx_lm.models" and name in PROVEN:
-        return Engine(model, Support.TILES)
-    support, reason = check(model)
+    if _stem_feeds_blocks(model):
+        if weights:
+            raise NotStreamableError("its embedding or head has adapters")
+    elif package == "mlx_lm.models" and name in PROVEN:
+        return Engine(model, Support.TILES, weights)
+    support, reason = check(model, weights)
     if support is not Support.TILES:
         log.warning("%s cannot run in tiles: %s. %s", name, reason, _CONSEQUENCE[support])
-    return Engine(model, support)
+    return Engine(model, support, weights)
 
 
-def check(model: nn.Module) -> tuple[Support, str]:
-    """The finest support that matches plain autodiff, and why the next finer one does not."""
+def check(model: nn.Module, weights: Weights | None = None) -> tuple[Support, str]:
+    """The finest support that matches plain autodiff, and why the next finer one does not.
+
+    Plain autodiff would load all of streamed `weights`, so whole blocks stand in for it there.
+    """
     tokens = np.random.default_rng(0).integers(1, 30, (1, 3 * MIN_WIDTH + 1))
     batch = Batch.pad(list(tokens), list(np.ones(tokens.shape)))
     half = any(p.dtype in (mx.bfloat16, mx.float16) for _, p in tree_flatten(model.parameters()))
     tolerance = 0.1 if half else 1e-3
+    plainest = Support.BLOCKS if weights else Support.WHOLE
 
     def run(support: Support) -> Step:
-        return Engine(model, support).step(batch, lambda s: -s.mean(), Plan(True, MIN_WIDTH))
+        engine = Engine(model, support, weights)
+        if not trainable(model):
+            sums = engine.score(batch, MIN_WIDTH)
+            return Step(sums.sum(), sums, {"sums": sums})
+        return engine.step(batch, lambda sums: -sums.mean(), Plan(True, MIN_WIDTH))
 
     reason = ""
-    with _training_without_dropout(model):
-        expected = run(Support.WHOLE)
+    with training(model, dropout=False):
+        expected = _reference(partial(run, plainest), streamed=bool(weights))
         for support in (Support.TILES, Support.BLOCKS):
             try:
                 error = _relative_error(run(support), expected)
-            except UnsupportedError as refusal:
-                reason = str(refusal)
             except Exception as failure:  # Model code may raise anything when taken apart.
-                reason = f"its forward pass raised {type(failure).__name__} when taken apart"
+                reason = _why(failure)
             else:
                 if error <= tolerance:
                     return support, reason
                 reason = "its gradients then differ from those of plain autodiff"
-    return Support.WHOLE, reason
+    return plainest, reason
+
+
+def _stem_feeds_blocks(model: nn.Module) -> bool:
+    """Whether a gradient may reach trained outer layers past the hidden state, as in gemma4."""
+    split = Split(model)
+    if not split.outer_parameters():
+        return False
+    try:
+        _, calls = split.sample()
+    except Exception:
+        return True
+    leaves = (leaf for call in calls for _, leaf in tree_flatten(call.arguments))
+    return any(isinstance(v, mx.array) and mx.issubdtype(v.dtype, mx.floating) for v in leaves)
+
+
+def _reference(run: Callable[[], Step], streamed: bool) -> Step:
+    try:
+        step = run()
+    except MlxtuneError:
+        raise
+    except Exception as failure:
+        if streamed:
+            raise NotStreamableError(_why(failure)) from None
+        raise InputError(
+            f"MLX cannot train this model with these adapters: {first_line(failure)}. Name other"
+            " layers in lora_parameters.keys, or choose another model."
+        ) from None
+    if streamed and not mx.isfinite(step.loss):
+        raise NotStreamableError("its forward pass goes around its blocks")
+    return step
+
+
+def _why(failure: Exception) -> str:
+    if isinstance(failure, UnsupportedError):
+        return str(failure)
+    return f"its forward pass raised {type(failure).__name__} when taken apart"
 
 
 def _relative_error(found: Step, expected: Step) -> float:
@@ -71,13 +136,16 @@ def _relative_error(found: Step, expected: Step) -> float:
 
 
 @contextmanager
-def _training_without_dropout(model: nn.Module) -> Iterator[None]:
-    """In evaluation mode some layers take kernels that have no gradient, so stay out of it."""
+def training(model: nn.Module, dropout: bool = True) -> Iterator[None]:
+    """In evaluation mode some layers take Metal kernels that have no gradient, so stay out of it.
+
+    Dropout stays as it is, or is turned off.
+    """
     modes = [(module, module.training) for module in model.modules()]
-    for module, _ in modes:
-        module._training = not isinstance(module, nn.Dropout)
+    for module, mode in modes:
+        module._training = not isinstance(module, nn.Dropout) or (mode and dropout)
     try:
         yield
     finally:
-        for module, training in modes:
-            module._training = training
+        for module, mode in modes:
+            module._training = mode

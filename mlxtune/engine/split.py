@@ -5,64 +5,52 @@ model is called as usual while its blocks are intercepted. MLX is lazy, so the p
 call which nobody asks for are never computed.
 """
 
+import copy
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from mlx.utils import tree_map
+from mlx.utils import tree_flatten, tree_map
 
-from mlxtune.engine.state import Carrier, UnsupportedError, blank_carriers
+from mlxtune.engine.batch import MIN_WIDTH
+from mlxtune.engine.call import HIDDEN, Call, Link, Tile
+from mlxtune.engine.state import Carrier, KeysValues, UnsupportedError, blank_carriers
 from mlxtune.engine.trees import Arrays, trainable
 
-_HIDDEN = object()  # Marks the place of the hidden state among a block's arguments.
-_CONSTANT = mx.array | Carrier | str | int | float | None
-
-
-@dataclass(frozen=True)
-class Call:
-    """One block on one tile: a function from (hidden, state) to (hidden, state)."""
-
-    block: nn.Module
-    arguments: tuple[tuple[Any, ...], dict[str, Any]]
-    offset: int
-    seed: int
-
-    def __call__(self, hidden: mx.array, state: Arrays) -> tuple[mx.array, Arrays]:
-        carriers: list[Carrier] = []
-
-        def fill(leaf: Any) -> Any:
-            if leaf is _HIDDEN:
-                return mx.array(hidden)  # A second handle: some blocks assign in place.
-            if isinstance(leaf, Carrier):
-                carriers.append(leaf.resume(state, len(carriers)))
-                return carriers[-1]
-            return leaf
-
-        args, kwargs = tree_map(fill, self.arguments)
-        mx.random.seed(self.seed)  # A recomputation draws the same dropout masks.
-        output = self.block(*args, **kwargs)
-        if not isinstance(output, mx.array):
-            raise UnsupportedError("its blocks return more than the hidden state")
-        carried = [carrier.carried(slot) for slot, carrier in enumerate(carriers)]
-        return output, {name: value for part in carried for name, value in part.items()}
+_CONSTANT = mx.array | Carrier | Link | str | int | float | None
+_OUT_OF_ORDER = "it does not call each block once, in order"
 
 
 class Split:
-    """A model seen as `tail(blocks(stem(tokens)))`, with all its blocks or `only` some."""
+    """A model seen as `tail(blocks(stem(tokens)))`."""
 
-    def __init__(self, model: nn.Module, only: Sequence[int] | None = None) -> None:
+    def __init__(self, model: nn.Module) -> None:
         self.model = model
         self._layers: list[nn.Module] = list(model.layers)
-        self._chosen = range(len(self._layers)) if only is None else only
+        self._chosen = list(range(len(self._layers)))
         paths = {id(module): path for path, module in model.named_modules()}
         self._prefixes = tuple(f"{paths[id(block)]}." for block in self._layers)
-        self.blocks = [self._layers[index] for index in self._chosen]
-        self.prefixes = [self._prefixes[index] for index in self._chosen]
+        self._known_outputs: dict[bool, list[Any]] = {}
+
+    def only(self, indices: Sequence[int]) -> "Split":
+        """The model with just these blocks, and those whose keys they share."""
+        calls = self.sample()[1]
+        part = copy.copy(self)
+        part._chosen = sorted({*indices, *(link.block for i in indices for link in calls[i].takes)})
+        return part
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        return [self._layers[index] for index in self._chosen]
+
+    @property
+    def prefixes(self) -> list[str]:
+        return [self._prefixes[index] for index in self._chosen]
 
     def outer_parameters(self) -> Arrays:
         """What trains outside the blocks: in the stem, the tail or, when tied, both."""
@@ -76,43 +64,103 @@ class Split:
         """The backward pass ends at this block."""
         if self.outer_parameters():
             return 0
-        return next((i for i, b in enumerate(self.blocks) if trainable(b)), len(self.blocks))
+        return next((i for i, b in enumerate(self.blocks) if trainable(b)), len(self._chosen))
 
-    def stem(
-        self, tokens: np.ndarray, offset: int, carry: bool, seed: int
-    ) -> tuple[mx.array, list[Call]]:
+    def stem(self, tokens: np.ndarray, tile: Tile, seed: int) -> tuple[mx.array, list[Call]]:
         """The lazy input of the first block for one tile, and the call that each block gets."""
         calls: list[Call] = []
         inputs: list[mx.array] = []
+        outputs = self._outputs(carry=not tile.is_alone)
+        self._outputs(carry=False)  # For the tail, which must not disturb a seeded stream then.
+        carriers = None if tile.is_alone else blank_carriers(self.model, tile.offset)
+        attention = [c for _, c in tree_flatten(carriers) if isinstance(c, KeysValues)]
 
-        def record(block: nn.Module, *args: Any, **kwargs: Any) -> mx.array:
-            if len(calls) == len(self._layers) or block is not self._layers[len(calls)]:
-                raise UnsupportedError("it does not call each block once, in order")
+        def record(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            index = len(calls)
+            if index == len(self._layers) or block is not self._layers[index]:
+                raise UnsupportedError(_OUT_OF_ORDER)
             hidden = inputs[-1] if inputs else _first_hidden([*args, *kwargs.values()], tokens)
-            arguments = _mark((args, kwargs), hidden)
-            calls.append(Call(block, arguments, offset, derive(seed, offset, len(calls))))
+            arguments = _mark((args, kwargs), hidden, attention)
+            gives = tuple(link for link in _links(outputs[index]) if link.block == index)
+            own_seed = derive(seed, tile.offset, index)
+            calls.append(Call(block, arguments, _links(arguments), gives, tile, own_seed))
             if not inputs:
                 # NaN, so that any use of a block's output that bypasses us fails the check.
                 inputs.extend([hidden, mx.full(hidden.shape, mx.nan, hidden.dtype)])
-            return inputs[-1]
+            return _returning(outputs[index], inputs[-1])
 
-        carriers = blank_carriers(self.model, offset) if carry else None
-        mx.random.seed(derive(seed, offset))
+        mx.random.seed(derive(seed, tile.offset))
         with _intercept(self._layers, record):
             self.model(mx.array(tokens), cache=carriers)
         if len(calls) < len(self._layers):
-            raise UnsupportedError("it does not call each block once, in order")
+            raise UnsupportedError(_OUT_OF_ORDER)
+        for carrier in attention:
+            carrier.masks.clear()
         return inputs[0], [calls[index] for index in self._chosen]
+
+    def sample(self) -> tuple[mx.array, list[Call]]:
+        """The stem of one row of `MIN_WIDTH` tokens, to look at."""
+        return self.stem(np.ones((1, MIN_WIDTH), np.int32), Tile((0, MIN_WIDTH), 0), 0)
 
     def tail(self, hidden: mx.array) -> mx.array:
         """Logits (n, vocabulary) from the last block's output at any n positions."""
-        with _intercept(self._layers, lambda *_, **__: mx.array(hidden)[None]):
+        outputs = iter(self._outputs(carry=False))
+        with _intercept(self._layers, lambda *_, **__: _returning(next(outputs), hidden[None])):
             return self.model(mx.zeros((1, hidden.shape[0]), mx.int32)).squeeze(0)
+
+    def _outputs(self, carry: bool) -> list[Any]:
+        """The shape of what each block returns, from one real forward that is never evaluated."""
+        if carry not in self._known_outputs:
+            carriers = blank_carriers(self.model, 0) if carry else None
+            traffic: list[tuple[Any, Any]] = []
+
+            def observe(block: Any, *args: Any, **kwargs: Any) -> Any:
+                output = block.__class__.__base__.__call__(block, *args, **kwargs)
+                traffic.append(((args, kwargs), output))
+                return output
+
+            with _intercept(self._layers, observe):
+                self.model(mx.ones((1, MIN_WIDTH), mx.int32), cache=carriers)
+            if len(traffic) != len(self._layers):
+                raise UnsupportedError(_OUT_OF_ORDER)
+            self._known_outputs[carry] = _patterns(traffic, carriers)
+        return self._known_outputs[carry]
 
 
 def derive(*numbers: int) -> int:
     """A seed for MLX from a few integers."""
     return hash(numbers) % 2**63
+
+
+def _patterns(traffic: list[tuple[Any, Any]], carriers: Any) -> list[Any]:
+    """Each block's outputs, with `HIDDEN` first and a `Link` for what a later block takes."""
+    taken = {id(leaf) for arguments, _ in traffic for _, leaf in tree_flatten(arguments)}
+    attention = (c for _, c in tree_flatten(carriers) if isinstance(c, KeysValues))
+    windows = {id(array): c.window for c in attention for array in (c.keys, c.values)}
+    links: dict[int, Link] = {}
+
+    def pattern(block: int, output: Any) -> Any:
+        numbers = itertools.count()
+
+        def describe(leaf: Any) -> Any:
+            if not (number := next(numbers)):
+                return HIDDEN
+            if not isinstance(leaf, mx.array):
+                return leaf
+            link = Link(block, number, id(leaf) in windows, windows.get(id(leaf)))
+            return links.setdefault(id(leaf), link) if id(leaf) in taken else None
+
+        return tree_map(describe, output)
+
+    return [pattern(block, output) for block, (_, output) in enumerate(traffic)]
+
+
+def _returning(pattern: Any, hidden: mx.array) -> Any:
+    return tree_map(lambda leaf: hidden if leaf is HIDDEN else leaf, pattern)
+
+
+def _links(tree: Any) -> tuple[Link, ...]:
+    return tuple(dict.fromkeys(leaf for _, leaf in tree_flatten(tree) if isinstance(leaf, Link)))
 
 
 def _first_hidden(arguments: list[Any], tokens: np.ndarray) -> mx.array:
@@ -122,16 +170,18 @@ def _first_hidden(arguments: list[Any], tokens: np.ndarray) -> mx.array:
     raise UnsupportedError("its hidden state is not laid out by row and position")
 
 
-def _mark(arguments: Any, hidden: mx.array) -> Any:
+def _mark(arguments: Any, hidden: mx.array, attention: list[KeysValues]) -> Any:
+    """A mask gives way to its recipe: those of all tiles would add up to the length squared."""
+    recipes = {id(mask): recipe for carrier in attention for mask, recipe in carrier.masks}
     found = []
 
     def mark(leaf: Any) -> Any:
         if leaf is hidden:
             found.append(leaf)
-            return _HIDDEN
+            return HIDDEN
         if not isinstance(leaf, _CONSTANT):
             raise UnsupportedError(f"its blocks share a {type(leaf).__name__}")
-        return leaf
+        return recipes.get(id(leaf), leaf)
 
     marked = tree_map(mark, arguments)
     if not found:
@@ -148,7 +198,7 @@ def _intercepting(cls: type) -> type:
 
 
 @contextmanager
-def _intercept(blocks: list[nn.Module], handler: Callable[..., mx.array]) -> Iterator[None]:
+def _intercept(blocks: list[nn.Module], handler: Callable[..., Any]) -> Iterator[None]:
     """Send calls of these blocks to `handler`.
 
     Each instance briefly gets a subclass of its own class, so attributes, `isinstance` and

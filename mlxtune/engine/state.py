@@ -6,6 +6,7 @@ output of a block.
 """
 
 import copy
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -20,6 +21,11 @@ class UnsupportedError(Exception):
     """The model is built in a way that the engine cannot take apart."""
 
 
+def visible(offset: int, window: int | None) -> int:
+    """How many earlier tokens the token at `offset` can attend to."""
+    return min(offset, window - 1) if window else offset
+
+
 class KeysValues:
     """An attention cache for the tile that starts at `offset`, with an optional sliding window."""
 
@@ -28,37 +34,44 @@ class KeysValues:
         self.window = window
         self.keys: mx.array | None = None
         self.values: mx.array | None = None
+        self.masks: list[tuple[mx.array, partial[mx.array]]] = []
 
-    def _visible(self) -> int:
-        """How many earlier tokens the tile's first token can attend to."""
-        return min(self.offset, self.window - 1) if self.window else self.offset
+    def keys_and_values(self) -> tuple[mx.array | None, mx.array | None]:
+        return self.keys, self.values
 
     def make_mask(
         self, width: int, return_array: bool = False, window_size: int | None = None
     ) -> mx.array | str:
-        window = window_size or self.window
-        if return_array or (window and self._visible() + width > window):
-            return create_causal_mask(width, self._visible(), window_size=window)
-        return "causal"  # An array would take Metal off its fused attention.
+        window, earlier = window_size or self.window, visible(self.offset, self.window)
+        if not return_array and not (window and earlier + width > window):
+            return "causal"  # An array would take Metal off its fused attention.
+        recipe = partial(create_causal_mask, width, earlier, window_size=window)
+        self.masks.append((recipe(), recipe))
+        return self.masks[-1][0]
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
-        first = self.offset - self._visible()
+        length = visible(self.offset, self.window) + keys.shape[-2]
         self.offset += keys.shape[-2]
         if self.keys is not None and self.values is not None:
             keys = mx.concatenate([self.keys, keys], axis=-2)
             values = mx.concatenate([self.values, values], axis=-2)
         self.keys, self.values = keys, values
-        return (keys[..., first:, :], values[..., first:, :]) if first else (keys, values)
+        if length == keys.shape[-2]:
+            return keys, values
+        return keys[..., -length:, :], values[..., -length:, :]
 
     def resume(self, state: Arrays, slot: int) -> "KeysValues":
         carrier = copy.copy(self)
-        carrier.keys, carrier.values = state.get(f"kv.{slot}.k"), state.get(f"kv.{slot}.v")
+        carrier.keys, carrier.values = map(state.get, self._names(slot))
         return carrier
 
     def carried(self, slot: int) -> Arrays:
         if self.keys is None or self.values is None:
             return {}
-        return {f"kv.{slot}.k": self.keys, f"kv.{slot}.v": self.values}
+        return dict(zip(self._names(slot), (self.keys, self.values), strict=True))
+
+    def _names(self, slot: int) -> list[str]:
+        return [f"kv.{self.window or 0}.{slot}.{part}" for part in "kv"]
 
 
 class Recurrent(caches.ArraysCache):
@@ -105,9 +118,18 @@ def overwritten(state: Arrays) -> Arrays:
 
 
 def prefix(state: Arrays, tokens: int) -> Arrays:
-    """Views of the first `tokens` keys and values of a later state."""
-    return {
-        name: value[..., :tokens, :]
-        for name, value in state.items()
-        if tokens and name.startswith("kv.")
-    }
+    """Views of the first `tokens` keys and values of a later state that was never trimmed."""
+    return {name: value[..., :tokens, :] for name, value in state.items() if name.startswith("kv.")}
+
+
+def trimmed(state: Arrays) -> Arrays:
+    """Without the keys and values that have left their sliding window."""
+
+    def trim(name: str, value: mx.array) -> mx.array:
+        window = int(name.split(".")[1]) if name.startswith("kv.") else 0
+        if not window:
+            return value
+        length = value.shape[-2]
+        return mx.contiguous(value[..., length - visible(length, window) :, :])
+
+    return {name: trim(name, value) for name, value in state.items()}

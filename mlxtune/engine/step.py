@@ -1,20 +1,28 @@
-"""The sweep: a loss and its exact gradient, with or without recomputation."""
+"""A loss and its exact gradient, in whichever way the model and the plan allow."""
 
+import copy
 import enum
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from itertools import accumulate
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlxtune.engine import block
 from mlxtune.engine.batch import Batch
+from mlxtune.engine.call import Tile
 from mlxtune.engine.head import Head, Objective, log_probs
-from mlxtune.engine.split import Call, Split, derive
-from mlxtune.engine.trees import Arrays, add, assign, pull_back, restoring, trainable
+from mlxtune.engine.kernels import suited_kernels
+from mlxtune.engine.split import Split, derive
+from mlxtune.engine.spool import Spool, spool_in
+from mlxtune.engine.state import blank_carriers
+from mlxtune.engine.sweep import Sweep, Weights
+from mlxtune.engine.trees import Arrays, add, assign, restoring, trainable
+from mlxtune.places import cache_folder
+
+# Without a cache, its layers that share keys compute their own, which inference never does.
+_NEEDS_A_CACHE = "mlx_lm.models.gemma3n"
 
 
 class Support(enum.Enum):
@@ -35,6 +43,7 @@ class Plan:
     recompute: bool
     tile_tokens: int
     part_tokens: int | None = None
+    inputs_on_disk: bool = False
 
     def rows_at_once(self, width: int) -> int:
         return max(1, self.part_tokens // width) if self.part_tokens else sys.maxsize
@@ -52,42 +61,46 @@ class Step:
 class Engine:
     """Runs steps of one model. `engine_for` finds the `support` that is right for it."""
 
-    def __init__(
-        self, model: nn.Module, support: Support, only: Sequence[int] | None = None
-    ) -> None:
-        """`only` leaves out all other blocks, which is for measuring a part of a step."""
+    def __init__(self, model: nn.Module, support: Support, weights: Weights | None = None) -> None:
         self.model = model
         self.support = support
-        self.split = Split(model, only)
+        self.weights = weights or Weights()
+        self.split = Split(model)
         # Past its trained length a dynamic RoPE depends on the row's length, which no tile knows.
         self._max_tiled_width = min(
             (m.max_position_embeddings for m in model.modules() if _is_dynamic_rope(m)),
             default=None,
         )
 
+    def only(self, blocks: Sequence[int]) -> "Engine":
+        """Leaves out all other blocks, which is for measuring a part of a step."""
+        part = copy.copy(self)
+        if self.support is not Support.WHOLE:
+            part.split = self.split.only(blocks)
+        return part
+
     def step(self, batch: Batch, objective: Objective, plan: Plan) -> Step:
-        with _own_random_stream() as seed:
+        with self._running() as seed:
             if self.support is Support.WHOLE:
                 sums, grads = self._plain(batch, objective)
             elif plan.recompute:
-                sums, grads = self._recomputing(batch, objective, plan.tile_tokens, seed)
+                with _on_disk() if plan.inputs_on_disk else nullcontext() as spool:
+                    sweep = self._sweep(batch, plan.tile_tokens, seed)
+                    sums, grads = sweep.gradients(objective, spool)
             else:
                 sums, grads = self._keeping(batch, objective, plan.tile_tokens, seed)
-        step = Step(objective(sums), sums, grads)
-        mx.eval(step.loss, step.sums, step.grads)  # No graph leaves the engine.
+            step = Step(objective(sums), sums, grads)
+            mx.eval(step.loss, step.sums, step.grads)  # No graph leaves the engine.
         return step
 
     def score(self, batch: Batch, tile_tokens: int) -> mx.array:
         """Each row's weighted sum of log-probabilities, holding one block's input at a time."""
-        with _own_random_stream() as seed:
+        with self._running() as seed:
             if self.support is Support.WHOLE:
                 sums = self._plain_sums(batch)
             else:
-                tiles = self.tiles(batch, tile_tokens)
-                hidden, grid = self._trace(tiles, seed)
-                [hidden] = _tape(grid, hidden, len(grid), len(grid))
-                sums = Head(self.split, tiles, tile_tokens, seed).sums(hidden)
-        mx.eval(sums)
+                sums = self._sweep(batch, tile_tokens, seed).sums()
+            mx.eval(sums)
         return sums
 
     def tiles(self, batch: Batch, tile_tokens: int) -> list[Batch]:
@@ -96,47 +109,19 @@ class Engine:
             return [batch]
         return batch.tiles(tile_tokens)
 
-    def _trace(self, tiles: list[Batch], seed: int) -> tuple[list[mx.array], list[Sequence[Call]]]:
-        """The first block's input by tile, and the calls by block and tile."""
-        offsets = accumulate((tile.width for tile in tiles[:-1]), initial=0)
-        traces = [
-            self.split.stem(tile.inputs, offset, len(tiles) > 1, seed)
-            for tile, offset in zip(tiles, offsets, strict=True)
-        ]
-        grid: list[Sequence[Call]] = list(zip(*(calls for _, calls in traces), strict=True))
-        return [hidden for hidden, _ in traces], grid
+    @contextmanager
+    def _running(self) -> Iterator[int]:
+        """Yields a seed. The step reseeds freely; the caller's stream moves on by one draw."""
+        seed = int(mx.random.randint(0, 2**31 - 1))
+        try:
+            with suited_kernels():
+                yield seed
+        finally:
+            mx.random.seed(derive(seed))
+            self.weights.release()
 
-    def _recomputing(
-        self, batch: Batch, objective: Objective, tile_tokens: int, seed: int
-    ) -> tuple[mx.array, Arrays]:
-        tiles = self.tiles(batch, tile_tokens)
-        outer = self.split.outer_parameters()
-        first, depth = self.split.first_trained(), len(self.split.blocks)
-        hidden, grid = self._trace(tiles, seed)
-        tape = _tape(grid, hidden, lowest_taped(first, depth), depth)
-
-        cotangents = tape.pop()  # The head turns the last block's output into its gradient.
-        head = Head(self.split, tiles, tile_tokens, seed)
-        sums, grads = head.backward(cotangents, objective, outer)
-
-        for index in reversed(range(first, depth)):
-            tape = tape or _tape(grid, self._trace(tiles, seed)[0], first, index)
-            to_input = index > first or bool(outer)
-            found = block.backward(grid[index], tape.pop(), cotangents, to_input)
-            grads |= {self.split.prefixes[index] + name: grad for name, grad in found.items()}
-        if outer:
-            grads = add(grads, self._stem_backward(tiles, cotangents, outer, seed))
-        return sums, grads
-
-    def _stem_backward(
-        self, tiles: list[Batch], cotangents: list[mx.array], outer: Arrays, seed: int
-    ) -> Arrays:
-        def stem(parameters: Arrays) -> Arrays:
-            assign(self.model, parameters)
-            return {str(i): hidden for i, hidden in enumerate(self._trace(tiles, seed)[0])}
-
-        with restoring(self.model, outer):
-            return pull_back(stem, [outer], {str(i): c for i, c in enumerate(cotangents)})[0]
+    def _sweep(self, batch: Batch, tile_tokens: int, seed: int) -> Sweep:
+        return Sweep(self.split, self.weights, self.tiles(batch, tile_tokens), tile_tokens, seed)
 
     def _keeping(
         self, batch: Batch, objective: Objective, tile_tokens: int, seed: int
@@ -148,9 +133,11 @@ class Engine:
 
         def surrogate(parameters: Arrays) -> tuple[mx.array, tuple[mx.array, Arrays]]:
             assign(self.model, parameters)
-            hidden, calls = self.split.stem(batch.inputs, 0, False, seed)
+            hidden, calls = self.split.stem(batch.inputs, Tile((0, batch.width), 0), seed)
+            shared: Arrays = {}
             for call in calls:
-                hidden, _ = call(hidden, {})
+                hidden, _, given = call(hidden, {}, shared)
+                shared |= given
             assign(self.model, outer)  # The head finds the tail's gradients by itself.
             cotangent = [mx.stop_gradient(hidden)]
             found = head.backward(cotangent, objective, outer, eager=False)
@@ -173,45 +160,20 @@ class Engine:
         return sums, add({}, grads)
 
     def _plain_sums(self, batch: Batch) -> mx.array:
-        logits = self.model(mx.array(batch.inputs)).flatten(0, 1)
+        cache = (
+            blank_carriers(self.model, 0) if type(self.model).__module__ == _NEEDS_A_CACHE else None
+        )
+        logits = self.model(mx.array(batch.inputs), cache=cache).flatten(0, 1)
         scores = log_probs(logits, mx.array(batch.targets).flatten())
         return (scores.reshape(batch.weights.shape) * mx.array(batch.weights)).sum(axis=1)
 
 
-def lowest_taped(first: int, depth: int) -> int:
-    """The lowest block whose input the forward pass keeps.
-
-    The peak comes at the top block, under a full tape. The lowest blocks' inputs are not needed
-    until that memory is free again, so they are rebuilt then: an eighth less tape for at most
-    4% more arithmetic.
-    """
-    return max(first, depth // 8)
-
-
-def _tape(
-    grid: list[Sequence[Call]], hidden: list[mx.array], low: int, high: int
-) -> list[list[mx.array]]:
-    """The inputs of blocks `low` to `high`, where the head counts as one more block.
-
-    Consumes `hidden`, the first block's input.
-    """
-    tape = []
-    for index in range(high):
-        if index >= low:
-            tape.append(list(hidden))
-        block.forward(grid[index], hidden)
-    return [*tape, hidden]
+@contextmanager
+def _on_disk() -> Iterator[Spool]:
+    """Memory is at its scarcest here, so fewer branches of a graph advance side by side too."""
+    with mx.config.scoped_update(MLX_BFS_MAX_WIDTH=2), spool_in(cache_folder()) as spool:
+        yield spool
 
 
 def _is_dynamic_rope(module: nn.Module) -> bool:
     return type(module).__name__ == "DynamicNTKScalingRoPE"  # mlx-lm defines it more than once.
-
-
-@contextmanager
-def _own_random_stream() -> Iterator[int]:
-    """A seed for one step. The step reseeds freely; the caller's stream moves on by one draw."""
-    seed = int(mx.random.randint(0, 2**31 - 1))
-    try:
-        yield seed
-    finally:
-        mx.random.seed(derive(seed))

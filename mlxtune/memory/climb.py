@@ -20,17 +20,21 @@ class Shape:
     def positions(self) -> int:
         return self.rows * self.width
 
+    def times(self, count: int) -> "Shape":
+        return Shape(self.rows * count, self.width, self.targets * count)
+
     def resized(self, rows: int, width: int) -> "Shape":
         return Shape(rows, width, min(self.targets, rows * width))
 
 
 @dataclass(frozen=True)
 class Cost:
-    """`held_bytes` is the part of `bytes` that waits for the backward pass."""
+    """`held_bytes` is the part of `bytes` that waits for the backward pass in memory."""
 
     bytes: int
     seconds: float
     held_bytes: int = 0
+    disk_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ def climb(measure: Callable[[Shape], Point], goal: Shape, room: int, linear: boo
     Memory grows with the positions, and unless `linear` at worst with the width's square.
     """
     ladder = _ladder(goal)
-    seen = [(ladder[0], measure(ladder[0]))]
+    seen = [(shape, measure(shape)) for shape in ladder[:2]]  # Too small to matter.
     while (last := seen[-1][0]) != goal:
         ahead = [s for s in ladder if s.positions > last.positions]
         if ahead[0].rows == last.rows:  # Where doubling is too bold, a shorter stride may do.

@@ -13,7 +13,7 @@ from mlxtune.device import on_cpu
 from mlxtune.engine import Plan
 from mlxtune.engine.head import MAX_POSITIONS
 from mlxtune.engine.split import Split
-from mlxtune.engine.step import lowest_taped
+from mlxtune.engine.sweep import lowest_taped
 from mlxtune.engine.trees import trainable
 from mlxtune.memory.climb import Cost, Shape
 from mlxtune.model.lora import dense_weight
@@ -22,8 +22,12 @@ _METAL_ATTENTION_TILE = 1024
 
 
 class Estimate:
-    def __init__(self, model: nn.Module, setting: Callable[[str], Any]) -> None:
-        """`setting` looks up an entry of the model's `config.json`."""
+    def __init__(self, model: nn.Module, setting: Callable[[str], Any], passing_bytes: int) -> None:
+        """`setting` looks up an entry of the model's `config.json`.
+
+        `passing_bytes` of streamed weights are in memory at a time.
+        """
+        self._passing = passing_bytes
         split = Split(model)
         self._first, self._depth = split.first_trained(), len(split.blocks)
         self._gradients = 4 * sum(parameter.size for parameter in trainable(model).values())
@@ -42,11 +46,15 @@ class Estimate:
         head = self._head(plan.tile_tokens, shape)
         if plan.recompute:
             taped = self._depth - lowest_taped(self._first, self._depth) + 1
-            held = taped * shape.positions * self._hidden
+            hidden = shape.positions * self._hidden
+            held = hidden * (1 if plan.inputs_on_disk else taped)
+            disk = hidden * (self._depth - self._first) * plan.inputs_on_disk
             tile = min(plan.tile_tokens, shape.positions)
             block = 3 * tile * self._outputs + 4 * self._scores(tile, shape)
             block += 5 * shape.positions * self._state
-            return Cost(max(held, self._gradients) + max(head, block), 0, held)
+            return Cost(
+                max(held, self._gradients) + max(head, block) + self._passing, 0, held, disk
+            )
         scores = self._scores(shape.positions, shape)
         block = 2 * shape.positions * self._outputs + scores * on_cpu()
         held = (self._depth - self._first) * block
@@ -56,7 +64,7 @@ class Estimate:
         tile = min(tile_tokens, shape.positions)
         block = tile * self._outputs + self._scores(tile, shape) + 2 * shape.positions * self._state
         working = max(block, self._head(tile_tokens, shape) // 2)
-        return Cost(shape.positions * self._hidden + working, 0)
+        return Cost(shape.positions * self._hidden + working + self._passing, 0)
 
     def _head(self, tile_tokens: int, shape: Shape) -> int:
         """Logits, and their gradient in float32."""

@@ -1,12 +1,11 @@
-"""The plan of a run as people read it: where the memory goes, and what to change if it must."""
+"""The plan of a run as people read it: where the memory goes, and what that costs."""
 
 import dataclasses
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from mlxtune.engine import Plan
-from mlxtune.engine.batch import MIN_WIDTH
 from mlxtune.errors import some
 from mlxtune.memory.climb import Shape
 from mlxtune.memory.limits import Budget
@@ -14,12 +13,15 @@ from mlxtune.memory.planner import Need, Planner
 from mlxtune.text import duration, size
 
 FORMAT_VERSION = 1
-MIN_CACHE_BYTES = 8 * 2**20
+_DISK_BYTES_PER_SECOND = 2e9
 
 
 @dataclass(frozen=True)
 class Forecast:
-    """`host_bytes` is the process apart from MLX. `estimated` means that nothing was measured."""
+    """`host_bytes` is the process apart from MLX. `estimated` means that nothing was measured.
+
+    `steps` is the whole run's work, as a multiple of the longest step.
+    """
 
     planner: Planner
     need: Need
@@ -28,7 +30,7 @@ class Forecast:
     cache_bytes: int
     estimated: bool
     longest_rows: tuple[str, ...] = ()
-    seconds: float | None = None
+    steps: float = 0
     max_seq_length: int | None = None
     changes: tuple[str, ...] = ()
 
@@ -39,6 +41,21 @@ class Forecast:
     @property
     def process_bytes(self) -> int:
         return self.peak_bytes + self.host_bytes + self.cache_bytes + self.need.margin_bytes
+
+    @property
+    def seconds(self) -> float | None:
+        return self.need.step.seconds * self.steps or None if self.fits else None
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The most that is on disk at once."""
+        return self.need.step.disk_bytes
+
+    @property
+    def disk_traffic(self) -> tuple[int, int]:
+        """The bytes that the longest step reads and writes."""
+        written = self.scratch_bytes * self.need.parts
+        return 2 * written + 2 * self.planner.ledger.streamed * self.need.parts, written
 
     @property
     def fits(self) -> bool:
@@ -72,6 +89,8 @@ class Forecast:
             "validation_peak_bytes": self.planner.ledger.resident + self.need.score_bytes,
             "parts": {name.replace(" ", "_"): count for name, count in self.parts().items()},
             "plan": dataclasses.asdict(self.need.plan),
+            "weights_on_disk": bool(self.planner.ledger.streamed),
+            "disk_bytes_per_step": dict(zip(("read", "written"), self.disk_traffic, strict=True)),
             "longest_batch": {
                 "rows": self._longest.rows,
                 "seq_len": self._longest.width + 1,
@@ -96,6 +115,7 @@ class Forecast:
             + f", and holds {size(resident)} while saving.",
             f"Longest batch: {longest.rows} x {longest.width + 1:,} tokens{origins}.",
         ]
+        lines += self._disk_lines()
         if self.seconds:
             lines.append(f"Time: roughly {duration(self.seconds)}.")
         if self.max_seq_length and self.fits:
@@ -103,6 +123,17 @@ class Forecast:
         if self.changes:
             lines += ["Any one of these would make it fit:", *(f"  {c}" for c in self.changes)]
         return "\n".join(lines)
+
+    def _disk_lines(self) -> Iterator[str]:
+        read, written = self.disk_traffic
+        if streamed := self.planner.ledger.streamed:
+            yield f"{size(streamed)} of weights stay on disk, and are read as they are needed."
+        if written:
+            total = size(written * self.steps)
+            yield f"Block inputs write up to {size(written)} a step to disk, about {total} in all."
+        if read:
+            seconds = (read + written) / _DISK_BYTES_PER_SECOND
+            yield f"At 2 GB/s the disk takes {seconds:.2g} s a step, mostly while tiles compute."
 
     @property
     def _longest(self) -> Shape:
@@ -119,63 +150,5 @@ def describe(plan: Plan) -> str:
     how = (
         f"recompute in tiles of {plan.tile_tokens} tokens" if plan.recompute else "keep activations"
     )
-    return how + (f", with at most {plan.part_tokens:,} tokens at once" if plan.part_tokens else "")
-
-
-def longest_that_fits(forecast: Forecast, up_to: int, stretch: bool = False) -> int | None:
-    """The largest `max_seq_length` that fits. `stretch` assumes that rows are that long."""
-
-    def cut(shape: Shape | None, length: int) -> Shape | None:
-        if shape and stretch:
-            return Shape(shape.rows, length - 1, shape.rows * (length - 1))
-        return shape and shape.resized(shape.rows, min(shape.width, length - 1))
-
-    def fits(length: int) -> bool:
-        whole = forecast.planner
-        planner = replace(whole, train=cut(whole.train, length), score=cut(whole.score, length))
-        return _with_doubt(planner.leanest(forecast.room)) <= forecast.room
-
-    return _largest(fits, MIN_WIDTH + 1, up_to)
-
-
-def changes_that_fit(forecast: Forecast, trained_blocks: int) -> list[str]:
-    planner, need, changes = forecast.planner, forecast.need, []
-    longest = max(shape.width for shape in (planner.train, planner.score) if shape)
-    if length := longest_that_fits(forecast, longest):
-        changes.append(f"max_seq_length: {length}")
-
-    def fits_with(blocks: int) -> bool:
-        # The tape never held the lowest eighth, so count on saving a little less of it.
-        fewer = 1 - blocks / trained_blocks
-        tape = max(0, fewer - 1 / 8) * need.step.held_bytes
-        lighter = replace(need, step=replace(need.step, bytes=need.step.bytes - int(tape)))
-        lighter = replace(lighter, update_bytes=int(need.update_bytes * (1 - fewer / 2)))
-        saved = fewer * (planner.ledger.adapters + planner.ledger.optimizer)
-        return _with_doubt(lighter) - saved <= forecast.room
-
-    if planner.train and (blocks := _largest(fits_with, 1, trained_blocks - 1)):
-        changes.append(f"num_layers: {blocks}")
-    enough = forecast.process_bytes - need.bytes + _with_doubt(need, 0.15)
-    megabytes = -(-enough // 10**7) * 10
-    if forecast.budget.is_default:
-        changes.append(f"a machine with {size(megabytes * 10**6)} to spare")
-    else:
-        changes.append(f"memory_budget: {megabytes}MB")
-    return changes
-
-
-def _with_doubt(need: Need, share: float = 0.03) -> int:
-    """Advice has to hold in the next process too, whose figures differ a little."""
-    return round(need.bytes * (1 + share)) + 4 * 2**20
-
-
-def _largest(holds: Callable[[int], bool], low: int, high: int) -> int | None:
-    """The largest number that passes, to within 3%."""
-    if high < low or not holds(low):
-        return None
-    if holds(high):
-        return high
-    while high - low > max(1, low // 32):
-        middle = (low + high) // 2
-        low, high = (middle, high) if holds(middle) else (low, middle)
-    return low
+    how += ", with block inputs on disk" * plan.inputs_on_disk
+    return how + (f", at most {plan.part_tokens:,} tokens at once" if plan.part_tokens else "")

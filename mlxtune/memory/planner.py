@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from math import inf
 from typing import Protocol
 
+import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers as optim
 
@@ -15,7 +16,7 @@ from mlxtune.memory.climb import Cost, Shape
 
 # The optimizer evaluates this much of its parameters at a time.
 UPDATE_GROUP_BYTES = 32 * 2**20
-_TILE_HALVINGS = 3
+_SMALLEST_TILE = 32
 _UNREACHABLE = Cost(2**62, 0)
 
 
@@ -35,13 +36,15 @@ class Ledger:
     optimizer: int
     gradients: int
     largest_gradient: int
+    streamed: int
 
     @classmethod
-    def of(cls, model: nn.Module, optimizer: optim.Optimizer) -> "Ledger":
+    def of(cls, model: nn.Module, optimizer: optim.Optimizer, on_disk: list[mx.array]) -> "Ledger":
         sizes = [4 * parameter.size for parameter in trainable(model).values()]
         adapters, state = meter.tree_bytes(trainable(model)), meter.tree_bytes(optimizer.state)
-        weights = meter.tree_bytes(model.state) - adapters
-        return cls(weights, adapters, state, sum(sizes), max(sizes, default=0))
+        streamed = meter.tree_bytes(on_disk)
+        weights = meter.tree_bytes(model.state) - adapters - streamed
+        return cls(weights, adapters, state, sum(sizes), max(sizes, default=0), streamed)
 
     @property
     def resident(self) -> int:
@@ -62,6 +65,7 @@ class Need:
     step: Cost
     update_bytes: int
     score_bytes: int
+    parts: int = 1
 
     @property
     def peak_bytes(self) -> int:
@@ -90,6 +94,7 @@ class Planner:
     always_recompute: bool
     tile_tokens: int
     tile_is_fixed: bool
+    offload: str
 
     def choose(self, room: int, fastest: Plan | None = None) -> Need:
         """The first plan from `fastest` down that fits, or else the leanest."""
@@ -102,18 +107,22 @@ class Planner:
     def leanest(self, room: int) -> Need:
         return self.need(list(self._ladder())[-1], room)
 
+    def allows(self, plan: Plan) -> bool:
+        return plan.recompute or not self.always_recompute
+
     def below(self, plan: Plan) -> list[Plan]:
         return [other for other in self._ladder() if _leanness(other) > _leanness(plan)]
 
     def need(self, plan: Plan, room: int) -> Need:
         pending = self.ledger.gradients * self.accumulates
         room = int(0.9 * (room - pending))
-        step, update, score = Cost(0, 0), 0, 0
+        step, update, score, parts = Cost(0, 0), 0, 0, 1
         try:
             if self.train:
                 part = _part(self.train, plan)
                 sums = pending + self.ledger.gradients * (part != self.train)
                 cost = self.costs.step(plan, part, room)
+                parts = -(-self.train.rows // part.rows)
                 seconds = cost.seconds * self.train.rows / part.rows
                 step = replace(cost, bytes=cost.bytes + sums, seconds=seconds)
                 update = self.ledger.update + sums
@@ -123,7 +132,7 @@ class Planner:
             if not failures.recognize(error) or not self.below(plan):
                 raise
             step = _UNREACHABLE
-        return Need(plan, step, update, score + pending)
+        return Need(plan, step, update, score + pending, parts)
 
     def _ladder(self) -> Iterator[Plan]:
         """Fastest first. Fewer rows at a time cost no arithmetic while they still fill a tile."""
@@ -137,16 +146,18 @@ class Planner:
         if self.support is Support.WHOLE:
             yield from (Plan(False, tile, part) for part in parts)
             return
-        if self.train and not self.always_recompute:
+        on_disk = {"none": [False], "auto": [False, True]}.get(self.offload, [True])
+        if self.train and not self.always_recompute and not on_disk[0]:
             yield from (Plan(False, tile, part) for part in parts if not part or part >= tile)
-        yield from (Plan(True, tile, part) for part in parts)
-        for _ in range(0 if self.tile_is_fixed else _TILE_HALVINGS):
-            tile //= 2
-            yield Plan(True, tile, parts[-1])
+        for inputs_on_disk in on_disk if self.train else [False]:
+            yield from (Plan(True, tile, part, inputs_on_disk) for part in parts)
+            smaller = tile
+            while not self.tile_is_fixed and (smaller := smaller // 2) >= _SMALLEST_TILE:
+                yield Plan(True, smaller, parts[-1], inputs_on_disk)
 
 
-def _leanness(plan: Plan) -> tuple[bool, float, int]:
-    return plan.recompute, -(plan.part_tokens or inf), -plan.tile_tokens
+def _leanness(plan: Plan) -> tuple[bool, bool, float, int]:
+    return plan.recompute, plan.inputs_on_disk, -(plan.part_tokens or inf), -plan.tile_tokens
 
 
 def _part(shape: Shape, plan: Plan) -> Shape:

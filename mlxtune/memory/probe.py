@@ -18,7 +18,7 @@ from mlx.utils import tree_flatten
 from mlxtune.engine import Batch, Engine, Plan, Support
 from mlxtune.engine.batch import MIN_WIDTH
 from mlxtune.engine.head import MAX_POSITIONS
-from mlxtune.engine.step import lowest_taped
+from mlxtune.engine.sweep import lowest_taped
 from mlxtune.engine.trees import trainable
 from mlxtune.memory import meter
 from mlxtune.memory.climb import Cost, Point, Shape, climb
@@ -48,8 +48,7 @@ class Probe:
         self._kinds = list(kinds.values())
         self._bytes_per_token = 0
         if engine.support is not Support.WHOLE:
-            hidden, _ = engine.split.stem(np.ones((1, MIN_WIDTH), np.int32), 0, False, 0)
-            self._bytes_per_token = hidden.nbytes // MIN_WIDTH
+            self._bytes_per_token = engine.split.sample()[0].nbytes // MIN_WIDTH
         self._runs: dict[object, _Run] = {}
 
     def step(self, plan: Plan, shape: Shape, room: int) -> Cost:
@@ -62,8 +61,11 @@ class Probe:
         blocks = climb(partial(self._recomputing, plan), shape, room, linear=tiled)
         head = self._head(plan, shape, room)
         depth = len(self._grad_bytes)
-        tape = (depth - lowest_taped(self._first, depth)) * self._hidden_bytes(shape)
-        return Cost(max(blocks.bytes, head.bytes + tape), blocks.seconds + head.seconds, tape)
+        hidden, seconds = self._hidden_bytes(shape), blocks.seconds + head.seconds
+        if plan.inputs_on_disk:
+            return Cost(max(blocks.bytes, head.bytes), seconds, 0, (depth - self._first) * hidden)
+        tape = (depth - lowest_taped(self._first, depth)) * hidden
+        return Cost(max(blocks.bytes, head.bytes + tape), seconds, tape)
 
     def score(self, tile_tokens: int, shape: Shape, room: int) -> Cost:
         def measure(shape: Shape) -> Point:
@@ -79,6 +81,7 @@ class Probe:
     def _recomputing(self, plan: Plan, shape: Shape) -> Point:
         """The blocks' part. Each kind runs beside the lowest trained block."""
         hidden, first, depth = self._hidden_bytes(shape), self._first, len(self._grad_bytes)
+        hidden *= not plan.inputs_on_disk
         lowest = lowest_taped(first, depth)
         measured, peak, seconds = 0, 0, 0.0
         bare = self._run([], plan, replace(shape, targets=0))
@@ -144,7 +147,7 @@ class Probe:
         """A step under a plan, or scoring with a tile size."""
         key = tuple(blocks), how, shape
         if key not in self._runs:
-            engine, batch = Engine(self._engine.model, self._engine.support, blocks), _batch(shape)
+            engine, batch = self._engine.only(blocks), _batch(shape)
             if isinstance(how, Plan):
                 self._runs[key] = _measure(partial(engine.step, batch, mx.sum, how))
             else:

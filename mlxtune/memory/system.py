@@ -16,7 +16,8 @@ import psutil
 
 _RUSAGE_INFO_V4 = 4
 _RUSAGE_WORDS = 37  # struct rusage_info_v4 is 296 bytes,
-_PHYS_FOOTPRINT = 9  # and ri_phys_footprint is at byte 72.
+_PHYS_FOOTPRINT = 9  # ri_phys_footprint is at byte 72,
+_HIGHEST_FOOTPRINT = 30  # and ri_lifetime_max_phys_footprint at byte 240.
 _CRITICAL_PRESSURE = 4
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUP = Path("/proc/self/cgroup")
@@ -27,11 +28,13 @@ def process_bytes() -> int:
 
     The resident size will not do there, as it leaves out compressed pages and Metal's buffers.
     """
-    if sys.platform == "darwin":
-        usage = (ctypes.c_uint64 * _RUSAGE_WORDS)()
-        if _libc().proc_pid_rusage(os.getpid(), _RUSAGE_INFO_V4, usage) == 0:
-            return int(usage[_PHYS_FOOTPRINT])
-    return int(_process().memory_info().rss)
+    return _darwin_usage(_PHYS_FOOTPRINT) or int(_process().memory_info().rss)
+
+
+def highest_process_bytes() -> int:
+    """The system's own high-water mark of `process_bytes`."""
+    highest_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return _darwin_usage(_HIGHEST_FOOTPRINT) or 1024 * highest_kib
 
 
 def available_bytes() -> int:
@@ -76,6 +79,13 @@ def awake() -> Iterator[None]:
             yield
         finally:
             helper.terminate()
+
+
+def _darwin_usage(word: int) -> int | None:
+    usage = (ctypes.c_uint64 * _RUSAGE_WORDS)()
+    if sys.platform == "darwin":
+        _libc().proc_pid_rusage(os.getpid(), _RUSAGE_INFO_V4, usage)
+    return int(usage[word]) or None
 
 
 def _cgroup_limits() -> list[int]:

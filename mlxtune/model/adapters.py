@@ -41,7 +41,7 @@ class StoredWeights:
         assert isinstance(tensors, dict)
         return cls(path, tensors)
 
-    def load_into(self, model: nn.Module) -> None:
+    def check_shapes(self, model: nn.Module) -> None:
         """Unlike mlx-lm, refuse tensors that the model has no place for."""
         wanted = dict(tree_flatten(model.trainable_parameters()))
         for name, tensor in self.tensors.items():
@@ -55,6 +55,9 @@ class StoredWeights:
                     f"{self.path}: {name} has shape {tensor.shape}, but this run needs"
                     f" {wanted[name].shape}. Use the model and rank that it was trained with."
                 )
+
+    def load_into(self, model: nn.Module) -> None:
+        wanted = dict(tree_flatten(model.trainable_parameters()))
         if missing := len(wanted) - len(self.tensors):
             log.warning("%s lacks %d of the trained tensors; they start anew.", self.path, missing)
         converted = [(name, t.astype(wanted[name].dtype)) for name, t in self.tensors.items()]

@@ -13,6 +13,10 @@ from mlx_lm import utils
 
 from mlxtune.errors import InputError, first_line
 
+_UNTRAINABLE = {
+    "bitnet": "its layers are a Metal kernel that has no gradient",
+    "phi3small": "mlx-lm's block-sparse attention crashes the process on a causal mask",
+}
 _WEIGHTS = "model*.safetensors"
 _TOKENIZER_SUFFIXES = (".json", ".jinja", ".model", ".txt", ".tiktoken", ".py")
 _SAMPLES, _SAMPLE_BYTES = 1024, 4096
@@ -33,8 +37,15 @@ class ModelFiles:
             folder = _folder(name, [p for p in utils.DEFAULT_ALLOW_PATTERNS if p != _WEIGHTS])
         try:
             config = utils.load_config(folder)
+            check_trainable(config.get("model_type"))
             if "model_file" not in config:
                 utils._get_classes(config)
+        except InputError:
+            raise
+        except SystemExit:  # How mlx-lm says that a model's module lacks a package.
+            raise InputError(
+                f"{name} needs a further package. Install the one named above."
+            ) from None
         except FileNotFoundError:
             raise InputError(f"{name} has no config.json. Name a model's own folder.") from None
         except (OSError, ValueError, KeyError, TypeError) as error:
@@ -95,6 +106,11 @@ class ModelFiles:
     def setting(self, key: str) -> Any:
         """An entry of the text model's config, which vision models keep one level down."""
         return (self.config.get("text_config") or {}).get(key, self.config.get(key))
+
+
+def check_trainable(model_type: Any) -> None:
+    if reason := _UNTRAINABLE.get(model_type):
+        raise InputError(f"{model_type} models cannot be trained: {reason}. Choose another.")
 
 
 def _folder(name: str, patterns: list[str]) -> Path:

@@ -1,7 +1,6 @@
 """Load a model's weights, frozen."""
 
-import logging
-import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +9,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm import utils
 
-from mlxtune.device import on_cpu
 from mlxtune.errors import InputError, first_line
-
-log = logging.getLogger(__name__)
 
 
 def load_model(folder: Path, trust_remote_code: bool = False) -> nn.Module:
@@ -58,26 +54,12 @@ def freeze(model: nn.Module) -> None:
     model.freeze()
 
 
-def materialize(*trees: Any) -> None:
+def materialize(*trees: Any, but: Iterable[mx.array] = ()) -> None:
+    lazy = set(map(id, but))
     for _, leaf in tree_flatten(trees):
-        if isinstance(leaf, mx.array):
+        if isinstance(leaf, mx.array) and id(leaf) not in lazy:
             mx.eval(leaf)  # One at a time, so a conversion holds one source tensor at most.
 
 
 def is_quantized(module: nn.Module) -> bool:
     return any("scales" in part for part in module.modules())
-
-
-def fast_on_cpu(model: nn.Module, room: float = math.inf) -> nn.Module:
-    """On the CPU, the model in float32 if that leaves some of `room` to train in."""
-    types = {parameter.dtype for _, parameter in tree_flatten(model.parameters())}
-    if not on_cpu() or not (is_quantized(model) or types & {mx.bfloat16, mx.float16}):
-        return model
-    if 4 * utils.get_total_parameters(model) > 0.8 * room:
-        log.warning("Float32 weights would not fit, so they stay as they are. That is slow here.")
-        return model
-    log.info("Weights are converted to float32 for speed on the CPU (cpu_float32).")
-    model = utils.dequantize_model(model)
-    model.set_dtype(mx.float32)
-    freeze(model)
-    return model

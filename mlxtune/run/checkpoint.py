@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from mlxtune.atomic import replacing
 from mlxtune.config import Config
@@ -111,13 +112,14 @@ class Checkpoint:
         stored = self.state["plan"]
         return Plan(**stored) if stored and self.state["plan_settings"] == settings else None
 
+    def check_shapes(self, model: nn.Module) -> None:
+        wanted = {f"adapter/{name}": value.shape for name, value in trainable(model).items()}
+        if wanted != {k: v.shape for k, v in self.tensors.items() if k.startswith("adapter/")}:
+            raise InputError(self._refusal("num_layers or lora_parameters.keys has changed"))
+
     def restore(self, updater: Updater) -> None:
         """Hands over the arrays, so that none stays alive here."""
-        adapters = self._take("adapter/")
-        wanted = trainable(updater.model)
-        if {k: v.shape for k, v in adapters.items()} != {k: v.shape for k, v in wanted.items()}:
-            raise InputError(self._refusal("num_layers or lora_parameters.keys has changed"))
-        StoredWeights(self.path, adapters).load_into(updater.model)
+        StoredWeights(self.path, self._take("adapter/")).load_into(updater.model)
         for name, value in self._take("optimizer/").items():
             parameter, part = name.rsplit("/", 1)
             updater.optimizer.state[parameter][part] = value

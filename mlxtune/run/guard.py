@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import TypeVar
 
 import mlx.core as mx
@@ -191,6 +191,13 @@ class Guard:
 
     def _announce(self) -> None:
         forecast = replace(self._forecast, need=self._need)
-        sizes = forecast.peak_bytes, forecast.process_bytes, self._budget
-        how = self.plan.recompute, self.plan.tile_tokens, self.plan.part_tokens
-        self._emit(events.Planned(self._done, *how, *sizes))
+        self._emit(
+            events.Planned(
+                self._done,
+                **asdict(self.plan),
+                weights_on_disk=bool(self._planner.ledger.streamed),
+                peak_bytes=forecast.peak_bytes,
+                process_bytes=forecast.process_bytes,
+                budget_bytes=self._budget,
+            )
+        )

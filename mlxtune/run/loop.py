@@ -75,39 +75,50 @@ class Loop:
             self._finish()
 
     def _iterate(self) -> None:
-        started = time.perf_counter()
+        started, size, count = time.perf_counter(), self.config.batch_size, self._span()
         with self._phase("data"):
-            rows = self.data.train.batch(self.progress.done)
+            rows = self.data.train.batch(self.progress.done, count)
         self.guard.admit(shape_of(rows))
         rate = float(learning_rate(self.config)(self.updater.optimizer.step))
         with self._phase("step"):
             found = self.guard.attempt(partial(self._gradient, rows))
         with self._signals.held():
             with self._phase("optimizer"):
-                grad_norm, skipped = self._update(found)
-            step = events.Step(
-                iter=self.progress.done,
-                loss=found.loss,
-                learning_rate=rate,
-                grad_norm=grad_norm,
-                tokens=sum(row.targets for row in rows),
-                seq_len=max(len(row.tokens) for row in rows),
-                seconds=time.perf_counter() - started,
-                **dataclasses.asdict(meter.read()),
-            )
-            self._report(step)
+                grad_norm, skipped = self._update(found, count)
+            seconds, reading = (time.perf_counter() - started) / count, meter.read()
+            for number in range(1, count + 1):
+                batch = rows[(number - 1) * size : number * size]
+                step = events.Step(
+                    iter=self.progress.done - count + number,
+                    loss=found.loss(batch),
+                    learning_rate=rate,
+                    grad_norm=grad_norm if number == count else None,
+                    tokens=sum(row.targets for row in batch),
+                    seq_len=max(len(row.tokens) for row in batch),
+                    seconds=seconds,
+                    **dataclasses.asdict(reading),
+                )
+                self._report(step)
         if skipped:
             self._skipped(skipped)
+
+    def _span(self) -> int:
+        """How many iterations run as one. Streamed weights are read once for all of an update's."""
+        config, done = self.config, self.progress.done
+        if not self.engine.weights.streamed:
+            return 1
+        periods = config.grad_accumulation_steps, config.save_every, config.steps_per_eval
+        return min(config.iters - done, *(period - done % period for period in periods))
 
     def _gradient(self, rows: list[Row], plan: Plan) -> Gradient:
         mx.reset_peak_memory()
         mx.random.seed(derive(self.config.seed, self.progress.done))
         return gradient(self.engine, rows, plan, self.config.neftune_alpha)
 
-    def _update(self, found: Gradient) -> tuple[float | None, tuple[str, ...]]:
+    def _update(self, found: Gradient, count: int) -> tuple[float | None, tuple[str, ...]]:
         """Returns the norm of a gradient that was applied, or the rows that spoiled one."""
         config, progress, updater = self.config, self.progress, self.updater
-        done = progress.done + 1
+        done = progress.done + count
         norm, skipped = None, tuple[str, ...]()
         self._is_whole = False
         try:

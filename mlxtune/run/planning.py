@@ -1,116 +1,147 @@
-"""Load a model if it fits, and forecast its run."""
+"""Load a model in the way that fits, and forecast its run."""
 
+import gc
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-import mlx.optimizers as optim
 
 from mlxtune import device
-from mlxtune.config import Config
 from mlxtune.data.demand import Demand
 from mlxtune.engine import Engine, Plan, Support, engine_for
+from mlxtune.engine.sweep import NotStreamableError
 from mlxtune.engine.trees import trainable
 from mlxtune.memory import limits, meter, system
+from mlxtune.memory.advice import changes_that_fit
 from mlxtune.memory.estimate import Estimate
-from mlxtune.memory.forecast import MIN_CACHE_BYTES, Forecast, changes_that_fit
+from mlxtune.memory.forecast import Forecast
 from mlxtune.memory.limits import Budget
 from mlxtune.memory.planner import Costs, Ledger, Need, Planner
 from mlxtune.memory.probe import Probe
-from mlxtune.model.files import ModelFiles
 from mlxtune.model.weights import is_quantized, materialize
+from mlxtune.run.prepare import Built, Recipe, build
 
 log = logging.getLogger(__name__)
 
-_MAX_CACHE_BYTES = 2**30
+_MIN_CACHE_BYTES, _MAX_CACHE_BYTES = 8 * 2**20, 2**30
 _WARM_UP_BYTES = 24 * 2**20  # What the first step adds to the process: kernels and their buffers.
 
 
 @dataclass(frozen=True)
-class Job:
-    """All that the memory of a run depends on. The model's arrays are still lazy."""
+class Fitted:
+    """There is no engine if nothing was loaded."""
 
-    config: Config
-    files: ModelFiles
-    model: nn.Module
-    optimizer: optim.Optimizer
+    built: Built
+    engine: Engine | None
+    forecast: Forecast
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that the memory of a run depends on. `stored` is the plan of a resumed run."""
+
+    recipe: Recipe
     demand: Demand
     budget: Budget
+    stored: Plan | None = None
 
-    def estimate(self) -> Forecast:
-        """From shapes alone."""
+    def fit(self, verify: Callable[[nn.Module], None] = lambda _: None) -> Fitted:
+        """Weights stay in memory if they can. `verify` may refuse a model before they are read."""
+        offload = self.recipe.config.offload
+        if offload != "auto":
+            return self._advised(self._try(offload == "all", self.budget.limit, verify))
+        found = self._try(False, self.budget.target, verify)
+        if found.forecast.process_bytes <= self.budget.target:
+            return found
+        resident_bytes = found.forecast.process_bytes
+        del found
+        try:
+            found = self._try(True, self.budget.limit, verify)
+            if found.forecast.process_bytes < resident_bytes:
+                return self._advised(found)
+            del found
+        except NotStreamableError as refusal:
+            log.warning("%s", refusal)
+        return self._advised(self._try(False, self.budget.limit, verify))
+
+    def _try(self, streamed: bool, limit: int, verify: Callable[[nn.Module], None]) -> Fitted:
+        gc.collect()  # An earlier try's weights have to go first.
+        mx.clear_cache()
         host = meter.read(settle=True).process_bytes + _WARM_UP_BYTES
-        ledger = Ledger.of(self.model, self.optimizer)
-        planner = self._planner(Estimate(self.model, self.files.setting), ledger, Support.TILES)
-        return self._forecast(planner, host, None)
-
-    def load(self, stored: Plan | None = None, pending: Any = ()) -> tuple[Engine | None, Forecast]:
-        """Load the weights and measure. There is no engine if even they would pass the budget.
-
-        `stored` is the plan of a resumed run, and `pending` its partly filled update.
-        """
-        ledger = Ledger.of(self.model, self.optimizer)
-        if system.process_bytes() + ledger.resident + _WARM_UP_BYTES > self.budget.limit:
-            return None, self.estimate()
-        with limits.holding(mx.set_cache_limit, MIN_CACHE_BYTES):
-            materialize(self.model, self.optimizer.state)
-            self.model.train()
-            engine = engine_for(self.model)
+        built = build(self.recipe, self.budget.target - system.process_bytes(), streamed)
+        verify(built.model)
+        model, streaming = built.model, built.streaming
+        ledger = Ledger.of(model, built.optimizer, streaming.arrays() if streaming else [])
+        passing = streaming.largest_bytes() if streaming else 0
+        if self.recipe.hollow or host + ledger.resident + passing > limit:
+            costs = Estimate(model, self.recipe.files.setting, passing)
+            planner = self._planner(built, costs, ledger, Support.TILES)
+            return Fitted(built, None, self._forecast(planner, host))
+        with limits.holding(mx.set_cache_limit, _MIN_CACHE_BYTES):
+            materialize(model, built.optimizer.state, but=streaming.arrays() if streaming else [])
+            model.train()
+            engine = engine_for(model, streaming)
             live = meter.active_bytes()  # With whatever else the program holds.
             ledger = replace(ledger, weights=live - ledger.adapters - ledger.optimizer)
-            planner = self._planner(Probe(engine), ledger, engine.support)
-            forecast = self._forecast(planner, None, stored)
-            materialize(pending)
-        return engine, forecast
+            planner = self._planner(built, Probe(engine), ledger, engine.support)
+            return Fitted(built, engine, self._forecast(planner, None))
 
-    def _planner(self, costs: Costs, ledger: Ledger, support: Support) -> Planner:
-        config = self.config
+    def _planner(self, built: Built, costs: Costs, ledger: Ledger, support: Support) -> Planner:
+        config, train = self.recipe.config, self.demand.train
+        if train and built.streaming:  # A whole update passes each block while it is loaded.
+            train = train.times(min(config.grad_accumulation_steps, config.iters))
         return Planner(
             costs,
             ledger,
             support,
-            self.demand.train,
+            train,
             self.demand.score,
             accumulates=config.grad_accumulation_steps > 1,
-            always_recompute=config.grad_checkpoint,
-            tile_tokens=config.tile_tokens or device.default_tile_tokens(self.model),
+            always_recompute=config.grad_checkpoint or bool(built.streaming),
+            tile_tokens=config.tile_tokens or device.default_tile_tokens(built.model),
             tile_is_fixed=bool(config.tile_tokens),
+            offload=config.offload,
         )
 
-    def _forecast(self, planner: Planner, host: int | None, stored: Plan | None) -> Forecast:
-        resident, cache = planner.ledger.resident, int(self.config.clear_cache_threshold)
+    def _forecast(self, planner: Planner, host: int | None) -> Forecast:
+        resident, cache = planner.ledger.resident, int(self.recipe.config.clear_cache_threshold)
+        budget, demand = self.budget, self.demand
 
         def host_bytes() -> int:
             reading = meter.read(settle=True)
             return host or reading.process_bytes - reading.cache_bytes - resident
 
-        def room(budget: int) -> int:
-            return budget - host_bytes() - resident - (cache or MIN_CACHE_BYTES)
+        def room(limit: int) -> int:
+            return limit - host_bytes() - resident - (cache or _MIN_CACHE_BYTES)
 
-        need = planner.choose(room(self.budget.target), stored)
-        if need.bytes > room(self.budget.target):  # Probing has warmed up the host's libraries.
-            need = planner.choose(room(self.budget.target), need.plan)
-        if need.bytes > room(self.budget.target):
-            need = planner.need(need.plan, room(self.budget.limit))
-        cache = cache or _cache_bytes(need, room(self.budget.target) - need.bytes)
-        seconds = need.step.seconds * self.demand.longest_batches or None
-        details = self.demand.longest_rows, seconds
-        forecast = Forecast(planner, need, self.budget, host_bytes(), cache, bool(host), *details)
-        return forecast if forecast.fits else self._with_changes(forecast)
+        stored = self.stored if self.stored and planner.allows(self.stored) else None
+        need = planner.choose(room(budget.target), stored)
+        if need.bytes > room(budget.target):  # Probing has warmed up the host's libraries.
+            need = planner.choose(room(budget.target), need.plan)
+        if need.bytes > room(budget.target):
+            need = planner.need(need.plan, room(budget.limit))
+        cache = cache or _cache_bytes(need, room(budget.target) - need.bytes)
+        steps = demand.longest_batches
+        if demand.train and planner.train:
+            steps *= demand.train.rows / planner.train.rows
+        details = demand.longest_rows, steps
+        return Forecast(planner, need, budget, host_bytes(), cache, bool(host), *details)
 
-    def _with_changes(self, forecast: Forecast) -> Forecast:
-        blocks = sum(1 for block in self.model.layers if trainable(block))
-        changes = changes_that_fit(forecast, blocks)
-        weights = forecast.planner.ledger.weights
-        lighter = 0.7 * weights > forecast.process_bytes - self.budget.limit
-        if lighter and not is_quantized(self.model) and self.config.fine_tune_type != "full":
-            unconverted = device.on_cpu() and self.config.cpu_float32
+    def _advised(self, found: Fitted) -> Fitted:
+        forecast, model, config = found.forecast, found.built.model, self.recipe.config
+        if forecast.fits:
+            return found
+        with limits.holding(mx.set_cache_limit, _MIN_CACHE_BYTES):
+            changes = changes_that_fit(forecast, sum(1 for b in model.layers if trainable(b)))
+        lighter = 0.7 * forecast.planner.ledger.weights > forecast.process_bytes - self.budget.limit
+        if lighter and not is_quantized(model) and config.fine_tune_type != "full":
+            unconverted = device.on_cpu() and config.cpu_float32
             changes.append("a 4-bit model" + ", with cpu_float32: false" * unconverted)
-        return replace(forecast, changes=tuple(changes), seconds=None)
+        return replace(found, forecast=replace(forecast, changes=tuple(changes)))
 
 
 def _cache_bytes(need: Need, spare: int) -> int:
     """Enough to reuse a step's buffers, if there is room. Unbounded, uneven batches fill it."""
-    return max(MIN_CACHE_BYTES, min(need.peak_bytes, spare // 4, _MAX_CACHE_BYTES))
+    return max(_MIN_CACHE_BYTES, min(need.peak_bytes, spare // 4, _MAX_CACHE_BYTES))

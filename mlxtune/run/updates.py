@@ -22,10 +22,14 @@ from mlxtune.run.evaluate import in_parts, pad
 class Gradient:
     """Of one batch's mean loss. `culprits` are the rows that made it not finite, if any."""
 
-    loss: float
+    sums: dict[int, float]
     weight: float
     grads: Arrays
     culprits: list[str]
+
+    def loss(self, rows: Sequence[Row]) -> float:
+        """The mean over some of its rows."""
+        return -sum(self.sums[id(row)] for row in rows) / sum(row.weight for row in rows)
 
 
 def gradient(engine: Engine, rows: Sequence[Row], plan: Plan, neftune_alpha: float) -> Gradient:
@@ -43,7 +47,7 @@ def gradient(engine: Engine, rows: Sequence[Row], plan: Plan, neftune_alpha: flo
     culprits = [row.origin for row, total in sums if not math.isfinite(total)]
     if not culprits and not math.isfinite(_norm(grads)):
         culprits = [row.origin for row in rows]
-    return Gradient(-sum(total for _, total in sums) / weight, weight, grads, culprits)
+    return Gradient({id(row): total for row, total in sums}, weight, grads, culprits)
 
 
 class Updater:

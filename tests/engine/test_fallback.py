@@ -18,7 +18,7 @@ def assert_exact(model):
 
 @pytest.mark.parametrize(
     ("family", "support"),
-    [("qwen3_moe", Support.TILES), ("qwen3_5", Support.TILES), ("gemma4_text", Support.WHOLE)],
+    [("qwen3_moe", Support.TILES), ("qwen3_5", Support.TILES), ("gemma4_text", Support.TILES)],
 )
 def test_other_architectures(family, support, caplog):
     model = tiny.adapted(tiny.model(family))

@@ -13,7 +13,6 @@ from mlx.utils import tree_flatten
 import mlxtune
 from mlxtune.engine import Batch, Plan, engine_for
 from mlxtune.engine.batch import MIN_WIDTH, tile_edges
-from mlxtune.engine.check import PROVEN
 from tests import tiny
 from tests.oracle import assert_same_step, error, plain_step, ragged
 
@@ -33,7 +32,9 @@ def shared(family):
     return tiny.adapted(tiny.model(family))
 
 
-@pytest.mark.parametrize("family", sorted(PROVEN))
+@pytest.mark.parametrize(
+    "family", ["llama", "qwen2", "qwen3", "gemma3", "gemma4_text", "phi3", "gpt2"]
+)
 @given(
     lengths=st.lists(st.integers(2, 60), min_size=1, max_size=3),
     tile_tokens=st.integers(1, 70),
@@ -129,7 +130,7 @@ def test_recomputation_replays_dropout():
     batch = ragged([31, 31])
     found = mlxtune.value_and_grad(model, tile_tokens=20)(*batch)
     for layer in layers:
-        forward = layer.dropout.masks[:3]
+        forward = [mask for mask in layer.dropout.masks if len(mask) == 2][:3]
         assert not mx.array_equal(forward[0], forward[1])
         layer.dropout = functools.partial(mx.multiply, mx.concatenate(forward, axis=1))
     assert_same_step(found, plain_step(model, *batch))

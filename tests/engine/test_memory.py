@@ -1,20 +1,12 @@
 """What a step holds, by MLX's own counters."""
 
-import mlx.core as mx
 import pytest
 
 import mlxtune
 from mlxtune.engine import Batch, engine_for
 from mlxtune.memory import meter
 from tests import tiny
-from tests.oracle import plain_step, ragged
-
-
-def peak(work):
-    before = meter.active_bytes()
-    mx.reset_peak_memory()
-    mx.eval(work())
-    return meter.read().peak_bytes - before
+from tests.oracle import peak, plain_step, ragged
 
 
 def test_tiles_need_a_fraction_of_plain_autodiff_and_grow_linearly():

@@ -4,7 +4,6 @@ import json
 import re
 from pathlib import Path
 
-import mlx.core as mx
 import pytest
 
 import mlxtune
@@ -35,18 +34,6 @@ def wide(tmp_path_factory):
 def late_long_row(tmp_path):
     rows = tiny.texts(7, 20, 60) + tiny.texts(1, 300, 300)
     return tiny.write_jsonl(tmp_path / "long" / "train.jsonl", rows)
-
-
-@pytest.fixture
-def host(monkeypatch):
-    """A process of exactly 1 GB apart from MLX, so that budgets can be tight."""
-    before = meter.active_bytes()
-
-    def footprint():
-        return 10**9 + mx.get_active_memory() - before + mx.get_cache_memory()
-
-    monkeypatch.setattr(system, "process_bytes", footprint)
-    return 10**9
 
 
 def highest_peak(events):

@@ -83,7 +83,13 @@ def test_an_exception_saves_the_run_and_it_resumes_exactly(train, tmp_path, sett
 
 
 def start(file, *flags):
-    command = [sys.executable, "-m", "mlxtune", "lora", "-c", file, *flags]
+    """With default signals: a shell's background job, or nohup, would pass on ignored ones."""
+    code = """if True:
+        import signal, sys, mlxtune.cli
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+        sys.exit(mlxtune.cli.main())"""
+    command = [sys.executable, "-c", code, "lora", "-c", file, *flags]
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
 
 
@@ -107,7 +113,7 @@ def test_killed_at_random_moments(train, config_file, tmp_path):
     ("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGHUP, 143)]
 )
 def test_a_signal_saves_first(train, config_file, config, number, code):
-    with start(config_file(iters=10**6, save_every=10**6, steps_per_report=3)) as run:
+    with start(config_file(iters=3000, save_every=3000, steps_per_report=3)) as run:
         next(line for line in run.stdout if line.startswith("Iter 3"))
         run.stdout.close()  # As when the terminal goes away.
         run.send_signal(number)
@@ -181,7 +187,7 @@ def test_the_stored_plan_is_kept(unfinished, train, config):
     file = str(Path(config["adapter_path"]) / "checkpoint.safetensors")
     tensors, metadata = mx.load(file, return_metadata=True)
     mx.eval(tensors)
-    plan = {"recompute": True, "tile_tokens": 64, "part_tokens": 50}
+    plan = {"recompute": True, "tile_tokens": 64, "part_tokens": 50, "inputs_on_disk": True}
     metadata["state"] = json.dumps(json.loads(metadata["state"]) | {"plan": plan})
     mx.save_safetensors(file, tensors, metadata)
     assert vars(of_kind(train(resume=True), "plan")[0]).items() >= plan.items()

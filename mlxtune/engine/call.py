@@ -1,0 +1,108 @@
+"""One block on one tile, as a function of arrays."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten, tree_map
+
+from mlxtune.engine.state import Carrier, visible
+from mlxtune.engine.trees import Arrays
+
+HIDDEN = object()  # Marks the place of the hidden state among a block's arguments.
+
+
+@dataclass(frozen=True)
+class Link:
+    """Stands for a further output of one block that later ones take, such as shared keys.
+
+    It is stored as one piece for each tile. If it `is_history`, the block returned its cache's
+    keys or values, so a tile's value is made of the earlier pieces within `window` too.
+    """
+
+    block: int
+    leaf: int
+    is_history: bool
+    window: int | None
+
+    def name(self, tile: int) -> str:
+        return f"shared.{self.block}.{self.leaf}.{tile}"
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The tile `number` of a batch that is cut at `edges`."""
+
+    edges: tuple[int, ...]
+    number: int
+
+    @property
+    def offset(self) -> int:
+        return self.edges[self.number]
+
+    @property
+    def width(self) -> int:
+        return self.edges[self.number + 1] - self.offset
+
+    @property
+    def is_alone(self) -> bool:
+        return len(self.edges) == 2
+
+
+@dataclass(frozen=True)
+class Call:
+    """A function from (hidden, state, shared) to (hidden, state, what it gives to `shared`)."""
+
+    block: nn.Module
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    takes: tuple[Link, ...]
+    gives: tuple[Link, ...]
+    tile: Tile
+    seed: int
+
+    def __call__(
+        self, hidden: mx.array, state: Arrays, shared: Arrays
+    ) -> tuple[mx.array, Arrays, Arrays]:
+        carriers: list[Carrier] = []
+
+        def fill(leaf: Any) -> Any:
+            if leaf is HIDDEN:
+                return mx.array(hidden)  # A second handle: some blocks assign in place.
+            if isinstance(leaf, Carrier):
+                carriers.append(leaf.resume(state, len(carriers)))
+                return carriers[-1]
+            if isinstance(leaf, Link):
+                return self._join(leaf, shared)
+            return leaf() if isinstance(leaf, partial) else leaf
+
+        args, kwargs = tree_map(fill, self.arguments)
+        mx.random.seed(self.seed)  # A recomputation draws the same dropout masks.
+        outputs = [leaf for _, leaf in tree_flatten([self.block(*args, **kwargs)])]
+        carried = [carrier.carried(slot) for slot, carrier in enumerate(carriers)]
+        given = {link.name(self.tile.number): self._piece(link, outputs) for link in self.gives}
+        return outputs[0], {name: value for part in carried for name, value in part.items()}, given
+
+    def taken(self) -> list[str]:
+        """The pieces of `shared` that it reads."""
+        return [link.name(tile) for link in self.takes for tile in self._tiles(link)]
+
+    def given(self) -> list[str]:
+        return [link.name(self.tile.number) for link in self.gives]
+
+    def _tiles(self, link: Link) -> list[int]:
+        tile = self.tile
+        start = tile.offset - (visible(tile.offset, link.window) if link.is_history else 0)
+        return [number for number in range(tile.number + 1) if tile.edges[number + 1] > start]
+
+    def _join(self, link: Link, shared: Arrays) -> mx.array:
+        pieces = [shared[link.name(tile)] for tile in self._tiles(link)]
+        if not link.is_history:
+            return pieces[0]
+        length = visible(self.tile.offset, link.window) + self.tile.width
+        return mx.concatenate(pieces, axis=-2)[..., -length:, :]
+
+    def _piece(self, link: Link, outputs: list[mx.array]) -> mx.array:
+        value = outputs[link.leaf]
+        return mx.contiguous(value[..., -self.tile.width :, :]) if link.is_history else value

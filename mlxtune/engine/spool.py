@@ -1,0 +1,93 @@
+"""Block inputs on disk. A thread writes and reads them while other tiles compute."""
+
+import fcntl
+import os
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Protocol
+
+import mlx.core as mx
+import numpy as np
+
+from mlxtune.errors import MlxtuneError
+
+
+class Tiles(Protocol):
+    """One block's input: a list of arrays, or the same on disk."""
+
+    def __getitem__(self, tile: int, /) -> mx.array: ...
+    def pop(self) -> mx.array: ...
+
+
+class Spool:
+    def __init__(self, descriptor: int, worker: ThreadPoolExecutor) -> None:
+        self._file, self._worker = descriptor, worker
+        self._end = 0
+        self._writes: list[Future[None]] = []
+
+    def keep(self, tiles: list[mx.array]) -> Tiles:
+        """Each tile's memory is free once it is written and the caller lets go of it."""
+        self._finish_writing()  # So a slow disk holds one block's input in memory at most.
+        places = []
+        for tile in tiles:
+            raw = np.asarray(mx.contiguous(tile).view(mx.uint8)).reshape(-1)
+            self._writes.append(self._worker.submit(self._write, raw, self._end))
+            places.append((self._end, tile.nbytes, tile.shape, tile.dtype))
+            self._end += tile.nbytes
+        return _OnDisk(self, places)
+
+    def read(self, offset: int, count: int) -> Future[bytes]:
+        self._finish_writing()
+        return self._worker.submit(os.pread, self._file, count, offset)
+
+    def _write(self, raw: np.ndarray, offset: int) -> None:
+        written = 0
+        while written < len(raw):
+            written += os.pwrite(self._file, raw[written:].data, offset + written)
+
+    def _finish_writing(self) -> None:
+        while self._writes:
+            self._writes.pop().result()
+
+
+class _OnDisk:
+    """Reads one tile ahead: upwards when indexed, and downwards when popped."""
+
+    def __init__(self, spool: Spool, places: list[tuple[int, int, tuple[int, ...], mx.Dtype]]):
+        self._spool, self._places = spool, places
+        self._ahead: dict[int, Future[bytes]] = {}
+
+    def __getitem__(self, tile: int) -> mx.array:
+        return self._take(tile, tile + 1)
+
+    def pop(self) -> mx.array:
+        last = len(self._places) - 1
+        found = self._take(last, last - 1)
+        self._places.pop()
+        return found
+
+    def _take(self, tile: int, following: int) -> mx.array:
+        offset, count, shape, dtype = self._places[tile]
+        reading = self._ahead.pop(tile, None) or self._spool.read(offset, count)
+        if 0 <= following < len(self._places):
+            self._ahead = {following: self._spool.read(*self._places[following][:2])}
+        return mx.array(np.frombuffer(reading.result(), np.uint8)).view(dtype).reshape(shape)
+
+
+@contextmanager
+def spool_in(folder: Path) -> Iterator[Spool]:
+    """The file never has a name, so nobody else can open it and no exit can leave it behind."""
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as file, ThreadPoolExecutor(1) as worker:
+            if no_cache := getattr(fcntl, "F_NOCACHE", None):  # macOS would keep a copy in RAM.
+                fcntl.fcntl(file, no_cache, 1)
+            yield Spool(file.fileno(), worker)
+    except OSError as error:
+        raise MlxtuneError(
+            f"Block inputs could not be kept in {folder}: {error.strerror}. Make room on the disk,"
+            " or name another folder in MLXTUNE_CACHE."
+        ) from None

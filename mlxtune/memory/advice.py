@@ -1,0 +1,69 @@
+"""The smallest changes that would make a run fit."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from mlxtune.engine.batch import MIN_WIDTH
+from mlxtune.memory.climb import Shape
+from mlxtune.memory.forecast import Forecast
+from mlxtune.memory.planner import Need
+from mlxtune.text import size
+
+
+def longest_that_fits(forecast: Forecast, up_to: int, stretch: bool = False) -> int | None:
+    """The largest `max_seq_length` that fits. `stretch` assumes that rows are that long."""
+
+    def cut(shape: Shape | None, length: int) -> Shape | None:
+        if shape and stretch:
+            return Shape(shape.rows, length - 1, shape.rows * (length - 1))
+        return shape and shape.resized(shape.rows, min(shape.width, length - 1))
+
+    def fits(length: int) -> bool:
+        whole = forecast.planner
+        planner = replace(whole, train=cut(whole.train, length), score=cut(whole.score, length))
+        return _with_doubt(planner.leanest(forecast.room)) <= forecast.room
+
+    return _largest(fits, MIN_WIDTH + 1, up_to)
+
+
+def changes_that_fit(forecast: Forecast, trained_blocks: int) -> list[str]:
+    planner, need, changes = forecast.planner, forecast.need, []
+    longest = max(shape.width for shape in (planner.train, planner.score) if shape)
+    if length := longest_that_fits(forecast, longest):
+        changes.append(f"max_seq_length: {length}")
+
+    def fits_with(blocks: int) -> bool:
+        # The tape never held the lowest eighth, so count on saving a little less of it.
+        fewer = 1 - blocks / trained_blocks
+        tape = max(0, fewer - 1 / 8) * need.step.held_bytes
+        lighter = replace(need, step=replace(need.step, bytes=need.step.bytes - int(tape)))
+        lighter = replace(lighter, update_bytes=int(need.update_bytes * (1 - fewer / 2)))
+        saved = fewer * (planner.ledger.adapters + planner.ledger.optimizer)
+        return _with_doubt(lighter) - saved <= forecast.room
+
+    if planner.train and (blocks := _largest(fits_with, 1, trained_blocks - 1)):
+        changes.append(f"num_layers: {blocks}")
+    enough = forecast.process_bytes - need.bytes + _with_doubt(need, 0.15)
+    megabytes = -(-enough // 10**7) * 10
+    if forecast.budget.is_default:
+        changes.append(f"a machine with {size(megabytes * 10**6)} to spare")
+    else:
+        changes.append(f"memory_budget: {megabytes}MB")
+    return changes
+
+
+def _with_doubt(need: Need, share: float = 0.03) -> int:
+    """Advice has to hold in the next process too, whose figures differ a little."""
+    return round(need.bytes * (1 + share)) + 4 * 2**20
+
+
+def _largest(holds: Callable[[int], bool], low: int, high: int) -> int | None:
+    """The largest number that passes, to within 3%."""
+    if high < low or not holds(low):
+        return None
+    if holds(high):
+        return high
+    while high - low > max(1, low // 32):
+        middle = (low + high) // 2
+        low, high = (middle, high) if holds(middle) else (low, middle)
+    return low

@@ -1,0 +1,115 @@
+"""Leave frozen weights in their files: read a block just ahead of its use, and drop it after.
+
+MLX loads lazily, so a weight that is not in memory is simply an array that nobody has evaluated.
+Dropping one means putting a fresh such array in its place.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlxtune.engine.sweep import NotStreamableError, Weights
+from mlxtune.errors import InputError, first_line
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """Where the stored tensor `name` goes. Adapters wrap a layer, but leave it the same object."""
+
+    layer: nn.Module
+    key: str
+    name: str
+
+    @property
+    def is_frozen(self) -> bool:
+        return self.key in self.layer._no_grad
+
+
+class StreamedWeights(Weights):
+    """Make it before adapters are attached, and `start` it after."""
+
+    streamed = True
+
+    def __init__(self, model: nn.Module, folder: Path | None) -> None:
+        """Without a `folder` it only tells sizes."""
+        self._model, self._folder = model, folder
+        self._stream = mx.new_stream(mx.cpu)  # Reading then overlaps with the work on the default.
+        self._unread: dict[str, mx.array] = {}
+        self._stored: dict[int, list[mx.array]] = {}
+        self._in_use: set[int] = set()
+        owners = {id(m): id(block) for block in model.layers for m in block.modules()}
+        self._slots: dict[int, list[_Slot]] = {id(b): [] for b in (None, *model.layers)}
+        for path, layer in model.named_modules():
+            for key, value in layer.items():
+                if isinstance(value, mx.array) and not key.startswith("_"):
+                    slot = _Slot(layer, key, f"{path}.{key}".lstrip("."))
+                    self._slots[owners.get(id(layer), id(None))].append(slot)
+
+    def start(self) -> None:
+        self._slots = {k: [s for s in slots if s.is_frozen] for k, slots in self._slots.items()}
+        if self._folder:
+            found = self._open()
+            for slot in (slot for slots in self._slots.values() for slot in slots):
+                if slot.name not in found or found[slot.name].shape != slot.layer[slot.key].shape:
+                    raise NotStreamableError(f"mlx-lm rebuilds {slot.name} as it loads")
+            for group in self._slots:
+                self._refresh(group)
+
+    def arrays(self) -> list[mx.array]:
+        """Those that must stay unevaluated."""
+        return [slot.layer[slot.key] for slots in self._slots.values() for slot in slots]
+
+    def block_bytes(self) -> list[int]:
+        groups = (self._slots[id(block)] for block in self._model.layers)
+        return [sum(slot.layer[slot.key].nbytes for slot in slots) for slots in groups]
+
+    def largest_bytes(self) -> int:
+        """The most that is loaded at once: two blocks, or the embedding or the head."""
+        layers: dict[int, int] = {}
+        for slot in self._slots[id(None)]:
+            layers[id(slot.layer)] = layers.get(id(slot.layer), 0) + slot.layer[slot.key].nbytes
+        return max(2 * max(self.block_bytes()), *layers.values(), 0)
+
+    def need(self, current: nn.Module | None, following: nn.Module | None = None) -> None:
+        wanted = {id(current)} if following is None else {id(current), id(following)}
+        self._release(self._in_use - wanted)
+        self._in_use = wanted
+        if current is not None:
+            self._stored[id(current)] = []  # A tensor that is converted can then go.
+            for slot in self._slots[id(current)]:
+                mx.eval(slot.layer[slot.key])
+        if following is not None:
+            mx.async_eval(self._stored[id(following)])
+
+    def release(self) -> None:
+        self._release(self._in_use)
+        self._in_use = set()
+
+    def _release(self, groups: set[int]) -> None:
+        mx.synchronize(self._stream)
+        for group in groups:
+            self._refresh(group)
+
+    def _refresh(self, group: int) -> None:
+        slots = self._slots[group]
+        if any(slot.name not in self._unread for slot in slots):
+            self._unread = self._open()
+        stored = [self._unread.pop(slot.name) for slot in slots]
+        for slot, tensor in zip(slots, stored, strict=True):
+            slot.layer[slot.key] = tensor.astype(slot.layer[slot.key].dtype)
+        self._stored[group] = [] if group == id(None) else stored
+
+    def _open(self) -> dict[str, mx.array]:
+        """All tensors as mlx-lm would see them. Only the files' headers are read."""
+        assert self._folder
+        tensors: Any = {}
+        with mx.stream(self._stream):
+            try:
+                for file in self._folder.glob("model*.safetensors"):
+                    tensors.update(mx.load(str(file), stream=self._stream))
+            except RuntimeError as error:
+                raise InputError(f"{self._folder}: {first_line(error)}. Put it back.") from None
+            return self._model.sanitize(tensors) if hasattr(self._model, "sanitize") else tensors
