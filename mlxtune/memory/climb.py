@@ -38,6 +38,14 @@ class Cost:
 
 
 @dataclass(frozen=True)
+class Room:
+    """No probe may need more than `safe`. Of a cost above `useful`, a rough figure will do."""
+
+    safe: int
+    useful: int
+
+
+@dataclass(frozen=True)
 class Point:
     """What a probe itself needed, and what that says about the whole step."""
 
@@ -45,7 +53,7 @@ class Point:
     cost: Cost
 
 
-def climb(measure: Callable[[Shape], Point], goal: Shape, room: int, linear: bool) -> Cost:
+def climb(measure: Callable[[Shape], Point], goal: Shape, room: Room, linear: bool) -> Cost:
     """The cost at `goal`: measured if that is sure to fit in `room`, or else extrapolated.
 
     Memory grows with the positions, and unless `linear` at worst with the width's square.
@@ -57,8 +65,8 @@ def climb(measure: Callable[[Shape], Point], goal: Shape, room: int, linear: boo
         if ahead[0].rows == last.rows:  # Where doubling is too bold, a shorter stride may do.
             widths = (round(last.width * stride) for stride in (1.15, 1.4))
             ahead[:0] = [goal.resized(last.rows, w) for w in widths if w < ahead[0].width]
-        safe = [shape for shape in ahead if _bound(seen, shape, linear) <= room]
-        if not safe or (len(seen) > 2 and seen[-1][1].cost.bytes > room):
+        safe = [shape for shape in ahead if _bound(seen, shape, linear) <= room.safe]
+        if not safe or (len(seen) > 2 and seen[-1][1].cost.bytes > room.useful):
             return _extrapolate(seen, goal, linear)
         seen.append((safe[-1], measure(safe[-1])))
     return seen[-1][1].cost

@@ -15,7 +15,7 @@ from mlxtune.engine.head import MAX_POSITIONS
 from mlxtune.engine.split import Split
 from mlxtune.engine.sweep import lowest_taped
 from mlxtune.engine.trees import trainable
-from mlxtune.memory.climb import Cost, Shape
+from mlxtune.memory.climb import Cost, Room, Shape
 from mlxtune.model.lora import dense_weight
 
 _METAL_ATTENTION_TILE = 1024
@@ -42,7 +42,7 @@ class Estimate:
         self._state = 2 * (setting("num_key_value_heads") or self._heads) * head_dim * self._item
         self._outputs = self._item * max(_output_dims(block, active) for block in split.blocks)
 
-    def step(self, plan: Plan, shape: Shape, room: int) -> Cost:
+    def step(self, plan: Plan, shape: Shape, room: Room) -> Cost:
         head = self._head(plan.tile_tokens, shape)
         if plan.recompute:
             taped = self._depth - lowest_taped(self._first, self._depth) + 1
@@ -60,7 +60,7 @@ class Estimate:
         held = (self._depth - self._first) * block
         return Cost(held + max(head, 3 * scores), 0, held)
 
-    def score(self, tile_tokens: int, shape: Shape, room: int) -> Cost:
+    def score(self, tile_tokens: int, shape: Shape, room: Room) -> Cost:
         tile = min(tile_tokens, shape.positions)
         block = tile * self._outputs + self._scores(tile, shape) + 2 * shape.positions * self._state
         working = max(block, self._head(tile_tokens, shape) // 2)

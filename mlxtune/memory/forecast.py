@@ -32,6 +32,7 @@ class Forecast:
     longest_rows: tuple[str, ...] = ()
     steps: float = 0
     max_seq_length: int | None = None
+    max_seq_length_in_memory: int | None = None
     changes: tuple[str, ...] = ()
 
     @property
@@ -98,6 +99,7 @@ class Forecast:
             },
             "seconds": self.seconds,
             "max_seq_length": self.max_seq_length,
+            "max_seq_length_in_memory": self.max_seq_length_in_memory,
             "changes": self.changes,
         }
 
@@ -119,7 +121,11 @@ class Forecast:
         if self.seconds:
             lines.append(f"Time: roughly {duration(self.seconds)}.")
         if self.max_seq_length and self.fits:
-            lines.append(f"Rows of up to {self.max_seq_length:,} tokens would fit.")
+            longest, in_memory = self.max_seq_length, self.max_seq_length_in_memory
+            aside = f", and up to {in_memory:,} without the disk" if in_memory else ""
+            lines.append(
+                f"Rows of up to {longest:,} tokens would fit{aside * (in_memory != longest)}."
+            )
         if self.changes:
             lines += ["Any one of these would make it fit:", *(f"  {c}" for c in self.changes)]
         return "\n".join(lines)

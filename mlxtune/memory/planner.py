@@ -12,19 +12,20 @@ import mlx.optimizers as optim
 from mlxtune.engine import Plan, Support
 from mlxtune.engine.trees import trainable
 from mlxtune.memory import failures, meter
-from mlxtune.memory.climb import Cost, Shape
+from mlxtune.memory.climb import Cost, Room, Shape
 
 # The optimizer evaluates this much of its parameters at a time.
 UPDATE_GROUP_BYTES = 32 * 2**20
 _SMALLEST_TILE = 32
+_MARGIN_BYTES = 24 * 2**20
 _UNREACHABLE = Cost(2**62, 0)
 
 
 class Costs(Protocol):
     """Bytes above what is live between steps: measured by `Probe`, or guessed by `Estimate`."""
 
-    def step(self, plan: Plan, shape: Shape, room: int) -> Cost: ...
-    def score(self, tile_tokens: int, shape: Shape, room: int) -> Cost: ...
+    def step(self, plan: Plan, shape: Shape, room: Room) -> Cost: ...
+    def score(self, tile_tokens: int, shape: Shape, room: Room) -> Cost: ...
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Need:
     @property
     def margin_bytes(self) -> int:
         """For the graph's own objects, for gaps in the heap, and for the forecast's error."""
-        return 24 * 2**20 + self.peak_bytes // 8
+        return _MARGIN_BYTES + self.peak_bytes // 8
 
     @property
     def bytes(self) -> int:
@@ -98,14 +99,14 @@ class Planner:
 
     def choose(self, room: int, fastest: Plan | None = None) -> Need:
         """The first plan from `fastest` down that fits, or else the leanest."""
-        for plan in [fastest, *self.below(fastest)] if fastest else self._ladder():
-            need = self.need(plan, room)
-            if need.bytes <= room:
-                break
-        return need
+        *plans, leanest = [fastest, *self.below(fastest)] if fastest else self._ladder()
+        for plan in plans:
+            if (need := self.need(plan, room, only_if_it_fits=True)).bytes <= room:
+                return need
+        return self.need(leanest, room)
 
     def leanest(self, room: int) -> Need:
-        return self.need(list(self._ladder())[-1], room)
+        return self.need(list(self._ladder())[-1], room, only_if_it_fits=True)
 
     def allows(self, plan: Plan) -> bool:
         return plan.recompute or not self.always_recompute
@@ -113,21 +114,22 @@ class Planner:
     def below(self, plan: Plan) -> list[Plan]:
         return [other for other in self._ladder() if _leanness(other) > _leanness(plan)]
 
-    def need(self, plan: Plan, room: int) -> Need:
+    def need(self, plan: Plan, room: int, only_if_it_fits: bool = False) -> Need:
         pending = self.ledger.gradients * self.accumulates
-        room = int(0.9 * (room - pending))
+        safe = int(0.9 * (room - pending))
+        limits = Room(safe, safe - int(0.9 * _MARGIN_BYTES) * only_if_it_fits)
         step, update, score, parts = Cost(0, 0), 0, 0, 1
         try:
             if self.train:
                 part = _part(self.train, plan)
                 sums = pending + self.ledger.gradients * (part != self.train)
-                cost = self.costs.step(plan, part, room)
+                cost = self.costs.step(plan, part, limits)
                 parts = -(-self.train.rows // part.rows)
                 seconds = cost.seconds * self.train.rows / part.rows
                 step = replace(cost, bytes=cost.bytes + sums, seconds=seconds)
                 update = self.ledger.update + sums
             if self.score:
-                score = self.costs.score(plan.tile_tokens, _part(self.score, plan), room).bytes
+                score = self.costs.score(plan.tile_tokens, _part(self.score, plan), limits).bytes
         except (RuntimeError, MemoryError) as error:
             if not failures.recognize(error) or not self.below(plan):
                 raise

@@ -21,7 +21,7 @@ from mlxtune.engine.head import MAX_POSITIONS
 from mlxtune.engine.sweep import lowest_taped
 from mlxtune.engine.trees import trainable
 from mlxtune.memory import meter
-from mlxtune.memory.climb import Cost, Point, Shape, climb
+from mlxtune.memory.climb import Cost, Point, Room, Shape, climb
 
 # Without recomputation a step grows by the same amount with each block of a kind. Two probes
 # with this many of them give that amount.
@@ -51,7 +51,7 @@ class Probe:
             self._bytes_per_token = engine.split.sample()[0].nbytes // MIN_WIDTH
         self._runs: dict[object, _Run] = {}
 
-    def step(self, plan: Plan, shape: Shape, room: int) -> Cost:
+    def step(self, plan: Plan, shape: Shape, room: Room) -> Cost:
         plan = replace(plan, part_tokens=None)
         if self._engine.support is Support.WHOLE:
             return climb(partial(self._whole, plan), shape, room, linear=False)
@@ -67,7 +67,7 @@ class Probe:
         tape = (depth - lowest_taped(self._first, depth)) * hidden
         return Cost(max(blocks.bytes, head.bytes + tape), seconds, tape)
 
-    def score(self, tile_tokens: int, shape: Shape, room: int) -> Cost:
+    def score(self, tile_tokens: int, shape: Shape, room: Room) -> Cost:
         def measure(shape: Shape) -> Point:
             run = self._run(self._sample({}), tile_tokens, _few_targets(shape))
             return Point(run.peak_bytes, Cost(run.peak_bytes, 0))
@@ -98,7 +98,7 @@ class Probe:
             seconds += max(0, run.seconds - bare.seconds) * share * len(kind)
         return Point(measured, Cost(peak, seconds))
 
-    def _head(self, plan: Plan, shape: Shape, room: int) -> Cost:
+    def _head(self, plan: Plan, shape: Shape, room: Room) -> Cost:
         """The head's part, with the last block's output but without the tape."""
 
         def measure(shape: Shape) -> Point:

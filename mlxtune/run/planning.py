@@ -55,7 +55,12 @@ class Job:
         found = self._try(False, self.budget.target, verify)
         if found.forecast.process_bytes <= self.budget.target:
             return found
-        resident_bytes = found.forecast.process_bytes
+        resident_bytes, weights = (
+            found.forecast.process_bytes,
+            found.forecast.planner.ledger.weights,
+        )
+        if found.engine and weights < min(resident_bytes - self.budget.target, resident_bytes / 10):
+            return self._advised(found)  # The weights are not what is too large.
         del found
         try:
             found = self._try(True, self.budget.limit, verify)

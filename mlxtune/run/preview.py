@@ -34,5 +34,11 @@ def preview(config: Config) -> Forecast:
     if files.has_weights:
         return fitted.forecast
     context = files.max_tokens(files.setting("max_position_embeddings") or _LONGEST_CONTEXT)
-    longest = longest_that_fits(fitted.forecast, context, stretch=True)
-    return replace(fitted.forecast, max_seq_length=longest)
+    forecast, planner = fitted.forecast, fitted.forecast.planner
+    longest = in_memory = longest_that_fits(forecast, context, stretch=True)
+    if planner.ledger.streamed:
+        in_memory = None
+    elif config.offload != "none":
+        without = replace(forecast, planner=replace(planner, offload="none"))
+        in_memory = longest_that_fits(without, context, stretch=True)
+    return replace(forecast, max_seq_length=longest, max_seq_length_in_memory=in_memory)

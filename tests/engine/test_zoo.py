@@ -65,7 +65,8 @@ def test_a_sliding_layer_carries_only_its_window(monkeypatch):
         return pull_back(function, primals, cotangents)
 
     monkeypatch.setattr(block, "pull_back", watching)
-    model = tiny.adapted(tiny.model(layer_types=["sliding_attention"] * 3, sliding_window=13))
+    kinds = ["full_attention", "sliding_attention", "sliding_attention"]
+    model = tiny.adapted(tiny.model(layer_types=kinds, sliding_window=13), num_layers=2)
     mlxtune.value_and_grad(model, tile_tokens=20)(*ragged([200]))
     assert set(lengths) == {12}
 

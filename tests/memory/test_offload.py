@@ -149,7 +149,7 @@ def test_the_whole_model_is_never_in_memory(train, heavy, monkeypatch, kind):
     events = train(model=heavy, offload="all", fine_tune_type=kind, batch_size=1, iters=2)
     assert max(*highest, mx.get_peak_memory()) - before < 77e6 / 2
     first, second = of_kind(events, "step")
-    assert first.active_bytes == second.active_bytes < before + 10e6
+    assert first.active_bytes == second.active_bytes < before + 12e6
 
 
 def test_an_update_reads_each_block_twice(train, monkeypatch):

@@ -72,7 +72,7 @@ def test_what_cannot_fit_is_refused_and_each_suggestion_works(
 ):
     data = tiny.write_jsonl(tmp_path / "d" / "train.jsonl", tiny.texts(1, 1000, 1000))
     settings = {"model": wide, "data": data, "batch_size": 1, "tile_tokens": 128, "iters": 1}
-    settings["memory_budget"] = host + 48_000_000
+    settings |= {"memory_budget": host + 48_000_000, "offload": "none"}
     code, _, said = cli("lora", "-c", config_file(**settings))
     assert code == 75
     assert not Path(config["adapter_path"]).exists()
@@ -126,10 +126,13 @@ def test_config_json_alone_gives_an_estimate(cli, tmp_path, monkeypatch):
     assert found["estimate"]
     assert found["budget_bytes"] == 16e9
     assert found["parts"]["weights"] == pytest.approx(8.03e9 * 4.5 / 8, rel=0.01)
-    longest = found["max_seq_length"]
-    assert plan("--memory-budget", "16GB", "--max-seq-length", longest)["fits"]
-    assert not plan("--memory-budget", "16GB", "--max-seq-length", longest * 11 // 10)["fits"]
-    assert not plan("--memory-budget", "4GB")["fits"]
+    longest = found["max_seq_length_in_memory"]
+    assert longest < found["max_seq_length"] == 131072
+    in_memory = ("--memory-budget", "16GB", "--offload", "none", "--max-seq-length")
+    assert plan(*in_memory, longest)["fits"]
+    assert not plan(*in_memory, longest * 11 // 10)["fits"]
+    assert plan("--memory-budget", "4GB")["weights_on_disk"]
+    assert not plan("--memory-budget", "500MB")["fits"]
 
 
 @pytest.mark.parametrize("grad_checkpoint", [True, False])
