@@ -121,11 +121,9 @@ class Forecast:
         if self.seconds:
             lines.append(f"Time: roughly {duration(self.seconds)}.")
         if self.max_seq_length and self.fits:
-            longest, in_memory = self.max_seq_length, self.max_seq_length_in_memory
+            most, in_memory = self.max_seq_length, self.max_seq_length_in_memory
             aside = f", and up to {in_memory:,} without the disk" if in_memory else ""
-            lines.append(
-                f"Rows of up to {longest:,} tokens would fit{aside * (in_memory != longest)}."
-            )
+            lines.append(f"Rows of up to {most:,} tokens would fit{aside * (in_memory != most)}.")
         if self.changes:
             lines += ["Any one of these would make it fit:", *(f"  {c}" for c in self.changes)]
         return "\n".join(lines)
