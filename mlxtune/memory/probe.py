@@ -149,6 +149,8 @@ class Probe:
         if key not in self._runs:
             engine, batch = self._engine.only(blocks), _batch(shape)
             if isinstance(how, Plan):
+                for tile in engine.tiles(batch, how.tile_tokens) if not shape.targets else []:
+                    tile.weights[0, 0] = 1  # The head idles, yet each tile has a gradient to carry.
                 self._runs[key] = _measure(partial(engine.step, batch, mx.sum, how))
             else:
                 self._runs[key] = _measure(partial(engine.score, batch, how))
@@ -165,13 +167,9 @@ def _measure(work: Callable[[], object]) -> _Run:
 
 
 def _batch(shape: Shape) -> Batch:
-    """With no targets asked for, a few still give every tile a gradient to carry."""
     tokens = np.ones((shape.rows, shape.width), np.int32)
     weights = np.zeros(tokens.shape, np.float32)
-    if shape.targets:
-        weights.T.flat[: shape.targets] = 1
-    else:
-        weights[0, :: max(MIN_WIDTH, shape.width // 64)] = 1
+    weights.T.flat[: shape.targets] = 1
     return Batch(tokens, tokens, weights)
 
 
