@@ -111,7 +111,8 @@ class Display:
         window = self._window
         window.add(step)
         peak = f"peak {size(step.peak_bytes)}"
-        speed = f"{window.tokens / window.seconds:,.0f} tokens/s"
+        rate = window.tokens / window.seconds
+        speed = f"{rate:,.{0 if rate >= 10 else 2}f} tokens/s"
         for task in self._bar.task_ids:
             status = f"left  loss {step.loss:.3f}  {speed}  {peak}"
             self._bar.update(task, completed=step.iter, description=status)

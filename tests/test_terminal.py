@@ -17,7 +17,7 @@ def test_a_pipe_gets_plain_lines_as_they_happen(config_file):
         first, second = next(lines), next(lines)
         run.kill()
     assert re.fullmatch(r"Iter 0: validation loss [\d.]+ \(.*\)\n", first)
-    assert re.fullmatch(r"Iter 2: loss [\d.]+, rate \S+, [\d,]+ tokens/s, peak .*B\)?\n", second)
+    assert re.fullmatch(r"Iter 2: loss [\d.]+, rate \S+, [\d,.]+ tokens/s, peak .*B\)?\n", second)
 
 
 def test_a_terminal_gets_a_progress_bar(config_file):
@@ -32,7 +32,7 @@ def test_a_terminal_gets_a_progress_bar(config_file):
     os.close(ours)
     assert run.wait() == 0
     text = re.sub(r"\x1b\[[\d;?]*\w", "", shown.decode())
-    assert re.search(r"━ +\d+/20 [\d:]+ left  loss [\d.]+  [\d,]+ tokens/s  peak [\d.]+ .?B", text)
+    assert re.search(r"━ +\d+/20 [\d:]+ left  loss [\d.]+  [\d,.]+ tokens/s  peak [\d.]+ .?B", text)
 
 
 def test_help_does_not_wait_for_mlx():

@@ -119,6 +119,16 @@ def test_plain_text_is_a_row_for_each_line(rows, tmp_path):
     assert rows(tmp_path / "a.txt") == rows(same)
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("a.csv", 'text\none\n"input, output"\n'), ("a.tsv", "text\none\ninput, output\n")],
+)
+def test_a_text_is_not_taken_for_a_header_or_for_two_cells(rows, tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    same = tiny.write_jsonl(tmp_path / "a.jsonl", [{"text": "one"}, {"text": "input, output"}])
+    assert rows(tmp_path / name) == rows(same)
+
+
 VALUES = st.recursive(
     st.text() | st.integers() | st.booleans() | st.none(),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),

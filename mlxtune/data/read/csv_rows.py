@@ -39,12 +39,13 @@ def read_csv(file: IO[bytes], name: str, fields: Collection[str]) -> text.Record
 
 
 def _find_header(top: list[str], name: str, known: Collection[str]) -> tuple[int, dict[str, Any]]:
-    """The first line that names the most known columns, and the dialect in which it does."""
+    """The first line that names a known column, and the dialect in which it names the most."""
     best, found = 0, None
-    for (number, line), delimiter in itertools.product(enumerate(top), _DELIMITERS):
+    delimiters = "\t" * name.lower().endswith(".tsv") + _DELIMITERS  # The first wins a tie.
+    for (number, line), delimiter in itertools.product(enumerate(top), delimiters):
         cells = line[:10_000].split(delimiter)
         count = len({_plain(cell) for cell in cells} & set(known))
-        if count > best and (found is None or found[0] == number or best == 1):
+        if count > best and (found is None or found[0] == number):
             spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
             best, found = count, (number, {"delimiter": delimiter, "skipinitialspace": spaced})
     if found is None:

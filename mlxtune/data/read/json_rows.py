@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from typing import IO, Any
 
 from mlxtune.data.read import text
@@ -18,7 +19,7 @@ class _RepeatedKeyError(ValueError):
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(pairs)
     if len(found) < len(pairs):
-        raise _RepeatedKeyError(next((key for key, value in pairs if found[key] != value), ""))
+        raise _RepeatedKeyError(Counter(key for key, _ in pairs).most_common(1)[0][0])
     return found
 
 
