@@ -28,6 +28,7 @@ class Forecast:
     budget: Budget
     host_bytes: int
     cache_bytes: int
+    least_cache_bytes: int
     estimated: bool
     longest_rows: tuple[str, ...] = ()
     steps: float = 0
@@ -64,8 +65,9 @@ class Forecast:
 
     @property
     def room(self) -> int:
-        """What the limit leaves for an iteration."""
-        return self.budget.limit - self.process_bytes + self.need.bytes
+        """What the limit leaves for an iteration, with no more cache than must be."""
+        fixed = self.planner.ledger.resident + self.host_bytes + self.least_cache_bytes
+        return self.budget.limit - fixed
 
     def parts(self) -> dict[str, int]:
         ledger, need = self.planner.ledger, self.need

@@ -108,7 +108,8 @@ def noisy(blocks: Sequence[Block], readings: int) -> Growth | None:
         sum(b.bytes - a.bytes for a, b in steady),
         sum(b.iter - a.iter for a, b in steady),
     )
-    if min(grown, typical * len(rises)) < _HOST_NOISE_BYTES:
+    noise = max(_HOST_NOISE_BYTES, 5 * statistics.median(block.fall for block in blocks))
+    if min(grown, typical * len(rises)) < noise:
         return None
     phases = {
         name: sum(b.by_phase.get(name, 0) - a.by_phase.get(name, 0) for a, b in steady) / iters

@@ -15,7 +15,7 @@ from mlxtune.errors import InputError, first_line
 
 _UNTRAINABLE = {
     "bitnet": "its layers are a Metal kernel that has no gradient",
-    "phi3small": "mlx-lm's block-sparse attention crashes the process on a causal mask",
+    "phi3small": "its block-sparse attention crashes the process on a causal mask",
 }
 _WEIGHTS = "model*.safetensors"
 _TOKENIZER_SUFFIXES = (".json", ".jinja", ".model", ".txt", ".tiktoken", ".py")

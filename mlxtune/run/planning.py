@@ -112,14 +112,14 @@ class Job:
 
     def _forecast(self, planner: Planner, host: int | None) -> Forecast:
         resident, cache = planner.ledger.resident, int(self.recipe.config.clear_cache_threshold)
-        budget, demand = self.budget, self.demand
+        budget, demand, least_cache = self.budget, self.demand, cache or _MIN_CACHE_BYTES
 
         def host_bytes() -> int:
             reading = meter.read(settle=True)
             return host or reading.process_bytes - reading.cache_bytes - resident
 
         def room(limit: int) -> int:
-            return limit - host_bytes() - resident - (cache or _MIN_CACHE_BYTES)
+            return limit - host_bytes() - resident - least_cache
 
         stored = self.stored if self.stored and planner.allows(self.stored) else None
         need = planner.choose(room(budget.target), stored)
@@ -127,12 +127,12 @@ class Job:
             need = planner.choose(room(budget.target), need.plan)
         if need.bytes > room(budget.target):
             need = planner.need(need.plan, room(budget.limit))
-        cache = cache or _cache_bytes(need, room(budget.target) - need.bytes)
+        caches = cache or _cache_bytes(need, room(budget.target) - need.bytes), least_cache
         steps = demand.longest_batches
         if demand.train and planner.train:
             steps *= demand.train.rows / planner.train.rows
         details = demand.longest_rows, steps
-        return Forecast(planner, need, budget, host_bytes(), cache, bool(host), *details)
+        return Forecast(planner, need, budget, host_bytes(), *caches, bool(host), *details)
 
     def _advised(self, found: Fitted) -> Fitted:
         forecast, model, config = found.forecast, found.built.model, self.recipe.config
