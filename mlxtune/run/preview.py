@@ -24,7 +24,8 @@ def preview(config: Config) -> Forecast:
     if config.memory_budget and not files.has_weights:  # The question may be about another Mac.
         budget = Budget(config.memory_budget, config.memory_budget, False)
     if config.names_data and (files.has_weights or files.has_tokenizer):
-        demand = load_splits(config, files).demand()
+        data = load_splits(config, files)  # It stays alive, as a run's tokenizer does.
+        demand = data.demand()
     else:
         demand = Demand.at_most(config, files.max_tokens(config.max_seq_length))
     shape = config if config.trains else initial_adapter(config)[0]
