@@ -27,6 +27,7 @@ T = TypeVar("T")
 RESERVE_BYTES = 256 * 2**20  # Left free for the rest of the machine.
 LONGEST_WAIT_SECONDS = 900
 POLL_SECONDS = 1.0
+_CLOGGED_WITHIN_BYTES = 2**16
 
 
 class Guard:
@@ -101,6 +102,13 @@ class Guard:
             self._adopt(self._planner.choose(self._room(settle=True), self.plan))
             self.home = self.plan
             self._mind_budget()
+
+    def unclog_cache(self) -> None:
+        """The CPU's cache never evicts. Once it is full it recycles nothing, not even scalars, so
+        the few that outlive an iteration would land in larger buffers and blur the floor.
+        """
+        if self._forecast.cache_bytes - mx.get_cache_memory() in range(_CLOGGED_WITHIN_BYTES):
+            mx.clear_cache()
 
     def observe(self, done: int) -> None:
         self._done = done

@@ -82,6 +82,8 @@ class Loop:
         rate = float(learning_rate(self.config)(self.updater.optimizer.step))
         with self._phase("step"):
             found = self.guard.attempt(partial(self._gradient, rows))
+            self.guard.unclog_cache()
+            mx.random.seed(derive(self.config.seed, self.progress.done, 1))  # Renews its key too.
         with self._signals.held():
             with self._phase("optimizer"):
                 grad_norm, skipped = self._update(found, count)
