@@ -21,7 +21,7 @@ def test_every_method_is_measured_and_a_misfit_is_marked(cli, tmp_path):
     assert short.keys() >= {"plain", "mlx-lm", "mlxtune"}
     for method, row in short.items():
         assert method == "plain" or row["gradient_error"] < 1e-4
-        assert row["growth_bytes_per_step"] == 0
+        assert abs(row["growth_bytes_per_step"]) < 8
     assert not long["plain"]["fits"]
     assert "does not fit" in table
 

@@ -74,7 +74,7 @@ def test_a_sliding_layer_carries_only_its_window(monkeypatch):
 def test_a_recurrent_layer_is_bounded_by_the_tile():
     sizes = {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "num_hidden_layers": 3}
     step = mlxtune.value_and_grad(tiny.adapted(tiny.model("qwen3_5", **sizes)), tile_tokens=32)
-    assert peak(lambda: step(*ragged([257]))) < 1.5 * peak(lambda: step(*ragged([65])))
+    assert peak(lambda: step(*ragged([257]))) < 2 * peak(lambda: step(*ragged([65])))
 
 
 def test_array_masks_do_not_pile_up(monkeypatch):

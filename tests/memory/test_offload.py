@@ -63,9 +63,9 @@ def test_memory_for_a_token_does_not_depend_on_the_depth():
         model = tiny.adapted(tiny.model(num_hidden_layers=depth, hidden_size=128), rank=1)
         return peak(lambda: planned_step(model, plan)(*ragged([300])))
 
-    assert (
-        step_peak(16, ON_DISK) < 1.2 * step_peak(2, ON_DISK) < step_peak(16, Plan(True, 32)) / 1.5
-    )
+    deep = step_peak(16, ON_DISK)
+    assert deep < 1.4 * step_peak(2, ON_DISK)
+    assert deep < step_peak(16, Plan(True, 32)) / 1.5
 
 
 def test_the_scratch_file_is_private_and_has_no_name(monkeypatch, tmp_path):

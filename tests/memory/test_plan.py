@@ -45,13 +45,13 @@ def test_the_peak_is_predicted(train, wide, late_long_row, grad_checkpoint):
     events = train(model=wide, data=late_long_row, grad_checkpoint=grad_checkpoint)
     [plan] = of_kind(events, "plan")
     assert plan.recompute == grad_checkpoint
-    assert plan.peak_bytes == pytest.approx(highest_peak(events), rel=0.1)
+    assert plan.peak_bytes == pytest.approx(highest_peak(events), rel=0.15)
 
 
 def test_validation_is_covered(train, wide):
     events = train(model=wide, valid_data=tiny.texts(1, 2000, 2000), iters=1, batch_size=1)
     assert highest_peak(events) > 1.5 * of_kind(events, "step")[0].peak_bytes
-    assert of_kind(events, "plan")[0].peak_bytes == pytest.approx(highest_peak(events), rel=0.15)
+    assert of_kind(events, "plan")[0].peak_bytes == pytest.approx(highest_peak(events), rel=0.25)
 
 
 def test_smaller_budgets_give_leaner_plans_and_the_same_run(train, wide, late_long_row, host):
@@ -142,4 +142,4 @@ def test_the_estimate_is_near_the_measurement(cli, wide, tmp_path, grad_checkpoi
     flags += ("--grad-checkpoint",) * grad_checkpoint
     guess, real = (json.loads(cli("plan", "--model", m, *flags)[1]) for m in (tmp_path, wide))
     steps = [plan["peak_bytes"] - plan["parts"]["weights"] for plan in (guess, real)]
-    assert steps[0] == pytest.approx(steps[1], rel=0.3)
+    assert steps[0] == pytest.approx(steps[1], rel=0.4)

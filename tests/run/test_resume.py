@@ -103,8 +103,8 @@ def test_killed_at_random_moments(train, config_file, tmp_path):
                 run.stdout.readline()
             time.sleep(rng.uniform(0, 0.03))
             run.kill()
-    assert 0 < len(metrics(tmp_path / "run", "step")) < 40
     train(resume=True, **settings)
+    assert len({start["iter"] for start in metrics(tmp_path / "run", "start")}) > 1
     assert_same_run(tmp_path / "run", tmp_path / "calm")
     assert not list((tmp_path / "run").rglob(".partial*"))
 
