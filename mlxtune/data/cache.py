@@ -41,7 +41,7 @@ def tokenized(parts: Sequence[Part], encoder: Encoder) -> Store:
     names = [part.name for part in parts]
     features = [part.features.model_dump() for part in parts]
     family = _digest([Path(name).absolute() for name in names])
-    key = _digest([FORMAT_VERSION, encoder.key(), names, features, versions])
+    key = _digest([FORMAT_VERSION, encoder.key, names, features, versions])
     path = cache_folder() / f"{family}-{key}.rows"
     with suppress(OSError, ValueError), path.open("rb") as file:
         return Store(file, parts)

@@ -46,14 +46,12 @@ def one_pass(
             summary.note("cut", row.origin)
             counts["tokens_lost"] += len(found.tokens) - limit
             counts["longest_uncut"] = max(counts["longest_uncut"], len(found.tokens))
-        if not (targets := row.targets):
+        if not row.targets:
             summary.note("skipped", row.origin)
             continue
         if len(row.tokens) > summary.longest:
             summary.longest, summary.longest_origin = len(row.tokens), row.origin
         counts["rows"] += 1
-        counts["tokens"] += len(row.tokens)
-        counts["trained"] += targets
         yield place, row
 
 

@@ -11,7 +11,7 @@ _ORIGINS_KEPT = 5
 
 @dataclass
 class Summary:
-    """`counts` has `rows`, `tokens` and `trained`, and whatever else happened."""
+    """`counts` has `rows`, and whatever else happened."""
 
     counts: Counter[str] = field(default_factory=Counter)
     forms: Counter[str] = field(default_factory=Counter)

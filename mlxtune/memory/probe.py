@@ -54,7 +54,7 @@ class Probe:
     def step(self, plan: Plan, shape: Shape, room: Room) -> Cost:
         plan = replace(plan, part_tokens=None)
         if self._engine.support is Support.WHOLE:
-            return climb(partial(self._whole, plan), shape, room, linear=False)
+            return climb(partial(self._direct, plan), shape, room, linear=False)
         if not plan.recompute:
             return climb(partial(self._keeping, plan), shape, room, linear=False)
         tiled = self._engine.support is Support.TILES
@@ -74,7 +74,8 @@ class Probe:
 
         return climb(measure, shape, room, linear=self._engine.support is Support.TILES)
 
-    def _whole(self, plan: Plan, shape: Shape) -> Point:
+    def _direct(self, plan: Plan, shape: Shape) -> Point:
+        """With no blocks chosen: the head alone, or all of a model that cannot be taken apart."""
         run = self._run([], plan, shape)
         return Point(run.peak_bytes, Cost(run.peak_bytes, run.seconds))
 
@@ -100,18 +101,13 @@ class Probe:
 
     def _head(self, plan: Plan, shape: Shape, room: Room) -> Cost:
         """The head's part, with the last block's output but without the tape."""
-
-        def measure(shape: Shape) -> Point:
-            run = self._run([], plan, shape)
-            return Point(run.peak_bytes, Cost(run.peak_bytes, run.seconds))
-
         short = shape
         if self._engine.support is Support.TILES:
             short = replace(
                 shape, width=self._engine.tiles(_batch(shape), plan.tile_tokens)[0].width
             )
         short = _few_targets(short)
-        cost = climb(measure, short, room, linear=True)
+        cost = climb(partial(self._direct, plan), short, room, linear=True)
         rest = self._hidden_bytes(shape) - self._hidden_bytes(short)
         return Cost(cost.bytes + rest, cost.seconds * shape.targets / short.targets)
 

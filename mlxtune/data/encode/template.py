@@ -109,7 +109,7 @@ class Template:
         special = self._special.search(tail)
         return tail[: special.end()] if special else tail.rstrip() or tail
 
-    @property
+    @cached_property
     def marker_stops_generation(self) -> bool:
         return any(
             token in self._sample.partition(_ANSWER["content"])[2] for token in self._stop_tokens

@@ -5,6 +5,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from importlib.metadata import version
 from typing import Any
 
@@ -40,6 +41,7 @@ class Encoder:
         self._bos, self._eos = tokenizer.bos_token_id, tokenizer.eos_token_id
         self._wants_bos = tokenizer.encode("a")[:1] == [self._bos]
 
+    @cached_property
     def key(self) -> str:
         """All that decides the rows, apart from the records."""
         libraries = [version(name) for name in ("mlxtune", "mlx-lm", "transformers")]

@@ -27,8 +27,9 @@ def read_csv(file: IO[bytes], name: str, fields: Collection[str]) -> text.Record
         if header.count(field) > 1:
             raise InputError(f"{name}:{header_line}: two columns are named {field}. Rename one.")
     width = max(number for number, cell in enumerate(header, 1) if cell)
+    repeated_header = list(map(_plain, written))
     for line, cells in rows:
-        if not "".join(cells).strip() or list(map(_plain, cells)) == list(map(_plain, written)):
+        if not "".join(cells).strip() or list(map(_plain, cells)) == repeated_header:
             continue
         if len(cells) < width or "".join(cells[len(header) :]).strip():
             raise InputError(

@@ -75,9 +75,10 @@ def check_hub_name(data: str) -> None:
 
 def _named(folder: Path, split: str) -> list[Path]:
     """`train.jsonl`, or shards such as `train-00000-of-00002.parquet`, also under `data/`."""
+    present = _data_files(folder)
     for name in SPLIT_NAMES[split]:
         for stem in (name, name + r"[-_.]\d[\w.-]*"):
-            files = [f for f in _data_files(folder) if re.fullmatch(stem, f.stem, re.IGNORECASE)]
+            files = [f for f in present if re.fullmatch(stem, f.stem, re.IGNORECASE)]
             if len({file.suffix for file in files}) > 1:
                 return _one_format(files)
             if files:
