@@ -1,8 +1,6 @@
 """Train SmolLM2-135M with both trainers, score both adapters alike, and swap them.
 
-python -m benchmarks.convergence FOLDER [SEED ...]
-
-FOLDER has train.jsonl and valid.jsonl with `text` rows, such as mlx-examples' WikiSQL set.
+python -m benchmarks.convergence [SEED ...]
 """
 
 import json
@@ -19,7 +17,8 @@ import yaml
 
 import mlxtune
 from benchmarks import targets
-from benchmarks.models import save_smol_float32
+from benchmarks.models import save_smol
+from benchmarks.public_data import public
 
 SETTINGS = {"batch_size": 4, "num_layers": 16, "learning_rate": 1e-4, "iters": 30, "train": True}
 
@@ -71,7 +70,7 @@ def swap(model, data, few, ours, theirs, scratch):
 
 
 def main(data, seeds, scratch):
-    model = save_smol_float32(scratch / "model")
+    model = save_smol(scratch / "model")
     lines = (Path(data) / "valid.jsonl").read_text("utf-8").splitlines()
     valid = [json.loads(line) for line in lines]
     targets.figure("validation loss, untrained", score(model, None, valid))
@@ -83,5 +82,7 @@ def main(data, seeds, scratch):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        main(sys.argv[1], [int(seed) for seed in sys.argv[2:]] or [0], Path(scratch))
+        main(
+            str(public("wikisql")), [int(seed) for seed in sys.argv[1:]] or [0, 1, 2], Path(scratch)
+        )
     targets.finish()

@@ -9,7 +9,9 @@ import numpy as np
 from mlx.utils import tree_flatten
 from mlx_lm.models import llama
 
+from mlxtune import device
 from mlxtune.bench.workload import NARROW_LLAMA
+from mlxtune.data.encode.template import read_template
 from mlxtune.model.files import ModelFiles
 from mlxtune.model.weights import hollow_model
 from tests import tiny
@@ -17,13 +19,15 @@ from tests import tiny
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 
 
-def save_smol_float32(folder):
-    """So that mlx-lm gets the weights that are fast on a CPU too."""
+def save_smol(folder):
+    """With a template, and on a CPU in float32, so that mlx-lm gets the fast weights too."""
     shutil.copytree(ModelFiles.find(SMOL).fetch_weights(), folder)
-    path = str(folder / "model.safetensors")
-    weights = {name: weight.astype(mx.float32) for name, weight in mx.load(path).items()}
-    mx.eval(weights)
-    mx.save_safetensors(path, weights, {"format": "pt"})
+    (folder / "chat_template.jinja").write_text(read_template("chatml"))
+    if device.on_cpu():
+        path = str(folder / "model.safetensors")
+        weights = {name: weight.astype(mx.float32) for name, weight in mx.load(path).items()}
+        mx.eval(weights)
+        mx.save_safetensors(path, weights, {"format": "pt"})
     return str(folder)
 
 

@@ -1,6 +1,6 @@
 """Public data sets as they are published: their tokens against transformers', and a short run.
 
-python -m benchmarks.real_data PATH ...
+python -m benchmarks.real_data [PATH ...]
 
 A path is a ShareGPT file, or a folder with `text` rows in train.jsonl.
 """
@@ -16,6 +16,7 @@ from transformers import AutoTokenizer
 import mlxtune
 from benchmarks import targets
 from benchmarks.models import SMOL
+from benchmarks.public_data import public
 from mlxtune.config import load_config
 from mlxtune.data.encode.template import read_template
 from mlxtune.data.splits import load_splits
@@ -47,7 +48,8 @@ def expected_tokens(path, model, template):
         )
 
 
-for path in map(Path, sys.argv[1:]):
+PUBLIC = "wikisql", "sharegpt-identity.json", "glaive-toolcall.json"
+for path in map(Path, sys.argv[1:] or map(public, PUBLIC)):
     for model, template in ((SMOL + "-Instruct", None), (SMOL, "chatml")):
         config = {"model": model, "chat_template": template, "data": str(path), "val_batches": 0}
         data = load_splits(load_config(config | {"max_seq_length": 10**6}), ModelFiles.find(model))

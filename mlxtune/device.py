@@ -32,6 +32,11 @@ def default_tile_tokens(model: nn.Module) -> int:
     return 512 if width >= 3072 else 1024 if width >= 1536 else 2048
 
 
+def tile_cost() -> int:
+    """What one more pass over the weights costs, in positions: a GPU idles on small products."""
+    return 24 if on_cpu() else 256
+
+
 def warn_if_slow() -> None:
     if on_cpu() and blas.REMEDY:
         log.warning("Matrix products will be about 20 times too slow: %s.", blas.REMEDY)

@@ -32,6 +32,10 @@ class TerminatedError(MlxtuneError):
     exit_code = 143
 
 
+class SilentRankError(MlxtuneError):
+    """Another rank does not answer. One of MLX's streams is left waiting for it."""
+
+
 def near_miss(name: str, known: Iterable[str], cutoff: float = 0.8) -> str | None:
     """The known name that `name` is probably a misspelling of."""
     return next(iter(difflib.get_close_matches(name, list(known), 1, cutoff)), None)

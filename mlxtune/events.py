@@ -23,6 +23,7 @@ class Start(Event):
     model: str
     trainable_parameters: int
     format_version: int = FORMAT_VERSION
+    ranks: int = 1
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Planned(Event):
     peak_bytes: int
     process_bytes: int
     budget_bytes: int
+    keep_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Alarm(Event):
     since_iter: int
     phase: str | None
     message: str
+    rank: int = 0
 
 
 @dataclass(frozen=True)

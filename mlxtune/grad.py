@@ -8,7 +8,7 @@ import mlx.nn as nn
 import numpy as np
 
 from mlxtune import device
-from mlxtune.engine import Batch, Plan, engine_for
+from mlxtune.engine import Plan, engine_for
 from mlxtune.engine.check import training
 from mlxtune.engine.trees import nested, trainable
 from mlxtune.errors import InputError
@@ -44,9 +44,12 @@ def planned_step(model: nn.Module, plan: Plan) -> Callable[..., tuple[mx.array, 
                 f"tokens {tokens.shape} and weights {weights.shape} should both have the shape"
                 " (rows, length), with a weight that is not 0 after the first token."
             )
-        batch = Batch.pad(list(tokens), list(weights))
+        ends = [np.flatnonzero(line).max(initial=0) + 1 for line in weights]  # Less the padding.
+        lines = [[line[:end] for line, end in zip(x, ends, strict=True)] for x in (tokens, weights)]
+        batch = engine.arrange(lines[0], lines[1], device.tile_cost())
+        engine.split.find_parameters()
         with training(model):
-            found = engine.step(batch, token_mean(float(batch.weights.sum())), plan)
+            found = engine.step(batch, token_mean(float(weights[:, 1:].sum())), plan)
         return found.loss, nested(found.grads, model.trainable_parameters())
 
     return step

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -20,6 +21,8 @@ from mlxtune.text import printable, size
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         label = "note: " if record.levelno >= logging.WARNING else ""
+        if (rank := os.environ.get("MLX_RANK", "0")) != "0":  # All ranks share one terminal.
+            label = f"rank {rank}: {label}"
         with suppress(OSError):
             print(label + printable(record.getMessage()), file=sys.stderr, flush=True)
 

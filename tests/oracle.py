@@ -20,6 +20,20 @@ def ragged(lengths, seed=0, masked=True):
     return tokens, weights.astype(np.float32)
 
 
+def branching(lengths=(52, 44, 30, 21), shared=(32, 32, 15, 0), masked=True):
+    """Rows that begin like the first, up to so many tokens."""
+    tokens, weights = ragged(lengths, masked=masked)
+    for row, count in enumerate(shared):
+        tokens[row, :count] = tokens[0, :count]
+    return tokens, weights
+
+
+def trimmed(tokens, weights):
+    """As lists of rows, without the padding."""
+    ends = [np.flatnonzero(line)[-1] + 1 for line in weights]
+    return [[line[:end] for line, end in zip(x, ends, strict=True)] for x in (tokens, weights)]
+
+
 def padded(tokenizer, records):
     rows = [[*tokenizer.encode(record["text"]), tokenizer.eos_token_id] for record in records]
     tokens = np.zeros((len(rows), max(map(len, rows))), np.int32)

@@ -14,12 +14,12 @@ import mlx_lm.models
 from mlx.utils import tree_map
 from mlx_lm.models.cache import make_prompt_cache
 
-from mlxtune.engine import Batch, Plan, engine_for
+from mlxtune.engine import Plan, engine_for
 from mlxtune.model.files import check_trainable
 from mlxtune.model.weights import freeze
 from mlxtune.objectives import token_mean
 from tests import tiny
-from tests.oracle import error, plain_step, ragged
+from tests.oracle import branching, error, plain_step, trimmed
 
 FOLDER = Path(mlx_lm.models.__path__[0])
 NAMES = sorted(path.stem for path in FOLDER.glob("*.py") if "\nclass Model(" in path.read_text())
@@ -216,12 +216,12 @@ def verdict(name):
     check_trainable(name)
     adapted = tiny.adapted(model(name))
     engine = engine_for(adapted)
-    tokens, weights = ragged([41, 23])
-    batch = Batch.pad(list(tokens), list(weights))
+    tokens, weights = branching()
+    batch = engine.arrange(*trimmed(tokens, weights), tile_cost=0)
     forward = _AsInInference(adapted) if name == "gemma3n" else adapted
     loss, grads = plain_step(adapted, tokens, weights, forward)
     errors = []
     for plan in (Plan(True, 20), Plan(True, 28, inputs_on_disk=True), Plan(False, 20)):
-        step = engine.step(batch, token_mean(float(batch.weights.sum())), plan)
+        step = engine.step(batch, token_mean(float(weights[:, 1:].sum())), plan)
         errors += [error(step.grads, grads), abs(float(step.loss / loss) - 1)]
     return engine.support, float(mx.array(errors).max())

@@ -172,6 +172,9 @@ class Config(_Settings):
     )
     mask_prompt: bool = _setting(False, "data", "The same as `train_on: last`.")
     packing: bool = _setting(False, "data", "Join plain texts into rows of `max_seq_length`.")
+    group_by_length: bool = _setting(
+        True, "data", "Draw each update from rows of like length, so that little is padding."
+    )
     streaming: bool = _setting(False, "data", "Tokenize as training goes, with no cache.")
     shuffle_buffer: Count = _setting(1000, "data", "Rows that a stream is shuffled within.")
     chat_template: Location | None = _setting(
@@ -193,7 +196,7 @@ class Config(_Settings):
     epochs: Annotated[Number, Field(gt=0, le=1e6)] | None = _setting(
         None, "training", "Passes over the training set, in place of `iters`."
     )
-    batch_size: Count = _setting(4, "training", "Rows in a batch.")
+    batch_size: Count = _setting(4, "training", "Rows in a batch, over all ranks.")
     grad_accumulation_steps: Count = _setting(1, "training", "Batches in an update.")
     seed: Whole = _setting(
         0, "training", "Fixes the adapters' start, the row order and dropout.", ge=0, lt=2**63
@@ -216,6 +219,9 @@ class Config(_Settings):
     )
     early_stopping_patience: Count | None = _setting(
         None, "training", "Stop after this many validations in a row without a new best loss."
+    )
+    rank_timeout: Annotated[Number, Field(gt=0, le=1e6)] = _setting(
+        1800, "training", "Seconds to wait for another rank before saving and stopping."
     )
 
     memory_budget: Budget | None = _setting(

@@ -1,15 +1,19 @@
 """Which rows make up an iteration or an evaluation: a function of the seed and of a count."""
 
 import hashlib
+import random
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import lru_cache, partial
 
 import numpy as np
 
-from mlxtune.data.demand import Demand, largest
+from mlxtune.data.demand import Demand, Share, everything, measure
+from mlxtune.data.lengths import by_length, window_rows
 from mlxtune.data.rows import Row
 from mlxtune.data.sets import RowSet
 from mlxtune.data.stream import Stream
+from mlxtune.engine.batch import MIN_WIDTH
 from mlxtune.memory.climb import Shape
 
 _MIX_PERIOD = 10_000
@@ -20,16 +24,30 @@ class Epochs:
     """A stored set's shuffled epochs, laid end to end, in the role of a `Stream`.
 
     So a batch may straddle two epochs, and no row is left out. Update u has the places from
-    u times its size, however it is split into batches.
+    u times its size, however it is split into batches. Each `group` of places that lies within
+    an epoch gets rows of like length.
     """
 
-    def __init__(self, rows: RowSet, seed: int) -> None:
-        self.rows = rows
+    def __init__(self, rows: RowSet, seed: int, group: int = 1) -> None:
+        self.rows, self._seed, self._group = rows, seed, group
+        self._window = window_rows(len(rows), group)
         self._order = lru_cache(maxsize=1)(partial(_shuffle, len(rows), seed))
+        self._sorted: tuple[object, list[int]] = None, []
 
     def index(self, place: int) -> int:
-        epoch, position = divmod(place, len(self.rows))
-        return int(self._order(epoch)[position])
+        count, group = len(self.rows), self._group
+        epoch, position = divmod(place, count)
+        first = -epoch * count % group
+        end = count - (count - first) % group
+        if self._window == 1 or not first <= position < end:
+            return int(self._order(epoch)[position])
+        start = position - (position - first) % self._window
+        if self._sorted[0] != (epoch, start):
+            window = self._order(epoch)[start : min(end, start + self._window)].tolist()
+            draw = random.Random(f"{self._seed} {epoch} {start}").random
+            rows = by_length(window, lambda index: self.rows.sizes(index)[0], group, draw)
+            self._sorted = (epoch, start), rows
+        return self._sorted[1][position - start]
 
     def take(self, place: int) -> Row:
         return self.rows[self.index(place)]
@@ -50,46 +68,61 @@ class Training:
         owners = np.repeat(np.arange(len(feeds)), self._shares)
         self._pattern = owners[np.argsort(np.fromiter(turns, float), kind="stable")]
         self._before = [np.append(0, np.cumsum(self._pattern == f)) for f in range(len(feeds))]
-        self._settled: tuple[int, str] | None = None
+        self._fingerprints: dict[int, str] = {}
+        self._ahead: dict[int, Future[list[Row]]] = {}
+        # Stored rows take microseconds to read, but a stream tokenizes as it goes.
+        streams = any(isinstance(feed, Stream) for feed in feeds)
+        self._reader = ThreadPoolExecutor(1) if streams else None
 
     def batch(self, done: int, count: int = 1) -> list[Row]:
-        """The rows of the `count` iterations that follow `done`."""
-        self.fingerprint(done)  # Reading moves a stream on, and the iteration may never finish.
-        places = map(self._locate, range(done * self._size, (done + count) * self._size))
-        return [self.feeds[feed].take(place) for feed, place in places]
+        """The rows of the `count` iterations that follow `done`. The next are read meanwhile."""
+        rows = self._ahead.pop(done).result() if done in self._ahead else self._read(done)
+        self._fingerprints = {done: self._fingerprints[done]}
+        rows += (row for later in range(done + 1, done + count) for row in self._read(later))
+        if self._reader:
+            self.fingerprint(done + count)
+            self._ahead = {done + count: self._reader.submit(self._read, done + count)}
+        return rows
 
     def fingerprint(self, done: int) -> str:
-        if not self._settled or self._settled[0] != done:
+        if done not in self._fingerprints:
             taken = (self._taken(feed, done * self._size) for feed in range(len(self.feeds)))
             facts = [feed.fingerprint(n) for feed, n in zip(self.feeds, taken, strict=True)]
-            self._settled = done, hashlib.sha256(repr([facts, self._shares]).encode()).hexdigest()
-        return self._settled[1]
+            digest = hashlib.sha256(repr([facts, self._shares]).encode())
+            self._fingerprints[done] = digest.hexdigest()
+        return self._fingerprints[done]
 
-    def demand(self, done: int, iters: int) -> Demand | None:
+    def finish_reading(self) -> None:
+        wait(self._ahead.values())
+
+    def demand(self, done: int, iters: int, share: Share = everything) -> Demand | None:
         """Exact for a short run. A long one is sure to meet the longest row. None for streams."""
         feeds = [feed for feed in self.feeds if isinstance(feed, Epochs)]
         if len(feeds) < len(self.feeds):
             return None
         left = max(1, iters - done)
-        ahead = min(left, _ROWS_LOOKED_AHEAD // self._size + 1)
-        places = map(self._locate, range(done * self._size, (done + ahead) * self._size))
-        rows = [(feeds[feed].rows, feeds[feed].index(place)) for feed, place in places]
-        sizes = np.array([among.sizes(index) for among, index in rows]).reshape(ahead, -1, 2)
-        lengths, targets = sizes[..., 0], sizes[..., 1]
-        widths = lengths.max(axis=1)
-        start = widths.argmax() * self._size
-        by_length = np.argsort(-lengths[widths.argmax()], kind="stable")
-        origins = tuple(
-            among.origin(index) for among, index in (rows[start + k] for k in by_length)
-        )
-        shape = largest(lengths, targets)
+        batches = []
+        for later in range(done, done + min(left, _ROWS_LOOKED_AHEAD // self._size + 1)):
+            rows = [(feeds[feed].rows, feeds[feed].index(n)) for feed, n in self._places(later)]
+            sizes = [among.sizes(index)[0] for among, index in rows]
+            batches.append([(sizes[k], *rows[k]) for k in share(sizes) or [0]])
+        demand = measure(batches, left)
         summary = max((feed.rows.store.summary for feed in feeds), key=lambda s: s.longest)
-        if ahead < left and summary.longest > widths.max():
-            shape, origins = (
-                Shape(self._size, summary.longest - 1, shape.targets),
-                (summary.longest_origin,),
-            )
-        return Demand(shape, None, origins, left * widths.mean() / (shape.width + 1))
+        assert demand.train
+        if len(batches) < left and summary.longest - 1 > (seen := demand.train).width:
+            rows_at_once = max(map(len, batches))
+            positions = seen.positions + rows_at_once * (summary.longest - 1 - seen.width)
+            shape = Shape.holding(rows_at_once, summary.longest - 1, seen.targets, positions)
+            work = demand.longest_batches * seen.positions / shape.positions
+            return Demand(shape, None, (summary.longest_origin,), work, demand.sizes)
+        return demand
+
+    def _read(self, done: int) -> list[Row]:
+        self.fingerprint(done)  # Reading moves a stream on, and the iteration may never finish.
+        return [self.feeds[feed].take(place) for feed, place in self._places(done)]
+
+    def _places(self, done: int) -> Iterator[tuple[int, int]]:
+        return map(self._locate, range(done * self._size, (done + 1) * self._size))
 
     def _locate(self, place: int) -> tuple[int, int]:
         """Whose turn a place is, and the place in that feed's own sequence."""
@@ -124,11 +157,13 @@ class Evaluation:
     def tokens(self) -> int:
         return int(self._sizes[:, 0].sum())
 
-    @property
-    def shape(self) -> Shape | None:
+    def shape(self, share: Share = everything) -> Shape | None:
+        """A rectangle that covers each of the batches."""
         if not self._rows:
             return None
-        return largest([self._sizes[: self._size, 0]], [np.sort(self._sizes[:, 1])[-self._size :]])
+        longest = self._sizes[: self._size, 0].tolist()
+        rows, width = max(1, len(share([1] * len(longest)))), max(MIN_WIDTH, longest[0] - 1)
+        return Shape(rows, width, int(np.sort(self._sizes[:, 1])[-rows:].sum()))
 
 
 def _shuffle(count: int, seed: int, epoch: int) -> np.ndarray:

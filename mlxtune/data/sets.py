@@ -32,20 +32,24 @@ class RowSet:
 
     def __getitem__(self, index: int) -> Row:
         """A caller's own sequence is asked again each time, as it may be a sampler."""
-        part, line = self.store.place(self._stored(index))
+        part, line = self.store.place(self._place(index))
         if part.sequence is None or self.encoder.packing:
-            return self.store[self._stored(index)]
+            return self.stored(index)
         found = encode(part.sequence[line], part, line, self.encoder)
         row = as_row(found, self.encoder.limit, part.origin(line))
         if not row.targets:
             raise InputError(f"{row.origin} now has no token to learn. Return another row.")
         return row
 
+    def stored(self, index: int) -> Row:
+        """As it was at the start."""
+        return self.store[self._place(index)]
+
     def sizes(self, index: int) -> tuple[int, int]:
-        return self.store.sizes(self._stored(index))
+        return self.store.sizes(self._place(index))
 
     def origin(self, index: int) -> str:
-        part, line = self.store.place(self._stored(index))
+        part, line = self.store.place(self._place(index))
         return part.origin(line)
 
     def divide(self, fraction: float, seed: int) -> tuple["RowSet", "RowSet"]:
@@ -54,7 +58,7 @@ class RowSet:
         rest = np.delete(np.arange(len(self), dtype=np.int32), held)
         return replace(self, chosen=rest), replace(self, chosen=held)
 
-    def _stored(self, index: int) -> int:
+    def _place(self, index: int) -> int:
         return int(index if self.chosen is None else self.chosen[index])
 
 

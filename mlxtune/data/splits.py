@@ -3,12 +3,12 @@
 import itertools
 import logging
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from math import ceil
 
 from mlxtune.config import Config
 from mlxtune.data.cache import temporary, tokenized
-from mlxtune.data.demand import Demand
+from mlxtune.data.demand import Demand, Share, everything
 from mlxtune.data.encode.tokenize import Encoder
 from mlxtune.data.order import Epochs, Evaluation, Training
 from mlxtune.data.read.sources import GivenData, Part, Source, find_sources
@@ -35,13 +35,14 @@ class Splits:
     valid: Evaluation
     test: Evaluation
 
-    def demand(self, done: int = 0) -> Demand:
+    def demand(self, done: int = 0, share: Share = everything) -> Demand:
         config = self.config
-        shapes = [shape for shape in (self.valid.shape, self.test.shape) if shape]
-        score = Shape(*map(max, zip(*map(astuple, shapes), strict=True))) if shapes else None
+        shapes = [shape for shape in (self.valid.shape(share), self.test.shape(share)) if shape]
+        score = Shape.covering(shapes) if shapes else None
         if not config.trains:
             return Demand(None, score)
-        demand = self.train.demand(done, config.iters) or Demand.at_most(config, self.encoder.limit)
+        demand = self.train.demand(done, config.iters, share)
+        demand = demand or Demand.at_most(config, self.encoder.limit, share)
         assert demand.train
         validations = 2 + (config.iters - done) // config.steps_per_eval
         # Scoring a token takes less than half as long as training on it.
@@ -51,6 +52,7 @@ class Splits:
 
     def report_streams(self) -> None:
         """What a stored set says before training, a stream can only say afterwards."""
+        self.train.finish_reading()
         for feed in self.train.feeds:
             if isinstance(feed, Stream):
                 report([feed.summary], self.encoder)
@@ -63,6 +65,9 @@ def load_splits(config: Config, model: ModelFiles, given: GivenData | None = Non
     def stored(parts: Sequence[Part]) -> RowSet:
         return RowSet(tokenized(parts, encoder), encoder)
 
+    # The sets of a mixture take turns within a batch, so sorting each would not help.
+    grouped = config.group_by_length and len(sources) == 1
+    group = config.batch_size * config.grad_accumulation_steps if grouped else 1
     feeds: list[Epochs | Stream] = []
     valid = [stored(s.parts["valid"]) for s in sources if s.parts.get("valid")]
     test = [stored(s.parts["test"]) for s in sources if s.parts.get("test")]
@@ -74,7 +79,7 @@ def load_splits(config: Config, model: ModelFiles, given: GivenData | None = Non
             0 if source.parts.get("valid") or not config.val_batches else config.valid_fraction
         )
         if config.streaming:
-            feeds.append(stream := Stream(parts, encoder, config, hold_out))
+            feeds.append(stream := Stream(parts, encoder, config, hold_out, group))
             valid += [_held_out_of(stream, parts, encoder, config)] if hold_out else []
             continue
         rows = stored(parts)
@@ -85,7 +90,7 @@ def load_splits(config: Config, model: ModelFiles, given: GivenData | None = Non
         if hold_out:
             rows, held = rows.divide(hold_out, config.seed)
             valid.append(held)
-        feeds.append(Epochs(rows, config.seed))
+        feeds.append(Epochs(rows, config.seed, group))
     report(summaries, encoder)
     _check_evaluation(config, sources, sum(map(len, valid)), sum(map(len, test)))
 

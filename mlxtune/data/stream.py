@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from mlxtune.config import Config
 from mlxtune.data.encode.tokenize import Encoder
+from mlxtune.data.lengths import by_length, window_rows
 from mlxtune.data.pipeline import Place, one_pass
 from mlxtune.data.read.sources import Part
 from mlxtune.data.rows import Row
@@ -19,14 +20,15 @@ class Stream:
     """Rows by their place in an endless, shuffled sequence. Places may only rise.
 
     The sequence is a function of the seed, so a resumed run replays it up to where it was.
+    Each `group` of places gets rows of like length.
     """
 
     def __init__(
-        self, parts: Sequence[Part], encoder: Encoder, config: Config, hold_out: float
+        self, parts: Sequence[Part], encoder: Encoder, config: Config, hold_out: float, group: int
     ) -> None:
         self.summary = Summary()  # Of the first pass, as far as it has come.
         self._parts, self._encoder, self._config, self._hold_out = parts, encoder, config, hold_out
-        self._rows = self._shuffled()
+        self._rows = self._shuffled(group)
         self._taken = 0
         self._digest = hashlib.sha256()
 
@@ -55,26 +57,36 @@ class Stream:
         for _ in itertools.islice(self._rows, place - self._taken):
             self._taken += 1
 
-    def _shuffled(self) -> Iterator[Row]:
+    def _shuffled(self, group: int) -> Iterator[Row]:
         """The buffer is emptied at the end of each pass, so every row trains once in each."""
         draw = random.Random(self._config.seed).random  # Python promises that this never changes.
+        buffer: list[Row] = []
+        given = 0
+
+        def pop() -> Row:
+            index = int(draw() * len(buffer))
+            buffer[index], buffer[-1] = buffer[-1], buffer[index]
+            return buffer.pop()
+
+        def pop_some(window: int) -> list[Row]:
+            nonlocal given
+            count = 1 if given % group else max(1, min(window, len(buffer) // group * group))
+            given += count
+            rows = [pop() for _ in range(count)]
+            return by_length(rows, lambda row: len(row.tokens), group, draw) if count > 1 else rows
+
         for epoch in itertools.count():
-            buffer: list[Row] = []
-
-            def pop(buffer: list[Row]) -> Row:
-                index = int(draw() * len(buffer))
-                buffer[index], buffer[-1] = buffer[-1], buffer[index]
-                return buffer.pop()
-
+            fullest = 0
             for _, row in self.in_file_order(Summary() if epoch else self.summary):
                 self._digest.update(row.to_bytes())
                 if len(buffer) == self._config.shuffle_buffer:
-                    yield pop(buffer)
+                    yield from pop_some(window_rows(fullest, group))
                 buffer.append(row)
+                fullest = max(fullest, len(buffer))
             if not buffer:
                 raise nothing_to_learn(self._parts)
             while buffer:
-                yield pop(buffer)
+                yield from pop_some(window_rows(fullest, group))
 
 
 def nothing_to_learn(parts: Sequence[Part]) -> InputError:

@@ -2,8 +2,8 @@
 
 from mlxtune.engine.batch import Batch
 from mlxtune.engine.check import engine_for
-from mlxtune.engine.head import Objective
+from mlxtune.engine.head import Loss
 from mlxtune.engine.step import Engine, Plan, Step, Support
 from mlxtune.engine.sweep import Weights
 
-__all__ = ["Batch", "Engine", "Objective", "Plan", "Step", "Support", "Weights", "engine_for"]
+__all__ = ["Batch", "Engine", "Loss", "Plan", "Step", "Support", "Weights", "engine_for"]

@@ -1,7 +1,7 @@
-"""A padded batch, and how it is cut into tiles."""
+"""A batch as the engine runs it: a forest of tiles, each of which continues its parent."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Self
 
@@ -9,43 +9,121 @@ import numpy as np
 
 # Metal's attention has no backward for 8 queries or fewer, and one token is the decoding path.
 MIN_WIDTH = 9
+_BY_POSITION = ("inputs", "targets", "weights", "needed")
 
 
-@dataclass(frozen=True)
-class Batch:
-    """Three arrays of shape (rows, width). Position t reads `inputs` and predicts `targets`."""
+@dataclass(frozen=True, eq=False)
+class Tile:
+    """Position t reads `inputs` and predicts `targets`, both of shape (lines, width).
+
+    It serves the batch's rows `owners`: a line for each, or one line that all of them share.
+    `weights` always has a line for each. `needed` marks the positions whose output is used.
+    Tiles that were cut from one piece have the same `segment`.
+    """
 
     inputs: np.ndarray
     targets: np.ndarray
     weights: np.ndarray
+    needed: np.ndarray
+    owners: np.ndarray
+    number: int = 0
+    segment: int = 0
+    parent: "Tile | None" = None
+    offset: int = 0
+    is_continued: bool = False
 
     @classmethod
-    def pad(cls, tokens: Sequence[np.ndarray], weights: Sequence[np.ndarray]) -> Self:
-        """Join rows of any lengths. Padding is on the right, so a causal model needs no mask."""
-        shape = (len(tokens), max(MIN_WIDTH + 1, *map(len, tokens)))
-        ids, scales = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
-        for row, (row_tokens, row_weights) in enumerate(zip(tokens, weights, strict=True)):
-            ids[row, : len(row_tokens)] = row_tokens
-            scales[row, : len(row_tokens)] = row_weights
-        return cls(ids[:, :-1], ids[:, 1:], scales[:, 1:])
+    def of(
+        cls, tokens: Sequence[np.ndarray], weights: Sequence[np.ndarray], owners: Sequence[int]
+    ) -> Self:
+        """Join lines of any lengths. Padding is on the right, so a causal model needs no mask."""
+        length = max(MIN_WIDTH + 1, *map(len, tokens))
+        ids, scales = _padded(tokens, length, np.int32), _padded(weights, length, np.float32)[:, 1:]
+        needed = (scales != 0).reshape(-1, len(ids), length - 1).any(axis=0)
+        return cls(ids[:, :-1], ids[:, 1:], scales, needed, np.array(owners))
 
     @property
-    def rows(self) -> int:
+    def lines(self) -> int:
         return self.inputs.shape[0]
 
     @property
     def width(self) -> int:
         return self.inputs.shape[1]
 
-    def tiles(self, tile_tokens: int) -> list["Batch"]:
-        edges = tile_edges(self.rows, self.width, tile_tokens)
-        return [
-            Batch(self.inputs[:, a:b], self.targets[:, a:b], self.weights[:, a:b])
-            for a, b in pairwise(edges)
-        ]
+    @property
+    def end(self) -> int:
+        return self.offset + self.width
+
+    @property
+    def is_alone(self) -> bool:
+        return not self.parent and not self.is_continued
+
+    def lineage(self) -> Iterator["Tile"]:
+        """Itself, its parent, and so on."""
+        tile: Tile | None = self
+        while tile:
+            yield tile
+            tile = tile.parent
 
 
-def tile_edges(rows: int, width: int, tile_tokens: int) -> list[int]:
-    """Cut along time. A tile spans all rows, and a remainder too short to run joins the last."""
-    stride = max(MIN_WIDTH, tile_tokens // rows)
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """A tile's `number` is its place in `tiles`, where it comes after its parent.
+
+    `noise` has a bound for each row, if its embeddings are to get NEFTune's noise.
+    """
+
+    tiles: Sequence[Tile]
+    rows: int
+    noise: np.ndarray | None = None
+
+    @classmethod
+    def pad(cls, tokens: Sequence[np.ndarray], weights: Sequence[np.ndarray]) -> Self:
+        """One rectangle. `layout.arrange` finds cheaper ways."""
+        return cls([Tile.of(tokens, weights, range(len(tokens)))], len(tokens))
+
+    @property
+    def width(self) -> int:
+        return max(tile.end for tile in self.tiles)
+
+    @property
+    def positions(self) -> int:
+        """How many run through the blocks."""
+        return sum(tile.inputs.size for tile in self.tiles)
+
+    @property
+    def targets(self) -> int:
+        """How many run through the head."""
+        return sum(int(tile.needed.sum()) for tile in self.tiles)
+
+    def cut(self, tile_tokens: int) -> Self:
+        """Cut along time, into tiles of about `tile_tokens` positions."""
+        pieces: list[Tile] = []
+        last_pieces: list[Tile] = []
+        for tile in self.tiles:
+            parent = last_pieces[tile.parent.number] if tile.parent else None
+            for a, b in pairwise(tile_edges(tile.lines, tile.width, tile_tokens)):
+                parent = replace(
+                    tile,
+                    **{name: getattr(tile, name)[:, a:b] for name in _BY_POSITION},
+                    number=len(pieces),
+                    parent=parent,
+                    offset=tile.offset + a,
+                    is_continued=tile.is_continued or b < tile.width,
+                )
+                pieces.append(parent)
+            last_pieces.append(pieces[-1])
+        return replace(self, tiles=pieces)
+
+
+def tile_edges(lines: int, width: int, tile_tokens: int) -> list[int]:
+    """A tile spans all lines, and a remainder too short to run joins the last."""
+    stride = max(MIN_WIDTH, tile_tokens // lines)
     return [*range(0, width - MIN_WIDTH + 1, stride), width]
+
+
+def _padded(lines: Sequence[np.ndarray], length: int, dtype: type) -> np.ndarray:
+    table: np.ndarray = np.zeros((len(lines), length), dtype)
+    for number, line in enumerate(lines):
+        table[number, : len(line)] = line
+    return table

@@ -1,14 +1,18 @@
 """One block on one tile, as a function of arrays."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_map
 
-from mlxtune.engine.state import Carrier, visible
+from mlxtune.engine.batch import Tile
+from mlxtune.engine.last_block import only_at
+from mlxtune.engine.state import Carrier, for_lines, visible
 from mlxtune.engine.trees import Arrays
 
 HIDDEN = object()  # Marks the place of the hidden state among a block's arguments.
@@ -32,26 +36,6 @@ class Link:
 
 
 @dataclass(frozen=True)
-class Tile:
-    """The tile `number` of a batch that is cut at `edges`."""
-
-    edges: tuple[int, ...]
-    number: int
-
-    @property
-    def offset(self) -> int:
-        return self.edges[self.number]
-
-    @property
-    def width(self) -> int:
-        return self.edges[self.number + 1] - self.offset
-
-    @property
-    def is_alone(self) -> bool:
-        return len(self.edges) == 2
-
-
-@dataclass(frozen=True)
 class Call:
     """A function from (hidden, state, shared) to (hidden, state, what it gives to `shared`)."""
 
@@ -61,11 +45,13 @@ class Call:
     gives: tuple[Link, ...]
     tile: Tile
     seed: int
+    is_last: bool = False  # Then only the tile's needed positions get an output.
 
     def __call__(
         self, hidden: mx.array, state: Arrays, shared: Arrays
     ) -> tuple[mx.array, Arrays, Arrays]:
         carriers: list[Carrier] = []
+        state = {name: for_lines(value, self.tile.lines) for name, value in state.items()}
 
         def fill(leaf: Any) -> Any:
             if leaf is HIDDEN:
@@ -79,7 +65,10 @@ class Call:
 
         args, kwargs = tree_map(fill, self.arguments)
         mx.random.seed(self.seed)  # A recomputation draws the same dropout masks.
-        outputs = [leaf for _, leaf in tree_flatten([self.block(*args, **kwargs)])]
+        with only_at(self.block, self.tile.needed) if self.is_last else nullcontext():
+            outputs = [leaf for _, leaf in tree_flatten([self.block(*args, **kwargs)])]
+        if self.is_last and not self.tile.needed.any():
+            outputs[0] = mx.zeros(hidden.shape, hidden.dtype)  # Laziness leaves only the state.
         carried = [carrier.carried(slot) for slot, carrier in enumerate(carriers)]
         given = {link.name(self.tile.number): self._piece(link, outputs) for link in self.gives}
         return outputs[0], {name: value for part in carried for name, value in part.items()}, given
@@ -94,13 +83,14 @@ class Call:
     def _tiles(self, link: Link) -> list[int]:
         tile = self.tile
         start = tile.offset - (visible(tile.offset, link.window) if link.is_history else 0)
-        return [number for number in range(tile.number + 1) if tile.edges[number + 1] > start]
+        return [t.number for t in takewhile(lambda t: t.end > start, tile.lineage())][::-1]
 
     def _join(self, link: Link, shared: Arrays) -> mx.array:
         pieces = [shared[link.name(tile)] for tile in self._tiles(link)]
         if not link.is_history:
             return pieces[0]
         length = visible(self.tile.offset, link.window) + self.tile.width
+        pieces = [for_lines(piece, self.tile.lines) for piece in pieces]
         return mx.concatenate(pieces, axis=-2)[..., -length:, :]
 
     def _piece(self, link: Link, outputs: list[mx.array]) -> mx.array:

@@ -10,7 +10,8 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
 
-from mlxtune.engine.batch import MIN_WIDTH, Batch
+from mlxtune.engine.batch import MIN_WIDTH
+from mlxtune.engine.layout import arrange
 from mlxtune.engine.split import Split
 from mlxtune.engine.state import UnsupportedError
 from mlxtune.engine.step import Engine, Plan, Step, Support
@@ -63,14 +64,17 @@ def check(model: nn.Module, weights: Weights | None = None) -> tuple[Support, st
 
     Plain autodiff would load all of streamed `weights`, so whole blocks stand in for it there.
     """
-    tokens = np.random.default_rng(0).integers(1, 30, (1, 3 * MIN_WIDTH + 1))
-    batch = Batch.pad(list(tokens), list(np.ones(tokens.shape)))
+    # Two rows that part ways, with untrained positions, so that every saving is put to the test.
+    tokens = np.random.default_rng(0).integers(1, 30, (2, 3 * MIN_WIDTH + 1))
+    tokens[1, : 2 * MIN_WIDTH + 1] = tokens[0, : 2 * MIN_WIDTH + 1]
+    trained = [np.arange(tokens.shape[1]) % 3 == 2] * 2
     half = any(p.dtype in (mx.bfloat16, mx.float16) for _, p in tree_flatten(model.parameters()))
     tolerance = 0.1 if half else 1e-3
     plainest = Support.BLOCKS if weights else Support.WHOLE
 
     def run(support: Support) -> Step:
         engine = Engine(model, support, weights)
+        batch = arrange(list(tokens), trained, 0, share=support is Support.TILES)
         if not trainable(model):
             sums = engine.score(batch, MIN_WIDTH)
             return Step(sums.sum(), sums, {"sums": sums})
@@ -94,7 +98,7 @@ def check(model: nn.Module, weights: Weights | None = None) -> tuple[Support, st
 def _stem_feeds_blocks(model: nn.Module) -> bool:
     """Whether a gradient may reach trained outer layers past the hidden state, as in gemma4."""
     split = Split(model)
-    if not split.outer_parameters():
+    if not split.outer:
         return False
     try:
         _, calls = split.sample()

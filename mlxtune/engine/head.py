@@ -10,11 +10,11 @@ from typing import cast
 import mlx.core as mx
 import numpy as np
 
-from mlxtune.engine.batch import Batch
+from mlxtune.engine.batch import Batch, Tile
 from mlxtune.engine.split import Split, derive
-from mlxtune.engine.trees import Arrays, add, assign, restoring
+from mlxtune.engine.trees import Arrays, add, launch
 
-Objective = Callable[[mx.array], mx.array]
+Loss = Callable[[mx.array], mx.array]
 """Turns each row's weighted sum of log-probabilities, shape (rows,), into a scalar loss."""
 
 # The vocabulary makes the head's product wide, so few positions keep a device busy.
@@ -49,12 +49,19 @@ def log_probs(logits: mx.array, targets: mx.array) -> mx.array:
 
 @dataclass(frozen=True)
 class _Positions:
-    """Some trained positions of one tile, as arrays of shape (n,)."""
+    """Some trained positions of one tile, as arrays of shape (n,).
 
-    rows: mx.array
+    `owners` and `weights` are (k, n): on a shared line, a position counts for k rows.
+    """
+
+    lines: mx.array
     columns: mx.array
     targets: mx.array
+    owners: mx.array
     weights: mx.array
+
+    def credit(self, sums: mx.array, scores: mx.array) -> mx.array:
+        return sums.at[self.owners].add(scores * self.weights)
 
 
 @dataclass(frozen=True)
@@ -62,73 +69,81 @@ class Head:
     """Scores the tiles of one batch, given the last block's output for each."""
 
     split: Split
-    tiles: list[Batch]
+    batch: Batch
     tile_tokens: int
     seed: int
 
     def sums(self, hidden: list[mx.array], eager: bool = True) -> mx.array:
         """Each row's weighted sum of log-probabilities. See `backward` for `eager`."""
-        sums = mx.zeros(self.tiles[0].rows)
-        for tile, output in enumerate(hidden):
+        sums = mx.zeros(self.batch.rows)
+        for tile, output in zip(self.batch.tiles, hidden, strict=True):
             for at in self._positions(tile):
-                picked = mx.depends(output[at.rows, at.columns], sums)
-                sums = sums.at[at.rows].add(self._score(picked, at))
+                picked = mx.depends(output[at.lines, at.columns], sums)
+                sums = at.credit(sums, log_probs(self.split.tail(picked), at.targets))
+                del picked
                 if eager:
-                    mx.eval(sums)  # Frees these logits.
+                    launch(sums)  # Frees these logits.
         return sums
 
     def backward(
-        self, hidden: list[mx.array], objective: Objective, parameters: Arrays, eager: bool = True
+        self, hidden: list[mx.array], loss: Loss, eager: bool = True
     ) -> tuple[mx.array, Arrays]:
-        """The rows' sums, and the loss's gradient for the tail's `parameters`.
+        """The rows' sums, and the loss's gradient for the tail's parameters.
 
         Replaces each of `hidden` with the loss's gradient for it. Inside a transform an
         evaluation frees nothing, so pass `eager=False` there: the pieces are then only chained.
 
-        The objective just scales each row's gradient, and that is done afterwards. A
-        parameter's gradient mixes the rows, so it needs the scales first, from one more pass.
+        The loss just scales each position's gradient, and that is done afterwards. A
+        parameter's gradient mixes the positions, so it needs the scales first, from one more pass.
         """
-        rows = self.tiles[0].rows
-        before = mx.grad(objective)(self.sums(hidden, eager)) if parameters else mx.ones(rows)
-        sums = mx.zeros(rows)
-        grads: Arrays = {}
-        with restoring(self.split.model, parameters):
-            for tile in range(len(hidden)):
-                cotangent = mx.zeros_like(hidden[tile])
-                for at in self._positions(tile):
-                    picked = mx.depends(hidden[tile][at.rows, at.columns], [cotangent, sums])
-                    scores, d_picked, more = self._differentiate(picked, at, parameters, before)
-                    sums = sums.at[at.rows].add(scores)
-                    cotangent = cotangent.at[at.rows, at.columns].add(d_picked)
-                    grads = add(grads, more)
-                    del picked, scores, d_picked, more
-                    if eager:
-                        mx.eval(sums, cotangent, grads)  # Frees these logits and their gradient.
-                hidden[tile] = cotangent
-        if not parameters:
-            after = mx.grad(objective)(sums).reshape(rows, *[1] * (hidden[0].ndim - 1))
-            hidden[:] = [(cotangent * after).astype(cotangent.dtype) for cotangent in hidden]
+        by_row = mx.grad(loss)(self.sums(hidden, eager)) if self.split.outer else None
+        sums, grads = mx.zeros(self.batch.rows), Arrays()
+        previous: list[mx.array] = []
+        for number, tile in enumerate(self.batch.tiles):
+            cotangent = mx.zeros_like(hidden[number])
+            for at in self._positions(tile):
+                picked = mx.depends(hidden[number][at.lines, at.columns], [sums, *previous])
+                scale = 1 if by_row is None else _scales(tile, by_row)[at.lines, at.columns]
+                scores, d_picked, more = self._differentiate(picked, at, scale)
+                sums, grads = at.credit(sums, scores), add(grads, more)
+                cotangent = cotangent.at[at.lines, at.columns].add(d_picked)
+                previous = [] if eager else [cotangent]
+                del picked, scores, d_picked, more
+                if eager:
+                    launch(sums, cotangent, grads)  # Frees these logits and their gradient.
+            hidden[number] = cotangent
+        if by_row is None:
+            by_row = mx.grad(loss)(sums)
+            for number, (tile, unscaled) in enumerate(zip(self.batch.tiles, hidden, strict=True)):
+                scales = mx.expand_dims(_scales(tile, by_row), list(range(2, unscaled.ndim)))
+                hidden[number] = (unscaled * scales).astype(unscaled.dtype)
         return sums, grads
 
-    def _positions(self, tile: int) -> Iterator[_Positions]:
-        batch = self.tiles[tile]
-        rows, columns = np.nonzero(batch.weights)
+    def _positions(self, tile: Tile) -> Iterator[_Positions]:
+        weights = tile.weights.reshape(-1, *tile.inputs.shape)
+        owners = tile.owners.reshape(-1, tile.lines)
+        all_lines, all_columns = np.nonzero(weights.any(axis=0))
         size = min(self.tile_tokens, MAX_POSITIONS)
-        for start in range(0, len(rows), size):
-            at = rows[start : start + size], columns[start : start + size]
-            mx.random.seed(derive(self.seed, -2, tile, start))  # Both passes, same dropout.
-            yield _Positions(*map(mx.array, (*at, batch.targets[at], batch.weights[at])))
-
-    def _score(self, picked: mx.array, at: _Positions) -> mx.array:
-        return log_probs(self.split.tail(picked), at.targets) * at.weights
+        for start in range(0, len(all_lines), size):
+            at = lines, columns = all_lines[start : start + size], all_columns[start : start + size]
+            mx.random.seed(derive(self.seed, -2, tile.number, start))  # Both passes, same dropout.
+            arrays = *at, tile.targets[at], owners[:, lines], weights[:, lines, columns]
+            yield _Positions(*map(mx.array, arrays))
 
     def _differentiate(
-        self, picked: mx.array, at: _Positions, parameters: Arrays, row_scales: mx.array
+        self, picked: mx.array, at: _Positions, scale: mx.array | int
     ) -> tuple[mx.array, mx.array, Arrays]:
         def total(picked: mx.array, parameters: Arrays) -> tuple[mx.array, mx.array]:
-            assign(self.split.model, parameters)
-            scores = self._score(picked, at)
-            return (scores * row_scales[at.rows]).sum(), scores
+            self.split.outer.put(parameters)
+            scores = log_probs(self.split.tail(picked), at.targets)
+            return (scores * scale).sum(), scores
 
-        (_, scores), grads = mx.value_and_grad(total, argnums=(0, 1))(picked, parameters)
+        with self.split.outer.restored() as parameters:
+            (_, scores), grads = mx.value_and_grad(total, argnums=(0, 1))(picked, parameters)
         return scores, grads[0], grads[1]
+
+
+def _scales(tile: Tile, by_row: mx.array) -> mx.array:
+    """The loss's gradient for each position's log-probability, (lines, width)."""
+    scales = by_row[mx.array(tile.owners)][:, None] * mx.array(tile.weights)
+    return scales.reshape(-1, *tile.inputs.shape).sum(axis=0)

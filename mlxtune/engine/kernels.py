@@ -8,6 +8,8 @@ import mlx.core as mx
 from mlx_lm.models import gated_delta
 from mlx_lm.models.base import create_causal_mask
 
+from mlxtune.engine.patches import swapped
+
 
 @contextmanager
 def suited_kernels() -> Iterator[None]:
@@ -28,13 +30,3 @@ def suited_kernels() -> Iterator[None]:
         stack.enter_context(swapped(mx.fast, "scaled_dot_product_attention", attend))
         stack.enter_context(swapped(gated_delta, "gated_delta_ops", scan))
         yield
-
-
-@contextmanager
-def swapped(owner: object, name: str, value: object) -> Iterator[None]:
-    original = getattr(owner, name)
-    try:
-        setattr(owner, name, value)
-        yield
-    finally:
-        setattr(owner, name, original)

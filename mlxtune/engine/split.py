@@ -7,9 +7,10 @@ call which nobody asks for are never computed.
 
 import copy
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from operator import methodcaller
 from typing import Any
 
 import mlx.core as mx
@@ -17,57 +18,84 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten, tree_map
 
-from mlxtune.engine.batch import MIN_WIDTH
-from mlxtune.engine.call import HIDDEN, Call, Link, Tile
+from mlxtune.engine.batch import MIN_WIDTH, Batch, Tile
+from mlxtune.engine.call import HIDDEN, Call, Link
+from mlxtune.engine.noise import noisy_embeddings
+from mlxtune.engine.patches import intercept, original
 from mlxtune.engine.state import Carrier, KeysValues, UnsupportedError, blank_carriers
-from mlxtune.engine.trees import Arrays, trainable
+from mlxtune.engine.trees import Parameters
 
 _CONSTANT = mx.array | Carrier | Link | str | int | float | None
 _OUT_OF_ORDER = "it does not call each block once, in order"
 
 
 class Split:
-    """A model seen as `tail(blocks(stem(tokens)))`."""
+    """A model seen as `tail(blocks(stem(tokens)))`.
 
-    def __init__(self, model: nn.Module) -> None:
+    If it `skips`, the last block has an output only at the positions that need one.
+    """
+
+    def __init__(self, model: nn.Module, skips: bool = False) -> None:
         self.model = model
+        self._skips = skips
         self._layers: list[nn.Module] = list(model.layers)
         self._chosen = list(range(len(self._layers)))
         paths = {id(module): path for path, module in model.named_modules()}
         self._prefixes = tuple(f"{paths[id(block)]}." for block in self._layers)
         self._known_outputs: dict[bool, list[Any]] = {}
+        self.find_parameters()
+
+    def find_parameters(self) -> None:
+        """Call again when other parameters have been frozen or unfrozen."""
+        self._choose(Parameters(self.model))
 
     def only(self, indices: Sequence[int]) -> "Split":
         """The model with just these blocks, and those whose keys they share."""
-        calls = self.sample()[1]
+        sources = (link.block for i in indices for link in self._takes[i])
         part = copy.copy(self)
-        part._chosen = sorted({*indices, *(link.block for i in indices for link in calls[i].takes)})
+        part._chosen = sorted({*indices, *sources})
+        part._choose(self.parameters)
         return part
+
+    def _choose(self, among: Parameters) -> None:
+        inside = tuple(self._prefixes[index] for index in self._chosen)
+        # What trains outside the blocks: in the stem, the tail or, when tied, both.
+        self.outer = among.where(lambda name: not name.startswith(self._prefixes))
+        self.by_block = [among.where(methodcaller("startswith", start)) for start in inside]
+        self.parameters = among.where(
+            lambda name: name.startswith(inside) or not name.startswith(self._prefixes)
+        )
 
     @property
     def blocks(self) -> list[nn.Module]:
         return [self._layers[index] for index in self._chosen]
 
     @property
-    def prefixes(self) -> list[str]:
-        return [self._prefixes[index] for index in self._chosen]
-
-    def outer_parameters(self) -> Arrays:
-        """What trains outside the blocks: in the stem, the tail or, when tied, both."""
-        return {k: v for k, v in trainable(self.model).items() if not k.startswith(self._prefixes)}
-
-    def inner_parameters(self) -> Arrays:
-        inside = tuple(self.prefixes)
-        return {k: v for k, v in trainable(self.model).items() if k.startswith(inside)}
-
     def first_trained(self) -> int:
         """The backward pass ends at this block."""
-        if self.outer_parameters():
+        if self.outer:
             return 0
-        return next((i for i, b in enumerate(self.blocks) if trainable(b)), len(self._chosen))
+        return next((i for i, found in enumerate(self.by_block) if found), len(self._chosen))
 
-    def stem(self, tokens: np.ndarray, tile: Tile, seed: int) -> tuple[mx.array, list[Call]]:
-        """The lazy input of the first block for one tile, and the call that each block gets."""
+    def trace(self, batch: Batch, seed: int) -> tuple[list[mx.array], list[Sequence[Call]]]:
+        """The first block's lazy input for each tile, and the calls by block, then by tile."""
+        traces = [self._stem(batch, tile, seed) for tile in batch.tiles]
+        grid: list[Sequence[Call]] = list(zip(*(calls for _, calls in traces), strict=True))
+        if grid and self._skips:
+            grid[-1] = [replace(call, is_last=True) for call in grid[-1]]
+        return [hidden for hidden, _ in traces], grid
+
+    def sample(self) -> tuple[mx.array, list[Call]]:
+        """The lazy stem of one row of `MIN_WIDTH` tokens, to look at."""
+        batch = Batch.pad([np.ones(1)], [np.ones(1)])
+        return self._stem(batch, batch.tiles[0], 0)
+
+    @cached_property
+    def _takes(self) -> list[tuple[Link, ...]]:
+        return [call.takes for call in self.sample()[1]]
+
+    def _stem(self, batch: Batch, tile: Tile, seed: int) -> tuple[mx.array, list[Call]]:
+        tokens = tile.inputs
         calls: list[Call] = []
         inputs: list[mx.array] = []
         outputs = self._outputs(carry=not tile.is_alone)
@@ -82,15 +110,15 @@ class Split:
             hidden = inputs[-1] if inputs else _first_hidden([*args, *kwargs.values()], tokens)
             arguments = _mark((args, kwargs), hidden, attention)
             gives = tuple(link for link in _links(outputs[index]) if link.block == index)
-            own_seed = derive(seed, tile.offset, index)
+            own_seed = derive(seed, tile.number, index)
             calls.append(Call(block, arguments, _links(arguments), gives, tile, own_seed))
             if not inputs:
                 # NaN, so that any use of a block's output that bypasses us fails the check.
                 inputs.extend([hidden, mx.full(hidden.shape, mx.nan, hidden.dtype)])
             return _returning(outputs[index], inputs[-1])
 
-        mx.random.seed(derive(seed, tile.offset))
-        with _intercept(self._layers, record):
+        mx.random.seed(derive(seed, tile.number))
+        with intercept(self._layers, record), noisy_embeddings(self.model, batch, tile):
             self.model(mx.array(tokens), cache=carriers)
         if len(calls) < len(self._layers):
             raise UnsupportedError(_OUT_OF_ORDER)
@@ -98,14 +126,10 @@ class Split:
             carrier.masks.clear()
         return inputs[0], [calls[index] for index in self._chosen]
 
-    def sample(self) -> tuple[mx.array, list[Call]]:
-        """The stem of one row of `MIN_WIDTH` tokens, to look at."""
-        return self.stem(np.ones((1, MIN_WIDTH), np.int32), Tile((0, MIN_WIDTH), 0), 0)
-
     def tail(self, hidden: mx.array) -> mx.array:
         """Logits (n, vocabulary) from the last block's output at any n positions."""
         outputs = iter(self._outputs(carry=False))
-        with _intercept(self._layers, lambda *_, **__: _returning(next(outputs), hidden[None])):
+        with intercept(self._layers, lambda *_, **__: _returning(next(outputs), hidden[None])):
             return self.model(mx.zeros((1, hidden.shape[0]), mx.int32)).squeeze(0)
 
     def _outputs(self, carry: bool) -> list[Any]:
@@ -115,11 +139,11 @@ class Split:
             traffic: list[tuple[Any, Any]] = []
 
             def observe(block: Any, *args: Any, **kwargs: Any) -> Any:
-                output = block.__class__.__base__.__call__(block, *args, **kwargs)
+                output = original(block, *args, **kwargs)
                 traffic.append(((args, kwargs), output))
                 return output
 
-            with _intercept(self._layers, observe):
+            with intercept(self._layers, observe):
                 self.model(mx.ones((1, MIN_WIDTH), mx.int32), cache=carriers)
             if len(traffic) != len(self._layers):
                 raise UnsupportedError(_OUT_OF_ORDER)
@@ -187,30 +211,3 @@ def _mark(arguments: Any, hidden: mx.array, attention: list[KeysValues]) -> Any:
     if not found:
         raise UnsupportedError("it changes the hidden state between blocks")
     return marked
-
-
-@cache
-def _intercepting(cls: type) -> type:
-    def call(block: Any, *args: Any, **kwargs: Any) -> Any:
-        return block.__dict__["_handler"](block, *args, **kwargs)
-
-    return type(cls.__name__, (cls,), {"__call__": call})
-
-
-@contextmanager
-def _intercept(blocks: list[nn.Module], handler: Callable[..., Any]) -> Iterator[None]:
-    """Send calls of these blocks to `handler`.
-
-    Each instance briefly gets a subclass of its own class, so attributes, `isinstance` and
-    parameter names hold, and no class that other models use is touched.
-    """
-    classes: list[type] = [type(block) for block in blocks]
-    try:
-        for block, cls in zip(blocks, classes, strict=True):
-            block.__dict__["_handler"] = handler
-            object.__setattr__(block, "__class__", _intercepting(cls))
-        yield
-    finally:
-        for block, cls in zip(blocks, classes, strict=True):
-            object.__setattr__(block, "__class__", cls)
-            block.__dict__.pop("_handler", None)

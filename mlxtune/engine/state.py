@@ -112,6 +112,11 @@ def blank_carriers(model: nn.Module, offset: int) -> list[Any]:
     return [stand_in(cache) for cache in caches.make_prompt_cache(model)]
 
 
+def for_lines(value: mx.array, lines: int) -> mx.array:
+    """What a shared line left behind, for each line that continues it. Their gradients add up."""
+    return mx.broadcast_to(value, (lines, *value.shape[1:])) if value.shape[:1] == (1,) else value
+
+
 def overwritten(state: Arrays) -> Arrays:
     """The part of a state that later tiles replace. Keys and values only grow."""
     return {name: value for name, value in state.items() if not name.startswith("kv.")}

@@ -9,16 +9,18 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 
+from mlxtune.engine import keep, layout
 from mlxtune.engine.batch import Batch
-from mlxtune.engine.call import Tile
-from mlxtune.engine.head import Head, Objective, log_probs
+from mlxtune.engine.head import Loss, log_probs
 from mlxtune.engine.kernels import suited_kernels
+from mlxtune.engine.noise import noisy_embeddings
 from mlxtune.engine.split import Split, derive
 from mlxtune.engine.spool import Spool, spool_in
 from mlxtune.engine.state import blank_carriers
 from mlxtune.engine.sweep import Sweep, Weights
-from mlxtune.engine.trees import Arrays, add, assign, restoring, trainable
+from mlxtune.engine.trees import Arrays, add
 from mlxtune.places import cache_folder
 
 # Without a cache, its layers that share keys compute their own, which inference never does.
@@ -37,16 +39,15 @@ class Support(enum.Enum):
 class Plan:
     """How to run a step. All plans give the same gradients, to rounding.
 
-    A batch with more than `part_tokens` positions is for the caller to run in parts, by rows.
+    Two fields are for the caller, who divides a batch by rows. No part is to have more than
+    `part_tokens` positions, and one of up to `keep_tokens` need not be recomputed after all.
     """
 
     recompute: bool
     tile_tokens: int
     part_tokens: int | None = None
     inputs_on_disk: bool = False
-
-    def rows_at_once(self, width: int) -> int:
-        return max(1, self.part_tokens // width) if self.part_tokens else sys.maxsize
+    keep_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -65,11 +66,11 @@ class Engine:
         self.model = model
         self.support = support
         self.weights = weights or Weights()
-        self.split = Split(model)
+        self.split = Split(model, skips=support is Support.TILES)
         # Past its trained length a dynamic RoPE depends on the row's length, which no tile knows.
         self._max_tiled_width = min(
             (m.max_position_embeddings for m in model.modules() if _is_dynamic_rope(m)),
-            default=None,
+            default=sys.maxsize,
         )
 
     def only(self, blocks: Sequence[int]) -> "Engine":
@@ -79,17 +80,16 @@ class Engine:
             part.split = self.split.only(blocks)
         return part
 
-    def step(self, batch: Batch, objective: Objective, plan: Plan) -> Step:
+    def step(self, batch: Batch, loss: Loss, plan: Plan) -> Step:
         with self._running() as seed:
             if self.support is Support.WHOLE:
-                sums, grads = self._plain(batch, objective)
+                sums, grads = self._plain(batch, loss)
             elif plan.recompute:
                 with _on_disk() if plan.inputs_on_disk else nullcontext() as spool:
-                    sweep = self._sweep(batch, plan.tile_tokens, seed)
-                    sums, grads = sweep.gradients(objective, spool)
+                    sums, grads = self._sweep(batch, plan.tile_tokens, seed).gradients(loss, spool)
             else:
-                sums, grads = self._keeping(batch, objective, plan.tile_tokens, seed)
-            step = Step(objective(sums), sums, grads)
+                sums, grads = keep.gradients(self.split, batch, loss, plan.tile_tokens, seed)
+            step = Step(loss(sums), sums, grads)
             mx.eval(step.loss, step.sums, step.grads)  # No graph leaves the engine.
         return step
 
@@ -103,11 +103,17 @@ class Engine:
             mx.eval(sums)
         return sums
 
-    def tiles(self, batch: Batch, tile_tokens: int) -> list[Batch]:
-        too_long = self._max_tiled_width is not None and batch.width > self._max_tiled_width
-        if self.support is not Support.TILES or too_long:
-            return [batch]
-        return batch.tiles(tile_tokens)
+    def arrange(
+        self, tokens: Sequence[np.ndarray], weights: Sequence[np.ndarray], tile_cost: int
+    ) -> Batch:
+        """The cheapest layout that this model allows."""
+        if max(map(len, tokens)) - 1 > self._max_tiled_width:
+            return Batch.pad(tokens, weights)
+        return layout.arrange(tokens, weights, tile_cost, share=self.support is Support.TILES)
+
+    def cut(self, batch: Batch, tile_tokens: int) -> Batch:
+        can = self.support is Support.TILES and batch.width <= self._max_tiled_width
+        return batch.cut(tile_tokens) if can else batch
 
     @contextmanager
     def _running(self) -> Iterator[int]:
@@ -121,51 +127,27 @@ class Engine:
             self.weights.release()
 
     def _sweep(self, batch: Batch, tile_tokens: int, seed: int) -> Sweep:
-        return Sweep(self.split, self.weights, self.tiles(batch, tile_tokens), tile_tokens, seed)
+        return Sweep(self.split, self.weights, self.cut(batch, tile_tokens), tile_tokens, seed)
 
-    def _keeping(
-        self, batch: Batch, objective: Objective, tile_tokens: int, seed: int
-    ) -> tuple[mx.array, Arrays]:
-        """One graph for all blocks, so nothing is computed twice; the head is as lean as ever."""
-        outer = self.split.outer_parameters()
-        parameters = self.split.inner_parameters() | outer
-        head = Head(self.split, [batch], tile_tokens, seed)
-
-        def surrogate(parameters: Arrays) -> tuple[mx.array, tuple[mx.array, Arrays]]:
-            assign(self.model, parameters)
-            hidden, calls = self.split.stem(batch.inputs, Tile((0, batch.width), 0), seed)
-            shared: Arrays = {}
-            for call in calls:
-                hidden, _, given = call(hidden, {}, shared)
-                shared |= given
-            assign(self.model, outer)  # The head finds the tail's gradients by itself.
-            cotangent = [mx.stop_gradient(hidden)]
-            found = head.backward(cotangent, objective, outer, eager=False)
-            # This product has the loss's gradient. Its value is never computed.
-            return (hidden * mx.stop_gradient(cotangent[0])).sum(), found
-
-        with restoring(self.model, parameters):
-            (_, (sums, tail_grads)), grads = mx.value_and_grad(surrogate)(parameters)
-        return sums, add(tail_grads, grads)
-
-    def _plain(self, batch: Batch, objective: Objective) -> tuple[mx.array, Arrays]:
-        def loss(parameters: Arrays) -> tuple[mx.array, mx.array]:
-            assign(self.model, parameters)
+    def _plain(self, batch: Batch, loss: Loss) -> tuple[mx.array, Arrays]:
+        def run(parameters: Arrays) -> tuple[mx.array, mx.array]:
+            self.split.parameters.put(parameters)
             sums = self._plain_sums(batch)
-            return objective(sums), sums
+            return loss(sums), sums
 
-        parameters = trainable(self.model)
-        with restoring(self.model, parameters):
-            (_, sums), grads = mx.value_and_grad(loss)(parameters)
+        with self.split.parameters.restored() as parameters:
+            (_, sums), grads = mx.value_and_grad(run)(parameters)
         return sums, add({}, grads)
 
     def _plain_sums(self, batch: Batch) -> mx.array:
-        cache = (
-            blank_carriers(self.model, 0) if type(self.model).__module__ == _NEEDS_A_CACHE else None
-        )
-        logits = self.model(mx.array(batch.inputs), cache=cache).flatten(0, 1)
-        scores = log_probs(logits, mx.array(batch.targets).flatten())
-        return (scores.reshape(batch.weights.shape) * mx.array(batch.weights)).sum(axis=1)
+        model, sums = self.model, mx.zeros(batch.rows)
+        for tile in batch.tiles:
+            cache = blank_carriers(model, 0) if type(model).__module__ == _NEEDS_A_CACHE else None
+            with noisy_embeddings(model, batch, tile):
+                logits = model(mx.array(tile.inputs), cache=cache).flatten(0, 1)
+            scores = log_probs(logits, mx.array(tile.targets).flatten()).reshape(tile.inputs.shape)
+            sums = sums.at[mx.array(tile.owners)].add((scores * mx.array(tile.weights)).sum(axis=1))
+        return sums
 
 
 @contextmanager

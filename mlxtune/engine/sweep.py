@@ -1,18 +1,17 @@
 """The recomputing step: up through the blocks, through the head, and down again."""
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from mlxtune.engine import block
 from mlxtune.engine.batch import Batch
-from mlxtune.engine.call import Call, Tile
-from mlxtune.engine.head import Head, Objective
+from mlxtune.engine.call import Call
+from mlxtune.engine.head import Head, Loss
 from mlxtune.engine.split import Split
 from mlxtune.engine.spool import Spool, Tiles
-from mlxtune.engine.trees import Arrays, add, assign, pull_back, restoring
+from mlxtune.engine.trees import Arrays, add, pull_back
 from mlxtune.errors import InputError
 
 
@@ -44,14 +43,14 @@ def lowest_taped(first: int, depth: int) -> int:
 
 
 class Sweep:
-    """One batch, cut into `tiles`."""
+    """One batch, which is cut into tiles already."""
 
     def __init__(
-        self, split: Split, weights: Weights, tiles: list[Batch], tile_tokens: int, seed: int
+        self, split: Split, weights: Weights, batch: Batch, tile_tokens: int, seed: int
     ) -> None:
-        self._split, self._weights, self._tiles, self._seed = split, weights, tiles, seed
+        self._split, self._weights, self._batch, self._seed = split, weights, batch, seed
         self._blocks = split.blocks
-        self._head = Head(split, tiles, tile_tokens, seed)
+        self._head = Head(split, batch, tile_tokens, seed)
         self._shared = block.Shared()
         self._grid: list[Sequence[Call]] = []  # By block, then by tile.
 
@@ -61,15 +60,15 @@ class Sweep:
         self._weights.need(None)
         return self._head.sums(hidden)
 
-    def gradients(self, objective: Objective, spool: Spool | None) -> tuple[mx.array, Arrays]:
+    def gradients(self, loss: Loss, spool: Spool | None) -> tuple[mx.array, Arrays]:
         split, depth = self._split, len(self._blocks)
-        outer, first = split.outer_parameters(), split.first_trained()
+        outer, first = split.outer, split.first_trained
         if spool:
             tape, cotangents = self._climb(first, depth, spool.keep)
         else:
             tape, cotangents = self._climb(lowest_taped(first, depth), depth, list)
         self._weights.need(None)
-        sums, grads = self._head.backward(cotangents, objective, outer)
+        sums, grads = self._head.backward(cotangents, loss)
 
         for index in reversed(range(first, depth)):
             if not tape:
@@ -80,13 +79,11 @@ class Sweep:
                 self._blocks[index], self._blocks[index - 1] if index > first else None
             )
             to_input = index > first or bool(outer)
-            found = block.backward(
-                self._grid[index], tape.pop(), cotangents, self._shared, to_input
-            )
-            grads |= {split.prefixes[index] + name: grad for name, grad in found.items()}
+            calls, trained = self._grid[index], split.by_block[index]
+            grads |= block.backward(calls, trained, tape.pop(), cotangents, self._shared, to_input)
         if outer:
             self._weights.need(None)
-            grads = add(grads, self._stem_backward(cotangents, outer))
+            grads = add(grads, self._stem_backward(cotangents))
         return sums, grads
 
     def _climb(
@@ -94,7 +91,7 @@ class Sweep:
     ) -> tuple[list[Tiles], list[mx.array]]:
         """Run the blocks below `high`. Returns their inputs from `low` up, and the last output."""
         self._weights.need(None)
-        hidden, self._grid = self._trace()
+        hidden, self._grid = self._split.trace(self._batch, self._seed)
         if self._weights.streamed:
             mx.eval(hidden)  # So that the embedding can go.
         tape = []
@@ -107,21 +104,12 @@ class Sweep:
             block.forward(self._grid[index], hidden, self._shared)
         return tape, hidden
 
-    def _trace(self) -> tuple[list[mx.array], list[Sequence[Call]]]:
-        edges = tuple(accumulate((tile.width for tile in self._tiles), initial=0))
-        traces = [
-            self._split.stem(tile.inputs, Tile(edges, number), self._seed)
-            for number, tile in enumerate(self._tiles)
-        ]
-        grid: list[Sequence[Call]] = list(zip(*(calls for _, calls in traces), strict=True))
-        return [hidden for hidden, _ in traces], grid
-
-    def _stem_backward(self, cotangents: list[mx.array], outer: Arrays) -> Arrays:
-        model = self._split.model
+    def _stem_backward(self, cotangents: list[mx.array]) -> Arrays:
+        split = self._split
 
         def stem(parameters: Arrays) -> Arrays:
-            assign(model, parameters)
-            return {str(i): hidden for i, hidden in enumerate(self._trace()[0])}
+            split.outer.put(parameters)
+            return {str(i): x for i, x in enumerate(split.trace(self._batch, self._seed)[0])}
 
-        with restoring(model, outer):
+        with split.outer.restored() as outer:
             return pull_back(stem, [outer], {str(i): c for i, c in enumerate(cotangents)})[0]

@@ -1,12 +1,14 @@
 """Named arrays: the engine keeps parameters, state and gradients in flat dictionaries."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import reduce
+from typing import Any, Self
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_flatten, tree_map_with_path, tree_unflatten
+from mlx.utils import tree_flatten, tree_map_with_path
 
 Arrays = dict[str, mx.array]
 
@@ -20,18 +22,43 @@ def nested(arrays: Arrays, like: dict[str, Any]) -> dict[str, Any]:
     return tree_map_with_path(lambda path, _: arrays[path], like)
 
 
-def assign(module: nn.Module, parameters: Arrays) -> None:
-    if parameters:
-        module.update(tree_unflatten(list(parameters.items())))
+class Parameters:
+    """Where a model keeps what trains. Walking its tree for that takes milliseconds each time."""
 
+    def __init__(self, model: nn.Module) -> None:
+        def key(node: Any, part: str) -> Any:
+            return int(part) if isinstance(node, list) else part
 
-@contextmanager
-def restoring(module: nn.Module, parameters: Arrays) -> Iterator[None]:
-    """Put `parameters` back afterwards: a tracer left in a module would keep its graph."""
-    try:
-        yield
-    finally:
-        assign(module, parameters)
+        self._places: dict[str, tuple[Any, Any]] = {}
+        for name in trainable(model):
+            *path, leaf = name.split(".")
+            owner = reduce(lambda node, part: node[key(node, part)], path, model)
+            self._places[name] = owner, key(owner, leaf)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def where(self, test: Callable[[str], bool]) -> Self:
+        some = copy.copy(self)
+        some._places = {name: place for name, place in self._places.items() if test(name)}
+        return some
+
+    def get(self) -> Arrays:
+        return {name: owner[key] for name, (owner, key) in self._places.items()}
+
+    def put(self, values: Arrays) -> None:
+        for name, value in values.items():
+            owner, key = self._places[name]
+            owner[key] = value
+
+    @contextmanager
+    def restored(self) -> Iterator[Arrays]:
+        """Yields them, and puts them back: a tracer left in a module would keep its graph."""
+        values = self.get()
+        try:
+            yield values
+        finally:
+            self.put(values)
 
 
 def add(total: Arrays, more: Arrays) -> Arrays:
@@ -41,6 +68,28 @@ def add(total: Arrays, more: Arrays) -> Arrays:
         value = value.astype(mx.float32)
         summed[name] = summed[name] + value if name in summed else value
     return summed
+
+
+def in_groups(arrays: Arrays, group_bytes: int) -> list[list[str]]:
+    """Their sorted names. Working on a group at a time bounds the temporaries."""
+    groups: list[list[str]] = []
+    size = group_bytes
+    for name in sorted(arrays):
+        if size >= group_bytes:
+            groups.append([])
+            size = 0
+        groups[-1].append(name)
+        size += arrays[name].nbytes
+    return groups
+
+
+def launch(*trees: Any) -> None:
+    """Like `mx.eval`, but Python builds the next graph while the device works on this one.
+
+    The last one has to finish first, so that no two hold memory at once.
+    """
+    mx.synchronize()
+    mx.async_eval(*trees)
 
 
 def pull_back(

@@ -1,30 +1,62 @@
 """Reach a large batch through smaller ones, so that measuring it can never overflow."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 
 from numpy.polynomial import Polynomial
 
-from mlxtune.engine.batch import MIN_WIDTH
+from mlxtune.engine.batch import MIN_WIDTH, Batch
+from mlxtune.engine.head import MAX_POSITIONS
 
 
 @dataclass(frozen=True)
 class Shape:
-    """A padded batch, and how many of its positions are trained."""
+    """A padded batch whose first `shared` columns run once, and how many positions are trained.
+
+    Any layout has such a shape with the same positions. `batch` is the layout itself, if known.
+    """
 
     rows: int
     width: int
     targets: int
+    shared: int = 0
+    batch: Batch | None = field(default=None, compare=False)
+
+    @classmethod
+    def holding(cls, rows: int, width: int, targets: int, positions: int) -> "Shape":
+        rows = max(rows, -(-positions // width)) if positions > width else 1
+        shared = max(0, rows * width - positions) // (rows - 1) if rows > 1 else 0
+        return cls(rows, width, min(targets, positions), min(shared, width - 1))
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Shape":
+        shape = cls.holding(batch.rows, batch.width, batch.targets, batch.positions)
+        return replace(shape, batch=batch)
+
+    @classmethod
+    def covering(cls, shapes: Sequence["Shape"]) -> "Shape":
+        heaviest = max(shapes, key=lambda shape: (shape.positions, shape.width))
+        width, targets = max(s.width for s in shapes), max(s.targets for s in shapes)
+        if heaviest.width == width and heaviest.targets >= min(targets, MAX_POSITIONS):
+            return heaviest
+        return cls.holding(heaviest.rows, width, targets, heaviest.positions)
 
     @property
     def positions(self) -> int:
-        return self.rows * self.width
+        return self.shared + self.rows * (self.width - self.shared)
 
     def times(self, count: int) -> "Shape":
-        return Shape(self.rows * count, self.width, self.targets * count)
+        if count == 1:
+            return self
+        return Shape.holding(
+            self.rows * count, self.width, self.targets * count, self.positions * count
+        )
 
     def resized(self, rows: int, width: int) -> "Shape":
-        return Shape(rows, width, min(self.targets, rows * width))
+        if (rows, width) == (self.rows, self.width):
+            return self
+        shape = Shape(rows, width, 0, self.shared * width // self.width * (rows > 1))
+        return replace(shape, targets=min(self.targets, shape.positions))
 
 
 @dataclass(frozen=True)
@@ -86,7 +118,7 @@ def _bound(seen: list[tuple[Shape, Point]], shape: Shape, linear: bool) -> float
     """The most that a probe of `shape` can need."""
 
     def extent(shape: Shape, power: int) -> int:
-        return shape.rows * shape.width**power
+        return shape.positions * shape.width ** (power - 1)
 
     last, point = seen[-1]
     bound = point.probe_bytes * extent(shape, 2) / extent(last, 2)

@@ -12,6 +12,7 @@ import mlx.nn as nn
 from mlxtune.device import on_cpu
 from mlxtune.engine import Plan
 from mlxtune.engine.head import MAX_POSITIONS
+from mlxtune.engine.noise import embedding_table
 from mlxtune.engine.split import Split
 from mlxtune.engine.sweep import lowest_taped
 from mlxtune.engine.trees import trainable
@@ -29,10 +30,9 @@ class Estimate:
         """
         self._passing = passing_bytes
         split = Split(model)
-        self._first, self._depth = split.first_trained(), len(split.blocks)
+        self._first, self._depth = split.first_trained, len(split.blocks)
         self._gradients = 4 * sum(parameter.size for parameter in trainable(model).values())
-        tables = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.QuantizedEmbedding))
-        table = max(map(dense_weight, tables), key=lambda weight: weight.size)
+        table = dense_weight(embedding_table(model))
         (self._vocabulary, hidden), self._item = table.shape, table.itemsize
         self._heads = setting("num_attention_heads") or setting("n_head") or 1
         head_dim = setting("head_dim") or hidden // self._heads

@@ -157,4 +157,7 @@ def describe(plan: Plan) -> str:
         f"recompute in tiles of {plan.tile_tokens} tokens" if plan.recompute else "keep activations"
     )
     how += ", with block inputs on disk" * plan.inputs_on_disk
-    return how + (f", at most {plan.part_tokens:,} tokens at once" if plan.part_tokens else "")
+    how += f", at most {plan.part_tokens:,} tokens at once" if plan.part_tokens else ""
+    return how + f", but keep activations for up to {plan.keep_tokens:,} tokens" * bool(
+        plan.keep_tokens
+    )

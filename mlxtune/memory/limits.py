@@ -1,11 +1,13 @@
 """The budget of a run, and MLX's process-wide limits."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import mlx.core as mx
 
+from mlxtune.errors import SilentRankError
 from mlxtune.memory import system
 
 _SHARE_OF_RAM = 0.9
@@ -50,7 +52,8 @@ def holding(set_limit: Callable[[int], int], value: int) -> Iterator[None]:
     try:
         yield
     finally:
-        set_limit(previous)
+        if not isinstance(sys.exception(), SilentRankError):  # MLX would wait for that stream.
+            set_limit(previous)
 
 
 def _recommended_bytes() -> int | None:

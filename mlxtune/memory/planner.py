@@ -1,6 +1,7 @@
 """Choose the fastest way to run a step in the room that there is."""
 
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import inf
 from typing import Protocol
@@ -10,12 +11,14 @@ import mlx.nn as nn
 import mlx.optimizers as optim
 
 from mlxtune.engine import Plan, Support
+from mlxtune.engine.batch import MIN_WIDTH
 from mlxtune.engine.trees import trainable
 from mlxtune.memory import failures, meter
 from mlxtune.memory.climb import Cost, Room, Shape
 
 # The optimizer evaluates this much of its parameters at a time.
 UPDATE_GROUP_BYTES = 32 * 2**20
+RECOMPUTING_COSTS = 1.4  # Times as long as a step that keeps its activations.
 _SMALLEST_TILE = 32
 _MARGIN_BYTES = 24 * 2**20
 _UNREACHABLE = Cost(2**62, 0)
@@ -67,10 +70,11 @@ class Need:
     update_bytes: int
     score_bytes: int
     parts: int = 1
+    kept_bytes: int = 1
 
     @property
     def peak_bytes(self) -> int:
-        return max(self.step.bytes, self.update_bytes, self.score_bytes)
+        return max(self.step.bytes, self.kept_bytes, self.update_bytes, self.score_bytes)
 
     @property
     def margin_bytes(self) -> int:
@@ -84,7 +88,10 @@ class Need:
 
 @dataclass(frozen=True)
 class Planner:
-    """`train` and `score` are the largest batches that training and evaluation will bring."""
+    """`train` and `score` are the largest batches that training and evaluation will bring.
+
+    `sizes` are the positions of its rows and batches in rising order, as far as they are known.
+    """
 
     costs: Costs
     ledger: Ledger
@@ -96,6 +103,7 @@ class Planner:
     tile_tokens: int
     tile_is_fixed: bool
     offload: str
+    sizes: Sequence[int] = ()
 
     def choose(self, room: int, fastest: Plan | None = None) -> Need:
         """The first plan from `fastest` down that fits, or else the leanest."""
@@ -104,6 +112,25 @@ class Planner:
             if (need := self.need(plan, room, only_if_it_fits=True)).bytes <= room:
                 return need
         return self.need(leanest, room)
+
+    def keeping_some(self, need: Need, room: int) -> Need:
+        """Where the longest batch is recomputed, find the most positions that need not be."""
+        if not self.train or not need.plan.recompute or not self._may_keep or need.bytes > room:
+            return need
+        best, room = need, int(0.9 * room)
+        low, high, guess = 0, self.train.positions, min(self.tile_tokens, self.train.width)
+        for _ in range(4):
+            if self.sizes:  # No real part is to fall far short of what the plan predicts.
+                guess = self.sizes[max(0, bisect_right(self.sizes, guess) - 1)]
+            if not max(MIN_WIDTH - 1, 1.05 * low) < guess < high:
+                break
+            found = self.need(replace(need.plan, keep_tokens=guess), room, only_if_it_fits=True)
+            if found.bytes <= room:
+                best, low = found, guess
+            else:
+                high = guess
+            guess = min(high - 1, int(guess * (room - found.margin_bytes) / found.kept_bytes))
+        return best
 
     def leanest(self, room: int) -> Need:
         return self.need(list(self._ladder())[-1], room, only_if_it_fits=True)
@@ -118,23 +145,36 @@ class Planner:
         pending = self.ledger.gradients * self.accumulates
         safe = int(0.9 * (room - pending))
         limits = Room(safe, safe - int(0.9 * _MARGIN_BYTES) * only_if_it_fits)
-        step, update, score, parts = Cost(0, 0), 0, 0, 1
+        step, update, score, parts, kept = Cost(0, 0), 0, 0, 1, 1
         try:
             if self.train:
-                part = _part(self.train, plan)
-                sums = pending + self.ledger.gradients * (part != self.train)
+                part = _part(self.train, plan.part_tokens)
+                sums = pending + self.ledger.gradients * bool(
+                    part != self.train or plan.keep_tokens
+                )
                 cost = self.costs.step(plan, part, limits)
                 parts = -(-self.train.rows // part.rows)
                 seconds = cost.seconds * self.train.rows / part.rows
                 step = replace(cost, bytes=cost.bytes + sums, seconds=seconds)
                 update = self.ledger.update + sums
+                if tokens := plan.keep_tokens:
+                    short = Shape.holding(1, min(tokens, part.width), self.train.targets, tokens)
+                    kept = (
+                        self.costs.step(Plan(False, plan.tile_tokens), short, limits).bytes + sums
+                    )
             if self.score:
-                score = self.costs.score(plan.tile_tokens, _part(self.score, plan), limits).bytes
+                score = self.costs.score(
+                    plan.tile_tokens, _part(self.score, plan.part_tokens), limits
+                ).bytes
         except (RuntimeError, MemoryError) as error:
             if not failures.recognize(error) or not self.below(plan):
                 raise
             step = _UNREACHABLE
-        return Need(plan, step, update, score + pending, parts)
+        return Need(plan, step, update, score + pending, parts, kept)
+
+    @property
+    def _may_keep(self) -> bool:
+        return not self.always_recompute and self.offload in ("none", "auto")
 
     def _ladder(self) -> Iterator[Plan]:
         """Fastest first. Fewer rows at a time cost no arithmetic while they still fill a tile."""
@@ -144,13 +184,20 @@ class Planner:
         rows = shape.rows
         while rows > 1:
             rows = -(-rows // 2)
-            parts.append(rows * shape.width)
+            parts.append(shape.resized(rows, shape.width).positions)
         if self.support is Support.WHOLE:
             yield from (Plan(False, tile, part) for part in parts)
             return
         on_disk = {"none": [False], "auto": [False, True]}.get(self.offload, [True])
-        if self.train and not self.always_recompute and not on_disk[0]:
-            yield from (Plan(False, tile, part) for part in parts if not part or part >= tile)
+        if self.train and self._may_keep:
+            # Each further part runs a shared prefix again, which may cost more than recomputing.
+            root = shape.batch.tiles[0] if shape.batch else None
+            again = (
+                root.width / shape.positions if root and len(root.owners) > 2 * root.lines else 0
+            )
+            for halvings, part in enumerate(parts):
+                if not part or (part >= tile and 1 + (2**halvings - 1) * again < RECOMPUTING_COSTS):
+                    yield Plan(False, tile, part)
         for inputs_on_disk in on_disk if self.train else [False]:
             yield from (Plan(True, tile, part, inputs_on_disk) for part in parts)
             smaller = tile
@@ -158,9 +205,15 @@ class Planner:
                 yield Plan(True, smaller, parts[-1], inputs_on_disk)
 
 
-def _leanness(plan: Plan) -> tuple[bool, bool, float, int]:
-    return plan.recompute, plan.inputs_on_disk, -(plan.part_tokens or inf), -plan.tile_tokens
+def _leanness(plan: Plan) -> tuple[bool, bool, float, int, int]:
+    sizes = -(plan.part_tokens or inf), -plan.tile_tokens, -plan.keep_tokens
+    return plan.recompute, plan.inputs_on_disk, *sizes
 
 
-def _part(shape: Shape, plan: Plan) -> Shape:
-    return shape.resized(min(shape.rows, plan.rows_at_once(shape.width)), shape.width)
+def _part(shape: Shape, tokens: int | None) -> Shape:
+    """The most of `shape` that runs at once. A row is never divided."""
+    positions = max(tokens or shape.positions, shape.width)
+    if positions >= shape.positions:
+        return shape
+    rows = -(-(positions - shape.shared) // (shape.width - shape.shared))
+    return Shape.holding(rows, shape.width, shape.targets, positions)

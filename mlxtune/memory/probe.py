@@ -16,7 +16,7 @@ import numpy as np
 from mlx.utils import tree_flatten
 
 from mlxtune.engine import Batch, Engine, Plan, Support
-from mlxtune.engine.batch import MIN_WIDTH
+from mlxtune.engine.batch import MIN_WIDTH, Tile
 from mlxtune.engine.head import MAX_POSITIONS
 from mlxtune.engine.sweep import lowest_taped
 from mlxtune.engine.trees import trainable
@@ -26,12 +26,14 @@ from mlxtune.memory.climb import Cost, Point, Room, Shape, climb
 # Without recomputation a step grows by the same amount with each block of a kind. Two probes
 # with this many of them give that amount.
 _FEW, _MORE = 2, 6
+_ENOUGH_TARGETS = 2 * MAX_POSITIONS  # The head works in pieces, and two of them show its peak.
 
 
 @dataclass(frozen=True)
 class _Run:
     peak_bytes: int
     seconds: float
+    targets: int
 
 
 class Probe:
@@ -39,7 +41,7 @@ class Probe:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._first = engine.split.first_trained()
+        self._first = engine.split.first_trained
         blocks = engine.split.blocks
         self._grad_bytes = [_grad_bytes(trainable(block)) for block in blocks]
         kinds: dict[object, list[int]] = defaultdict(list)
@@ -52,7 +54,7 @@ class Probe:
         self._runs: dict[object, _Run] = {}
 
     def step(self, plan: Plan, shape: Shape, room: Room) -> Cost:
-        plan = replace(plan, part_tokens=None)
+        plan = replace(plan, part_tokens=None, keep_tokens=0)
         if self._engine.support is Support.WHOLE:
             return climb(partial(self._direct, plan), shape, room, linear=False)
         if not plan.recompute:
@@ -69,14 +71,14 @@ class Probe:
 
     def score(self, tile_tokens: int, shape: Shape, room: Room) -> Cost:
         def measure(shape: Shape) -> Point:
-            run = self._run(self._sample({}), tile_tokens, _few_targets(shape))
+            run = self._run(self._sample({}), tile_tokens, shape, _ENOUGH_TARGETS)
             return Point(run.peak_bytes, Cost(run.peak_bytes, 0))
 
         return climb(measure, shape, room, linear=self._engine.support is Support.TILES)
 
     def _direct(self, plan: Plan, shape: Shape) -> Point:
         """With no blocks chosen: the head alone, or all of a model that cannot be taken apart."""
-        run = self._run([], plan, shape)
+        run = self._run([], plan, shape, shape.positions)
         return Point(run.peak_bytes, Cost(run.peak_bytes, run.seconds))
 
     def _recomputing(self, plan: Plan, shape: Shape) -> Point:
@@ -85,10 +87,10 @@ class Probe:
         hidden *= not plan.inputs_on_disk
         lowest = lowest_taped(first, depth)
         measured, peak, seconds = 0, 0, 0.0
-        bare = self._run([], plan, replace(shape, targets=0))
+        bare = self._run([], plan, shape, None)
         for kind in self._kinds:
             pair = sorted({first, kind[-1]})
-            run = self._run(pair, plan, replace(shape, targets=0))
+            run = self._run(pair, plan, shape, None)
             working = run.peak_bytes - hidden * sum(index >= first for index in pair)
             for index in kind:
                 taped = max(1, index + 1 - (lowest if index >= lowest else first))
@@ -103,25 +105,26 @@ class Probe:
         """The head's part, with the last block's output but without the tape."""
         short = shape
         if self._engine.support is Support.TILES:
-            short = replace(
-                shape, width=self._engine.tiles(_batch(shape), plan.tile_tokens)[0].width
-            )
-        short = _few_targets(short)
+            tiles = self._engine.cut(self._batch(shape), plan.tile_tokens).tiles
+            largest = max(tiles, key=lambda tile: tile.inputs.size)
+            short = Shape(largest.lines, largest.width, shape.targets)
+        targets = min(short.targets, short.positions, _ENOUGH_TARGETS)
+        short = Shape(short.rows, short.width, targets, short.shared)
         cost = climb(partial(self._direct, plan), short, room, linear=True)
         rest = self._hidden_bytes(shape) - self._hidden_bytes(short)
         return Cost(cost.bytes + rest, cost.seconds * shape.targets / short.targets)
 
     def _keeping(self, plan: Plan, shape: Shape) -> Point:
         """What a block adds is measured with an idle head, whose peak varies from run to run."""
-        short, idle, few = _few_targets(shape), replace(shape, targets=1), self._sample({})
-        base, whole = self._run(few, plan, idle), self._run(few, plan, short)
+        few = self._sample({})
+        base, whole = self._run(few, plan, shape, 1), self._run(few, plan, shape, _ENOUGH_TARGETS)
         measured, held, block_seconds = whole.peak_bytes, 0.0, base.seconds / len(few)
         seconds = (
-            base.seconds + max(0, whole.seconds - base.seconds) * shape.targets / short.targets
+            base.seconds + max(0, whole.seconds - base.seconds) * shape.targets / whole.targets
         )
         for number, kind in enumerate(self._kinds):
             if len(kind) > _FEW and kind[-1] >= self._first:
-                more = self._run(self._sample({number: _MORE}), plan, idle)
+                more = self._run(self._sample({number: _MORE}), plan, shape, 1)
                 added = min(len(kind), _MORE) - _FEW
                 block_seconds = max(0, more.seconds - base.seconds) / added
                 held += max(0, more.peak_bytes - base.peak_bytes) / added * (len(kind) - _FEW)
@@ -139,39 +142,65 @@ class Probe:
     def _hidden_bytes(self, shape: Shape) -> int:
         return shape.positions * self._bytes_per_token
 
-    def _run(self, blocks: Sequence[int], how: Plan | int, shape: Shape) -> _Run:
-        """A step under a plan, or scoring with a tile size."""
-        key = tuple(blocks), how, shape
+    def _run(self, blocks: Sequence[int], how: Plan | int, shape: Shape, head: int | None) -> _Run:
+        """A step under a plan, or scoring with a tile size.
+
+        The head scores only so many positions of a tile, though the last block serves them all.
+        With None it idles, and the last block stands for any other.
+        """
+        key = tuple(blocks), how, shape, head
         if key not in self._runs:
-            engine, batch = self._engine.only(blocks), _batch(shape)
+            engine, batch = self._engine.only(blocks), self._batch(shape)
+            if head is None and isinstance(how, Plan):
+                tiles = engine.cut(batch, how.tile_tokens).tiles
+                batch = replace(batch, tiles=[_all_needed(tile) for tile in tiles])
+            batch = replace(batch, tiles=[_scoring(tile, head or 1) for tile in batch.tiles])
             if isinstance(how, Plan):
-                for tile in engine.tiles(batch, how.tile_tokens) if not shape.targets else []:
-                    tile.weights[0, 0] = 1  # The head idles, yet each tile has a gradient to carry.
-                self._runs[key] = _measure(partial(engine.step, batch, mx.sum, how))
+                cost = _measure(partial(engine.step, batch, mx.sum, how))
             else:
-                self._runs[key] = _measure(partial(engine.score, batch, how))
+                cost = _measure(partial(engine.score, batch, how))
+            scored = sum(min(head or 1, int(tile.needed.sum())) for tile in batch.tiles)
+            self._runs[key] = _Run(*cost, scored)
         return self._runs[key]
 
+    def _batch(self, shape: Shape) -> Batch:
+        """The real one if it is known. Otherwise rows are trained at their ends."""
+        if shape.batch:
+            return shape.batch
+        tokens = np.ones((shape.rows, shape.width + 1), np.int32)
+        weights = np.zeros(tokens.shape, np.float32)
+        weights[:, ::-1].T.flat[: shape.targets] = 1
+        return _with_prefix(tokens, weights, shape.shared)
 
-def _measure(work: Callable[[], object]) -> _Run:
+
+def _with_prefix(tokens: np.ndarray, weights: np.ndarray, shared: int) -> Batch:
+    shared, rows = min(shared, tokens.shape[1] - 1 - MIN_WIDTH), range(len(tokens))
+    if shared < MIN_WIDTH:
+        return Batch.pad(list(tokens), list(weights))
+    first = Tile.of([tokens[0, : shared + 1]], list(weights[:, : shared + 1]), rows)
+    first = replace(first, is_continued=True)
+    rest = Tile.of(list(tokens[:, shared:]), list(weights[:, shared:]), rows)
+    return Batch(
+        [first, replace(rest, number=1, segment=1, parent=first, offset=shared)], len(rows)
+    )
+
+
+def _all_needed(tile: Tile) -> Tile:
+    return replace(tile, needed=np.ones_like(tile.needed), weights=np.ones_like(tile.weights))
+
+
+def _scoring(tile: Tile, count: int) -> Tile:
+    wanted = tile.needed & (tile.needed.cumsum().reshape(tile.needed.shape) <= count)
+    return replace(tile, weights=tile.weights * wanted)
+
+
+def _measure(work: Callable[[], object]) -> tuple[int, float]:
     mx.clear_cache()
     before = meter.read(settle=True).active_bytes
     mx.reset_peak_memory()
     started = time.perf_counter()
     work()
-    return _Run(meter.read().peak_bytes - before, time.perf_counter() - started)
-
-
-def _batch(shape: Shape) -> Batch:
-    tokens = np.ones((shape.rows, shape.width), np.int32)
-    weights = np.zeros(tokens.shape, np.float32)
-    weights.T.flat[: shape.targets] = 1
-    return Batch(tokens, tokens, weights)
-
-
-def _few_targets(shape: Shape) -> Shape:
-    """The head works through pieces of one size, and two of them show its peak."""
-    return replace(shape, targets=min(shape.targets, shape.positions, 2 * MAX_POSITIONS))
+    return meter.read().peak_bytes - before, time.perf_counter() - started
 
 
 def _grad_bytes(parameters: dict[str, mx.array]) -> int:

@@ -89,6 +89,7 @@ class StreamedWeights(Weights):
         self._in_use = set()
 
     def _release(self, groups: set[int]) -> None:
+        mx.synchronize()  # The last tile may still be using them.
         mx.synchronize(self._stream)
         for group in groups:
             self._refresh(group)

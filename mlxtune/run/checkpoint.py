@@ -22,8 +22,9 @@ from mlxtune.errors import InputError, first_line
 from mlxtune.model.adapters import StoredWeights
 from mlxtune.run.updates import Updater
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE = "checkpoint.safetensors"
+_IDENTITY_OF_FORMAT_1 = {"group_by_length": False}
 
 
 @dataclass
@@ -41,7 +42,8 @@ class Progress:
 
 def identity(config: Config, model: str) -> dict[str, Any]:
     """What must not change in the middle of a run, given the model's fingerprint."""
-    names = ("fine_tune_type", "batch_size", "grad_accumulation_steps", "seed", "optimizer")
+    names = ["fine_tune_type", "optimizer"]
+    names += ["batch_size", "grad_accumulation_steps", "seed", "group_by_length"]
     lora = config.lora_parameters
     return {
         "model": model,
@@ -83,6 +85,7 @@ class Checkpoint:
             tensors, metadata = loaded
             if int(metadata["mlxtune_format_version"]) <= FORMAT_VERSION:
                 state = json.loads(metadata["state"])
+                state["identity"] = _IDENTITY_OF_FORMAT_1 | state["identity"]
                 return cls(path, Progress(**state["progress"]), state, tensors)
         except (RuntimeError, ValueError, KeyError, TypeError) as error:
             raise InputError(
@@ -90,6 +93,14 @@ class Checkpoint:
                 " resume_adapter_file to keep what a saved adapter has learned."
             ) from None
         raise InputError(f"{path} was written by a newer mlxtune. Upgrade to read it.")
+
+    def continued(self, config: Config) -> Config:
+        """A run keeps its order of rows, whatever the default has become."""
+        if "group_by_length" in config.model_fields_set:
+            return config
+        return config.model_copy(
+            update={"group_by_length": self.state["identity"]["group_by_length"]}
+        )
 
     def check(self, now: dict[str, Any], iters: int, data: Callable[[int], str]) -> None:
         """Refuse to continue as a different run. `data` gives a fingerprint at an iteration."""

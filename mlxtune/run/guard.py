@@ -94,12 +94,12 @@ class Guard:
             self._adopt(replace(self._need, plan=self.home))  # A probe might fail likewise.
 
     def admit(self, shape: Shape) -> None:
-        """Plan anew for a batch that is longer than any that the data had announced."""
+        """Plan anew for a batch that is larger than any that the data had announced."""
         known = self._planner.train
-        if known and shape.width > known.width:
-            longer = Shape(known.rows, shape.width, max(known.targets, shape.targets))
-            self._planner = replace(self._planner, train=longer)
-            self._adopt(self._planner.choose(self._room(settle=True), self.plan))
+        if known and (shape.width > known.width or shape.positions > 1.03 * known.positions):
+            self._planner = planner = replace(self._planner, train=Shape.covering([known, shape]))
+            room = self._room(settle=True)
+            self._adopt(planner.keeping_some(planner.choose(room, self.plan), room))
             self.home = self.plan
             self._mind_budget()
 

@@ -15,6 +15,7 @@ from mlxtune.engine.sweep import NotStreamableError
 from mlxtune.engine.trees import trainable
 from mlxtune.memory import limits, meter, system
 from mlxtune.memory.advice import changes_that_fit
+from mlxtune.memory.climb import Shape
 from mlxtune.memory.estimate import Estimate
 from mlxtune.memory.forecast import Forecast
 from mlxtune.memory.limits import Budget
@@ -95,6 +96,8 @@ class Job:
 
     def _planner(self, built: Built, costs: Costs, ledger: Ledger, support: Support) -> Planner:
         config, train = self.recipe.config, self.demand.train
+        if train and support is not Support.TILES:  # It cannot share a prefix.
+            train = Shape(train.rows, train.width, train.targets)
         if train and built.streaming:  # A whole update passes each block while it is loaded.
             train = train.times(min(config.grad_accumulation_steps, config.iters))
         return Planner(
@@ -108,6 +111,7 @@ class Job:
             tile_tokens=config.tile_tokens or device.default_tile_tokens(built.model),
             tile_is_fixed=bool(config.tile_tokens),
             offload=config.offload,
+            sizes=self.demand.sizes,
         )
 
     def _forecast(self, planner: Planner, host: int | None) -> Forecast:
@@ -127,10 +131,12 @@ class Job:
             need = planner.choose(room(budget.target), need.plan)
         if need.bytes > room(budget.target):
             need = planner.need(need.plan, room(budget.limit))
+        if not stored:
+            need = planner.keeping_some(need, room(budget.target))
         caches = cache or _cache_bytes(need, room(budget.target) - need.bytes), least_cache
         steps = demand.longest_batches
         if demand.train and planner.train:
-            steps *= demand.train.rows / planner.train.rows
+            steps *= demand.train.positions / planner.train.positions
         details = demand.longest_rows, steps
         return Forecast(planner, need, budget, host_bytes(), *caches, bool(host), *details)
 

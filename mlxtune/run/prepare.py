@@ -17,6 +17,7 @@ from mlxtune.model.attach import attach
 from mlxtune.model.files import ModelFiles
 from mlxtune.model.streaming import StreamedWeights
 from mlxtune.run.optimizer import build_optimizer
+from mlxtune.run.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
@@ -58,15 +59,29 @@ class Built:
         )
 
 
-def initial_adapter(config: Config) -> tuple[Config | None, adapters.StoredWeights | None]:
-    """The settings that shape the adapter, and its weights if it is not a new one."""
-    if config.trains:
-        file = config.resume_adapter_file
-        return config, adapters.StoredWeights.open(Path(file)) if file else None
-    if not config.adapter_path:
-        return None, None
-    folder = Path(config.adapter_path)
-    return adapters.read_config(folder), adapters.StoredWeights.open(folder)
+def initial_adapter(
+    config: Config, ranks: Ranks
+) -> tuple[Config | None, adapters.StoredWeights | None]:
+    """The settings that shape the adapter, and its weights if it is not a new one.
+
+    Rank 0's files serve all ranks.
+    """
+    place = config.resume_adapter_file if config.trains else config.adapter_path
+    if not place:
+        return config if config.trains else None, None
+    shape, found = config, None
+    if ranks.leads:
+        shape = config if config.trains else adapters.read_config(Path(place))
+        found = adapters.StoredWeights.open(Path(place))
+    path = ranks.from_leader(found.path if found else None)
+    stored = (
+        None
+        if config.trains
+        else ranks.from_leader(Path(place, adapters.CONFIG_FILE) if found else None)
+    )
+    assert path
+    shape = adapters.read_config(stored.parent) if stored and not found else shape
+    return shape, found or adapters.StoredWeights.open(path)
 
 
 def build(recipe: Recipe, room: int, streamed: bool) -> Built:

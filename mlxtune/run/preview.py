@@ -1,6 +1,7 @@
 """`mlxtune plan`: say whether and how a run fits, without starting it."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from mlxtune.config import Config
 from mlxtune.data.demand import Demand
@@ -8,9 +9,10 @@ from mlxtune.data.splits import load_splits
 from mlxtune.memory.advice import longest_that_fits
 from mlxtune.memory.forecast import Forecast
 from mlxtune.memory.limits import Budget
+from mlxtune.model.adapters import read_config
 from mlxtune.model.files import ModelFiles
 from mlxtune.run.planning import Job
-from mlxtune.run.prepare import Recipe, initial_adapter
+from mlxtune.run.prepare import Recipe
 
 _LONGEST_CONTEXT = 2**20
 
@@ -28,7 +30,9 @@ def preview(config: Config) -> Forecast:
         demand = data.demand()
     else:
         demand = Demand.at_most(config, files.max_tokens(config.max_seq_length))
-    shape = config if config.trains else initial_adapter(config)[0]
+    shape: Config | None = config
+    if not config.trains:
+        shape = read_config(Path(config.adapter_path)) if config.adapter_path else None
     fitted = Job(Recipe(config, files, shape, hollow=not files.has_weights), demand, budget).fit()
     if shape:
         fitted.built.announce(shape)

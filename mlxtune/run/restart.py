@@ -21,16 +21,19 @@ def train_with_restarts(config: Config, python_arguments: Sequence[str]) -> None
     if previous:
         config = config.model_copy(update={"resume": True, "overwrite": False})
     saved_at = floor = int(previous or 0)
+    ranks = 1
 
     def note(event: events.Event) -> None:
-        nonlocal saved_at
-        if isinstance(event, events.Save):
+        nonlocal saved_at, ranks
+        if isinstance(event, events.Start):
+            ranks = event.ranks
+        elif isinstance(event, events.Save):
             saved_at = event.iter
 
     try:
         train(config, [note])
     except OutOfMemoryError as error:
-        if config.on_leak != "restart" or isinstance(error, DoesNotFitError):
+        if config.on_leak != "restart" or ranks > 1 or isinstance(error, DoesNotFitError):
             raise
         if saved_at <= floor:
             raise OutOfMemoryError(f"{error} A fresh process gets no further.") from None

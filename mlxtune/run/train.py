@@ -11,7 +11,8 @@ from typing import Any
 from mlxtune import device, events
 from mlxtune.config import ConfigSource, load_config
 from mlxtune.run.folder import RunFolder
-from mlxtune.run.loop import TornUpdateError
+from mlxtune.run.iteration import TornUpdateError
+from mlxtune.run.ranks import Ranks
 from mlxtune.run.session import run_session
 from mlxtune.terminal import Display, notices
 
@@ -63,23 +64,27 @@ def train(
         if not quiet:
             stack.enter_context(notices())
         config = load_config(config)
+        ranks = Ranks(config.rank_timeout)
+        stack.enter_context(ranks.together())
+        if config.on_leak == "restart" and ranks.size > 1:
+            log.warning("Several ranks cannot restart by themselves, so on_leak is stop.")
+            config = config.model_copy(update={"on_leak": "stop"})
         result = Result(Path(config.adapter_path))
         listeners = [result._note, *callbacks]
-        if not quiet:
+        if not quiet and ranks.leads:
             listeners.insert(0, stack.enter_context(Display(config.steps_per_report)))
         device.warn_if_slow()
         if config.report_to:
             log.warning("report_to has no effect. The figures are in metrics.jsonl.")
-        folder = stack.enter_context(RunFolder(config)) if config.trains else None
-        given = {"train": train_data, "valid": valid_data}
-        resume, torn_at = config.resume, -1
+        folder = stack.enter_context(RunFolder(config)) if config.trains and ranks.leads else None
+        given, torn_at = {"train": train_data, "valid": valid_data}, -1
         while True:
             try:
-                run_session(config, given, folder, resume, listeners)
+                run_session(config, given, ranks, folder, listeners)
                 return result
             except TornUpdateError as error:
-                if result.iters <= torn_at:
+                if result.iters <= torn_at or ranks.size > 1:
                     raise
                 log.warning("%s Trying again from there.", error)
-            resume, torn_at = True, result.iters
+            config, torn_at = config.model_copy(update={"resume": True}), result.iters
             gc.collect()  # The torn model has to go before it is loaded again.

@@ -39,6 +39,31 @@ def origins(data, batches):
 
 
 @cached_and_streamed
+@pytest.mark.parametrize("count", [200, 203])
+def test_batches_have_rows_of_like_length_and_differ_in_each_epoch(
+    splits, tmp_path, streaming, count
+):
+    path = tiny.write_jsonl(tmp_path / "a.jsonl", tiny.texts(count, 20, 400))
+
+    def batches(**settings):
+        data = splits(**{"data": path, "batch_size": 4, "streaming": streaming} | settings)
+        found = [data.train.batch(done) for done in range(4 * count // data.config.batch_size)]
+        data.train.finish_reading()
+        return found
+
+    def padding(found):
+        lengths = [[len(row.tokens) for row in batch] for batch in found]
+        return sum(4 * max(batch) for batch in lengths) / sum(map(sum, lengths))
+
+    found = batches()
+    assert padding(found) < 1.1 < 1.4 < padding(batches(group_by_length=False))
+    order = [row.origin for batch in found for row in batch]
+    assert all(len(set(order[n * count : (n + 1) * count])) == count for n in range(4))
+    assert len({frozenset(row.origin for row in batch) for batch in found}) > 0.95 * len(found)
+    assert order == [row.origin for [row] in batches(batch_size=1, grad_accumulation_steps=4)]
+
+
+@cached_and_streamed
 def test_every_row_trains_once_in_each_epoch(splits, file, streaming):
     settings = {"data": file("a", 10), "batch_size": 4, "streaming": streaming, "shuffle_buffer": 4}
     order = origins(splits(**settings), 5)
@@ -116,6 +141,7 @@ def test_host_memory_does_not_grow_with_the_set(splits, file, streaming):
         train = splits(data=data, streaming=streaming, shuffle_buffer=50).train
         for done in range(count // 2):
             train.batch(done)
+        train.finish_reading()
         try:
             return tracemalloc.get_traced_memory()[1]
         finally:

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from mlx.utils import tree_flatten
 
 import mlxtune
-from mlxtune.engine import Batch, Plan, engine_for
+from mlxtune.engine import Plan, engine_for
 from mlxtune.engine.batch import MIN_WIDTH, tile_edges
 from tests import tiny
-from tests.oracle import assert_same_step, error, plain_step, ragged
+from tests.oracle import assert_same_step, branching, error, plain_step, ragged, trimmed
 
 both_paths = pytest.mark.parametrize("recompute", [True, False])
 
@@ -127,7 +127,7 @@ def test_recomputation_replays_dropout():
     layers = [module for module in model.modules() if "lora_a" in module]
     for layer in layers:
         layer.dropout = _Recording()
-    batch = ragged([31, 31])
+    batch = ragged([31, 31], masked=False)
     found = mlxtune.value_and_grad(model, tile_tokens=20)(*batch)
     for layer in layers:
         forward = [mask for mask in layer.dropout.masks if len(mask) == 2][:3]
@@ -152,16 +152,19 @@ def test_each_step_draws_new_masks_and_the_seed_fixes_them():
 @pytest.mark.parametrize("keys", [None, ["lm_head", "mlp.up_proj"]])
 def test_an_objective_that_couples_the_rows(keys, recompute):
     model = tiny.adapted(tiny.model(), keys=keys)
-    batch = Batch.pad(*map(list, ragged([25, 31])))
+    tokens, weights = branching([45, 51], [25, 25])
+    engine = engine_for(model)
+    batch = engine.arrange(*trimmed(tokens, weights), tile_cost=0)
+    assert batch.tiles[0].is_continued
 
     def objective(sums):
         return -nn.log_sigmoid(0.05 * (sums[0] - sums[1]))
 
     def loss():
-        losses = nn.losses.cross_entropy(model(mx.array(batch.inputs)), mx.array(batch.targets))
-        return objective(-(losses * mx.array(batch.weights)).sum(axis=1))
+        losses = nn.losses.cross_entropy(model(mx.array(tokens[:, :-1])), mx.array(tokens[:, 1:]))
+        return objective(-(losses * mx.array(weights[:, 1:])).sum(axis=1))
 
-    found = engine_for(model).step(batch, objective, Plan(recompute, 20))
+    found = engine.step(batch, objective, Plan(recompute, 20))
     value, grads = nn.value_and_grad(model, loss)()
     assert_same_step((found.loss, found.grads), (value, grads))
 

@@ -11,7 +11,7 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import mlxtune
 from mlxtune.memory import system
-from mlxtune.run import loop, updates
+from mlxtune.run import updates, worker
 from tests import faults, tiny
 from tests.runs import metrics, of_kind
 
@@ -37,7 +37,7 @@ def test_a_leak_is_named(name, train, config, one_block):
 
 @pytest.mark.parametrize(
     ("phase", "owner", "name"),
-    [("step", loop, "gradient"), ("optimizer", updates.Updater, "apply")],
+    [("step", worker.Worker, "gradient"), ("optimizer", updates.Updater, "apply")],
 )
 def test_a_leak_inside_the_trainer_is_placed(train, monkeypatch, phase, owner, name):
     kept, original = [], getattr(owner, name)

@@ -7,7 +7,8 @@ import pytest
 
 import mlxtune
 from mlxtune.memory import limits, system
-from mlxtune.run import guard, loop
+from mlxtune.run import guard
+from mlxtune.run.worker import Worker
 from tests import faults, tiny
 from tests.oracle import error
 from tests.runs import metrics, of_kind, weights
@@ -82,8 +83,8 @@ def test_restarting_gives_up_without_progress(cli, config_file, monkeypatch):
         monkeypatch.setattr(os, "environ", environment)
         raise SystemExit(cli(*arguments[3:]))
 
-    steps, restarts, real = [], [], loop.gradient
-    monkeypatch.setattr(loop, "gradient", gradient)
+    steps, restarts, real = [], [], Worker.gradient
+    monkeypatch.setattr(Worker, "gradient", gradient)
     monkeypatch.setattr(os, "execve", execve)
     with pytest.raises(SystemExit) as end:
         cli("lora", "-c", config_file(on_leak="restart"))

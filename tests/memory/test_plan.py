@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import mlxtune
+from mlxtune.engine import Engine
 from mlxtune.memory import meter, system
 from tests import tiny
 from tests.runs import of_kind
@@ -54,10 +55,10 @@ def test_validation_is_covered(train, wide):
     assert of_kind(events, "plan")[0].peak_bytes == pytest.approx(highest_peak(events), rel=0.25)
 
 
-def test_smaller_budgets_give_leaner_plans_and_the_same_run(train, wide, late_long_row, host):
-    plans, losses = [], []
+def test_smaller_budgets_give_leaner_plans_and_the_same_run(train, wide, host):
+    plans, losses, rows = [], [], tiny.texts(2, 300, 300)
     for room in (400e6, 125e6, 70e6):
-        events = train(model=wide, data=late_long_row, memory_budget=int(host + room))
+        events = train(model=wide, train_data=rows, iters=2, memory_budget=int(host + room))
         [plan] = of_kind(events, "plan")
         assert highest_peak(events) < plan.process_bytes - host < room
         plans.append((plan.recompute, plan.part_tokens))
@@ -65,6 +66,35 @@ def test_smaller_budgets_give_leaner_plans_and_the_same_run(train, wide, late_lo
     assert plans == [(False, None), (False, 299), (True, None)]
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
     assert losses[0] == pytest.approx(losses[2], rel=1e-4)
+
+
+def test_only_rows_that_would_not_fit_are_recomputed(train, wide, late_long_row, host, monkeypatch):
+    ran, step = [], Engine.step
+
+    def record(engine, batch, loss, plan):
+        ran.append((batch.width, plan.recompute))
+        return step(engine, batch, loss, plan)
+
+    def start(event):
+        if event.event == "start":
+            monkeypatch.setattr(Engine, "step", record)
+
+    roomy = train(model=wide, data=late_long_row)
+    events = train([start], model=wide, data=late_long_row, memory_budget=host + 75_000_000)
+    assert {(width > 100, recomputed) for width, recomputed in ran} == {(True,) * 2, (False,) * 2}
+    assert highest_peak(events) < of_kind(events, "plan")[0].process_bytes - host < 75e6
+    losses = [[step.loss for step in of_kind(run, "step")] for run in (roomy, events)]
+    assert losses[1] == pytest.approx(losses[0], rel=1e-4)
+
+
+def test_a_shared_prefix_is_planned_for_once(train, wide):
+    peaks = []
+    for start in ("{}" + "tools " * 50, "tools " * 50 + "{}"):
+        rows = [{"prompt": start.format(n), "completion": "ab" * (5 + n)} for n in range(4)]
+        events = train(model=wide, train_data=rows, batch_size=4, iters=1, mask_prompt=True)
+        peaks.append(highest_peak(events))
+        assert of_kind(events, "plan")[0].peak_bytes == pytest.approx(peaks[-1], rel=0.15)
+    assert peaks[1] < peaks[0] / 2
 
 
 def test_what_cannot_fit_is_refused_and_each_suggestion_works(

@@ -1,0 +1,25 @@
+"""Count the arithmetic of matrix products, which unlike time has no noise. Only on Linux's CPU."""
+
+import ctypes
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from mlxtune import device
+
+
+def count_in_new_processes(scratch):
+    if sys.platform == "linux" and device.on_cpu():
+        library, source = scratch / "count_flops.so", Path(__file__).with_name("count_flops.c")
+        subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-o", library, source], check=True)
+        os.environ["LD_PRELOAD"] = str(library)
+
+
+def so_far():
+    """NaN where they are not counted."""
+    process = ctypes.CDLL(None)
+    if not hasattr(process, "counted_flops"):
+        return math.nan
+    return ctypes.c_longlong.in_dll(process, "counted_flops").value

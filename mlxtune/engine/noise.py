@@ -1,0 +1,37 @@
+"""NEFTune: uniform noise on the token embeddings while training (arXiv 2310.05914)."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from mlxtune.engine.batch import Batch, Tile
+from mlxtune.engine.patches import intercept, original
+
+
+def with_noise(batch: Batch, alpha: float, lengths: Sequence[int]) -> Batch:
+    """Noise within alpha / sqrt(a row's length x the embedding's width)."""
+    return replace(batch, noise=alpha / np.sqrt(lengths)) if alpha else batch
+
+
+def noisy_embeddings(model: nn.Module, batch: Batch, tile: Tile) -> AbstractContextManager[None]:
+    if batch.noise is None:
+        return nullcontext()
+    bounds = batch.noise[tile.owners].reshape(-1, tile.lines).mean(axis=0)
+
+    def embed(table: nn.Module, tokens: mx.array) -> mx.array:
+        found = original(table, tokens)
+        scale = mx.array(bounds, mx.float32)[:, None, None] / found.shape[-1] ** 0.5
+        return found + (mx.random.uniform(-1, 1, found.shape) * scale).astype(found.dtype)
+
+    return intercept([embedding_table(model)], embed)
+
+
+def embedding_table(model: nn.Module) -> nn.Module:
+    """That of the tokens, among those of positions or of gemma's inputs to each block."""
+    kinds = nn.Embedding | nn.QuantizedEmbedding
+    tables = (m for p, m in model.named_modules() if isinstance(m, kinds) and "per_layer" not in p)
+    return max(tables, key=lambda table: table.weight.shape[0])
