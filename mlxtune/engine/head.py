@@ -5,14 +5,13 @@ The logits of a whole batch never exist.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import cast
 
 import mlx.core as mx
 import numpy as np
 
 from mlxtune.engine.batch import Batch, Tile
 from mlxtune.engine.split import Split, derive
-from mlxtune.engine.trees import Arrays, add, launch
+from mlxtune.engine.trees import Arrays, add, launch, with_cotangents
 
 Loss = Callable[[mx.array], mx.array]
 """Turns each row's weighted sum of log-probabilities, shape (rows,), into a scalar loss."""
@@ -21,30 +20,26 @@ Loss = Callable[[mx.array], mx.array]
 MAX_POSITIONS = 256
 
 
-@mx.custom_function
-def _pick(logits: mx.array, targets: mx.array) -> tuple[mx.array, mx.array]:
-    normalizer = mx.logsumexp(logits.astype(mx.float32), axis=-1, keepdims=True)
-    picked = mx.take_along_axis(logits, targets[:, None], axis=-1)
-    return (picked - normalizer)[:, 0], normalizer
-
-
-@_pick.vjp
-def _(
-    primals: tuple[mx.array, mx.array],
-    cotangents: tuple[mx.array, mx.array],
-    outputs: tuple[mx.array, mx.array],
-) -> tuple[mx.array, mx.array]:
-    # One chain of operations that each reuse their input's buffer. Autodiff would keep the
-    # softmax, a dense one-hot gradient and their sum side by side.
-    (logits, targets), (scale, _), (_, normalizer) = primals, cotangents, outputs
-    grad = mx.exp(logits - normalizer) * -scale[:, None]
-    grad = grad.at[mx.arange(targets.size), targets].add(scale)
-    return grad.astype(logits.dtype), mx.zeros_like(targets)
-
-
 def log_probs(logits: mx.array, targets: mx.array) -> mx.array:
     """Float32 log-probabilities (n,) of `targets` (n,) under `logits` (n, vocabulary)."""
-    return cast(tuple[mx.array, mx.array], _pick(logits, targets))[0]
+    picked = mx.take_along_axis(logits, targets[:, None], axis=-1)[:, 0]
+    return picked - mx.logsumexp(logits.astype(mx.float32), axis=-1)
+
+
+def _with_gradient(logits: mx.array, targets: mx.array) -> tuple[mx.array, mx.array]:
+    """`log_probs`, and minus the gradient of each.
+
+    Autodiff would take every exponential twice, and keep the softmax, a dense one-hot gradient
+    and their sum side by side.
+    """
+    each = mx.arange(targets.size)
+    descent = mx.softmax(logits.astype(mx.float32), axis=-1).at[each, targets].subtract(1)
+    # Reading the softmax before that would cost a copy of it. So a target that is not likely
+    # is measured against its best rival, whose probability cannot underflow.
+    rivals, miss = descent.argmax(axis=-1), descent[each, targets]
+    gap = logits[each, targets].astype(mx.float32) - logits[each, rivals]
+    scores = mx.where(miss > -0.5, mx.log1p(miss), gap + mx.log(descent[each, rivals]))
+    return scores, descent.astype(logits.dtype)
 
 
 @dataclass(frozen=True)
@@ -103,7 +98,7 @@ class Head:
             cotangent = mx.zeros_like(hidden[number])
             for at in self._positions(tile):
                 picked = mx.depends(hidden[number][at.lines, at.columns], [sums, *previous])
-                scale = 1 if by_row is None else _scales(tile, by_row)[at.lines, at.columns]
+                scale = None if by_row is None else -_scales(tile, by_row)[at.lines, at.columns]
                 scores, d_picked, more = self._differentiate(picked, at, scale)
                 sums, grads = at.credit(sums, scores), add(grads, more)
                 cotangent = cotangent.at[at.lines, at.columns].add(d_picked)
@@ -113,7 +108,7 @@ class Head:
                     launch(sums, cotangent, grads)  # Frees these logits and their gradient.
             hidden[number] = cotangent
         if by_row is None:
-            by_row = mx.grad(loss)(sums)
+            by_row = -mx.grad(loss)(sums)
             for number, (tile, unscaled) in enumerate(zip(self.batch.tiles, hidden, strict=True)):
                 scales = mx.expand_dims(_scales(tile, by_row), list(range(2, unscaled.ndim)))
                 hidden[number] = (unscaled * scales).astype(unscaled.dtype)
@@ -131,12 +126,15 @@ class Head:
             yield _Positions(*map(mx.array, arrays))
 
     def _differentiate(
-        self, picked: mx.array, at: _Positions, scale: mx.array | int
+        self, picked: mx.array, at: _Positions, scale: mx.array | None
     ) -> tuple[mx.array, mx.array, Arrays]:
         def total(picked: mx.array, parameters: Arrays) -> tuple[mx.array, mx.array]:
             self.split.outer.put(parameters)
-            scores = log_probs(self.split.tail(picked), at.targets)
-            return (scores * scale).sum(), scores
+            logits = self.split.tail(picked)
+            scores, descent = _with_gradient(mx.stop_gradient(logits), at.targets)
+            if scale is not None:
+                descent = (descent * scale[:, None]).astype(logits.dtype)
+            return with_cotangents([logits], [descent]), scores
 
         with self.split.outer.restored() as parameters:
             (_, scores), grads = mx.value_and_grad(total, argnums=(0, 1))(picked, parameters)

@@ -9,7 +9,7 @@ from mlxtune.engine.batch import Batch
 from mlxtune.engine.call import Call
 from mlxtune.engine.head import Head, Loss
 from mlxtune.engine.split import Split
-from mlxtune.engine.trees import Arrays, add, launch
+from mlxtune.engine.trees import Arrays, add, launch, with_cotangents
 
 
 def gradients(
@@ -34,12 +34,9 @@ def gradients(
         split.outer.put(outer)  # The head finds the tail's gradients by itself.
         cotangents = [mx.stop_gradient(tile) for tile in hidden]
         found = head.backward(cotangents, loss, eager=False)
-        # This sum has the loss's gradient. Its value is never computed.
-        products = [
-            (h * mx.stop_gradient(c)).sum() for h, c in zip(hidden, cotangents, strict=True)
-        ]
+        loss_stand_in = with_cotangents(hidden, cotangents)
         hidden.clear()
-        return mx.stack(products).sum(), found
+        return loss_stand_in, found
 
     outer = split.outer.get()
     with split.parameters.restored() as parameters:

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import reduce
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -90,6 +90,21 @@ def launch(*trees: Any) -> None:
     """
     mx.synchronize()
     mx.async_eval(*trees)
+
+
+def with_cotangents(values: list[mx.array], cotangents: list[mx.array]) -> mx.array:
+    """A scalar to differentiate, whose gradient for `values` is `cotangents` without a copy."""
+
+    @mx.custom_function
+    def stand_in(*_: mx.array) -> mx.array:
+        return mx.array(0.0)
+
+    @stand_in.vjp
+    def _(*_: Any) -> list[mx.array]:
+        return given
+
+    given = [mx.stop_gradient(cotangent) for cotangent in cotangents]
+    return cast(mx.array, stand_in(*values))
 
 
 def pull_back(

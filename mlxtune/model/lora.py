@@ -28,9 +28,12 @@ class Adapter(nn.Module):
         self.scale = scale
         self.dropout = nn.Dropout(dropout)
 
-    def _update(self, x: mx.array, down: mx.array, up: mx.array) -> mx.array:
-        # Scaling the narrow middle saves a pass over the output.
-        return ((self.scale * (self.dropout(x) @ down)) @ up).astype(x.dtype)
+    def _updated(self, y: mx.array, x: mx.array, down: mx.array, up: mx.array) -> mx.array:
+        # Scaling the narrow middle saves a pass over the output, and `addmm` another.
+        middle = self.scale * (self.dropout(x) @ down)
+        if y.dtype == middle.dtype:
+            return mx.addmm(y, middle, up)
+        return y + (middle @ up).astype(y.dtype)
 
 
 class LoRALinear(Adapter):
@@ -42,7 +45,7 @@ class LoRALinear(Adapter):
         self.linear = linear
 
     def __call__(self, x: mx.array) -> mx.array:
-        return self.linear(x) + self._update(x, self.lora_a, self.lora_b)
+        return self._updated(self.linear(x), x, self.lora_a, self.lora_b)
 
 
 class DoRALinear(LoRALinear):
@@ -56,7 +59,7 @@ class DoRALinear(LoRALinear):
     def __call__(self, x: mx.array) -> mx.array:
         down, up = mx.stop_gradient(self.lora_a), mx.stop_gradient(self.scale * self.lora_b)
         norms = _adapted_norms(self._squared_norms, self._project(down.T.astype(x.dtype)), down, up)
-        y = self._project(x) + self._update(x, self.lora_a, self.lora_b)
+        y = self._updated(self._project(x), x, self.lora_a, self.lora_b)
         y = (self.m / norms).astype(x.dtype) * y
         return y + self.linear.bias if "bias" in self.linear else y
 
@@ -82,7 +85,7 @@ class LoRAEmbedding(Adapter):
         return y + self.dropout((self.scale * self.lora_a[tokens]) @ self.lora_b).astype(y.dtype)
 
     def as_linear(self, x: mx.array) -> mx.array:
-        return self.embedding.as_linear(x) + self._update(x, self.lora_b.T, self.lora_a.T)
+        return self._updated(self.embedding.as_linear(x), x, self.lora_b.T, self.lora_a.T)
 
 
 class DoRAEmbedding(LoRAEmbedding):

@@ -169,6 +169,17 @@ def test_an_objective_that_couples_the_rows(keys, recompute):
     assert_same_step((found.loss, found.grads), (value, grads))
 
 
+@pytest.mark.parametrize("sharpness", [0.01, 30, 1000])
+def test_flat_and_very_sure_predictions(sharpness):
+    model = tiny.adapted(tiny.model())
+    model.lm_head.weight *= sharpness
+    tokens, weights = ragged([30, 30], masked=False)
+    for column in range(10, 30):  # From here on, the target is the likeliest token.
+        tokens[:, column] = model(mx.array(tokens[:, :column]))[:, -1].argmax(axis=-1)
+    found = mlxtune.value_and_grad(model)(tokens, weights)
+    assert_same_step(found, plain_step(model, tokens, weights))
+
+
 @given(rows=st.integers(1, 9), width=st.integers(MIN_WIDTH, 500), size=st.integers(1, 600))
 def test_no_tile_is_too_short_for_metal(rows, width, size):
     edges = tile_edges(rows, width, size)
