@@ -5,7 +5,7 @@ import sys
 
 NAMES = [
     *("speed", "feeding", "ranks", "step", "offload", "contexts", "convergence", "peft_match"),
-    *("zoo", "real_data", "function_calling", "plan", "alarm", "leak", "data_scale"),
+    *("zoo", "real_data", "function_calling", "preference", "plan", "alarm", "leak", "data_scale"),
 ]
 
 if __name__ == "__main__":

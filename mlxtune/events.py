@@ -71,6 +71,8 @@ class Step(Event):
     active_bytes: int
     cache_bytes: int
     process_bytes: int
+    reward_margin: float | None = None
+    reward_accuracy: float | None = None
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,8 @@ class Validation(Event):
     tokens: int
     seconds: float
     peak_bytes: int
+    reward_margin: float | None = None
+    reward_accuracy: float | None = None
 
 
 @dataclass(frozen=True)

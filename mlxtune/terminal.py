@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Self
@@ -49,14 +50,19 @@ class _Window:
     """The iterations since the last printed line."""
 
     def __init__(self) -> None:
-        self.loss_sum = self.seconds = 0.0
-        self.tokens = self.highest_peak = 0
+        self.sums = defaultdict[str, float](float)
+        self.highest_peak = 0
 
     def add(self, step: events.Step) -> None:
-        self.loss_sum += step.loss * step.tokens
-        self.tokens += step.tokens
-        self.seconds += step.seconds
+        weight = step.tokens if step.reward_margin is None else 1  # Pairs count alike.
+        for name in ("loss", "reward_margin", "reward_accuracy"):
+            self.sums[name] += weight * (getattr(step, name) or 0)
+        for name, value in (("weight", weight), ("tokens", step.tokens), ("seconds", step.seconds)):
+            self.sums[name] += value
         self.highest_peak = max(self.highest_peak, step.peak_bytes)
+
+    def mean(self, name: str) -> float:
+        return self.sums[name] / self.sums["weight"]
 
 
 class Display:
@@ -95,11 +101,13 @@ class Display:
             case events.Step():
                 self._step(event)
             case events.Test():
-                perplexity = math.exp(min(event.loss, 700))
-                _say(f"Test loss {event.loss:.3f}, perplexity {perplexity:.3f}")
+                perplexity = f", perplexity {math.exp(min(event.loss, 700)):.3f}"
+                more = _rewards(event.reward_margin, event.reward_accuracy) or perplexity
+                _say(f"Test loss {event.loss:.3f}{more}")
             case events.Validation():
                 cost = f"{event.seconds:.1f} s, peak {size(event.peak_bytes)}"
-                _say(f"Iter {event.iter}: validation loss {event.loss:.3f} ({cost})")
+                more = _rewards(event.reward_margin, event.reward_accuracy)
+                _say(f"Iter {event.iter}: validation loss {event.loss:.3f}{more} ({cost})")
             case events.Skip():
                 rows = some(event.rows)
                 _say(f"Iter {event.iter}: update skipped; the gradient is not finite for {rows}")
@@ -114,7 +122,7 @@ class Display:
         window = self._window
         window.add(step)
         peak = f"peak {size(step.peak_bytes)}"
-        rate = window.tokens / window.seconds
+        rate = window.sums["tokens"] / window.sums["seconds"]
         speed = f"{rate:,.{0 if rate >= 10 else 2}f} tokens/s"
         for task in self._bar.task_ids:
             status = f"left  loss {step.loss:.3f}  {speed}  {peak}"
@@ -122,7 +130,9 @@ class Display:
         if step.iter % self._every == 0 or step.iter == self._iters:
             if size(window.highest_peak) != size(step.peak_bytes):
                 peak += f" (highest {size(window.highest_peak)})"
-            loss = f"loss {window.loss_sum / window.tokens:.3f}"
+            loss = f"loss {window.mean('loss'):.3f}"
+            if step.reward_margin is not None:
+                loss += _rewards(window.mean("reward_margin"), window.mean("reward_accuracy"))
             _say(f"Iter {step.iter}: {loss}, rate {step.learning_rate:.2e}, {speed}, {peak}")
             self._window = _Window()
 
@@ -130,6 +140,10 @@ class Display:
         if self._bar.live.is_started:
             with suppress(OSError):
                 self._bar.stop()
+
+
+def _rewards(margin: float | None, accuracy: float | None) -> str:
+    return "" if margin is None else f", reward margin {margin:.3f}, accuracy {accuracy:.0%}"
 
 
 def _say(line: str) -> None:

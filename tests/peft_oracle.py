@@ -23,8 +23,10 @@ class Peer:
         self.model = peft.get_peft_model(base, settings)
         theirs = dict(self.model.named_parameters())
         self.parameters = {}
-        for name, value in tree_flatten(model.trainable_parameters()):
+        for name, value in tree_flatten(model.parameters()):
             path, _, leaf = name.rpartition(".")
+            if leaf not in _LEAVES:
+                continue
             parameter = theirs[f"base_model.model.{path}.{_LEAVES[leaf]}.default.weight"]
             parameter.data = torch.tensor(np.array(value).T.copy())
             self.parameters[name] = parameter

@@ -6,15 +6,18 @@ from pathlib import Path
 import pytest
 import yaml
 
-from examples.function_calling import generate
+from examples.function_calling import generate as calls
+from examples.preference import generate as pairs
 from tests.runs import of_kind
 
 
-def test_the_data_set_is_what_its_generator_writes():
+@pytest.mark.parametrize("generate", [calls, pairs])
+def test_a_data_set_is_what_its_generator_writes(generate):
     files = generate.files()
     assert {name: (generate.FOLDER / name).read_text() for name in files} == files
-    lines = "".join(files.values()).splitlines()
-    assert len({json.loads(line)["messages"][0]["content"] for line in lines}) == len(lines)
+    rows = ([json.loads(line) for line in text.splitlines()] for text in files.values())
+    asked = [{row.get("prompt") or row["messages"][0]["content"] for row in part} for part in rows]
+    assert len(set().union(*asked)) == sum(map(len, asked))
 
 
 @pytest.mark.parametrize("path", sorted(Path("configs").glob("*.yaml")), ids=str)

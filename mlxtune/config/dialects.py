@@ -29,8 +29,9 @@ def modernize(values: Mapping[Any, Any], where: Where) -> dict[str, Any]:
         _translate(result, "lora_layers", "num_layers", result.pop("lora_layers"), where)
     if _read(result.pop("use_dora", False), bool, where, "use_dora"):
         _translate(result, "use_dora", "fine_tune_type", "dora", where)
-    if isinstance(result.get("optimizer"), str):
-        result["optimizer"] = result["optimizer"].lower()
+    for key in ("optimizer", "objective"):
+        if isinstance(result.get(key), str):
+            result[key] = result[key].lower()
     if isinstance(schedule := result.get("lr_schedule"), Mapping):
         result["lr_schedule"] = _known(schedule, Schedule, (), where, ("lr_schedule",))
     if isinstance(lora := result.get("lora_parameters"), Mapping):

@@ -192,6 +192,12 @@ class Config(_Settings):
     chat_feature: str = _setting(Features().chat_feature, "data", "The field that holds a chat.")
 
     train: bool | None = _setting(None, "training", "Train. Implied unless `test` is set.")
+    objective: Literal["sft", "dpo", "orpo"] = _setting(
+        "sft", "training", "Learn each next token, or with `dpo` or `orpo` from preference pairs."
+    )
+    beta: Annotated[Number, Field(gt=0)] = _setting(
+        0.1, "training", "For `dpo`, how near to stay to the start. For `orpo`, the odds' weight."
+    )
     iters: Count = _setting(1000, "training", "Batches to train on.")
     epochs: Annotated[Number, Field(gt=0, le=1e6)] | None = _setting(
         None, "training", "Passes over the training set, in place of `iters`."
@@ -270,6 +276,11 @@ class Config(_Settings):
     @property
     def trains(self) -> bool:
         return not self.test if self.train is None else self.train
+
+    @property
+    def sides(self) -> int:
+        """The sequences in a row."""
+        return 1 if self.objective == "sft" else 2
 
     @property
     def trained_turns(self) -> str:

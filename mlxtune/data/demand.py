@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from mlxtune import device
 from mlxtune.config import Config
-from mlxtune.data.rows import Row
+from mlxtune.data.rows import Row, sequences
 from mlxtune.data.sets import RowSet
 from mlxtune.engine.batch import MIN_WIDTH
 from mlxtune.engine.layout import arrange
 from mlxtune.memory.climb import Shape
 
-_BATCHES_LAID_OUT = 64
+BATCHES_LAID_OUT = 64
 
 Share = Callable[[Sequence[int]], Sequence[int]]
 """Which rows of a batch this process computes, given their sizes."""
@@ -38,6 +38,7 @@ class Demand:
     def at_most(cls, config: Config, length: int, share: Share = everything) -> "Demand":
         """For data that is not at hand: every row is as long as it may be."""
         rows, width = max(1, len(share([1] * config.batch_size))), max(MIN_WIDTH, length - 1)
+        rows *= config.sides
         shape = Shape(rows, width, rows * width)
         return cls(shape if config.trains else None, shape, (), config.iters)
 
@@ -52,7 +53,7 @@ def measure(batches: Sequence[Sequence[tuple[int, RowSet, int]]], iters: int) ->
     widest = max(by_tokens, key=lambda n: max(size for size, _, _ in batches[n]))
     shapes = {
         n: shape_of([among.stored(index) for _, among, index in batches[n]])
-        for n in [widest, *by_tokens[:_BATCHES_LAID_OUT]]
+        for n in [widest, *by_tokens[:BATCHES_LAID_OUT]]
     }
     shape = Shape.covering(list(shapes.values()))
     rows = sorted(batches[widest], key=lambda row: -row[0])
@@ -64,5 +65,4 @@ def measure(batches: Sequence[Sequence[tuple[int, RowSet, int]]], iters: int) ->
 
 
 def shape_of(rows: Sequence[Row]) -> Shape:
-    tokens, weights = [row.tokens for row in rows], [row.weights for row in rows]
-    return Shape.of(arrange(tokens, weights, device.tile_cost()))
+    return Shape.of(arrange(*sequences(rows), device.tile_cost()))

@@ -8,12 +8,11 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from mlxtune.data.demand import Demand, Share, everything, measure
+from mlxtune.data.demand import BATCHES_LAID_OUT, Demand, Share, everything, measure, shape_of
 from mlxtune.data.lengths import by_length, window_rows
 from mlxtune.data.rows import Row
 from mlxtune.data.sets import RowSet
 from mlxtune.data.stream import Stream
-from mlxtune.engine.batch import MIN_WIDTH
 from mlxtune.memory.climb import Shape
 
 _MIX_PERIOD = 10_000
@@ -110,7 +109,7 @@ class Training:
         summary = max((feed.rows.store.summary for feed in feeds), key=lambda s: s.longest)
         assert demand.train
         if len(batches) < left and summary.longest - 1 > (seen := demand.train).width:
-            rows_at_once = max(map(len, batches))
+            rows_at_once = max(map(len, batches)) * len(feeds[0].rows.stored(0).sides)
             positions = seen.positions + rows_at_once * (summary.longest - 1 - seen.width)
             shape = Shape.holding(rows_at_once, summary.longest - 1, seen.targets, positions)
             work = demand.longest_batches * seen.positions / shape.positions
@@ -158,12 +157,16 @@ class Evaluation:
         return int(self._sizes[:, 0].sum())
 
     def shape(self, share: Share = everything) -> Shape | None:
-        """A rectangle that covers each of the batches."""
-        if not self._rows:
-            return None
-        longest = self._sizes[: self._size, 0].tolist()
-        rows, width = max(1, len(share([1] * len(longest)))), max(MIN_WIDTH, longest[0] - 1)
-        return Shape(rows, width, int(np.sort(self._sizes[:, 1])[-rows:].sum()))
+        """Covers every batch: the longest as they will be laid out, the rest as rectangles."""
+        shapes = []
+        for number, start in enumerate(range(0, len(self._rows), self._size)):
+            batch = [among.stored(index) for among, index in self._rows[start : start + self._size]]
+            shapes.append(
+                shape := shape_of([batch[k] for k in share([r.size for r in batch]) or [0]])
+            )
+            if number == BATCHES_LAID_OUT:
+                return Shape.covering([*shapes, Shape(shape.rows, shape.width, shape.targets)])
+        return Shape.covering(shapes) if shapes else None
 
 
 def _shuffle(count: int, seed: int, epoch: int) -> np.ndarray:

@@ -32,7 +32,14 @@ def encode(record: Any, part: Part, line: int, encoder: Encoder) -> Encoded:
 def as_row(found: Encoded, limit: int, origin: str) -> Row:
     weights = found.trained[:limit].astype(np.float32)
     weights[:1] = 0
-    return Row(found.tokens[:limit].copy(), weights, origin)
+    rejected = as_row(found.rejected, limit, origin) if found.rejected else None
+    return Row(found.tokens[:limit].copy(), weights, origin, rejected, found.scores_prompt)
+
+
+def teaches(row: Row) -> bool:
+    """A pair needs two answers that differ."""
+    alike = row.rejected and np.array_equal(row.tokens, row.rejected.tokens)
+    return all(side.targets for side in row.sides) and not alike
 
 
 def one_pass(
@@ -42,15 +49,19 @@ def one_pass(
     counts, limit = summary.counts, encoder.limit
     for place, found in _packed(pieces, limit, summary) if encoder.packing else pieces:
         row = as_row(found, limit, parts[place[0]].origin(place[1]))
-        if len(found.tokens) > limit:
+        lengths = [len(side.tokens) for side in (found, found.rejected) if side]
+        if max(lengths) > limit:
             summary.note("cut", row.origin)
-            counts["tokens_lost"] += len(found.tokens) - limit
-            counts["longest_uncut"] = max(counts["longest_uncut"], len(found.tokens))
-        if not row.targets:
-            summary.note("skipped", row.origin)
+            counts["tokens_lost"] += sum(max(0, length - limit) for length in lengths)
+            counts["longest_uncut"] = max(counts["longest_uncut"], *lengths)
+        if not teaches(row):
+            summary.note(
+                "alike" if row.rejected and row.weight and row.rejected.weight else "skipped",
+                row.origin,
+            )
             continue
-        if len(row.tokens) > summary.longest:
-            summary.longest, summary.longest_origin = len(row.tokens), row.origin
+        if row.length > summary.longest:
+            summary.longest, summary.longest_origin = row.length, row.origin
         counts["rows"] += 1
         yield place, row
 

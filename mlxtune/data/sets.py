@@ -10,7 +10,7 @@ from math import ceil
 import numpy as np
 
 from mlxtune.data.encode.tokenize import Encoder
-from mlxtune.data.pipeline import as_row, encode
+from mlxtune.data.pipeline import as_row, encode, teaches
 from mlxtune.data.rows import Row
 from mlxtune.data.store import Store
 from mlxtune.errors import InputError
@@ -37,7 +37,7 @@ class RowSet:
             return self.stored(index)
         found = encode(part.sequence[line], part, line, self.encoder)
         row = as_row(found, self.encoder.limit, part.origin(line))
-        if not row.targets:
+        if not teaches(row):
             raise InputError(f"{row.origin} now has no token to learn. Return another row.")
         return row
 

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.text import Text
 
 from mlxtune.config import Config
+from mlxtune.data.encode.forms import SIDES
 from mlxtune.data.order import Epochs
 from mlxtune.data.rows import Row
 from mlxtune.data.splits import Splits, load_splits
@@ -28,9 +29,11 @@ _LONGEST_PIECE = 600
 def print_jsonl(config: Config) -> None:
     data = _load(config)
     for row in (row for feed in data.train.feeds for row in _in_file_order(feed)):
-        print(
-            json.dumps({"tokens": row.tokens.tolist(), "trained": row.weights.astype(int).tolist()})
-        )
+        sides = [
+            {"tokens": side.tokens.tolist(), "trained": side.weights.astype(int).tolist()}
+            for side in row.sides
+        ]
+        print(json.dumps(dict(zip(SIDES, sides, strict=True)) if row.rejected else sides[0]))
     data.report_streams()
 
 
@@ -53,7 +56,11 @@ def print_report(config: Config, samples: int) -> None:
             say(f"  Rows also in the validation set: {tally.shared:,}{places}")
         for row in tally.samples:
             say(f"\n{row.origin}, with trained tokens \u27e6like this\u27e7:")
-            console.print(_marked(row, data.encoder.tokenizer))
+            for name, side in zip(SIDES, row.sides, strict=False):
+                label = Text(f"{name.capitalize()}: " * bool(row.rejected), "bold")
+                console.print(label, _marked(side, data.encoder.tokenizer), sep="")
+            if row.scores_prompt:
+                say("ORPO also learns the chosen side's prompt.")
         say()
     for title, sets in (("Validation", data.valid.sets), ("Test", data.test.sets)):
         for rows in filter(len, sets):
@@ -70,11 +77,12 @@ class _Tally:
 
     def __init__(self, rows: Iterable[Row], held: set[bytes], samples: int) -> None:
         self.lengths: Counter[int] = Counter()
-        self.trained = self.shared = 0
+        self.tokens = self.trained = self.shared = 0
         self.samples: list[Row] = []
         self.shared_origins: list[str] = []
         for row in rows:
-            self.lengths[len(row.tokens)] += 1
+            self.lengths[row.length] += 1
+            self.tokens += sum(len(side.tokens) for side in row.sides)
             self.trained += row.targets
             if len(self.samples) < samples:
                 self.samples.append(row)
@@ -83,7 +91,7 @@ class _Tally:
                 self.shared_origins += [row.origin] * (self.shared <= 5)
 
     def lines(self, summary: Summary | None, limit: int) -> Iterator[str]:
-        tokens = sum(length * count for length, count in self.lengths.items())
+        tokens = self.tokens
         yield (
             f"  {self.lengths.total():,} rows, {tokens:,} tokens, of which {self.trained:,}"
             f" ({self.trained / max(1, tokens):.0%}) are trained"
@@ -93,7 +101,7 @@ class _Tally:
             yield "  Formats: " + ", ".join(f"{form} ({n:,})" for form, n in summary.forms.items())
             lost = f", losing {counts['tokens_lost']:,} tokens" * bool(counts["cut"])
             yield f"  Rows cut to {limit:,} tokens: {counts['cut']:,}{lost}"
-            yield f"  Rows skipped, with nothing to learn: {counts['skipped']:,}"
+            yield f"  Rows skipped, with nothing to learn: {counts['skipped'] + counts['alike']:,}"
         if self.lengths:
             yield "  Tokens in a row:"
             yield from self._histogram()
@@ -120,7 +128,9 @@ def _in_file_order(feed: Epochs | Stream) -> Iterable[Row]:
 
 
 def _digest(row: Row) -> bytes:
-    return hashlib.blake2b(row.tokens.tobytes(), digest_size=12).digest()
+    return hashlib.blake2b(
+        b"".join(side.tokens.tobytes() for side in row.sides), digest_size=12
+    ).digest()
 
 
 def _marked(row: Row, tokenizer: Any) -> Text:

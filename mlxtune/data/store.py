@@ -31,7 +31,7 @@ def write_store(file: IO[bytes], rows: Iterable[tuple[Place, Row]], summary: Sum
         for place, row in rows:
             stored = row.to_bytes()
             digest.update(_LENGTH.pack(len(stored)) + stored)
-            entries.write(_ENTRY.pack(offset, len(row.tokens), row.targets, *place))
+            entries.write(_ENTRY.pack(offset, row.size, row.targets, *place))
             offset, count = offset + file.write(stored), count + 1
         entries.seek(0)
         shutil.copyfileobj(entries, file)
@@ -64,7 +64,7 @@ class Store:
         return Row.from_bytes(self._read(4 * length, offset), self.parts[part].origin(line))
 
     def sizes(self, index: int) -> tuple[int, int]:
-        """A row's tokens and targets, without reading it."""
+        """A row's size and targets, without reading it."""
         return self._entry(index)[1:3]
 
     def place(self, index: int) -> tuple[Part, int]:

@@ -73,7 +73,7 @@ class Stream:
             count = 1 if given % group else max(1, min(window, len(buffer) // group * group))
             given += count
             rows = [pop() for _ in range(count)]
-            return by_length(rows, lambda row: len(row.tokens), group, draw) if count > 1 else rows
+            return by_length(rows, lambda row: row.size, group, draw) if count > 1 else rows
 
         for epoch in itertools.count():
             fullest = 0

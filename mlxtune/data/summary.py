@@ -33,6 +33,13 @@ class Summary:
             )
         if counts["skipped"]:
             yield f"{self._rows('skipped')} skipped, with no token left to learn."
+        if counts["alike"]:
+            yield f"{self._rows('alike')} skipped, as chosen and rejected are the same."
+        if counts["template_unused"]:
+            yield (
+                f"{counts['template_unused']:,} pairs are strings, which are trained as written."
+                " Write them as messages to have chat_template applied."
+            )
         if counts["answers_masked"]:
             yield (
                 f"Training on the last message leaves out {counts['answers_masked']:,} of"
@@ -54,7 +61,7 @@ class Summary:
         if counts["text_unmasked"]:
             yield f"{counts['text_unmasked']:,} rows are plain text, so all their tokens train."
         if counts["unpacked"]:
-            yield f"{counts['unpacked']:,} rows are chats, which packing leaves as they are."
+            yield f"{counts['unpacked']:,} rows are not plain text, so they are not packed."
 
     def _rows(self, what: str) -> str:
         count = self.counts[what]

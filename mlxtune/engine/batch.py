@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Self
 
+import mlx.core as mx
 import numpy as np
 
 # Metal's attention has no backward for 8 queries or fewer, and one token is the decoding path.
@@ -16,8 +17,9 @@ _BY_POSITION = ("inputs", "targets", "weights", "needed")
 class Tile:
     """Position t reads `inputs` and predicts `targets`, both of shape (lines, width).
 
-    It serves the batch's rows `owners`: a line for each, or one line that all of them share.
-    `weights` always has a line for each. `needed` marks the positions whose output is used.
+    It has a line for each row that it serves, or one that all of them share. The log-probabilities
+    go into the batch's sums `owners`, by a line of `weights` for each; those take the tile's
+    lines in turn. `needed` marks the positions whose output is used.
     Tiles that were cut from one piece have the same `segment`.
     """
 
@@ -70,17 +72,23 @@ class Tile:
 class Batch:
     """A tile's `number` is its place in `tiles`, where it comes after its parent.
 
-    `noise` has a bound for each row, if its embeddings are to get NEFTune's noise.
+    Each row has so many `readings`: sums, under weights of their own. Sum k of row r is number
+    k * rows + r. `noise` has a bound for each row, if its embeddings are to get NEFTune's noise.
     """
 
     tiles: Sequence[Tile]
     rows: int
+    readings: int = 1
     noise: np.ndarray | None = None
 
     @classmethod
     def pad(cls, tokens: Sequence[np.ndarray], weights: Sequence[np.ndarray]) -> Self:
         """One rectangle. `layout.arrange` finds cheaper ways."""
-        return cls([Tile.of(tokens, weights, range(len(tokens)))], len(tokens))
+        lines, owners = readings_of(weights, range(len(tokens)))
+        return cls([Tile.of(tokens, lines, owners)], len(tokens), len(owners) // len(tokens))
+
+    def no_sums(self) -> mx.array:
+        return mx.zeros(self.readings * self.rows)
 
     @property
     def width(self) -> int:
@@ -114,6 +122,16 @@ class Batch:
                 pieces.append(parent)
             last_pieces.append(pieces[-1])
         return replace(self, tiles=pieces)
+
+
+def readings_of(
+    weights: Sequence[np.ndarray], rows: Sequence[int]
+) -> tuple[list[np.ndarray], list[int]]:
+    """A tile's weights and their owners. A row's weights are (length,) or (readings, length)."""
+    tables = [np.atleast_2d(weights[row]) for row in rows]
+    readings = range(len(tables[0]))
+    lines = [table[reading] for reading in readings for table in tables]
+    return lines, [reading * len(weights) + row for reading in readings for row in rows]
 
 
 def tile_edges(lines: int, width: int, tile_tokens: int) -> list[int]:

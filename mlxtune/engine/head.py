@@ -14,7 +14,7 @@ from mlxtune.engine.split import Split, derive
 from mlxtune.engine.trees import Arrays, add, launch, with_cotangents
 
 Loss = Callable[[mx.array], mx.array]
-"""Turns each row's weighted sum of log-probabilities, shape (rows,), into a scalar loss."""
+"""Turns a batch's weighted sums of log-probabilities into a scalar loss."""
 
 # The vocabulary makes the head's product wide, so few positions keep a device busy.
 MAX_POSITIONS = 256
@@ -46,7 +46,7 @@ def _with_gradient(logits: mx.array, targets: mx.array) -> tuple[mx.array, mx.ar
 class _Positions:
     """Some trained positions of one tile, as arrays of shape (n,).
 
-    `owners` and `weights` are (k, n): on a shared line, a position counts for k rows.
+    `owners` and `weights` are (k, n): a position counts for k sums.
     """
 
     lines: mx.array
@@ -70,7 +70,7 @@ class Head:
 
     def sums(self, hidden: list[mx.array], eager: bool = True) -> mx.array:
         """Each row's weighted sum of log-probabilities. See `backward` for `eager`."""
-        sums = mx.zeros(self.batch.rows)
+        sums = self.batch.no_sums()
         for tile, output in zip(self.batch.tiles, hidden, strict=True):
             for at in self._positions(tile):
                 picked = mx.depends(output[at.lines, at.columns], sums)
@@ -92,7 +92,7 @@ class Head:
         parameter's gradient mixes the positions, so it needs the scales first, from one more pass.
         """
         by_row = mx.grad(loss)(self.sums(hidden, eager)) if self.split.outer else None
-        sums, grads = mx.zeros(self.batch.rows), Arrays()
+        sums, grads = self.batch.no_sums(), Arrays()
         previous: list[mx.array] = []
         for number, tile in enumerate(self.batch.tiles):
             cotangent = mx.zeros_like(hidden[number])

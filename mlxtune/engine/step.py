@@ -140,13 +140,14 @@ class Engine:
         return sums, add({}, grads)
 
     def _plain_sums(self, batch: Batch) -> mx.array:
-        model, sums = self.model, mx.zeros(batch.rows)
+        model, sums = self.model, batch.no_sums()
         for tile in batch.tiles:
             cache = blank_carriers(model, 0) if type(model).__module__ == _NEEDS_A_CACHE else None
             with noisy_embeddings(model, batch, tile):
                 logits = model(mx.array(tile.inputs), cache=cache).flatten(0, 1)
             scores = log_probs(logits, mx.array(tile.targets).flatten()).reshape(tile.inputs.shape)
-            sums = sums.at[mx.array(tile.owners)].add((scores * mx.array(tile.weights)).sum(axis=1))
+            weighted = scores * mx.array(tile.weights).reshape(-1, *scores.shape)
+            sums = sums.at[mx.array(tile.owners)].add(weighted.sum(axis=-1).flatten())
         return sums
 
 

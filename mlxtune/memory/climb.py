@@ -45,6 +45,12 @@ class Shape:
     def positions(self) -> int:
         return self.shared + self.rows * (self.width - self.shared)
 
+    @property
+    def prefix(self) -> int:
+        """The positions that all rows are known to share."""
+        root = self.batch and self.batch.tiles[0]
+        return root.width if root and root.is_continued and len(root.owners) >= self.rows else 0
+
     def times(self, count: int) -> "Shape":
         if count == 1:
             return self

@@ -91,6 +91,7 @@ class Planner:
     """`train` and `score` are the largest batches that training and evaluation will bring.
 
     `sizes` are the positions of its rows and batches in rising order, as far as they are known.
+    A row's `sides` always run together.
     """
 
     costs: Costs
@@ -104,6 +105,8 @@ class Planner:
     tile_is_fixed: bool
     offload: str
     sizes: Sequence[int] = ()
+    sides: int = 1
+    has_reference: bool = False
 
     def choose(self, room: int, fastest: Plan | None = None) -> Need:
         """The first plan from `fastest` down that fits, or else the leanest."""
@@ -148,7 +151,7 @@ class Planner:
         step, update, score, parts, kept = Cost(0, 0), 0, 0, 1, 1
         try:
             if self.train:
-                part = _part(self.train, plan.part_tokens)
+                part = self._part(self.train, plan)
                 sums = pending + self.ledger.gradients * bool(
                     part != self.train or plan.keep_tokens
                 )
@@ -164,17 +167,26 @@ class Planner:
                     )
             if self.score:
                 score = self.costs.score(
-                    plan.tile_tokens, _part(self.score, plan.part_tokens), limits
+                    plan.tile_tokens, self._part(self.score, plan), limits
                 ).bytes
         except (RuntimeError, MemoryError) as error:
             if not failures.recognize(error) or not self.below(plan):
                 raise
             step = _UNREACHABLE
+        score += self.ledger.adapters * self.has_reference  # Their first values, while scoring.
         return Need(plan, step, update, score + pending, parts, kept)
 
     @property
     def _may_keep(self) -> bool:
         return not self.always_recompute and self.offload in ("none", "auto")
+
+    def _part(self, shape: Shape, plan: Plan) -> Shape:
+        """The most of `shape` that runs at once. A row is never divided."""
+        positions = max(plan.part_tokens or shape.positions, self.sides * shape.width)
+        if positions >= shape.positions:
+            return shape
+        rows = -(-(positions - shape.shared) // (shape.width - shape.shared))
+        return Shape.holding(rows, shape.width, shape.targets, positions)
 
     def _ladder(self) -> Iterator[Plan]:
         """Fastest first. Fewer rows at a time cost no arithmetic while they still fill a tile."""
@@ -182,8 +194,8 @@ class Planner:
         assert shape
         parts: list[int | None] = [None]
         rows = shape.rows
-        while rows > 1:
-            rows = -(-rows // 2)
+        while rows > self.sides:
+            rows = self.sides * -(-rows // self.sides // 2)
             parts.append(shape.resized(rows, shape.width).positions)
         if self.support is Support.WHOLE:
             yield from (Plan(False, tile, part) for part in parts)
@@ -191,10 +203,7 @@ class Planner:
         on_disk = {"none": [False], "auto": [False, True]}.get(self.offload, [True])
         if self.train and self._may_keep:
             # Each further part runs a shared prefix again, which may cost more than recomputing.
-            root = shape.batch.tiles[0] if shape.batch else None
-            again = (
-                root.width / shape.positions if root and len(root.owners) > 2 * root.lines else 0
-            )
+            again = shape.prefix / shape.positions
             for halvings, part in enumerate(parts):
                 if not part or (part >= tile and 1 + (2**halvings - 1) * again < RECOMPUTING_COSTS):
                     yield Plan(False, tile, part)
@@ -208,12 +217,3 @@ class Planner:
 def _leanness(plan: Plan) -> tuple[bool, bool, float, int, int]:
     sizes = -(plan.part_tokens or inf), -plan.tile_tokens, -plan.keep_tokens
     return plan.recompute, plan.inputs_on_disk, *sizes
-
-
-def _part(shape: Shape, tokens: int | None) -> Shape:
-    """The most of `shape` that runs at once. A row is never divided."""
-    positions = max(tokens or shape.positions, shape.width)
-    if positions >= shape.positions:
-        return shape
-    rows = -(-(positions - shape.shared) // (shape.width - shape.shared))
-    return Shape.holding(rows, shape.width, shape.targets, positions)

@@ -191,7 +191,7 @@ def _all_needed(tile: Tile) -> Tile:
 
 def _scoring(tile: Tile, count: int) -> Tile:
     wanted = tile.needed & (tile.needed.cumsum().reshape(tile.needed.shape) <= count)
-    return replace(tile, weights=tile.weights * wanted)
+    return replace(tile, weights=tile.weights * np.resize(wanted, tile.weights.shape))
 
 
 def _measure(work: Callable[[], object]) -> tuple[int, float]:

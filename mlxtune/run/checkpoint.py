@@ -24,7 +24,7 @@ from mlxtune.run.updates import Updater
 
 FORMAT_VERSION = 2
 FILE = "checkpoint.safetensors"
-_IDENTITY_OF_FORMAT_1 = {"group_by_length": False}
+_IDENTITY_OF_FORMAT_1 = {"group_by_length": False, "objective": "sft"}
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Progress:
 
 def identity(config: Config, model: str) -> dict[str, Any]:
     """What must not change in the middle of a run, given the model's fingerprint."""
-    names = ["fine_tune_type", "optimizer"]
+    names = ["fine_tune_type", "objective", "optimizer"]
     names += ["batch_size", "grad_accumulation_steps", "seed", "group_by_length"]
     lora = config.lora_parameters
     return {

@@ -16,7 +16,7 @@ from mlxtune.config import Config
 from mlxtune.errors import InputError
 from mlxtune.events import Event
 from mlxtune.model import adapters
-from mlxtune.run import checkpoint, metrics
+from mlxtune.run import checkpoint, metrics, reference
 from mlxtune.run.checkpoint import Checkpoint, Progress
 
 log = logging.getLogger(__name__)
@@ -77,7 +77,8 @@ class RunFolder:
             self._hold()
             self.to_resume(False)  # Another run may have been here since we looked.
         names = (checkpoint.FILE, adapters.WEIGHTS_FILE, adapters.CONFIG_FILE, metrics.FILE, BEST)
-        earlier = [self.path / n for n in (*names, TEMPLATE_FILE) if (self.path / n).exists()]
+        further = TEMPLATE_FILE, reference.WEIGHTS_FILE, reference.TABLE_FILE
+        earlier = [self.path / n for n in (*names, *further) if (self.path / n).exists()]
         if earlier := earlier + self._numbered():
             places = (self.path / f"earlier-{n}" for n in itertools.count(1))
             aside = next(place for place in places if not place.exists())

@@ -5,8 +5,10 @@ import math
 import time
 from collections.abc import Sequence
 from functools import partial
+from typing import TypeVar
 
 import mlx.core as mx
+import numpy as np
 
 from mlxtune import events
 from mlxtune.data.demand import shape_of
@@ -17,6 +19,9 @@ from mlxtune.engine.trees import Arrays
 from mlxtune.errors import MlxtuneError, OutOfMemoryError, some
 from mlxtune.memory import failures, meter
 from mlxtune.run.state import Run
+from mlxtune.run.worker import Figures, means
+
+T = TypeVar("T")
 
 MAX_SKIPS_IN_A_ROW = 3
 
@@ -29,21 +34,25 @@ def iterate(run: Run) -> None:
     started, count = time.perf_counter(), _span(run)
     with run.phase("data"):
         rows = run.data.train.batch(run.progress.done, count)
-    mine, weight = run.ranks.share([len(r.tokens) for r in rows]), sum(r.weight for r in rows)
-    own_rows, rate = [rows[index] for index in mine], float(run.rate(run.updater.optimizer.step))
+    mine, objective = run.ranks.share([row.size for row in rows]), run.worker.objective
+    weight, rate = sum(map(objective.weight, rows)), float(run.rate(run.updater.optimizer.step))
+    own_rows = [rows[index] for index in mine]
+    constants = np.vstack([objective.constants(batch) for batch in _batches(run, rows)])[mine]
     if own_rows:
         run.guard.admit(shape_of(own_rows))
     with run.phase("step"):
-        own_losses, grads = run.guard.attempt(partial(_gradient, run, own_rows, weight))
+        own, grads = run.guard.attempt(partial(_gradient, run, own_rows, constants, weight))
         run.guard.unclog_cache()
         mx.random.seed(derive(run.config.seed, run.progress.done, 1))  # Renews its key too.
     with run.signals.held():
         with run.phase("optimizer"):
-            shares = run.ranks.reduce(list(zip(mine, own_losses, strict=True)), grads)
-            losses = [loss for _, loss in sorted(pair for share in shares for pair in share)]
-            broken = [r for r, loss in zip(rows, losses, strict=True) if not math.isfinite(loss)]
+            shares = run.ranks.reduce(list(zip(mine, own, strict=True)), grads)
+            figures = [line for _, line in sorted(pair for share in shares for pair in share)]
+            broken = [
+                r for r, line in zip(rows, figures, strict=True) if not math.isfinite(line[0])
+            ]
             norm, skipped = _update(run, grads, weight, broken or rows, count)
-        _report(run, rows, losses, rate, norm, (time.perf_counter() - started) / count)
+        _report(run, rows, figures, rate, norm, (time.perf_counter() - started) / count)
     if skipped:
         _report_skip(run, skipped)
 
@@ -57,10 +66,12 @@ def _span(run: Run) -> int:
     return min(config.iters - done, *(period - done % period for period in periods))
 
 
-def _gradient(run: Run, rows: list[Row], weight: float, plan: Plan) -> tuple[list[float], Arrays]:
+def _gradient(
+    run: Run, rows: list[Row], constants: np.ndarray, weight: float, plan: Plan
+) -> tuple[Figures, Arrays]:
     mx.reset_peak_memory()
     mx.random.seed(derive(run.config.seed, run.progress.done, 0, run.ranks.rank))
-    return run.worker.gradient(rows, weight, plan)
+    return run.worker.gradient(rows, constants, weight, plan)
 
 
 def _update(
@@ -89,22 +100,26 @@ def _update(
 
 
 def _report(
-    run: Run, rows: list[Row], losses: list[float], rate: float, norm: float | None, seconds: float
+    run: Run, rows: list[Row], figures: Figures, rate: float, norm: float | None, seconds: float
 ) -> None:
-    size, reading = run.config.batch_size, dataclasses.asdict(meter.read())
-    for start in range(0, len(rows), size):
-        batch, later = rows[start : start + size], (len(rows) - start) // size - 1
+    batches, reading = _batches(run, rows), dataclasses.asdict(meter.read())
+    for number, (batch, lines) in enumerate(zip(batches, _batches(run, figures), strict=True), 1):
         step = events.Step(
-            iter=run.progress.done - later,
-            loss=sum(losses[start : start + size]) / sum(row.weight for row in batch),
+            iter=run.progress.done - len(batches) + number,
             learning_rate=rate,
-            grad_norm=None if later else norm,
+            grad_norm=norm if number == len(batches) else None,
             tokens=sum(row.targets for row in batch),
-            seq_len=max(len(row.tokens) for row in batch),
+            seq_len=max(row.length for row in batch),
             seconds=seconds,
+            **means(lines, sum(map(run.worker.objective.weight, batch))),
             **reading,
         )
         run.report(step)
+
+
+def _batches(run: Run, by_row: list[T]) -> list[list[T]]:
+    size = run.config.batch_size
+    return [by_row[start : start + size] for start in range(0, len(by_row), size)]
 
 
 def _report_skip(run: Run, rows: tuple[str, ...]) -> None:

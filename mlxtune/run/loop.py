@@ -59,9 +59,8 @@ def _validate_if_due(run: Run) -> None:
 
 
 def _relay_alarms(run: Run) -> None:
-    while run.ranks.inbox:
-        rank, fields = run.ranks.inbox.pop(0)
-        fields |= {"rank": rank, "message": f"On rank {rank}: {fields['message']}"}
+    for rank, fields in run.ranks.take("alarm"):
+        fields["message"] = f"On rank {rank}: {fields['message']}"
         del fields["event"]
         run.report(events.Alarm(**fields), rare=True)
 
@@ -109,6 +108,8 @@ def _save(run: Run) -> None:
 
 def _checkpoint(run: Run) -> None:
     if run.folder:
+        if run.worker.reference:
+            run.worker.reference.listen()
         data = run.data.train.fingerprint(run.progress.done)
         facts = run.facts | {"data": data, "plan": dataclasses.asdict(run.guard.home)}
         checkpoint.save(run.folder.checkpoint_path, run.updater, run.progress, facts)

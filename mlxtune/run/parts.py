@@ -4,8 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import mlx.core as mx
+
 from mlxtune import device
-from mlxtune.data.rows import Row
+from mlxtune.data.rows import Row, sequences
 from mlxtune.engine import Batch, Engine, Plan
 from mlxtune.memory.planner import RECOMPUTING_COSTS
 
@@ -17,6 +19,11 @@ class Part:
     indices: list[int]
     batch: Batch
     plan: Plan
+
+    def by_row(self, sums: mx.array) -> mx.array:
+        """The engine's sums as (rows, each reading of each side)."""
+        table = sums.reshape(self.batch.readings, len(self.indices), -1)
+        return table.swapaxes(0, 1).flatten(1)
 
     @property
     def cost(self) -> float:
@@ -43,11 +50,11 @@ def _halves(engine: Engine, rows: Sequence[Row], indices: list[int], plan: Plan)
         yield Part(indices, batch, plan)
         return
     # The layout has put rows side by side that start alike, or are alike in length.
-    order = [indices[n] for tile in batch.tiles if not tile.is_continued for n in tile.owners]
+    lines = (n for tile in batch.tiles if not tile.is_continued for n in tile.owners[: tile.lines])
+    order = list(dict.fromkeys(indices[n * len(indices) // batch.rows] for n in lines))
     yield from _halves(engine, rows, order[: len(order) // 2], plan)
     yield from _halves(engine, rows, order[len(order) // 2 :], plan)
 
 
 def _lay_out(engine: Engine, rows: Sequence[Row]) -> Batch:
-    tokens, weights = [row.tokens for row in rows], [row.weights for row in rows]
-    return engine.arrange(tokens, weights, device.tile_cost())
+    return engine.arrange(*sequences(rows), device.tile_cost())

@@ -22,6 +22,7 @@ from mlxtune.memory.limits import Budget
 from mlxtune.memory.planner import Costs, Ledger, Need, Planner
 from mlxtune.memory.probe import Probe
 from mlxtune.model.weights import is_quantized, materialize
+from mlxtune.objectives import objective_of
 from mlxtune.run.prepare import Built, Recipe, build
 
 log = logging.getLogger(__name__)
@@ -112,6 +113,8 @@ class Job:
             tile_is_fixed=bool(config.tile_tokens),
             offload=config.offload,
             sizes=self.demand.sizes,
+            sides=config.sides,
+            has_reference=objective_of(config).needs_reference,
         )
 
     def _forecast(self, planner: Planner, host: int | None) -> Forecast:

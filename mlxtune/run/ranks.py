@@ -9,6 +9,7 @@ Each exchange starts with a message from every rank. One that has to stop says s
 import json
 import multiprocessing
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import accumulate
@@ -44,8 +45,8 @@ class Ranks:
                 f"The ranks could not connect: {first_line(error)}. Check the hosts and ports."
             ) from None
         self.rank, self.size = self._group.rank(), self._group.size()
-        self.inbox: list[tuple[int, Any]] = []  # What other ranks have posted, and who.
-        self._outbox: list[Any] = []
+        self._inbox = defaultdict[str, list[tuple[int, Any]]](list)
+        self._outbox: list[tuple[str, Any]] = []
         self._timeout = timeout_seconds
         if self.size > 1:
             # MLX would wait for ever for a Mac that has lost power. So the waiting is left to a
@@ -75,9 +76,14 @@ class Ranks:
             mine += [index] * (rank == self.rank)
         return sorted(mine)
 
-    def post(self, news: Any) -> None:
-        """It reaches the others' `inbox` with the next exchange."""
-        self._outbox.append(news)
+    def post(self, topic: str, news: Any) -> None:
+        """The other ranks can `take` it after the next exchange."""
+        if self.size > 1:
+            self._outbox.append((topic, news))
+
+    def take(self, topic: str) -> list[tuple[int, Any]]:
+        """What has arrived, and from whom."""
+        return self._inbox.pop(topic, [])
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's `value`, which travels as JSON. Raises if a rank has stopped."""
@@ -91,7 +97,8 @@ class Ranks:
                 kinds = {kind.__name__: kind for kind in _KINDS}
                 kind, reason = message["stop"]
                 raise kinds.get(kind, MlxtuneError)(f"Rank {rank} stopped the run. {reason}")
-            self.inbox += [(rank, news) for news in message["news"] if rank != self.rank]
+            for topic, news in message["news"] if rank != self.rank else []:
+                self._inbox[topic].append((rank, news))
         return [message["value"] for message in messages]
 
     def reduce(self, value: Any, grads: Arrays) -> list[Any]:

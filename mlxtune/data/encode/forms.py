@@ -9,6 +9,8 @@ from mlxtune.data.encode.messages import RecordError, read_messages, read_tools,
 from mlxtune.errors import near_miss, some
 
 _OTHER_FIELDS = ("conversations", "instruction", "input", "output", "history", "system", "tools")
+SIDES = ("chosen", "rejected")
+_IS_A_PAIR = "this row is a preference pair. Set objective: dpo or objective: orpo to train on it."
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class Example:
 
 
 def field_names(features: Features) -> tuple[str, ...]:
-    return *features.model_dump().values(), *_OTHER_FIELDS
+    return *features.model_dump().values(), *_OTHER_FIELDS, *SIDES
 
 
 def read_example(record: Any, features: Features, prefer_chat: bool) -> Example:
@@ -49,14 +51,22 @@ def read_example(record: Any, features: Features, prefer_chat: bool) -> Example:
     elif "conversations" in has and not wants_text:
         form, messages = "ShareGPT", read_messages(record["conversations"], "conversations")
     elif {"instruction", "output"} <= has and not wants_text:
-        form, messages = "Alpaca", _alpaca(record)
+        form, messages = "Alpaca", alpaca_request(record)
+        messages.append(turn("assistant", text_of(record["output"], "output")))
     elif text in has:
         return Example("text", text_of(record[text], text))
     else:
-        raise RecordError(_explain(record, features))
-    if record.get("system") and messages[0]["role"] != "system":
-        messages.insert(0, turn("system", text_of(record["system"], "system")))
+        raise RecordError(_IS_A_PAIR if has >= {*SIDES} else _explain(record, features))
+    if has >= {*SIDES} and messages[-1]["role"] != "assistant":
+        raise RecordError(_IS_A_PAIR)
+    messages = with_system(messages, record)
     return Example(form, "", messages, read_tools(record.get("tools"), wrap=form != "messages"))
+
+
+def with_system(messages: list[dict[str, Any]], record: Mapping[str, Any]) -> list[dict[str, Any]]:
+    if record.get("system") and messages[0]["role"] != "system":
+        return [turn("system", text_of(record["system"], "system")), *messages]
+    return messages
 
 
 def _side(record: Mapping[str, Any], key: str, role: str) -> list[dict[str, Any]]:
@@ -65,37 +75,45 @@ def _side(record: Mapping[str, Any], key: str, role: str) -> list[dict[str, Any]
     return [turn(role, text_of(record[key], key))]
 
 
-def _alpaca(record: Mapping[str, Any]) -> list[dict[str, Any]]:
-    request = [text_of(record.get(key) or "", key) for key in ("instruction", "input")]
+def alpaca_request(record: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Its history, and the request that is to be answered."""
+    given = [key for key in ("instruction", "input") if record.get(key) not in (None, "", [], {})]
     history = record.get("history") or []
     if not isinstance(history, list) or any(
         not isinstance(p, list) or len(p) != 2 for p in history
     ):
         raise RecordError("history should be a list of [request, answer] pairs.")
-    pairs = [*history, ["\n\n".join(filter(None, request)), text_of(record["output"], "output")]]
-    return [
+    earlier = [
         turn(role, text_of(said, "history"))
-        for pair in pairs
+        for pair in history
         for role, said in zip(("user", "assistant"), pair, strict=True)
     ]
+    return [*earlier, turn("user", "\n\n".join(text_of(record[key], key) for key in given))]
+
+
+def hint(record: Mapping[Any, Any], features: Features) -> str:
+    """A guess at what is wrong with a record whose fields make no form."""
+    known, keys = field_names(features), [str(key)[:40] for key in record]
+    slips = ((key, near_miss(key.lower(), known, 0.75)) for key in keys[:50] if key not in known)
+    if found := next((f" Did you mean {meant} for {key}?" for key, meant in slips if meant), ""):
+        return found
+    if len(keys) <= 3 and any(isinstance(record[key], list) for key in record if key not in known):
+        return " If the rows are in a list inside this object, save that list alone."
+    return ""
 
 
 def _explain(record: Mapping[Any, Any], features: Features) -> str:
-    known, keys = field_names(features), [str(key)[:40] for key in record]
-    for key in known:
+    for key in field_names(features):
         if (
             key in record
             and record[key] is None
             and key not in ("input", "history", "system", "tools")
         ):
             return f"{key} should be text, not null. Fill it in, or remove the row."
-    slips = ((key, near_miss(key.lower(), known, 0.75)) for key in keys[:50] if key not in known)
-    hint = next((f" Did you mean {meant} for {key}?" for key, meant in slips if meant), "")
-    if not hint and len(keys) <= 3 and any(isinstance(value, list) for value in record.values()):
-        hint = " If the rows are in a list inside this object, save that list alone."
+    fields = some([str(key)[:40] for key in record], 10) or "(none)"
     return (
-        f"the row has the fields {some(keys, 10) or '(none)'}. It needs {features.text_feature};"
+        f"the row has the fields {fields}. It needs {features.text_feature};"
         f" {features.prompt_feature} and {features.completion_feature}; {features.chat_feature};"
         " conversations; or instruction and output. Other names go in text_feature, prompt_feature,"
-        f" completion_feature or chat_feature.{hint}"
+        f" completion_feature or chat_feature.{hint(record, features)}"
     )

@@ -4,7 +4,7 @@ import bisect
 import hashlib
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.metadata import version
 from typing import Any
@@ -14,6 +14,7 @@ import numpy as np
 from mlxtune.config import Config, Features
 from mlxtune.data.encode.forms import Example, read_example
 from mlxtune.data.encode.messages import RecordError
+from mlxtune.data.encode.pairs import Pair, read_pair
 from mlxtune.data.encode.template import Chat, Template, read_template, shared_start
 from mlxtune.data.read.text import MAX_ROW_CHARACTERS
 from mlxtune.model.files import ModelFiles
@@ -27,6 +28,8 @@ class Encoded:
     tokens: np.ndarray
     trained: np.ndarray
     remarks: dict[str, int] = field(default_factory=dict)
+    rejected: "Encoded | None" = None
+    scores_prompt: bool = False
 
 
 class Encoder:
@@ -37,6 +40,9 @@ class Encoder:
         self.tokenizer = tokenizer = model.tokenizer()
         self._template = Template(tokenizer, self.template_source)
         self._model, self._train_on = model, config.trained_turns
+        self._objective = config.objective
+        if config.sides > 1:
+            self._train_on = "all"  # A pair has an answer of its own.
         self._vocabulary = model.setting("vocab_size")
         self._bos, self._eos = tokenizer.bos_token_id, tokenizer.eos_token_id
         self._wants_bos = tokenizer.encode("a")[:1] == [self._bos]
@@ -46,11 +52,41 @@ class Encoder:
         """All that decides the rows, apart from the records."""
         libraries = [version(name) for name in ("mlxtune", "mlx-lm", "transformers")]
         settings = [self.limit, self.packing, self._train_on, self.template_source, libraries]
+        settings.append(self._objective)
         text = json.dumps([*settings, self._model.tokenizer_fingerprint()])
         return hashlib.sha256(text.encode()).hexdigest()
 
     def __call__(self, record: Any, features: Features) -> Encoded:
-        example = read_example(record, features, prefer_chat=self._train_on != "all")
+        if self._objective != "sft":
+            return self._pair(read_pair(record, features))
+        return self._whole(read_example(record, features, prefer_chat=self._train_on != "all"))
+
+    def _pair(self, pair: Pair) -> Encoded:
+        """As in TRL, both answers start where the prompt's own tokens stop matching either side."""
+        sides = [self._whole(side) for side in (pair.chosen, pair.rejected)]
+        if self._objective == "orpo" and self._eos is not None:  # TRL does so for chats too.
+            ends = ([] if side.tokens[-1] == self._eos else [self._eos] for side in sides)
+            sides = [
+                replace(s, tokens=np.append(s.tokens, end).astype(np.int32))
+                for s, end in zip(sides, ends, strict=True)
+            ]
+        if (request := pair.prompt).messages:
+            chat = self._template.accepted(pair.chosen.messages, request.tools)[0]
+            text = self._template.render(chat[: len(request.messages)], request.tools, True)
+            tokens = self._encode(text)[0]
+        else:
+            tokens = self.tokenizer.encode(request.text, verbose=False)
+        prompt = self._with_one_bos("", tokens, np.zeros(len(tokens), bool), {}).tokens.tolist()
+        start = min(shared_start(prompt, side.tokens.tolist()) for side in sides)
+        chosen, rejected = (replace(s, trained=np.arange(len(s.tokens)) >= start) for s in sides)
+        unused = bool(self.template_source and not request.messages)
+        remarks = chosen.remarks | {"template_unused": int(unused)}
+        scores_prompt = self._objective == "orpo"
+        return Encoded(
+            request.form, chosen.tokens, chosen.trained, remarks, rejected, scores_prompt
+        )
+
+    def _whole(self, example: Example) -> Encoded:
         found = self._chat(example) if example.messages else self._plain(example)
         if self._vocabulary and (highest := found.tokens.max(initial=0)) >= self._vocabulary:
             piece = self.tokenizer.decode([int(highest)])

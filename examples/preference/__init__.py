@@ -1,0 +1,1 @@
+"""A small set of preference pairs."""

@@ -1,0 +1,116 @@
+"""Check everything that can be checked, then load the model and put its adapter in place."""
+
+import shutil
+from dataclasses import dataclass
+
+from mlxtune.config import Config
+from mlxtune.config.flags import groups
+from mlxtune.data.read.sources import GivenData
+from mlxtune.data.splits import Splits, load_splits
+from mlxtune.engine import Engine
+from mlxtune.errors import DoesNotFitError, InputError
+from mlxtune.memory import limits
+from mlxtune.memory.forecast import Forecast
+from mlxtune.model.adapters import save_weights
+from mlxtune.model.files import ModelFiles
+from mlxtune.model.weights import materialize
+from mlxtune.objectives import objective_of
+from mlxtune.places import cache_folder
+from mlxtune.run import checkpoint
+from mlxtune.run.checkpoint import Checkpoint
+from mlxtune.run.folder import RunFolder
+from mlxtune.run.optimizer import build_optimizer, warn_of_surprises
+from mlxtune.run.planning import Job
+from mlxtune.run.prepare import Built, Recipe, initial_adapter
+from mlxtune.run.ranks import Ranks
+from mlxtune.run.reference import BASE_FILE
+from mlxtune.run.updates import Updater
+from mlxtune.text import size
+
+_PLAN_SETTINGS = {"grad_checkpoint", "tile_tokens", "memory_budget", "offload"}
+_SHARED_GROUPS = ("adapters", "training", "evaluation")
+_LOCAL_SETTINGS = {"resume_adapter_file", "rank_timeout"}
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """`facts` go into each checkpoint. `earlier` is the one that the run resumes from."""
+
+    data: Splits
+    built: Built
+    engine: Engine
+    forecast: Forecast
+    updater: Updater
+    facts: dict[str, object]
+    earlier: Checkpoint | None
+
+
+def load(config: Config, given: GivenData, ranks: Ranks, folder: RunFolder | None) -> Loaded:
+    """Whatever can be refused is, before the weights are read."""
+    earlier = _to_resume(config, ranks, folder)
+    build_optimizer(config)
+    config, done = (earlier.continued(config), earlier.progress.done) if earlier else (config, 0)
+    shape, start = (config, None) if earlier else initial_adapter(config, ranks)
+    files = ModelFiles.find(config.model, config.trust_remote_code)
+    data = load_splits(config, files, given)
+    config = data.config
+    warn_of_surprises(config)
+    identity = checkpoint.identity(config, files.fingerprint())
+    settings = config.model_dump(include=_PLAN_SETTINGS) | (
+        {"ranks": ranks.size} if ranks.size > 1 else {}
+    )
+    if earlier:
+        earlier.check(identity, config.iters, data.train.fingerprint)
+    _check_ranks_agree(ranks, data, identity["model"], done)
+
+    stored = earlier.plan(settings) if earlier and ranks.leads else None
+    demand, budget = data.demand(done, ranks.share), limits.Budget.of(config.memory_budget)
+    job, saved = Job(Recipe(config, files, shape), demand, budget, stored), earlier or start
+    fitted = job.fit(saved.check_shapes) if saved else job.fit()
+    if not fitted.engine or not fitted.forecast.fits:
+        raise DoesNotFitError(fitted.forecast.as_text())
+    _check_disk(fitted.forecast)
+
+    built = fitted.built
+    updater = Updater(built.model, built.optimizer, config.max_grad_norm)
+    if earlier:
+        earlier.restore(updater)
+    elif start:
+        if objective_of(config).needs_reference and not config.trains:
+            save_weights(built.model, ranks.scratch / BASE_FILE)
+        start.load_into(built.model)
+    materialize(built.model.trainable_parameters(), built.optimizer.state, updater.grads)
+    if shape:
+        built.announce(shape)
+    facts: dict[str, object] = {"identity": identity, "plan_settings": settings}
+    return Loaded(data, built, fitted.engine, fitted.forecast, updater, facts, earlier)
+
+
+def _to_resume(config: Config, ranks: Ranks, folder: RunFolder | None) -> Checkpoint | None:
+    found = folder.to_resume(config.resume) if folder else None
+    path = ranks.from_leader(found.path if found else None)
+    return found or (Checkpoint.open(path) if path else None)
+
+
+def _check_ranks_agree(ranks: Ranks, data: Splits, model: str, done: int) -> None:
+    """Ranks with other rows or settings would drift apart in silence."""
+    fields = {name for group in _SHARED_GROUPS for name in groups()[group]} - _LOCAL_SETTINGS
+    facts = data.config.model_dump(mode="json", include=fields) | {"the model": model}
+    facts["the training data"] = data.train.fingerprint(done)
+    facts["the data for evaluation"] = [data.valid.tokens, data.test.tokens]
+    facts["save_every"] = data.config.save_every
+    first, *others = ranks.gather(facts)
+    for rank, theirs in enumerate(others, 1):
+        if names := [name for name in first if theirs.get(name) != first[name]]:
+            raise InputError(
+                f"Ranks 0 and {rank} differ in {', '.join(names)}. Give every machine the same."
+            )
+
+
+def _check_disk(forecast: Forecast) -> None:
+    folder, needed = cache_folder(), forecast.scratch_bytes
+    if needed and needed > (free := shutil.disk_usage(folder).free):
+        raise DoesNotFitError(
+            f"Block inputs need {size(needed)} on disk, but {folder} has {size(free)} free. Make"
+            " room, name another folder in MLXTUNE_CACHE, or lower max_seq_length."
+        )
