@@ -25,8 +25,8 @@ from mlxtune.bench.linear_attention import linear_attention
 from tests import tiny
 from tests.oracle import peak
 
-TOKENS = 2048  # Of both sides together, each with its prompt, as plain autodiff runs them.
-PROMPTS = (32, 512)
+TOKENS = 2048  # In a row: its prompt and both answers.
+PROMPTS = (1024, 512, 32)
 LORA = {"rank": 1, "scale": 20.0, "dropout": 0.0}
 
 
@@ -46,22 +46,22 @@ def log_probs(model, tokens, start):
     return -losses[:, start - 1 :].sum(axis=1), losses
 
 
-def plain_peak(_, folder, objective, prompt, linear):
+def plain_peak(_, folder, objective, prompt):
     """mlx-lm's layers and checkpointing. The reference's figures are given to it for free."""
     model = mlx_lm.load(folder)[0]
     model.freeze()
     linear_to_lora_layers(model, -1, LORA)
     trainer.grad_checkpoint(model.layers[0])
-    if linear:
+    if device.on_cpu():
         mx.fast.scaled_dot_product_attention = linear_attention
-    tokens = mx.random.randint(0, 8000, (2, TOKENS // 2))
+    tokens = mx.random.randint(0, 8000, (2, (TOKENS + prompt) // 2))
     mx.eval(model.parameters(), tokens)
 
     def loss():
         sums, losses = log_probs(model, tokens, prompt)
         if objective == "dpo":
             return -nn.log_sigmoid(0.1 * (sums[0] - sums[1]))
-        means = sums / (TOKENS // 2 - prompt)
+        means = sums / ((TOKENS - prompt) // 2)
         odds = means - mx.log1p(-mx.exp(means))
         return losses[0].mean() - 0.1 * nn.log_sigmoid(odds[0] - odds[1])
 
@@ -74,7 +74,7 @@ def memory(scratch):
     sft = alone(our_peak, model, "sft", {"text": "a" * (TOKENS - 2)})
     targets.figure("sft: peak, MB", sft / 1e6)
     for prompt in PROMPTS:
-        answer = TOKENS // 2 - prompt - 1
+        answer = (TOKENS - prompt) // 2 - 1
         row = {"prompt": "p" * (prompt - 1), "chosen": "c" * answer, "rejected": "r" * answer}
         for objective in ("dpo", "orpo"):
             name, ours = (
@@ -83,11 +83,8 @@ def memory(scratch):
             )
             targets.figure(f"{name}: peak, MB", ours / 1e6)
             targets.at_most(f"{name}: peak / sft's", ours / sft, 1.2)
-            plain = alone(plain_peak, model, objective, prompt, False)
+            plain = alone(plain_peak, model, objective, prompt)
             targets.at_least(f"{name}: plain checkpointing / ours", plain / ours, 4)
-            if device.on_cpu():
-                linear = alone(plain_peak, model, objective, prompt, True)
-                targets.figure(f"{name}: the same with linear attention", linear / ours)
 
 
 def held_out_accuracy(folder, adapter_path):

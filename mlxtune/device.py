@@ -6,7 +6,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlxtune import blas
-from mlxtune.model.lora import dense_weight
+from mlxtune.engine.noise import embedding_table
 
 log = logging.getLogger(__name__)
 
@@ -24,11 +24,9 @@ def default_tile_tokens(model: nn.Module) -> int:
     if on_cpu():
         # A scan there keeps its whole state for every token, and is no faster for a longer tile.
         return 64 if any("A_log" in module for module in model.modules()) else 256
-    block = model.layers[-1]
-    if any(hasattr(module, "num_experts") for module in block.modules()):
+    if any(hasattr(module, "num_experts") for module in model.layers[-1].modules()):
         return 2048
-    layers = [m for m in block.modules() if isinstance(m, nn.Linear | nn.QuantizedLinear)]
-    width = max((min(dense_weight(layer).shape) for layer in layers), default=0)
+    width = embedding_table(model)(mx.array(0)).shape[-1]
     return 512 if width >= 3072 else 1024 if width >= 1536 else 2048
 
 

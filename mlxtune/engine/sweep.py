@@ -14,6 +14,8 @@ from mlxtune.engine.spool import Spool, Tiles
 from mlxtune.engine.trees import Arrays, add, pull_back
 from mlxtune.errors import InputError
 
+UNTAPED_SHARE = 1 / 4
+
 
 class NotStreamableError(InputError):
     def __init__(self, reason: str) -> None:
@@ -36,10 +38,10 @@ def lowest_taped(first: int, depth: int) -> int:
     """The lowest block whose input the forward pass keeps in memory.
 
     The peak comes at the top block, under a full tape. The lowest blocks' inputs are not needed
-    until that memory is free again, so they are rebuilt then: an eighth less tape for at most
-    4% more arithmetic.
+    until that memory is free again, so they are rebuilt then: a quarter less tape for at most
+    8% more arithmetic.
     """
-    return max(first, depth // 8)
+    return max(first, int(depth * UNTAPED_SHARE))
 
 
 class Sweep:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from mlxtune.engine.batch import MIN_WIDTH
+from mlxtune.engine.sweep import UNTAPED_SHARE
 from mlxtune.memory.climb import Shape
 from mlxtune.memory.forecast import Forecast
 from mlxtune.memory.planner import Need
@@ -33,9 +34,9 @@ def changes_that_fit(forecast: Forecast, trained_blocks: int) -> list[str]:
         changes.append(f"max_seq_length: {length}")
 
     def fits_with(blocks: int) -> bool:
-        # The tape never held the lowest eighth, so count on saving a little less of it.
+        # The tape never held the lowest blocks, so count on saving a little less of it.
         fewer = 1 - blocks / trained_blocks
-        tape = max(0, fewer - 1 / 8) * need.step.held_bytes
+        tape = max(0, fewer - UNTAPED_SHARE) * need.step.held_bytes
         lighter = replace(need, step=replace(need.step, bytes=need.step.bytes - int(tape)))
         lighter = replace(lighter, update_bytes=int(need.update_bytes * (1 - fewer / 2)))
         saved = fewer * (planner.ledger.adapters + planner.ledger.optimizer)
