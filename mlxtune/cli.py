@@ -6,12 +6,14 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout, suppress
+from pathlib import Path
 from typing import Any
 
 from mlxtune.bench.flags import add_bench_flags
 from mlxtune.config import Config, load_config
 from mlxtune.config.flags import add_flags, read_flags
 from mlxtune.errors import MlxtuneError, OutOfMemoryError
+from mlxtune.export.flags import add_export_flags
 from mlxtune.text import printable
 
 
@@ -74,6 +76,18 @@ def _data(arguments: argparse.Namespace) -> None:
     show.print_jsonl(config) if arguments.jsonl else show.print_report(config, arguments.samples)
 
 
+def _report(arguments: argparse.Namespace) -> None:
+    from mlxtune.report.page import write_report
+
+    print(printable(str(write_report(Path(arguments.run).expanduser()))))
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    from mlxtune.export.command import export
+
+    export(arguments)
+
+
 def _bench_checkpointing(arguments: argparse.Namespace) -> None:
     from mlxtune.bench.command import bench_checkpointing
 
@@ -86,21 +100,29 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def with_settings(name: str, command: Callable[..., int | None], summary: str) -> Any:
-        sub = commands.add_parser(name, help=summary, usage="%(prog)s [-c FILE] [flags]")
+    def add(name: str, command: Callable[..., int | None], summary: str, usage: str) -> Any:
+        sub = commands.add_parser(
+            name, help=summary, description=summary, usage=f"%(prog)s {usage}"
+        )
         sub.set_defaults(command=command)
-        add_flags(sub)
         return sub
 
-    with_settings("lora", _lora, "Train or test an adapter.")
-    plan = with_settings("plan", _plan, "Say whether and how a run fits in memory.")
+    settings = "[-c FILE] [flags]"
+    add_flags(add("lora", _lora, "Train or test an adapter.", settings))
+
+    add_flags(plan := add("plan", _plan, "Say whether and how a run fits in memory.", settings))
     plan.add_argument("--json", action="store_true", help="Print the plan as a JSON object.")
 
-    data = with_settings("data", _data, "Show exactly what will be trained on.")
+    add_flags(data := add("data", _data, "Show exactly what will be trained on.", settings))
     data.add_argument("--jsonl", action="store_true", help="Print every row's tokens instead.")
     data.add_argument("--samples", type=int, default=2, metavar="N", help="Rows to show: 2.")
 
-    bench = commands.add_parser("bench-checkpointing", help="Compare ways to run a step.")
-    bench.set_defaults(command=_bench_checkpointing)
-    add_bench_flags(bench)
+    report = add("report", _report, "Write a run's report.html, also while it runs.", "RUN")
+    report.add_argument("run", metavar="RUN", help="The run's folder, which is its adapter_path.")
+
+    usage = "RUN --format FORMAT --output PATH [flags]"
+    add_export_flags(add("export", _export, "Write the result for other tools.", usage))
+
+    summary = "Compare ways to run a step."
+    add_bench_flags(add("bench-checkpointing", _bench_checkpointing, summary, "[flags]"))
     return parser

@@ -118,4 +118,13 @@ class End(Event):
     event: str = field(default="end", init=False)
 
 
+@dataclass(frozen=True)
+class Stop(Event):
+    """Training ended early, for an error or because it was `interrupted`. Only in the file."""
+
+    event: str = field(default="stop", init=False)
+    reason: str
+    interrupted: bool
+
+
 Callback = Callable[[Event], object]

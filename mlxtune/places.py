@@ -1,7 +1,13 @@
-"""Where files go that are not part of a run."""
+"""Where files go: the names in a run's folder that several commands know, and the cache."""
 
 import os
 from pathlib import Path
+
+SETTINGS_FILE = "adapter_config.json"
+TEMPLATE_FILE = "trained_template.jinja"
+REPORT_FILE = "report.html"
+BEST_FOLDER = "best"
+TENSORBOARD_FOLDER = "tensorboard"
 
 
 def cache_folder() -> Path:

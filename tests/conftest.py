@@ -6,6 +6,7 @@ from hypothesis import settings
 
 import mlxtune
 from mlxtune.cli import main
+from mlxtune.run.folder import RunFolder
 from tests import tiny
 
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -19,6 +20,17 @@ settings.load_profile("seeded")
 def caches(tmp_path_factory):
     os.environ["MLXTUNE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["HF_DATASETS_CACHE"] = str(tmp_path_factory.mktemp("datasets"))
+
+
+@pytest.fixture
+def reports():
+    """Ask for this to have a run in this process write its report, which takes two seconds."""
+
+
+@pytest.fixture(autouse=True)
+def without_reports(request, monkeypatch):
+    if "reports" not in request.fixturenames:
+        monkeypatch.setattr(RunFolder, "_write_report", lambda _: None)
 
 
 @pytest.fixture(scope="session")

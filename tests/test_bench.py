@@ -13,7 +13,16 @@ def test_every_method_is_measured_and_a_misfit_is_marked(cli, tmp_path):
     model = tiny.save(tmp_path / "wide", num_hidden_layers=1, intermediate_size=50_000)
     flags = ("--seq-len", 20, 5000, "--tile-tokens", 5000, "--memory-budget", "1.5GB")
     target = tmp_path / "bench.json"
-    code, table, _ = cli("bench-checkpointing", "--model", model, "--json", target, *flags)
+    code, table, _ = cli(
+        "bench-checkpointing",
+        "--model",
+        model,
+        "--json",
+        target,
+        "--plot",
+        tmp_path / "a.svg",
+        *flags,
+    )
     assert code == 0
     rows = json.loads(target.read_text())["rows"]
     short = {row["method"]: row for row in rows if row["seq_len"] == 20}
@@ -24,6 +33,7 @@ def test_every_method_is_measured_and_a_misfit_is_marked(cli, tmp_path):
         assert abs(row["growth_bytes_per_step"]) < 8
     assert not long["plain"]["fits"]
     assert "does not fit" in table
+    assert ">mlxtune checkpointing</text>" in (tmp_path / "a.svg").read_text()
 
 
 def test_the_baselines_linear_attention_is_attention():

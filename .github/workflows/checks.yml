@@ -22,4 +22,5 @@ jobs:
         with:
           python-version: "3.12"
           cache: pip
+      - uses: mamba-org/setup-micromamba@v2 # For llama.cpp.
       - run: .ci/run

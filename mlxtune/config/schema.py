@@ -54,6 +54,10 @@ def _wired(value: Any) -> str | int:
         raise ValueError("it should be auto, off, or a size such as 8GB") from None
 
 
+def _joined(value: Any) -> Any:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
+
+
 Whole = Annotated[int, BeforeValidator(_not_a_truth_value)]
 Number = Annotated[FiniteFloat, BeforeValidator(_not_a_truth_value)]
 Count = Annotated[Whole, Field(ge=1)]
@@ -69,7 +73,9 @@ def _setting(default: Any, group: str, meaning: str, **limits: Any) -> Any:
 
 
 class _Settings(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", coerce_numbers_to_str=True, defer_build=True
+    )
 
 
 class LoraParameters(_Settings):
@@ -270,8 +276,10 @@ class Config(_Settings):
     save_total_limit: Count | None = _setting(None, "output", "Numbered adapters to keep.")
     save_every: Count = _setting(100, "output", "Iterations between saves.")
     steps_per_report: Count = _setting(10, "output", "Iterations between printed lines.")
-    report_to: str | None = _setting(None, "output", "Accepted; no tracker is contacted.")
-    project_name: str | None = _setting(None, "output", "Accepted; no tracker is contacted.")
+    report_to: Annotated[str, BeforeValidator(_joined)] | None = _setting(
+        None, "output", "Any of `tensorboard`, `wandb` and `swanlab`, with commas between."
+    )
+    project_name: str | None = _setting(None, "output", "The project in `wandb` or `swanlab`.")
 
     @property
     def trains(self) -> bool:

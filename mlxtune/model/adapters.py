@@ -12,12 +12,12 @@ from mlx.utils import tree_flatten
 from mlxtune.atomic import replacing
 from mlxtune.config import Config, load_config
 from mlxtune.errors import InputError, first_line
+from mlxtune.places import SETTINGS_FILE
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 WEIGHTS_FILE = "adapters.safetensors"
-CONFIG_FILE = "adapter_config.json"
 
 
 @dataclass(frozen=True)
@@ -76,16 +76,16 @@ def save_config(config: Config, keys: list[str], folder: Path) -> None:
     stored = config.model_dump(mode="json")
     stored["mlxtune_format_version"] = FORMAT_VERSION
     stored["lora_parameters"]["keys"] = keys or None
-    with replacing(folder / CONFIG_FILE) as partial:
+    with replacing(folder / SETTINGS_FILE) as partial:
         partial.write_text(json.dumps(stored, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
 def read_config(folder: Path) -> Config:
-    """The settings that shape the adapter in `folder`, whether we or mlx-lm wrote it."""
-    path = folder / CONFIG_FILE
+    """The model and the shape of the adapter in `folder`, whether we or mlx-lm wrote it."""
+    path = folder / SETTINGS_FILE
     try:
         stored = json.loads(path.read_bytes())
-        shape = {key: stored.get(key) for key in ("fine_tune_type", "lora_parameters")}
+        shape = {key: stored.get(key) for key in ("model", "fine_tune_type", "lora_parameters")}
         newer = stored.get("mlxtune_format_version", FORMAT_VERSION) > FORMAT_VERSION
         config = load_config(shape | {"num_layers": max(stored.get("num_layers", -1), -1)})
     except OSError as error:

@@ -17,7 +17,7 @@ _UNTRAINABLE = {
     "bitnet": "its layers are a Metal kernel that has no gradient",
     "phi3small": "its block-sparse attention crashes the process on a causal mask",
 }
-_WEIGHTS = "model*.safetensors"
+WEIGHTS = "model*.safetensors"
 _TOKENIZER_SUFFIXES = (".json", ".jinja", ".model", ".txt", ".tiktoken", ".py")
 _SAMPLES, _SAMPLE_BYTES = 1024, 4096
 
@@ -34,7 +34,7 @@ class ModelFiles:
     @classmethod
     def find(cls, name: str, trust_remote_code: bool = False) -> "ModelFiles":
         with disable_progress_bars():
-            folder = _folder(name, [p for p in utils.DEFAULT_ALLOW_PATTERNS if p != _WEIGHTS])
+            folder = _folder(name, [p for p in utils.DEFAULT_ALLOW_PATTERNS if p != WEIGHTS])
         try:
             config = utils.load_config(folder)
             check_trainable(config.get("model_type"))
@@ -56,14 +56,14 @@ class ModelFiles:
 
     def fetch_weights(self) -> Path:
         folder = _folder(self.name, utils.DEFAULT_ALLOW_PATTERNS)
-        if not any(folder.glob(_WEIGHTS)):
-            raise InputError(f"{self.name} has no {_WEIGHTS}. Use a model that mlx-lm loads.")
+        if not any(folder.glob(WEIGHTS)):
+            raise InputError(f"{self.name} has no {WEIGHTS}. Use a model that mlx-lm loads.")
         return folder
 
     @property
     def has_weights(self) -> bool:
         """Whether all of them are on this machine already."""
-        names = [file.name for file in self.folder.glob(_WEIGHTS)]
+        names = [file.name for file in self.folder.glob(WEIGHTS)]
         shards = (re.search(r"-of-(\d+)", name) for name in names)
         return len(names) >= max((int(match[1]) for match in shards if match), default=1)
 
@@ -74,7 +74,7 @@ class ModelFiles:
     def fingerprint(self) -> str:
         """Tells models apart, wherever they lie, by their config and samples of their weights."""
         digest = hashlib.sha256((self.folder / "config.json").read_bytes())
-        for path in sorted(self.fetch_weights().glob(_WEIGHTS)):
+        for path in sorted(self.fetch_weights().glob(WEIGHTS)):
             size = path.stat().st_size
             with path.open("rb") as file:
                 for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):

@@ -28,6 +28,10 @@ class Adapter(nn.Module):
         self.scale = scale
         self.dropout = nn.Dropout(dropout)
 
+    def update(self) -> mx.array:
+        """What merging adds to the base layer's weight, in float32."""
+        raise NotImplementedError
+
     def _updated(self, y: mx.array, x: mx.array, down: mx.array, up: mx.array) -> mx.array:
         # Scaling the narrow middle saves a pass over the output, and `addmm` another.
         middle = self.scale * (self.dropout(x) @ down)
@@ -47,6 +51,9 @@ class LoRALinear(Adapter):
     def __call__(self, x: mx.array) -> mx.array:
         return self._updated(self.linear(x), x, self.lora_a, self.lora_b)
 
+    def update(self) -> mx.array:
+        return (self.scale * self.lora_b.T) @ self.lora_a.T
+
 
 class DoRALinear(LoRALinear):
     """LoRA for the direction of each row of the weight, and `m` for its length."""
@@ -62,6 +69,9 @@ class DoRALinear(LoRALinear):
         y = self._updated(self._project(x), x, self.lora_a, self.lora_b)
         y = (self.m / norms).astype(x.dtype) * y
         return y + self.linear.bias if "bias" in self.linear else y
+
+    def update(self) -> mx.array:
+        return _renormalized(dense_weight(self.linear), super().update(), self.m)
 
     def _project(self, x: mx.array) -> mx.array:
         """The base layer without its bias."""
@@ -87,6 +97,9 @@ class LoRAEmbedding(Adapter):
     def as_linear(self, x: mx.array) -> mx.array:
         return self._updated(self.embedding.as_linear(x), x, self.lora_b.T, self.lora_a.T)
 
+    def update(self) -> mx.array:
+        return self.lora_a @ (self.scale * self.lora_b)
+
 
 class DoRAEmbedding(LoRAEmbedding):
     """DoRA with one length for each token."""
@@ -108,6 +121,9 @@ class DoRAEmbedding(LoRAEmbedding):
         norms = _adapted_norms(self._squared_norms, projected, down, up)
         return (self.m / norms).astype(x.dtype) * super().as_linear(x)
 
+    def update(self) -> mx.array:
+        return _renormalized(dense_weight(self.embedding), super().update(), self.m)
+
 
 class LoRASwitchLinear(Adapter):
     """One adapter for each expert of a mixture."""
@@ -124,6 +140,15 @@ class LoRASwitchLinear(Adapter):
 
         update = product(self.scale * product(self.dropout(x), self.lora_a), self.lora_b)
         return self.linear(x, indices, sorted_indices=sorted_indices) + update.astype(x.dtype)
+
+    def update(self) -> mx.array:
+        return (self.scale * self.lora_b) @ self.lora_a
+
+
+def _renormalized(weight: mx.array, update: mx.array, lengths: mx.array) -> mx.array:
+    """The update after which the weight's rows have these `lengths`."""
+    adapted = weight + update
+    return adapted * (lengths / mx.linalg.norm(adapted, axis=1))[:, None] - weight
 
 
 def _squared_norms(layer: nn.Module) -> mx.array:

@@ -13,6 +13,8 @@ import mlx.nn as nn
 
 from mlxtune.engine.sweep import NotStreamableError, Weights
 from mlxtune.errors import InputError, first_line
+from mlxtune.model.files import WEIGHTS
+from mlxtune.model.weights import sanitized
 
 
 @dataclass(frozen=True)
@@ -109,8 +111,8 @@ class StreamedWeights(Weights):
         tensors: Any = {}
         with mx.stream(self._stream):
             try:
-                for file in self._folder.glob("model*.safetensors"):
+                for file in self._folder.glob(WEIGHTS):
                     tensors.update(mx.load(str(file), stream=self._stream))
             except RuntimeError as error:
                 raise InputError(f"{self._folder}: {first_line(error)}. Put it back.") from None
-            return self._model.sanitize(tensors) if hasattr(self._model, "sanitize") else tensors
+            return sanitized(self._model, tensors)

@@ -49,6 +49,21 @@ def hollow_model(config: dict[str, Any]) -> nn.Module:
     return model
 
 
+def sanitized(model: nn.Module, stored: dict[str, mx.array]) -> dict[str, mx.array]:
+    """The tensors of a model's files, as mlx-lm turns them into its parameters."""
+    if not hasattr(model, "sanitize"):
+        return stored
+    # Gemma 3 drops its head here if the files have none, and fails if it is gone already.
+    headless = [m for m in model.modules() if hasattr(m, "sanitize") and "lm_head" not in m]
+    try:
+        for module in headless:
+            module["lm_head"] = None
+        return model.sanitize(dict(stored))
+    finally:
+        for module in headless:
+            module.pop("lm_head", None)
+
+
 def freeze(model: nn.Module) -> None:
     vars(model).setdefault("_no_grad", set())  # Some of mlx-lm's models skip Module.__init__.
     model.freeze()

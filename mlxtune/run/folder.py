@@ -6,23 +6,43 @@ import logging
 import os
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 from typing import Self
 
 import mlx.nn as nn
 
+from mlxtune import metrics
 from mlxtune.atomic import PARTIAL, replacing
 from mlxtune.config import Config
 from mlxtune.errors import InputError
 from mlxtune.events import Event
 from mlxtune.model import adapters
-from mlxtune.run import checkpoint, metrics, reference
+from mlxtune.places import (
+    BEST_FOLDER,
+    REPORT_FILE,
+    SETTINGS_FILE,
+    TEMPLATE_FILE,
+    TENSORBOARD_FOLDER,
+)
+from mlxtune.run import checkpoint, reference
 from mlxtune.run.checkpoint import Checkpoint, Progress
 
 log = logging.getLogger(__name__)
 
-BEST = "best"
-TEMPLATE_FILE = "trained_template.jinja"
+_HOME = Path(__file__).parents[2]
+_OURS = (
+    *(
+        checkpoint.FILE,
+        adapters.WEIGHTS_FILE,
+        SETTINGS_FILE,
+        metrics.FILE,
+        BEST_FOLDER,
+        TEMPLATE_FILE,
+    ),
+    *(reference.WEIGHTS_FILE, reference.TABLE_FILE, REPORT_FILE, TENSORBOARD_FOLDER),
+)
 _NUMBERED = re.compile(r"(\d{7,})_" + re.escape(adapters.WEIGHTS_FILE))
 
 
@@ -34,6 +54,7 @@ class RunFolder:
         self.checkpoint_path = path / checkpoint.FILE
         self._config = config
         self._lock: int | None = None
+        self._has_events = False
         existing = next(p for p in (path, *path.absolute().parents) if os.path.lexists(p))
         if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
             raise InputError(
@@ -46,8 +67,12 @@ class RunFolder:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._lock is not None:
-            os.close(self._lock)
+        try:
+            if self._has_events:
+                self._write_report()
+        finally:
+            if self._lock is not None:
+                os.close(self._lock)
 
     def to_resume(self, resume: bool) -> Checkpoint | None:
         """The checkpoint to continue from. Refuses to lose one by accident."""
@@ -76,9 +101,7 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             self._hold()
             self.to_resume(False)  # Another run may have been here since we looked.
-        names = (checkpoint.FILE, adapters.WEIGHTS_FILE, adapters.CONFIG_FILE, metrics.FILE, BEST)
-        further = TEMPLATE_FILE, reference.WEIGHTS_FILE, reference.TABLE_FILE
-        earlier = [self.path / n for n in (*names, *further) if (self.path / n).exists()]
+        earlier = [self.path / name for name in _OURS if (self.path / name).exists()]
         if earlier := earlier + self._numbered():
             places = (self.path / f"earlier-{n}" for n in itertools.count(1))
             aside = next(place for place in places if not place.exists())
@@ -111,13 +134,27 @@ class RunFolder:
 
     def save_best(self, model: nn.Module) -> None:
         """As a folder that mlx-lm loads."""
-        with replacing(self.path / BEST / adapters.CONFIG_FILE) as partial:
+        with replacing(self.path / BEST_FOLDER / SETTINGS_FILE) as partial:
             partial.parent.mkdir(exist_ok=True)
-            shutil.copyfile(self.path / adapters.CONFIG_FILE, partial)
-        adapters.save_weights(model, self.path / BEST / adapters.WEIGHTS_FILE)
+            shutil.copyfile(self.path / SETTINGS_FILE, partial)
+        adapters.save_weights(model, self.path / BEST_FOLDER / adapters.WEIGHTS_FILE)
 
     def record(self, event: Event) -> None:
         metrics.append(self.path / metrics.FILE, event)
+        self._has_events = True
+
+    def _write_report(self) -> None:
+        """In a process of its own: ours may have stopped for lack of memory."""
+        command = [sys.executable, "-P", "-m", "mlxtune", "report", str(self.path.absolute())]
+        environment = os.environ | {
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(_HOME), os.environ.get("PYTHONPATH")]))
+        }
+        try:
+            subprocess.run(command, env=environment, capture_output=True, check=True, timeout=300)
+        except (OSError, subprocess.SubprocessError):
+            log.warning("The report could not be written. mlxtune report says why.")
+        else:
+            log.info("The report is in %s.", self.path / REPORT_FILE)
 
     def _numbered(self) -> list[Path]:
         matches = (_NUMBERED.fullmatch(file.name) for file in self.path.iterdir())
@@ -136,6 +173,6 @@ class RunFolder:
         except OSError as error:
             log.warning("%s cannot be locked against other runs: %s.", self.path, error.strerror)
         self._lock = descriptor
-        for folder in (self.path, self.path / BEST):
+        for folder in (self.path, self.path / BEST_FOLDER):
             for leftover in folder.glob(PARTIAL + "*"):
                 leftover.unlink()

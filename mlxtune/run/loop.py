@@ -6,9 +6,10 @@ from contextlib import suppress
 from functools import partial
 
 from mlxtune import events
+from mlxtune.errors import MlxtuneError, TerminatedError
+from mlxtune.places import BEST_FOLDER
 from mlxtune.run import checkpoint
 from mlxtune.run.evaluate import conclude, score_share
-from mlxtune.run.folder import BEST
 from mlxtune.run.iteration import iterate
 from mlxtune.run.state import Run
 
@@ -32,8 +33,9 @@ def loop(run: Run) -> None:
                     _save(run)
                 run.guard.observe(progress.done)
                 _relay_alarms(run)
-        except BaseException:
+        except BaseException as error:
             _rescue(run)
+            _record_stop(run, error)
             raise
         _finish(run)
 
@@ -77,7 +79,7 @@ def _finish(run: Run) -> None:
     if progress.done < run.config.iters:
         log.warning("Stopped early: the validation loss no longer improves.")
     if run.folder and progress.best_iter not in (None, progress.done):
-        best = run.folder.path / BEST
+        best = run.folder.path / BEST_FOLDER
         log.info("The best adapter, of iteration %d, is in %s.", progress.best_iter, best)
     run.emit(events.End(progress.done))
 
@@ -92,6 +94,16 @@ def _rescue(run: Run) -> None:
                 log.warning("%s", error)
     if run.saved_at:
         log.warning("The run is saved at iteration %d. --resume continues it.", run.saved_at)
+
+
+def _record_stop(run: Run, error: BaseException) -> None:
+    """For the report. A program learns of it from the exception."""
+    interrupted = isinstance(error, KeyboardInterrupt | TerminatedError)
+    reason = str(error) if isinstance(error, MlxtuneError) else f"{error!r} was raised."
+    reason = "Stopped by Ctrl-C." if isinstance(error, KeyboardInterrupt) else reason
+    if run.folder:
+        with suppress(MlxtuneError):
+            run.folder.record(events.Stop(run.progress.done, reason, interrupted))
 
 
 def _save(run: Run) -> None:

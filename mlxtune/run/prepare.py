@@ -16,6 +16,7 @@ from mlxtune.model import adapters, cpu, weights
 from mlxtune.model.attach import attach
 from mlxtune.model.files import ModelFiles
 from mlxtune.model.streaming import StreamedWeights
+from mlxtune.places import SETTINGS_FILE
 from mlxtune.run.optimizer import build_optimizer
 from mlxtune.run.ranks import Ranks
 
@@ -75,9 +76,7 @@ def initial_adapter(
         found = adapters.StoredWeights.open(Path(place))
     path = ranks.from_leader(found.path if found else None)
     stored = (
-        None
-        if config.trains
-        else ranks.from_leader(Path(place, adapters.CONFIG_FILE) if found else None)
+        None if config.trains else ranks.from_leader(Path(place, SETTINGS_FILE) if found else None)
     )
     assert path
     shape = adapters.read_config(stored.parent) if stored and not found else shape

@@ -14,6 +14,7 @@ from mlxtune.run.folder import RunFolder
 from mlxtune.run.iteration import TornUpdateError
 from mlxtune.run.ranks import Ranks
 from mlxtune.run.session import run_session
+from mlxtune.run.trackers import Trackers
 from mlxtune.terminal import Display, notices
 
 log = logging.getLogger(__name__)
@@ -74,9 +75,9 @@ def train(
         if not quiet and ranks.leads:
             listeners.insert(0, stack.enter_context(Display(config.steps_per_report)))
         device.warn_if_slow()
-        if config.report_to:
-            log.warning("report_to has no effect. The figures are in metrics.jsonl.")
         folder = stack.enter_context(RunFolder(config)) if config.trains and ranks.leads else None
+        if folder:
+            listeners.append(stack.enter_context(Trackers(config)))
         given, torn_at = {"train": train_data, "valid": valid_data}, -1
         while True:
             try:

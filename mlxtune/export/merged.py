@@ -1,0 +1,96 @@
+"""A whole model with the adapter merged in. One shard is in memory at a time."""
+
+import json
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from mlxtune.engine.trees import Arrays
+from mlxtune.export.precision import Precision
+from mlxtune.export.rounding import Survival, stored
+from mlxtune.export.tensors import Tensor, merged_tensors
+from mlxtune.export.trained import Trained
+
+_SHARD_BYTES = 16 * 2**20, 512 * 2**20  # A sixteenth of the model, within these.
+_COMPANIONS = (".json", ".jinja", ".model", ".txt", ".tiktoken", ".py")
+_NOT_COMPANIONS = ("config.json", "hf_quant_config.json", "adapter_config.json")
+
+
+def merged_writer(trained: Trained, precision: Precision) -> Callable[[Path], None]:
+    tensors, metadata = merged_tensors(trained, precision)
+    config = _config(trained, precision, tensors)
+
+    def write(folder: Path) -> None:
+        folder.mkdir()
+        survival = Survival()
+        _write_shards(folder, _shards(tensors, precision, survival), metadata)
+        _write_json(folder / "config.json", config)
+        _copy_tokenizer(trained, folder)
+        survival.report(precision)
+
+    return write
+
+
+def _shards(tensors: list[Tensor], precision: Precision, survival: Survival) -> Iterator[Arrays]:
+    """Empties `tensors`: an array that has been read stays in memory while anything holds it."""
+    share = sum(tensor.base.nbytes for tensor in tensors) // 16
+    limit, shard = min(max(share, _SHARD_BYTES[0]), _SHARD_BYTES[1]), Arrays()
+    while tensors:
+        if shard and sum(array.nbytes for array in shard.values()) + tensors[0].base.nbytes > limit:
+            yield shard
+            shard.clear()
+        shard |= stored(tensors.pop(0), precision, survival)
+    yield shard
+
+
+def _write_shards(folder: Path, shards: Iterator[Arrays], metadata: dict[str, str]) -> None:
+    contents, total = [], 0
+    for number, shard in enumerate(shards):
+        mx.save_safetensors(str(folder / f"{number}.safetensors"), shard, metadata)
+        contents.append(list(shard))
+        total += sum(array.nbytes for array in shard.values())
+    files: dict[str, str] = {}
+    for number, names in enumerate(contents):
+        part = f"-{number + 1:05d}-of-{len(contents):05d}" * (len(contents) > 1)
+        (folder / f"{number}.safetensors").rename(folder / f"model{part}.safetensors")
+        files |= dict.fromkeys(names, f"model{part}.safetensors")
+    index = {"metadata": {"total_size": total}, "weight_map": files}
+    _write_json(folder / "model.safetensors.index.json", index)
+
+
+def _config(trained: Trained, precision: Precision, tensors: list[Tensor]) -> dict[str, Any]:
+    config = json.loads((trained.files.folder / "config.json").read_bytes())
+    for level in (config, config.get("text_config") or {}):
+        for key in ("quantization", "quantization_config", "quantize_activations"):
+            level.pop(key, None)
+        for key in {"dtype", "torch_dtype"} & level.keys() if precision.dtype else ():
+            level[key] = precision.dtype
+    if by_path := {
+        t.name.removesuffix(".weight"): t.quantization for t in tensors if t.quantization
+    }:
+        settings = list(by_path.values())
+        usual = max(settings, key=settings.count)
+        unusual = {path: own for path, own in by_path.items() if own != usual}
+        config["quantization"] = config["quantization_config"] = usual | unusual
+    return config
+
+
+def _copy_tokenizer(trained: Trained, folder: Path) -> None:
+    for file in trained.files.folder.iterdir():
+        wanted = file.suffix in _COMPANIONS and not file.name.endswith(".index.json")
+        if wanted and file.is_file() and file.name not in _NOT_COMPANIONS:
+            shutil.copyfile(file, folder / file.name)
+    if trained.template is not None:
+        (folder / "chat_template.jinja").write_text(trained.template, "utf-8")
+        (folder / "chat_template.json").unlink(missing_ok=True)
+        if (path := folder / "tokenizer_config.json").exists():
+            settings = json.loads(path.read_bytes())
+            settings.pop("chat_template_type", None)  # mlx-lm would prefer the one that it names.
+            _write_json(path, settings | {"chat_template": trained.template})
+
+
+def _write_json(path: Path, value: Any) -> None:
+    path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", "utf-8")

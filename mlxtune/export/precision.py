@@ -1,0 +1,13 @@
+"""How finely a merged model is to be stored."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Precision:
+    """What is None is as in the base model."""
+
+    dtype: str | None
+    quantize: bool
+    bits: int | None
+    group_size: int | None

@@ -1,0 +1,84 @@
+"""A base model with a stored adapter on it. Nothing here reads weights: arrays stay lazy."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+
+from mlxtune.config import Config
+from mlxtune.engine.trees import Arrays
+from mlxtune.errors import InputError
+from mlxtune.model import adapters
+from mlxtune.model.attach import attach
+from mlxtune.model.files import WEIGHTS, ModelFiles
+from mlxtune.model.lora import Adapter
+from mlxtune.model.weights import load_model
+from mlxtune.places import BEST_FOLDER, SETTINGS_FILE, TEMPLATE_FILE
+
+
+@dataclass(frozen=True)
+class Trained:
+    """`template` is the chat template that training used in place of the model's own."""
+
+    files: ModelFiles
+    shape: Config
+    stored: adapters.StoredWeights
+    template: str | None
+
+    @classmethod
+    def open(cls, run: Path, model: str | None, trust_remote_code: bool) -> "Trained":
+        run = run.parent if run.name == adapters.WEIGHTS_FILE else run
+        if not (run / SETTINGS_FILE).is_file():
+            raise InputError(f"{run} has no {SETTINGS_FILE}. Name a run's adapter_path.")
+        shape, stored = adapters.read_config(run), adapters.StoredWeights.open(run)
+        if not model and "model" not in shape.model_fields_set:
+            raise InputError(f"{run / SETTINGS_FILE} names no model. Give it in --model.")
+        try:
+            files = ModelFiles.find(model or shape.model, trust_remote_code)
+        except InputError as error:
+            raise InputError(
+                f"{error} --model names another place." if not model else str(error)
+            ) from None
+        template = (run.parent if run.name == BEST_FOLDER else run) / TEMPLATE_FILE
+        return cls(files, shape, stored, template.read_text("utf-8") if template.exists() else None)
+
+    def base(self) -> nn.Module:
+        return load_model(self.files.fetch_weights(), self.files.trust_remote_code)
+
+    def adapted(self, model: nn.Module) -> nn.Module:
+        """Put the adapter on a `base`."""
+        shape = self.shape
+        attach(model, shape.fine_tune_type, shape.num_layers, shape.lora_parameters)
+        self.stored.check_shapes(model)
+        self.stored.load_into(model)
+        return model
+
+    def layers(self, wanted_by: str) -> dict[str, Adapter]:
+        """The adapters by their layers' paths."""
+        if self.shape.fine_tune_type == "full":
+            raise InputError(
+                f"A full fine-tune is no adapter for {wanted_by}. Use --format merged."
+            )
+        return adapter_layers(self.adapted(self.base()))
+
+    def tensors(self) -> tuple[Arrays, dict[str, str]]:
+        """The base model's files as they are, and their metadata."""
+        tensors: Arrays = {}
+        for file in sorted(self.files.fetch_weights().glob(WEIGHTS)):
+            loaded: Any = mx.load(str(file), return_metadata=True)
+            tensors |= loaded[0]
+        return tensors, loaded[1]
+
+
+def adapter_layers(model: nn.Module) -> dict[str, Adapter]:
+    found = {path: layer for path, layer in model.named_modules() if "lora_a" in layer}
+    if foreign := [path for path, layer in found.items() if not isinstance(layer, Adapter)]:
+        raise InputError(f"{foreign[0]} has an adapter of its own kind. Use mlx_lm.fuse for it.")
+    return dict(sorted(found.items()))
+
+
+def parameters(model: nn.Module) -> Arrays:
+    return dict(tree_flatten(model.parameters()))

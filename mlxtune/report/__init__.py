@@ -1,0 +1,1 @@
+"""`mlxtune report`: a run's metrics as one page. It needs neither MLX nor the model."""

@@ -1,0 +1,87 @@
+"""A run's metrics, read into columns."""
+
+import json
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mlxtune import events, metrics
+from mlxtune.errors import InputError
+
+Record = dict[str, Any]
+
+_STEP_COLUMNS = (
+    *("iter", "loss", "learning_rate", "tokens", "seq_len", "seconds"),
+    *("peak_bytes", "active_bytes", "cache_bytes", "process_bytes"),
+    *("reward_margin", "reward_accuracy"),
+)
+_TEXTS = {"start": ("model",), "alarm": ("cause", "message"), "stop": ("reason",)}
+_NUMBERS = {
+    "start": ("iters", "trainable_parameters"),
+    "plan": ("budget_bytes", "peak_bytes"),
+    "validation": ("loss", "reward_margin", "reward_accuracy"),
+    "test": ("loss",),
+}
+
+
+@dataclass(frozen=True)
+class History:
+    """`steps` has a column for each field. A number that is missing or not finite is NaN."""
+
+    steps: dict[str, np.ndarray]
+    others: list[Record]
+
+    @classmethod
+    def read(cls, folder: Path) -> "History":
+        path, steps, others = folder / metrics.FILE, [], []
+        try:
+            with path.open(encoding="utf-8-sig", errors="replace") as file:
+                for number, line in enumerate(file, 1):
+                    match _parse(line, f"{path}:{number}"):
+                        case list() as step:
+                            steps.append(step)
+                        case dict() as other:
+                            others.append(other)
+        except OSError as error:
+            raise InputError(
+                f"{path}: {error.strerror}. Name the folder of a run, which is its adapter_path."
+            ) from None
+        table = np.array(steps, float).reshape(-1, len(_STEP_COLUMNS))
+        table[~np.isfinite(table)] = np.nan
+        return cls(dict(zip(_STEP_COLUMNS, table.T, strict=True)), others)
+
+    @property
+    def done(self) -> int:
+        return int(self.steps["iter"].max(initial=0))
+
+    def of(self, kind: str) -> list[Record]:
+        return [record for record in self.others if record["event"] == kind]
+
+    def column(self, kind: str, name: str) -> np.ndarray:
+        return np.array([record[name] for record in self.of(kind)], float)
+
+
+def _parse(line: str, place: str) -> list[float] | Record | None:
+    """A step's columns or another event. Nothing for the line that a run is still writing."""
+    try:
+        record = defaultdict(lambda: None, json.loads(line))
+        kind, iteration = str(record["event"]), int(record["iter"])
+        newer = (record["format_version"] or 0) > events.FORMAT_VERSION
+        if kind == "step":
+            return [_number(record[name]) for name in _STEP_COLUMNS]
+        found: Record = {name: _number(record[name]) for name in _NUMBERS.get(kind, ())}
+        found |= {name: record[name] or "" for name in _TEXTS.get(kind, ())}
+    except (ValueError, TypeError, OverflowError, RecursionError):
+        if not line.strip() or not line.endswith("\n"):
+            return None
+        raise InputError(f"{place}: this line is not an event of a run. Remove it.") from None
+    if newer:
+        raise InputError(f"{place}: this run was written by a newer mlxtune. Upgrade to read it.")
+    return {**record, **found, "event": kind, "iter": iteration}
+
+
+def _number(value: Any) -> float:
+    return np.nan if value is None else float(value)

@@ -1,0 +1,132 @@
+"""`export --format merged`, loaded by mlx-lm and transformers."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import mlx.core as mx
+import mlx_lm
+import numpy as np
+import pytest
+import transformers
+
+from mlxtune.export import merged
+from mlxtune.model.lora import dense_weight
+from tests import tiny
+from tests.export.logits import assert_tuned, by_mlx_lm, by_transformers, saved_by_transformers
+from tests.oracle import peak
+from tests.runs import contents, weights
+
+WIDE = {"hidden_size": 64, "intermediate_size": 128}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "settings"),
+    [
+        ("llama", {}, {}),
+        ("llama", {}, {"fine_tune_type": "full", "num_layers": 2}),
+        (
+            "qwen2",
+            {},
+            {
+                "fine_tune_type": "dora",
+                "lora_parameters": {"keys": ["model.embed_tokens", "q_proj"]},
+            },
+        ),
+        ("gpt2", {"tie_word_embeddings": True, "max_position_embeddings": 128}, {}),
+        ("qwen3_moe", {}, {}),
+        ("gemma3_text", {"tie_word_embeddings": True}, {"offload": "all"}),
+    ],
+    ids=str,
+)
+def test_both_libraries_load_it(exported, config, tmp_path, family, changes, settings):
+    model = saved_by_transformers(tmp_path / "model", family, **changes)
+    code, said, output = exported("merged", model=model, **settings)
+    assert code == 0, said
+    assert "100.0% of the update survives" in said
+    assert_tuned(by_mlx_lm(output), model, config["adapter_path"])
+    assert_tuned(by_transformers(output), model, config["adapter_path"])
+
+
+def test_a_quantized_base_is_dequantized(exported, config, tmp_path):
+    model = tiny.save(tmp_path / "model", bits=4)
+    output = exported("merged", model=model)[2]
+    assert "quantization" not in json.loads((output / "config.json").read_text())
+    assert_tuned(by_mlx_lm(output), model, config["adapter_path"])
+    assert_tuned(by_transformers(output), model, config["adapter_path"])
+
+
+@pytest.mark.parametrize(
+    ("base", "flags", "rate", "forgets"),
+    [
+        ({"bits": 4}, ["--quantize"], 1e-5, True),
+        ({"bits": 4}, ["--q-bits", 8], 3e-3, False),
+        ({}, ["--quantize"], 1e-2, False),
+        ({"dtype": mx.bfloat16}, [], 1e-6, True),
+        ({"dtype": mx.bfloat16}, ["--dtype", "float32"], 1e-6, False),
+    ],
+    ids=str,
+)
+def test_what_survives_of_the_update_is_measured(
+    exported, config, tmp_path, base, flags, rate, forgets
+):
+    model = tiny.save(tmp_path / "model", **base, **WIDE)
+    code, said, output = exported("merged", *flags, model=model, learning_rate=rate, num_layers=1)
+    assert code == 0, said
+    before, after = (dict(mlx_lm.load(str(f))[0].named_modules()) for f in (model, output))
+    adapter, along, meant = weights(config["adapter_path"]), 0, 0
+    for path in {name.rpartition(".")[0] for name in adapter}:
+        update = 20 * (adapter[f"{path}.lora_a"] @ adapter[f"{path}.lora_b"]).T
+        change = dense_weight(after[path]).astype(mx.float32) - dense_weight(before[path])
+        along, meant = along + (change * update).sum(), meant + mx.square(update).sum()
+    told = float(re.search(r"([-\d.]+)% of the update survives", said)[1])
+    assert told == pytest.approx(100 * float(along / meant), abs=0.1)
+    assert ("forget its tuning" in said) == forgets
+    assert ("scales" in after["lm_head"]) == any(str(f).startswith("--q") for f in flags)
+
+
+def test_it_carries_the_template_of_training(exported, tmp_path):
+    (tmp_path / "t.jinja").write_text("{% for m in messages %}[{{ m.content }}]{% endfor %}")
+    output = exported("merged", chat_template=str(tmp_path / "t.jinja"))[2]
+    chat = [{"role": "user", "content": "é"}]
+    for tokenizer in (
+        mlx_lm.load(str(output))[1],
+        transformers.AutoTokenizer.from_pretrained(output),
+    ):
+        assert tokenizer.apply_chat_template(chat, tokenize=False) == "[é]"
+
+
+@pytest.mark.parametrize("bits", [None, 4])
+def test_only_a_shard_is_in_memory(exported, cli, config, tmp_path, monkeypatch, bits):
+    sizes = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 40}
+    model = tiny.save(tmp_path / "model", bits=bits, **sizes)
+    shutil.rmtree(output := exported("merged", model=model, iters=1, num_layers=-1)[2])
+    monkeypatch.setattr(merged, "_SHARD_BYTES", (10**6, 10**6))
+    used = peak(
+        lambda: cli("export", config["adapter_path"], "--format", "merged", "--output", output)[0]
+    )
+    shards = list(output.glob("model-*-of-*.safetensors"))
+    assert used < sum(file.stat().st_size for file in shards) / 4
+    assert_tuned(by_transformers(output), model, config["adapter_path"])
+
+
+def test_mistakes_are_explained_and_lose_nothing(exported, cli, config, tmp_path):
+    model, run = tiny.save(tmp_path / "model"), config["adapter_path"]
+    output = exported("merged", model=model)[2]
+    before, new = contents(output), ("--output", tmp_path / "new")
+    moved = Path(model).rename(tmp_path / "moved")
+    other = tiny.save(tmp_path / "other", **WIDE)
+    for arguments, words in [
+        ((run, "--output", output, "--model", moved), "exists already"),
+        ((run, *new), "--model names another place"),
+        ((tmp_path, *new), "has no adapter_config.json"),
+        ((run, *new, "--model", other), "has shape"),
+        ((run, *new, "--model", moved, "--q-group-size", 128), "Lower --q-group-size"),
+    ]:
+        code, _, said = cli("export", "--format", "merged", *arguments)
+        assert (code, words in said) == (2, True), said
+    assert contents(output) == before
+    assert not (tmp_path / "new").exists()
+    assert cli("export", run, "--format", "merged", *new, "--model", moved)[0] == 0
+    assert np.array_equal(by_mlx_lm(tmp_path / "new"), by_mlx_lm(output))

@@ -1,0 +1,17 @@
+"""Programs that are not Python packages. `scripts/setup dev` installs them where it can."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+_OWN = Path(__file__).parent.parent / ".tools" / "bin"
+
+
+def program(*names):
+    """The first of `names` that is there. Without one, CI fails, and other runs skip the test."""
+    for name in names:
+        if found := shutil.which(name, path=f"{_OWN}{os.pathsep}{os.environ['PATH']}"):
+            return found
+    (pytest.fail if os.environ.get("MLXTUNE_NO_SKIPS") else pytest.skip)(f"{names[0]} is missing.")

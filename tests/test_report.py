@@ -1,0 +1,144 @@
+"""The report, as a browser shows it."""
+
+import json
+import math
+import shutil
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+import mlxtune
+from tests import faults, tiny
+from tests.programs import program
+from tests.run.test_preference import strings
+
+pytestmark = pytest.mark.usefixtures("reports")
+
+CHARTS = ["Loss", "Memory", "Peak against batch length", "Learning rate", "Speed"]
+BROWSERS = "chromium", "chromium-browser", "google-chrome"
+ON_A_MAC = "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as driver:
+        path = program(*BROWSERS, ON_A_MAC, driver.chromium.executable_path)
+        yield driver.chromium.launch(executable_path=path)
+
+
+@pytest.fixture
+def view(browser):
+    """Opens a folder's report, which must need nothing else and cause no complaint."""
+    page, trouble = browser.new_page(), []
+    page.on("request", lambda r: r.url.startswith(("file:", "data:")) or trouble.append(r.url))
+    for kind in ("console", "pageerror", "dialog"):
+        page.on(kind, lambda event: trouble.append(event))
+    yield lambda folder: page.goto((Path(folder) / "report.html").as_uri()) and page
+    page.close()
+    assert not trouble
+
+
+def test_a_healthy_run_ends_with_its_report(train, config, view):
+    train(steps_per_eval=2)
+    page = view(config["adapter_path"])
+    assert page.inner_text("h1") == "Healthy."
+    assert page.locator("h2").all_inner_texts() == CHARTS
+    assert all(chart.bounding_box()["height"] > 100 for chart in page.locator("svg").all())
+    legend = page.get_by_label("Memory", exact=True).locator("text").all_text_contents()
+    assert {"process", "peak", "floor", "cache", "budget"} <= set(legend)
+
+
+def test_a_leak_a_stop_and_a_resume_are_told(train, cli, config, view):
+    kept, seen = [], []
+
+    def leak(event):
+        if event.event == "step":
+            kept.append(faults.megabyte())
+            if event.iter == 5:
+                assert cli("report", config["adapter_path"])[0] == 0
+                seen.append(view(config["adapter_path"]).inner_text("h1"))
+            if event.iter == 14:
+                raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train([leak], iters=20)
+    assert seen == ["Healthy so far."]
+    verdict = view(config["adapter_path"]).inner_text("header")
+    for words in ("live memory grew", "1.00 MB an iteration", "Keep Python numbers", "Ctrl-C"):
+        assert words in verdict
+    train(iters=20, resume=True)
+    marks = view(config["adapter_path"]).get_by_label("Memory", exact=True).text_content()
+    assert "alarm" in marks
+    assert "resumed" in marks
+
+
+def test_names_stay_text(config, view, tmp_path):
+    name = "<img src=x onerror=alert(1)> $a^$ {{7*7}} &amp;"
+    model, folder = shutil.copytree(config["model"], tmp_path / f"m {name}"), tmp_path / name
+    settings = {
+        "model": str(model),
+        "adapter_path": str(folder),
+        "objective": "orpo",
+        "val_batches": 0,
+    }
+
+    def fail(event):
+        if event.event == "step":
+            raise ValueError("</p><script>alert(2)</script>")
+
+    with pytest.raises(ValueError, match="script"):
+        mlxtune.train(config | settings, [fail], train_data=strings(2), quiet=True)
+    page = view(folder)
+    assert page.inner_text("h1") == "The run stopped with an error."
+    assert page.inner_text("body").count(name) == 2
+    assert page.title().startswith(name)
+    assert page.locator("img, script").count() == 0
+    assert "Reward margin" in page.locator("h2").all_inner_texts()
+
+
+def long_run(count):
+    yield {"event": "start", "iter": 0, "iters": count, "model": "m", "trainable_parameters": 1}
+    for done in range(1, count + 1):
+        length = 9000 if done == 77_777 else 100 + done * 7919 % 900
+        step = {"event": "step", "iter": done, "loss": 2 + math.sin(done), "learning_rate": 1e-4}
+        step |= {"tokens": length, "seq_len": length, "seconds": 1, "peak_bytes": 10**6 * length}
+        yield step | dict.fromkeys(("active_bytes", "cache_bytes", "process_bytes"), 10**8)
+
+
+def test_a_long_run_makes_a_small_page_that_keeps_its_spike(cli, tmp_path, view):
+    tiny.write_jsonl(tmp_path / "metrics.jsonl", long_run(100_000))
+    assert cli("report", tmp_path)[0] == 0
+    assert (tmp_path / "report.html").stat().st_size < 10**6
+    page = view(tmp_path)
+    assert "9.00 GB in iteration 77,777" in page.inner_text("header")
+    assert "8 GB" in page.get_by_label("Memory", exact=True).text_content()
+
+
+def test_a_run_of_the_first_format(cli, tmp_path, view):
+    run = shutil.copytree("tests/stored/v1/run", tmp_path / "run")
+    assert cli("report", run)[0] == 0
+    assert view(run).locator("h2").all_inner_texts() == CHARTS
+
+
+def test_files_that_are_torn_broken_or_missing(cli, tmp_path):
+    path, text = tmp_path / "metrics.jsonl", "".join(json.dumps(e) + "\n" for e in long_run(3))
+    assert cli("report", tmp_path)[0] == 2
+    pages = set()
+    for content in (text, text + '{"event": "st', "\ufeff" + text.replace("\n", "\r\n\r\n")):
+        path.write_text(content)
+        assert cli("report", tmp_path)[0] == 0
+        pages.add((tmp_path / "report.html").read_text())
+    assert len(pages) == 1
+    for content in ("", text.replace("100000000", "null").replace('"loss"', '"x"')):
+        path.write_text(content)
+        assert cli("report", tmp_path)[0] == 0
+    for line in (
+        "[]",
+        "no",
+        '{"event": "step", "iter": 1, "loss": "a"}',
+        '{"event": "start", "iter": 0, "format_version": 9}',
+    ):
+        path.write_text(f"{text}{line}\n")
+        code, _, said = cli("report", tmp_path)
+        assert (code, "metrics.jsonl:5: " in said) == (2, True)
