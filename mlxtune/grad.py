@@ -8,11 +8,10 @@ import mlx.nn as nn
 import numpy as np
 
 from mlxtune import device
-from mlxtune.engine import Plan, engine_for
+from mlxtune.engine import Loss, Plan, engine_for
 from mlxtune.engine.check import training
 from mlxtune.engine.trees import nested, trainable
 from mlxtune.errors import InputError
-from mlxtune.objectives import token_mean
 
 
 def value_and_grad(
@@ -29,6 +28,11 @@ def value_and_grad(
     if not trainable(model):
         raise InputError("The model has no trainable parameters. Attach adapters first.")
     return planned_step(model, Plan(recompute, tile_tokens or device.default_tile_tokens(model)))
+
+
+def token_mean(total_weight: float) -> Loss:
+    """Cross-entropy per trained token."""
+    return lambda sums: -sums.sum() / total_weight
 
 
 def planned_step(model: nn.Module, plan: Plan) -> Callable[..., tuple[mx.array, dict[str, Any]]]:

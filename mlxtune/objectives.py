@@ -8,14 +8,8 @@ import numpy as np
 
 from mlxtune.config import Config
 from mlxtune.data.rows import Row
-from mlxtune.engine import Loss
 
 _ROUNDING = 1e-6  # Of a sum of log-probabilities. A smaller margin is a tie.
-
-
-def token_mean(total_weight: float) -> Loss:
-    """Cross-entropy per trained token."""
-    return lambda sums: -sums.sum() / total_weight
 
 
 class Objective:

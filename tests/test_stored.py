@@ -3,7 +3,9 @@
 Never write these files again: they stand for users' own.
 """
 
+import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -11,24 +13,44 @@ import mlxtune
 from mlxtune.config import load_config
 from tests.runs import metrics
 
+# Each was interrupted in the middle of its second update, and has a loss that it would have ended
+# with. The second is DPO, with rows enough for their order to depend on their lengths.
+FINAL_LOSSES = {"v1": 6.077397, "v2": 0.699015}
 
-@pytest.fixture
-def settings(tmp_path, monkeypatch):
-    """A run of format 1 that was interrupted in the middle of its second update."""
-    shutil.copytree("tests/stored/v1", tmp_path / "v1")
-    monkeypatch.chdir(tmp_path / "v1")
+
+@pytest.fixture(params=FINAL_LOSSES)
+def settings(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(f"tests/stored/{request.param}", tmp_path / request.param))
     return load_config("run.yaml").model_dump(exclude_unset=True)
 
 
 def test_a_checkpoint_resumes_to_the_loss_of_the_uninterrupted_run(settings):
     result = mlxtune.train(settings | {"resume": True}, quiet=True)
-    assert result.valid_loss == pytest.approx(6.077397, rel=1e-4)
+    assert result.valid_loss == pytest.approx(FINAL_LOSSES[Path.cwd().name], rel=1e-4)
     assert [step["iter"] for step in metrics("run", "step")] == list(range(1, 9))
 
 
+@pytest.mark.parametrize("settings", ["v1"], indirect=True)
+def test_a_run_of_format_1_keeps_its_order_of_rows(settings):
+    mlxtune.train(settings | {"resume": True}, quiet=True)
+    assert json.loads(Path("run/adapter_config.json").read_text())["group_by_length"] is False
+    with pytest.raises(mlxtune.InputError, match="group_by_length was False"):
+        mlxtune.train(settings | {"resume": True, "group_by_length": True}, quiet=True)
+
+
 def test_an_adapter_is_tested_and_trained_further(settings):
+    settings |= {"objective": settings.get("objective", "sft").replace("dpo", "orpo")}
     tested = mlxtune.train(settings | {"test": True, "data": "data/valid.jsonl"}, quiet=True)
     further = {"resume_adapter_file": "run/adapters.safetensors", "adapter_path": "next"}
     mlxtune.train(settings | further, quiet=True)
     assert metrics("next", "validation")[0]["loss"] == pytest.approx(tested.test_loss)
     assert tested.test_loss != pytest.approx(metrics("run", "validation")[0]["loss"])
+
+
+def test_an_adapter_is_exported(settings, cli):
+    assert cli("export", "run", "--format", "merged", "--output", "merged")[0] == 0
+    test = {"test": True, "data": "data/valid.jsonl"}
+    test |= {"objective": settings.get("objective", "sft").replace("dpo", "orpo")}
+    tuned = mlxtune.train(settings | test, quiet=True)
+    merged = mlxtune.train(settings | test | {"model": "merged", "adapter_path": ""}, quiet=True)
+    assert merged.test_loss == pytest.approx(tuned.test_loss)

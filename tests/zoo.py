@@ -15,9 +15,9 @@ from mlx.utils import tree_map
 from mlx_lm.models.cache import make_prompt_cache
 
 from mlxtune.engine import Plan, engine_for
+from mlxtune.grad import token_mean
 from mlxtune.model.files import check_trainable
 from mlxtune.model.weights import freeze
-from mlxtune.objectives import token_mean
 from tests import tiny
 from tests.oracle import branching, error, plain_step, trimmed
 

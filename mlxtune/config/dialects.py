@@ -8,7 +8,8 @@ from typing import Any
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from mlxtune.config.schema import Config, Count, DataSet, HubSet, LoraParameters, Number, Schedule
+from mlxtune.config.schema import Config, DataSet, HubSet, LoraParameters, Schedule
+from mlxtune.config.values import Count, Number
 from mlxtune.errors import InputError, near_miss
 
 log = logging.getLogger(__name__)

@@ -23,7 +23,9 @@ def only_at(block: nn.Module, needed: np.ndarray) -> Iterator[None]:
     """`needed` has the shape (lines, width)."""
     with ExitStack() as stack:
         if 0 < needed.mean() < _WORTH_IT_BELOW:
-            attention = block.get("self_attn") or {}
+            attention = block.get("self_attn")
+            if not isinstance(attention, nn.Module):  # longcat_flash has a list of them.
+                attention = nn.Module()
             layers = [block.get("mlp"), block.get("feed_forward")]
             layers += [attention.get("q_proj"), attention.get("o_proj")]
             layers = [layer for layer in layers if isinstance(layer, nn.Module)]

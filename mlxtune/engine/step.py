@@ -68,7 +68,7 @@ class Engine:
         self.weights = weights or Weights()
         self.split = Split(model, skips=support is Support.TILES)
         # Past its trained length a dynamic RoPE depends on the row's length, which no tile knows.
-        self._max_tiled_width = min(
+        self.max_tiled_width = min(
             (m.max_position_embeddings for m in model.modules() if _is_dynamic_rope(m)),
             default=sys.maxsize,
         )
@@ -107,12 +107,12 @@ class Engine:
         self, tokens: Sequence[np.ndarray], weights: Sequence[np.ndarray], tile_cost: int
     ) -> Batch:
         """The cheapest layout that this model allows."""
-        if max(map(len, tokens)) - 1 > self._max_tiled_width:
+        if max(map(len, tokens)) - 1 > self.max_tiled_width:
             return Batch.pad(tokens, weights)
         return layout.arrange(tokens, weights, tile_cost, share=self.support is Support.TILES)
 
     def cut(self, batch: Batch, tile_tokens: int) -> Batch:
-        can = self.support is Support.TILES and batch.width <= self._max_tiled_width
+        can = self.support is Support.TILES and batch.width <= self.max_tiled_width
         return batch.cut(tile_tokens) if can else batch
 
     @contextmanager

@@ -1,6 +1,8 @@
 """Which tensors a merged model has, and what the adapter adds to each. All of it is lazy."""
 
 import logging
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,13 +10,15 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlxtune.engine.trees import Arrays, pull_back
-from mlxtune.errors import InputError, first_line
+from mlxtune.errors import InputError
 from mlxtune.export.precision import Precision
 from mlxtune.export.trained import Trained, adapter_layers, parameters
 from mlxtune.model.lora import dense_weight
 from mlxtune.model.weights import is_quantized, sanitized
 
 log = logging.getLogger(__name__)
+
+_OWN_NAMES = re.compile(r"switch_mlp|language_model|^model\.h\.")
 
 
 @dataclass(frozen=True)
@@ -34,17 +38,17 @@ class Tensor:
 def merged_tensors(trained: Trained, precision: Precision) -> tuple[list[Tensor], dict[str, str]]:
     """With the files' metadata. They keep the base's own layout unless either is quantized."""
     base, updates = trained.base(), _updates(trained)
-    if (
-        not precision.quantize
-        and not is_quantized(base)
-        and not trained.files.setting("quantization_config")
-    ):
-        tensors, metadata = trained.tensors()
-        try:
-            return _in_stored_layout(base, tensors, updates), metadata or {"format": "pt"}
-        except (ValueError, RuntimeError) as error:
-            log.warning("Only mlx-lm will load this model: %s.", first_line(error))
-    return _in_mlx_layout(base, updates, precision), {"format": "mlx"}
+    if precision.quantize:
+        return _in_mlx_layout(base, updates, precision), {"format": "mlx"}
+    if is_quantized(base) or trained.files.setting("quantization_config"):
+        tensors, metadata = _in_mlx_layout(base, updates, precision), {"format": "mlx"}
+    else:
+        stored, metadata = trained.tensors()
+        tensors = _in_stored_layout(base, stored, updates)
+    tensors = _experts_apart(base, tensors)
+    if metadata.get("format") == "mlx" and any(_OWN_NAMES.search(t.name) for t in tensors):
+        log.warning("The base model is laid out for mlx-lm, so transformers may not load this one.")
+    return tensors, metadata or {"format": "pt"}
 
 
 def _updates(trained: Trained) -> Arrays:
@@ -89,6 +93,11 @@ def _in_mlx_layout(model: nn.Module, updates: Arrays, precision: Precision) -> l
     for path, layer in model.named_modules():
         if "scales" not in layer and not hasattr(layer, "to_quantized"):
             continue
+        if "global_scale" in layer:
+            raise InputError(
+                f"{path} has a global scale, which cannot be merged. "
+                "Use --model to name the model before it was quantized."
+            )
         names = (f"{path}.{part}" for part in ("weight", "scales", "biases"))
         packed = {name: plain.pop(name) for name in names if name in plain}
         name, weight, own = f"{path}.weight", dense_weight(layer), None
@@ -101,6 +110,25 @@ def _in_mlx_layout(model: nn.Module, updates: Arrays, precision: Precision) -> l
     if precision.quantize and not any(tensor.quantization for tensor in tensors):
         raise InputError("No layer's width is a multiple of the group. Lower --q-group-size.")
     return tensors + [Tensor(name, array, updates.get(name)) for name, array in plain.items()]
+
+
+def _experts_apart(model: nn.Module, tensors: list[Tensor]) -> list[Tensor]:
+    """mlx-lm stacks experts. transformers wants them apart, which mlx-lm may well read too."""
+    apart = []
+    for tensor in tensors:
+        if ".switch_mlp." not in tensor.name:
+            apart.append(tensor)
+            continue
+        for number, base in enumerate(tensor.base):
+            name = tensor.name.replace(".switch_mlp.", f".experts.{number}.")
+            apart.append(
+                Tensor(name, base, None if tensor.update is None else tensor.update[number])
+            )
+    stacked = {tensor.name for tensor in tensors if ".switch_mlp." in tensor.name}
+    with suppress(KeyError):
+        if stacked and stacked <= sanitized(model, {t.name: t.base for t in apart}).keys():
+            return apart
+    return tensors
 
 
 def _quantization(

@@ -1,9 +1,10 @@
 """Choose the fastest way to run a step in the room that there is."""
 
+import sys
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from math import inf
+from math import ceil, inf
 from typing import Protocol
 
 import mlx.core as mx
@@ -70,7 +71,7 @@ class Need:
     update_bytes: int
     score_bytes: int
     parts: int = 1
-    kept_bytes: int = 1
+    kept_bytes: int = 0  # Of a part that keeps its activations although the plan recomputes.
 
     @property
     def peak_bytes(self) -> int:
@@ -107,6 +108,13 @@ class Planner:
     sizes: Sequence[int] = ()
     sides: int = 1
     has_reference: bool = False
+    max_tiled_width: int = sys.maxsize
+
+    def __post_init__(self) -> None:
+        """Where tiles cannot continue each other, a batch may be a full rectangle."""
+        for name, shape in (("train", self.train), ("score", self.score)):
+            if shape and (self.support is not Support.TILES or shape.width > self.max_tiled_width):
+                object.__setattr__(self, name, Shape(shape.rows, shape.width, shape.targets))
 
     def choose(self, room: int, fastest: Plan | None = None) -> Need:
         """The first plan from `fastest` down that fits, or else the leanest."""
@@ -132,7 +140,9 @@ class Planner:
                 best, low = found, guess
             else:
                 high = guess
-            guess = min(high - 1, int(guess * (room - found.margin_bytes) / found.kept_bytes))
+            guess = min(
+                high - 1, int(guess * (room - found.margin_bytes) / max(1, found.kept_bytes))
+            )
         return best
 
     def leanest(self, room: int) -> Need:
@@ -148,33 +158,30 @@ class Planner:
         pending = self.ledger.gradients * self.accumulates
         safe = int(0.9 * (room - pending))
         limits = Room(safe, safe - int(0.9 * _MARGIN_BYTES) * only_if_it_fits)
-        step, update, score, parts, kept = Cost(0, 0), 0, 0, 1, 1
+        need = Need(plan, Cost(0, 0), 0, pending)
         try:
             if self.train:
-                part = self._part(self.train, plan)
-                sums = pending + self.ledger.gradients * bool(
-                    part != self.train or plan.keep_tokens
-                )
-                cost = self.costs.step(plan, part, limits)
-                parts = -(-self.train.rows // part.rows)
-                seconds = cost.seconds * self.train.rows / part.rows
-                step = replace(cost, bytes=cost.bytes + sums, seconds=seconds)
-                update = self.ledger.update + sums
-                if tokens := plan.keep_tokens:
-                    short = Shape.holding(1, min(tokens, part.width), self.train.targets, tokens)
-                    kept = (
-                        self.costs.step(Plan(False, plan.tile_tokens), short, limits).bytes + sums
-                    )
+                need = self._training(self.train, need, pending, limits)
             if self.score:
-                score = self.costs.score(
-                    plan.tile_tokens, self._part(self.score, plan), limits
-                ).bytes
+                cost = self.costs.score(plan.tile_tokens, self._part(self.score, plan), limits)
+                first_values = self.ledger.adapters * self.has_reference
+                need = replace(need, score_bytes=cost.bytes + pending + first_values)
         except (RuntimeError, MemoryError) as error:
             if not failures.recognize(error) or not self.below(plan):
                 raise
-            step = _UNREACHABLE
-        score += self.ledger.adapters * self.has_reference  # Their first values, while scoring.
-        return Need(plan, step, update, score + pending, parts, kept)
+            return replace(need, step=_UNREACHABLE)
+        return need
+
+    def _training(self, shape: Shape, need: Need, pending: int, limits: Room) -> Need:
+        plan, kept = need.plan, 0
+        part = self._part(shape, plan)
+        sums = pending + self.ledger.gradients * bool(part != shape or plan.keep_tokens)
+        cost, parts = self.costs.step(plan, part, limits), shape.rows / part.rows
+        step = replace(cost, bytes=cost.bytes + sums, seconds=cost.seconds * parts)
+        if tokens := plan.keep_tokens:
+            short = Shape.holding(1, min(tokens, part.width), shape.targets, tokens)
+            kept = self.costs.step(Plan(False, plan.tile_tokens), short, limits).bytes + sums
+        return Need(plan, step, self.ledger.update + sums, need.score_bytes, ceil(parts), kept)
 
     @property
     def _may_keep(self) -> bool:

@@ -26,7 +26,8 @@ class Verdict:
 def judge(history: History) -> Verdict:
     alarms, skips = history.of("alarm"), history.of("skip")
     leaks = [alarm for alarm in alarms if alarm["cause"] != "system"]
-    last = history.others[-1] if history.others else {}
+    turns = (e for e in reversed(history.others) if e["event"] in ("start", "stop", "end"))
+    last: Record = next(turns, {})
     failed = last.get("event") == "stop" and not last.get("interrupted")
     if leaks:
         headline = f"{_GROWTH.get(str(leaks[-1]['cause']), 'Memory grew')}."
@@ -37,7 +38,7 @@ def judge(history: History) -> Verdict:
     elif not history.done:
         headline = "No iteration has finished yet."
     else:
-        headline = "Healthy." if history.of("end") else "Healthy so far."
+        headline = "Healthy." if last.get("event") == "end" else "Healthy so far."
     findings = [
         *_alarms(leaks),
         *_progress(history, last),
@@ -60,7 +61,7 @@ def _progress(history: History, last: Record) -> Iterator[str]:
     starts, done = history.of("start"), history.done
     total = f" of {starts[-1]['iters']:,.0f}" if starts else ""
     time = f", which took {duration(float(np.nansum(history.steps['seconds'])))}" * bool(done)
-    if last.get("event") in ("end", "test"):
+    if last.get("event") == "end":
         yield f"It finished after {done:,}{total} iterations{time}."
     elif last.get("event") == "stop":
         yield f"It stopped after {done:,}{total} iterations. {last['reason']}"

@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import dataclass
+from pathlib import Path
 
 from mlxtune.config import Config
 from mlxtune.config.flags import groups
@@ -11,17 +12,17 @@ from mlxtune.engine import Engine
 from mlxtune.errors import DoesNotFitError, InputError
 from mlxtune.memory import limits
 from mlxtune.memory.forecast import Forecast
-from mlxtune.model.adapters import save_weights
+from mlxtune.model.adapters import WEIGHTS_FILE, StoredWeights, read_config, save_weights
 from mlxtune.model.files import ModelFiles
 from mlxtune.model.weights import materialize
 from mlxtune.objectives import objective_of
-from mlxtune.places import cache_folder
+from mlxtune.places import SETTINGS_FILE, cache_folder
 from mlxtune.run import checkpoint
 from mlxtune.run.checkpoint import Checkpoint
 from mlxtune.run.folder import RunFolder
 from mlxtune.run.optimizer import build_optimizer, warn_of_surprises
 from mlxtune.run.planning import Job
-from mlxtune.run.prepare import Built, Recipe, initial_adapter
+from mlxtune.run.prepare import Built, Recipe
 from mlxtune.run.ranks import Ranks
 from mlxtune.run.reference import BASE_FILE
 from mlxtune.run.updates import Updater
@@ -50,15 +51,15 @@ def load(config: Config, given: GivenData, ranks: Ranks, folder: RunFolder | Non
     earlier = _to_resume(config, ranks, folder)
     build_optimizer(config)
     config, done = (earlier.continued(config), earlier.progress.done) if earlier else (config, 0)
-    shape, start = (config, None) if earlier else initial_adapter(config, ranks)
+    shape, start = (config, None) if earlier else _initial_adapter(config, ranks)
     files = ModelFiles.find(config.model, config.trust_remote_code)
     data = load_splits(config, files, given)
     config = data.config
     warn_of_surprises(config)
     identity = checkpoint.identity(config, files.fingerprint())
-    settings = config.model_dump(include=_PLAN_SETTINGS) | (
-        {"ranks": ranks.size} if ranks.size > 1 else {}
-    )
+    settings = config.model_dump(include=_PLAN_SETTINGS)
+    if ranks.size > 1:
+        settings["ranks"] = ranks.size
     if earlier:
         earlier.check(identity, config.iters, data.train.fingerprint)
     _check_ranks_agree(ranks, data, identity["model"], done)
@@ -88,8 +89,20 @@ def load(config: Config, given: GivenData, ranks: Ranks, folder: RunFolder | Non
 
 def _to_resume(config: Config, ranks: Ranks, folder: RunFolder | None) -> Checkpoint | None:
     found = folder.to_resume(config.resume) if folder else None
-    path = ranks.from_leader(found.path if found else None)
-    return found or (Checkpoint.open(path) if path else None)
+    if not any(ranks.gather(bool(found))):
+        return None
+    path = ranks.from_leader(Path(config.adapter_path, checkpoint.FILE))
+    return found or Checkpoint.open(path)
+
+
+def _initial_adapter(config: Config, ranks: Ranks) -> tuple[Config | None, StoredWeights | None]:
+    """The settings that shape the adapter, and its weights if it is not a new one."""
+    shape = config if config.trains else None
+    if not (place := config.resume_adapter_file if config.trains else config.adapter_path):
+        return shape, None
+    shape = shape or read_config(ranks.from_leader(Path(place, SETTINGS_FILE)).parent)
+    file = Path(place, WEIGHTS_FILE) if Path(place).is_dir() else Path(place)
+    return shape, StoredWeights.open(ranks.from_leader(file))
 
 
 def _check_ranks_agree(ranks: Ranks, data: Splits, model: str, done: int) -> None:

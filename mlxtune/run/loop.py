@@ -34,8 +34,8 @@ def loop(run: Run) -> None:
                 run.guard.observe(progress.done)
                 _relay_alarms(run)
         except BaseException as error:
-            _rescue(run)
             _record_stop(run, error)
+            _rescue(run)
             raise
         _finish(run)
 
@@ -102,7 +102,7 @@ def _record_stop(run: Run, error: BaseException) -> None:
     reason = str(error) if isinstance(error, MlxtuneError) else f"{error!r} was raised."
     reason = "Stopped by Ctrl-C." if isinstance(error, KeyboardInterrupt) else reason
     if run.folder:
-        with suppress(MlxtuneError):
+        with suppress(MlxtuneError, MemoryError):
             run.folder.record(events.Stop(run.progress.done, reason, interrupted))
 
 

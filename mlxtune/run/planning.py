@@ -15,7 +15,6 @@ from mlxtune.engine.sweep import NotStreamableError
 from mlxtune.engine.trees import trainable
 from mlxtune.memory import limits, meter, system
 from mlxtune.memory.advice import changes_that_fit
-from mlxtune.memory.climb import Shape
 from mlxtune.memory.estimate import Estimate
 from mlxtune.memory.forecast import Forecast
 from mlxtune.memory.limits import Budget
@@ -93,12 +92,11 @@ class Job:
             live = meter.active_bytes()  # With whatever else the program holds.
             ledger = replace(ledger, weights=live - ledger.adapters - ledger.optimizer)
             planner = self._planner(built, Probe(engine), ledger, engine.support)
+            planner = replace(planner, max_tiled_width=engine.max_tiled_width)
             return Fitted(built, engine, self._forecast(planner, None))
 
     def _planner(self, built: Built, costs: Costs, ledger: Ledger, support: Support) -> Planner:
         config, train = self.recipe.config, self.demand.train
-        if train and support is not Support.TILES:  # It cannot share a prefix.
-            train = Shape(train.rows, train.width, train.targets)
         if train and built.streaming:  # A whole update passes each block while it is loaded.
             train = train.times(min(config.grad_accumulation_steps, config.iters))
         return Planner(
@@ -139,7 +137,7 @@ class Job:
         caches = cache or _cache_bytes(need, room(budget.target) - need.bytes), least_cache
         steps = demand.longest_batches
         if demand.train and planner.train:
-            steps *= demand.train.positions / planner.train.positions
+            steps *= demand.train.rows / planner.train.rows
         details = demand.longest_rows, steps
         return Forecast(planner, need, budget, host_bytes(), *caches, bool(host), *details)
 

@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import dataclass
-from pathlib import Path
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -12,13 +11,11 @@ from mlx_lm.utils import get_total_parameters
 
 from mlxtune.config import Config
 from mlxtune.engine.trees import trainable
-from mlxtune.model import adapters, cpu, weights
+from mlxtune.model import cpu, weights
 from mlxtune.model.attach import attach
 from mlxtune.model.files import ModelFiles
 from mlxtune.model.streaming import StreamedWeights
-from mlxtune.places import SETTINGS_FILE
 from mlxtune.run.optimizer import build_optimizer
-from mlxtune.run.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
@@ -58,29 +55,6 @@ class Built:
             f"{trained:,}",
             100 * trained / self.base_parameters,
         )
-
-
-def initial_adapter(
-    config: Config, ranks: Ranks
-) -> tuple[Config | None, adapters.StoredWeights | None]:
-    """The settings that shape the adapter, and its weights if it is not a new one.
-
-    Rank 0's files serve all ranks.
-    """
-    place = config.resume_adapter_file if config.trains else config.adapter_path
-    if not place:
-        return config if config.trains else None, None
-    shape, found = config, None
-    if ranks.leads:
-        shape = config if config.trains else adapters.read_config(Path(place))
-        found = adapters.StoredWeights.open(Path(place))
-    path = ranks.from_leader(found.path if found else None)
-    stored = (
-        None if config.trains else ranks.from_leader(Path(place, SETTINGS_FILE) if found else None)
-    )
-    assert path
-    shape = adapters.read_config(stored.parent) if stored and not found else shape
-    return shape, found or adapters.StoredWeights.open(path)
 
 
 def build(recipe: Recipe, room: int, streamed: bool) -> Built:

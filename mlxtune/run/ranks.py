@@ -113,15 +113,14 @@ class Ranks:
                 grads |= {name: piece.reshape(shape) for name, piece, shape in pieces}
         return values
 
-    def from_leader(self, path: Path | None) -> Path | None:
-        """Rank 0's file, if it has one. The other ranks get a copy."""
+    def from_leader(self, path: Path) -> Path:
+        """Where to find rank 0's file. The other ranks get a copy, unless it has no such file."""
         if self.size == 1:
             return path
-        facts = self.gather([path.name, path.stat().st_size] if path else None)[0]
-        if not facts:
-            return None
-        name, count = facts
-        path = path if path and self.leads else self.scratch / name
+        name, count = self.gather([path.name, path.stat().st_size if path.is_file() else None])[0]
+        path = path if self.leads else self.scratch / name
+        if count is None:
+            return path
         with self._exchanging(), path.open("rb" if self.leads else "wb") as file:
             for start in range(0, count, _BYTES_AT_ONCE):
                 size = min(_BYTES_AT_ONCE, count - start)

@@ -88,20 +88,17 @@ def reference_for(config: Config, engine: Engine, ranks: Ranks, resumed: bool) -
     folder, parameters = Path(config.adapter_path), engine.split.parameters
     home = folder if config.trains and ranks.leads else ranks.scratch
 
-    def stored(name: str) -> Path | None:
-        return ranks.from_leader(
-            folder / name if ranks.leads and (folder / name).exists() else None
-        )
-
     weights: Path | None = home / WEIGHTS_FILE
     if not parameters:
         weights = None
-    elif not config.trains:
-        weights = stored(WEIGHTS_FILE) or ranks.scratch / BASE_FILE
-    elif not resumed:
+    elif config.trains and not resumed:
         save_weights(engine.model, home / WEIGHTS_FILE)
-    elif stored(WEIGHTS_FILE):
-        stored(TABLE_FILE)
+    elif (stored := ranks.from_leader(folder / WEIGHTS_FILE)).exists():
+        weights = stored
+        if config.trains:
+            ranks.from_leader(folder / TABLE_FILE)
+    elif not config.trains:
+        weights = ranks.scratch / BASE_FILE
     else:
         raise InputError(
             f"Cannot resume {folder}: {WEIGHTS_FILE} is missing. Restore it, or start a new run"

@@ -21,7 +21,6 @@ from mlxtune.run.folder import RunFolder
 from mlxtune.run.guard import Guard
 from mlxtune.run.loading import load
 from mlxtune.run.loop import loop
-from mlxtune.run.optimizer import learning_rate
 from mlxtune.run.prepare import count_trainable
 from mlxtune.run.ranks import Ranks
 from mlxtune.run.reference import reference_for
@@ -64,9 +63,21 @@ def run_session(
         if config.trains:
             trained = count_trainable(engine.model)
             emit(events.Start(progress.done, config.iters, config.model, trained, ranks=ranks.size))
-            parts = data, worker, updater, learning_rate(config), guard, ranks, folder
             try:
-                loop(Run(config, *parts, progress, loaded.facts, emit, streamed, progress.done))
+                loop(
+                    Run(
+                        data,
+                        worker,
+                        updater,
+                        guard,
+                        ranks,
+                        folder,
+                        progress,
+                        loaded.facts,
+                        emit,
+                        streamed,
+                    )
+                )
             finally:
                 data.report_streams()
         if config.test:

@@ -1,16 +1,15 @@
 """The parts of a run that is under way."""
 
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from mlxtune import events
-from mlxtune.config import Config
 from mlxtune.data.splits import Splits
 from mlxtune.run.checkpoint import Progress
 from mlxtune.run.folder import RunFolder
 from mlxtune.run.guard import Guard
-from mlxtune.run.optimizer import Rate
+from mlxtune.run.optimizer import learning_rate
 from mlxtune.run.ranks import Ranks
 from mlxtune.run.signals import Signals
 from mlxtune.run.updates import Updater
@@ -19,16 +18,11 @@ from mlxtune.run.worker import Worker
 
 @dataclass
 class Run:
-    """Only rank 0 has a `folder`. `facts` go into each checkpoint.
+    """Only rank 0 has a `folder`. `facts` go into each checkpoint."""
 
-    The state `is_whole` unless an update has failed half-way.
-    """
-
-    config: Config
     data: Splits
     worker: Worker
     updater: Updater
-    rate: Rate
     guard: Guard
     ranks: Ranks
     folder: RunFolder | None
@@ -36,9 +30,13 @@ class Run:
     facts: dict[str, Any]
     emit: events.Callback
     streams_weights: bool  # On any rank.
-    saved_at: int
-    is_whole: bool = True
-    signals: Signals = field(default_factory=Signals)
+
+    def __post_init__(self) -> None:
+        self.config = self.data.config
+        self.rate = learning_rate(self.config)
+        self.signals = Signals()
+        self.saved_at = self.progress.done
+        self.is_whole = True  # Not if an update has failed half-way.
 
     def phase(self, name: str, rare: bool = False) -> AbstractContextManager[None]:
         return self.guard.watcher.phase(name, rare)

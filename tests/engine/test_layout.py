@@ -13,7 +13,7 @@ from mlxtune.engine import Plan, engine_for
 from mlxtune.engine.batch import MIN_WIDTH
 from mlxtune.engine.layout import arrange
 from mlxtune.engine.patches import intercept, original
-from mlxtune.objectives import token_mean
+from mlxtune.grad import token_mean
 from tests import tiny
 from tests.oracle import assert_same_step, branching, plain_step, trimmed
 

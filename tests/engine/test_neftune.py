@@ -7,7 +7,7 @@ import pytest
 
 from mlxtune.engine import Batch, Plan, engine_for
 from mlxtune.engine.noise import noisy_embeddings, with_noise
-from mlxtune.objectives import token_mean
+from mlxtune.grad import token_mean
 from tests import tiny
 from tests.oracle import branching, trimmed
 from tests.runs import of_kind

@@ -49,8 +49,9 @@ def test_both_libraries_load_it(exported, config, tmp_path, family, changes, set
     assert_tuned(by_transformers(output), model, config["adapter_path"])
 
 
-def test_a_quantized_base_is_dequantized(exported, config, tmp_path):
-    model = tiny.save(tmp_path / "model", bits=4)
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_a_quantized_base_is_dequantized(exported, config, tmp_path, family):
+    model = tiny.save(tmp_path / "model", family, bits=4)
     output = exported("merged", model=model)[2]
     assert "quantization" not in json.loads((output / "config.json").read_text())
     assert_tuned(by_mlx_lm(output), model, config["adapter_path"])

@@ -97,6 +97,15 @@ def test_a_shared_prefix_is_planned_for_once(train, wide):
     assert peaks[1] < peaks[0] / 2
 
 
+def test_a_model_that_cannot_share_a_prefix_is_planned_without(train, tmp_path):
+    """Past its trained length, a dynamic RoPE needs whole rows."""
+    rope = {"rope_scaling": {"type": "dynamic", "factor": 4.0}, "max_position_embeddings": 64}
+    rows = [{"text": "tools " * 40 + "abcd" * (5 + n)} for n in range(4)]
+    model = tiny.save(tmp_path / "dynamic", **WIDE, **rope)
+    events = train(model=model, train_data=rows, valid_data=rows, batch_size=4, iters=1)
+    assert of_kind(events, "plan")[0].peak_bytes == pytest.approx(highest_peak(events), rel=0.15)
+
+
 def test_what_cannot_fit_is_refused_and_each_suggestion_works(
     cli, config, config_file, wide, tmp_path, host
 ):

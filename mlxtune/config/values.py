@@ -1,0 +1,65 @@
+"""The kinds of value that settings have, with what each accepts."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    FiniteFloat,
+    TypeAdapter,
+)
+
+
+def _not_a_truth_value(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it should be a number")
+    return value
+
+
+def _expand_home(value: Any) -> Any:
+    if not isinstance(value, str | os.PathLike):
+        return value
+    text = os.fspath(value)
+    if "\0" in text:
+        raise ValueError("a path cannot hold a null character")
+    return str(Path.home()) + text[1:] if text.startswith("~/") else text
+
+
+def _all_or_some(value: int) -> int:
+    if value < 1 and value != -1:
+        raise ValueError("it should be at least 1, or -1 for all")
+    return value
+
+
+def _with_a_unit(value: int) -> int:
+    if value < 10**6:
+        raise ValueError("it should be a size with its unit, such as 12GB")
+    return value
+
+
+def _wired(value: Any) -> str | int:
+    if value in ("auto", "off", False):  # YAML reads a bare `off` as false.
+        return value or "off"
+    try:
+        return int(TypeAdapter(Budget).validate_python(value))
+    except ValueError:
+        raise ValueError("it should be auto, off, or a size such as 8GB") from None
+
+
+def _joined(value: Any) -> Any:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
+
+
+Whole = Annotated[int, BeforeValidator(_not_a_truth_value)]
+Number = Annotated[FiniteFloat, BeforeValidator(_not_a_truth_value)]
+Count = Annotated[Whole, Field(ge=1)]
+Batches = Annotated[Whole, AfterValidator(_all_or_some)]
+Size = Annotated[ByteSize, BeforeValidator(_not_a_truth_value), Field(ge=0)]
+Budget = Annotated[Size, AfterValidator(_with_a_unit)]
+Wired = Annotated[Literal["auto", "off"] | int, BeforeValidator(_wired)]
+Location = Annotated[str, BeforeValidator(_expand_home)]
+Names = Annotated[str, BeforeValidator(_joined)]
