@@ -6,6 +6,7 @@ On Linux each rank gets one core. On one Mac both would share its GPU, so only t
 """
 
 import os
+import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -18,6 +19,8 @@ from benchmarks.public_data import public
 from tests.launch import launch
 from tests.oracle import error
 from tests.runs import metrics, weights
+
+PAIRS = 3  # Two ranks wait for whichever core is disturbed, so one pair says little.
 
 
 def run(scratch, count):
@@ -37,8 +40,12 @@ def run(scratch, count):
 if __name__ == "__main__":
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     with tempfile.TemporaryDirectory() as scratch:
-        one, two = run(Path(scratch), 1), run(Path(scratch), 2)
-    targets.at_most("difference of the updates, two ranks and one", error(two[1], one[1]), 1e-5)
-    speed = "speed, two ranks / one", one[0] / two[0]
+        pairs = [(run(Path(scratch), 1), run(Path(scratch), 2)) for _ in range(PAIRS)]
+    worst = max(error(two[1], one[1]) for one, two in pairs)
+    targets.at_most("difference of the updates, two ranks and one", worst, 1e-5)
+    ratios = [one[0] / two[0] for one, two in pairs]
+    for number, ratio in enumerate(ratios, 1):
+        targets.figure(f"speed, pair {number}", ratio)
+    speed = "speed, two ranks / one", statistics.median(ratios)
     targets.at_least(*speed, 1.6) if sys.platform == "linux" else targets.figure(*speed)
     targets.finish()

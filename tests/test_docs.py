@@ -38,9 +38,11 @@ def test_commands_parse():
     assert all(_parser().parse_args(command[1:]).command for command in commands)
 
 
-def test_the_example_rows_agree(cli, config_file, tmp_path):
-    (tmp_path / "a.jsonl").write_text(blocks("jsonl")[0])
-    rows = cli("data", "-c", config_file(data=str(tmp_path / "a.jsonl")), "--jsonl")[1].splitlines()
+@pytest.mark.parametrize(("number", "objective"), [(0, "sft"), (1, "dpo")])
+def test_the_example_rows_agree(cli, config_file, tmp_path, number, objective):
+    (tmp_path / "a.jsonl").write_text(blocks("jsonl")[number])
+    config = config_file(data=str(tmp_path / "a.jsonl"), objective=objective)
+    rows = cli("data", "-c", config, "--jsonl")[1].splitlines()
     assert (len(rows), len(set(rows))) == (5, 2)
 
 

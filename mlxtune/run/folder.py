@@ -33,15 +33,8 @@ log = logging.getLogger(__name__)
 
 _HOME = Path(__file__).parents[2]
 _OURS = (
-    *(
-        checkpoint.FILE,
-        adapters.WEIGHTS_FILE,
-        SETTINGS_FILE,
-        metrics.FILE,
-        BEST_FOLDER,
-        TEMPLATE_FILE,
-    ),
-    *(reference.WEIGHTS_FILE, reference.TABLE_FILE, REPORT_FILE, TENSORBOARD_FOLDER),
+    *(checkpoint.FILE, adapters.WEIGHTS_FILE, SETTINGS_FILE, BEST_FOLDER, TEMPLATE_FILE),
+    *(reference.WEIGHTS_FILE, reference.TABLE_FILE, metrics.FILE, REPORT_FILE, TENSORBOARD_FOLDER),
 )
 _NUMBERED = re.compile(r"(\d{7,})_" + re.escape(adapters.WEIGHTS_FILE))
 

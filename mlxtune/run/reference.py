@@ -32,12 +32,8 @@ class Reference:
     def __init__(
         self, parameters: Parameters, weights: Path | None, table: Path, ranks: Ranks
     ) -> None:
-        self._parameters, self._weights, self._table, self._ranks = (
-            parameters,
-            weights,
-            table,
-            ranks,
-        )
+        self._parameters, self._weights = parameters, weights
+        self._table, self._ranks = table, ranks
         with self._open() as connection:
             if connection.execute("PRAGMA user_version").fetchone()[0] > FORMAT_VERSION:
                 raise sqlite3.DatabaseError("it was written by a newer mlxtune")

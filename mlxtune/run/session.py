@@ -63,21 +63,11 @@ def run_session(
         if config.trains:
             trained = count_trainable(engine.model)
             emit(events.Start(progress.done, config.iters, config.model, trained, ranks=ranks.size))
+            run = Run(
+                data, worker, updater, guard, ranks, folder, progress, loaded.facts, emit, streamed
+            )
             try:
-                loop(
-                    Run(
-                        data,
-                        worker,
-                        updater,
-                        guard,
-                        ranks,
-                        folder,
-                        progress,
-                        loaded.facts,
-                        emit,
-                        streamed,
-                    )
-                )
+                loop(run)
             finally:
                 data.report_streams()
         if config.test:
