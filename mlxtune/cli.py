@@ -18,7 +18,7 @@ from mlxtune.text import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = _parse(argv)
     arguments.command_line = sys.orig_argv[1:] if argv is None else ["-m", "mlxtune", *argv]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It misses PyTorch; we do not.
     from mlxtune.terminal import notices
@@ -36,6 +36,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     finally:
         _let_go_of_closed_output()
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _parser()
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown:
+        is_config = "config" in arguments and unknown[0].endswith((".yaml", ".yml"))
+        hint = ". Put -c before a config." * is_config
+        parser.error(f"unrecognized arguments: {printable(' '.join(unknown))}{hint}")
+    return arguments
 
 
 def _let_go_of_closed_output() -> None:

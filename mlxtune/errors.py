@@ -44,7 +44,8 @@ def near_miss(name: str, known: Iterable[str], cutoff: float = 0.8) -> str | Non
 def first_line(error: BaseException) -> str:
     """What another library had to say, short enough to quote."""
     lines = str(error).strip().splitlines()
-    return lines[0][:300].rstrip(".") if lines else type(error).__name__
+    line = lines[0].rstrip(".") if lines else type(error).__name__
+    return line[:300] + "..." * (len(line) > 300)
 
 
 def some(names: Sequence[str], shown: int = 5, total: int | None = None) -> str:

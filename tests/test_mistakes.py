@@ -93,3 +93,9 @@ def test_users_text_cannot_drive_the_terminal(refusal):
     said = refusal(data="./\x1b[2J[bold]")
     assert "\x1b" not in said
     assert "\\x1b[2J[bold]" in said
+
+
+def test_a_config_without_its_flag(cli, config_file, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli("lora", config_file())
+    assert "Put -c before a config." in capsys.readouterr().err

@@ -38,7 +38,7 @@ class Summary:
         if counts["template_unused"]:
             yield (
                 f"{counts['template_unused']:,} pairs are strings, which are trained as written."
-                " Write them as messages to have chat_template applied."
+                " Write them as messages to have the chat template applied."
             )
         if counts["answers_masked"]:
             yield (

@@ -4,7 +4,7 @@ import argparse
 
 
 def add_export_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="The folder of an adapter, ours or mlx-lm's.")
+    parser.add_argument("run", metavar="RUN", help="An adapter's folder, or one save in it.")
     add = parser.add_argument_group("what to write").add_argument
     add(
         "--format",

@@ -29,11 +29,12 @@ class Trained:
     template: str | None
 
     @classmethod
-    def open(cls, run: Path, model: str | None, trust_remote_code: bool) -> "Trained":
-        run = run.parent if run.name == adapters.WEIGHTS_FILE else run
+    def open(cls, place: Path, model: str | None, trust_remote_code: bool) -> "Trained":
+        """`place` is a run's folder, or one of the adapter files in it."""
+        run = place.parent if place.suffix == ".safetensors" and not place.is_dir() else place
         if not (run / SETTINGS_FILE).is_file():
             raise InputError(f"{run} has no {SETTINGS_FILE}. Name a run's adapter_path.")
-        shape, stored = adapters.read_config(run), adapters.StoredWeights.open(run)
+        shape, stored = adapters.read_config(run), adapters.StoredWeights.open(place)
         if not model and "model" not in shape.model_fields_set:
             raise InputError(f"{run / SETTINGS_FILE} names no model. Give it in --model.")
         try:

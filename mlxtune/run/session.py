@@ -49,7 +49,7 @@ def run_session(
     loaded = load(config, given, ranks, folder)
     data, engine, updater, earlier = loaded.data, loaded.engine, loaded.updater, loaded.earlier
     config, progress = data.config, earlier.progress if earlier else checkpoint.Progress()
-    _show(loaded.forecast, engine, config)
+    _show(loaded.forecast, engine, config, ranks)
     with _limits(config, loaded.forecast), system.awake():
         guard = Guard(loaded.forecast, config.on_leak, updater.pending_bytes, emit)
         streamed = any(ranks.gather(engine.weights.streamed))  # All have loaded, so we may write.
@@ -85,8 +85,8 @@ def _limits(config: Config, forecast: Forecast) -> Iterator[None]:
         yield
 
 
-def _show(forecast: Forecast, engine: Engine, config: Config) -> None:
-    log.info("%s", forecast.as_text())
+def _show(forecast: Forecast, engine: Engine, config: Config, ranks: Ranks) -> None:
+    log.info("%s%s", f"Rank {ranks.rank}. " * (ranks.size > 1), forecast.as_text())
     asked = config.grad_checkpoint or config.offload in ("activations", "all")
     if config.trains and forecast.need.plan.recompute and not asked:
         log.warning("Activations that would not fit are recomputed, which takes longer.")

@@ -47,3 +47,13 @@ def test_what_has_no_form_is_refused_before_anything_is_written(
     assert words in said
     assert "--format merged" in said
     assert not output.parent.exists()
+
+
+def test_a_numbered_save_is_exported_as_it_was(exported, train, cli, config, tmp_path):
+    settings = {"iters": 2, "save_every": 2, "learning_rate": 3e-3, "val_batches": 0}
+    then = exported("peft", **settings)[2] / "adapter_model.safetensors"
+    train(train_data=tiny.texts(4), resume=True, **settings | {"iters": 3})
+    for name, is_same in {"0000002_adapters": True, "adapters": False}.items():
+        save = f"{config['adapter_path']}/{name}.safetensors"
+        assert cli("export", save, "--format", "peft", "--output", tmp_path / name)[0] == 0
+        assert ((tmp_path / name / then.name).read_bytes() == then.read_bytes()) == is_same

@@ -170,6 +170,15 @@ def test_a_wrong_row_is_named_with_its_remedy(shown, objective, row, words):
     assert words in said
 
 
+def test_strings_without_a_prompt_or_a_template_are_pointed_out(shown):
+    said = shown([{"question": "6 x 7?", "chosen": "42", "rejected": "54"}] * 2)[2]
+    assert "2 rows have an empty request" in said
+    assert "Write them as messages" in said
+    said = shown([messages(strings(1)[0])])[2]
+    assert "empty request" not in said
+    assert "as messages" not in said
+
+
 def test_pairs_that_teach_nothing_are_skipped_and_named(shown):
     same, late = (
         {"prompt": "a", "chosen": "b", "rejected": "b"},

@@ -39,6 +39,7 @@ class Encoder:
         self.template_source = read_template(config.chat_template) if config.chat_template else None
         self.tokenizer = tokenizer = model.tokenizer()
         self._template = Template(tokenizer, self.template_source)
+        self._has_template = bool(self.template_source or tokenizer.has_chat_template)
         self._model, self._train_on = model, config.trained_turns
         self._objective = config.objective
         if config.sides > 1:
@@ -79,8 +80,10 @@ class Encoder:
         prompt = self._with_one_bos("", tokens, np.zeros(len(tokens), bool), {}).tokens.tolist()
         start = min(shared_start(prompt, side.tokens.tolist()) for side in sides)
         chosen, rejected = (replace(s, trained=np.arange(len(s.tokens)) >= start) for s in sides)
-        unused = bool(self.template_source and not request.messages)
-        remarks = chosen.remarks | {"template_unused": int(unused)}
+        remarks = chosen.remarks
+        if not request.messages:
+            unused, empty = int(self._has_template), int(not request.text.strip())
+            remarks = remarks | {"template_unused": unused, "no_request": empty}
         scores_prompt = self._objective == "orpo"
         return Encoded(
             request.form, chosen.tokens, chosen.trained, remarks, rejected, scores_prompt
@@ -106,7 +109,7 @@ class Encoder:
 
     def _chat(self, example: Example) -> Encoded:
         template, tools = self._template, example.tools
-        if not self.template_source and not self.tokenizer.has_chat_template:
+        if not self._has_template:
             raise RecordError(
                 f"this row is a chat, but {self._model.name} has no chat template. Set"
                 " chat_template to chatml or to a Jinja file, or use an instruct model."
