@@ -42,7 +42,6 @@ if __name__ == "__main__":
     rows = []
     with (
         tempfile.TemporaryDirectory() as scratch,
-        mock.patch("mlxtune.memory.estimate.on_cpu", lambda: False),
         mock.patch("mlxtune.device.on_cpu", lambda: False),
     ):
         for name, shape in MODELS.items():

@@ -26,7 +26,7 @@ def default_tile_tokens(model: nn.Module) -> int:
         return 64 if any("A_log" in module for module in model.modules()) else 256
     if any(hasattr(module, "num_experts") for module in model.layers[-1].modules()):
         return 2048
-    width = embedding_table(model)(mx.array(0)).shape[-1]
+    width = embedding_table(model)(mx.array([0])).shape[-1]
     return 512 if width >= 3072 else 1024 if width >= 1536 else 2048
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import mlx.nn as nn
 
-from mlxtune.device import on_cpu
+from mlxtune import device
 from mlxtune.engine import Plan
 from mlxtune.engine.head import MAX_POSITIONS
 from mlxtune.engine.noise import embedding_table
@@ -56,7 +56,7 @@ class Estimate:
                 max(held, self._gradients) + max(head, block) + self._passing, 0, held, disk
             )
         scores = self._scores(shape.positions, shape)
-        block = 2 * shape.positions * self._outputs + scores * on_cpu()
+        block = 2 * shape.positions * self._outputs + scores * device.on_cpu()
         held = (self._depth - self._first) * block
         return Cost(held + max(head, 3 * scores), 0, held)
 
@@ -72,7 +72,7 @@ class Estimate:
         return positions * self._vocabulary * (4 + self._item) * 17 // 16
 
     def _scores(self, queries: int, shape: Shape) -> int:
-        keys = shape.width if on_cpu() else min(shape.width, _METAL_ATTENTION_TILE)
+        keys = shape.width if device.on_cpu() else min(shape.width, _METAL_ATTENTION_TILE)
         return self._heads * queries * keys * self._item
 
 
