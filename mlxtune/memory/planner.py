@@ -34,13 +34,16 @@ class Costs(Protocol):
 
 @dataclass(frozen=True)
 class Ledger:
-    """Bytes that follow from shapes alone. The first three are live all the time."""
+    """Bytes that follow from shapes alone. The first three are live all the time.
+
+    `temporaries` are the optimizer's, during an update.
+    """
 
     weights: int
     adapters: int
     optimizer: int
     gradients: int
-    largest_gradient: int
+    temporaries: int
     streamed: int
 
     @classmethod
@@ -49,7 +52,7 @@ class Ledger:
         adapters, state = meter.tree_bytes(trainable(model)), meter.tree_bytes(optimizer.state)
         streamed = meter.tree_bytes(on_disk)
         weights = meter.tree_bytes(model.state) - adapters - streamed
-        return cls(weights, adapters, state, sum(sizes), max(sizes, default=0), streamed)
+        return cls(weights, adapters, state, sum(sizes), _temporaries(optimizer, sizes), streamed)
 
     @property
     def resident(self) -> int:
@@ -57,9 +60,15 @@ class Ledger:
 
     @property
     def update(self) -> int:
-        """The gradients, and the optimizer's temporaries for one group of them."""
-        group = min(self.gradients, UPDATE_GROUP_BYTES, 20 * self.largest_gradient)
-        return self.gradients + 2 * max(group, self.largest_gradient)
+        return self.gradients + self.temporaries
+
+
+def _temporaries(optimizer: optim.Optimizer, gradient_sizes: list[int]) -> int:
+    """Those of one group of gradients. An elementwise update compiles to kernels that need none."""
+    if isinstance(optimizer, optim.Adam | optim.SGD):
+        return 0
+    largest = max(gradient_sizes, default=0)
+    return 2 * max(largest, min(sum(gradient_sizes), UPDATE_GROUP_BYTES, 20 * largest))
 
 
 @dataclass(frozen=True)
