@@ -1,4 +1,7 @@
-"""The command line: arguments in, an exit code out."""
+"""The command line: arguments in, an exit code out.
+
+A command imports what it needs when it is chosen, so that `--help` answers at once.
+"""
 
 import argparse
 import json
@@ -7,18 +10,19 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from mlxtune.bench.flags import add_bench_flags
-from mlxtune.config import Config, load_config
-from mlxtune.config.flags import add_flags, read_flags
 from mlxtune.errors import MlxtuneError, OutOfMemoryError
 from mlxtune.export.flags import add_export_flags
 from mlxtune.text import printable
 
+if TYPE_CHECKING:
+    from mlxtune.config import Config
+
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parse(argv)
+    arguments = _parse(sys.argv[1:] if argv is None else argv)
     arguments.command_line = sys.orig_argv[1:] if argv is None else ["-m", "mlxtune", *argv]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It misses PyTorch; we do not.
     from mlxtune.terminal import notices
@@ -38,8 +42,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         _let_go_of_closed_output()
 
 
-def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = _parser()
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = _parser(argv)
     arguments, unknown = parser.parse_known_args(argv)
     if unknown:
         is_config = "config" in arguments and unknown[0].endswith((".yaml", ".yml"))
@@ -57,7 +61,10 @@ def _let_go_of_closed_output() -> None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
-def _config(arguments: argparse.Namespace) -> Config:
+def _config(arguments: argparse.Namespace) -> "Config":
+    from mlxtune.config import load_config
+    from mlxtune.config.flags import read_flags
+
     return load_config(arguments.config or {}, read_flags(arguments))
 
 
@@ -104,26 +111,31 @@ def _bench_checkpointing(arguments: argparse.Namespace) -> None:
     bench_checkpointing(arguments)
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="mlxtune", description="LoRA fine-tuning on MLX that fits in memory and finishes."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def add(name: str, command: Callable[..., int | None], summary: str, usage: str) -> Any:
-        sub = commands.add_parser(
-            name, help=summary, description=summary, usage=f"%(prog)s {usage}"
-        )
+    def add(
+        name: str, command: Callable[..., int | None], summary: str, usage: str | None = None
+    ) -> argparse.ArgumentParser:
+        """Without a `usage`, the command takes the settings."""
+        line = f"%(prog)s {usage or '[-c FILE] [flags]'}"
+        sub = commands.add_parser(name, help=summary, description=summary, usage=line)
         sub.set_defaults(command=command)
+        if not usage and name in argv:
+            from mlxtune.config.flags import add_flags
+
+            add_flags(sub)
         return sub
 
-    settings = "[-c FILE] [flags]"
-    add_flags(add("lora", _lora, "Train or test an adapter.", settings))
+    add("lora", _lora, "Train or test an adapter.")
 
-    add_flags(plan := add("plan", _plan, "Say whether and how a run fits in memory.", settings))
+    plan = add("plan", _plan, "Say whether and how a run fits in memory.")
     plan.add_argument("--json", action="store_true", help="Print the plan as a JSON object.")
 
-    add_flags(data := add("data", _data, "Show exactly what will be trained on.", settings))
+    data = add("data", _data, "Show exactly what will be trained on.")
     data.add_argument("--jsonl", action="store_true", help="Print every row's tokens instead.")
     data.add_argument("--samples", type=int, default=2, metavar="N", help="Rows to show: 2.")
 

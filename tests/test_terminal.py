@@ -7,6 +7,8 @@ import subprocess
 import sys
 from contextlib import suppress
 
+import pytest
+
 COMMAND = [sys.executable, "-m", "mlxtune", "lora", "-c"]
 
 
@@ -35,6 +37,13 @@ def test_a_terminal_gets_a_progress_bar(config_file):
     assert re.search(r"━ +\d+/20 [\d:]+ left  loss [\d.]+  [\d,.]+ tokens/s  peak [\d.]+ .?B", text)
 
 
-def test_help_does_not_wait_for_mlx():
-    code = "import sys, mlxtune.cli; mlxtune.cli._parser(); sys.exit('mlx.core' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+@pytest.mark.parametrize(
+    ("command", "slow"),
+    [([], "pydantic"), (["export"], "pydantic"), (["lora"], "pydantic.plugin._loader")],
+)
+def test_help_waits_for_no_slow_import(command, slow):
+    python = [sys.executable, "-X", "importtime", "-m", "mlxtune"]
+    done = subprocess.run([*python, *command, "--help"], capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "mlxtune.cli" in imported
+    assert not imported & {"mlx.core", "numpy", slow}

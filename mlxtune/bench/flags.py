@@ -2,8 +2,6 @@
 
 import argparse
 
-from pydantic import ByteSize, TypeAdapter
-
 
 def count(text: str) -> int:
     if int(text) < 1:
@@ -12,6 +10,8 @@ def count(text: str) -> int:
 
 
 def size(text: str) -> int:
+    from pydantic import ByteSize, TypeAdapter  # Too slow to import for `--help`.
+
     return int(TypeAdapter(ByteSize).validate_python(text))
 
 

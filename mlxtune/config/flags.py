@@ -47,8 +47,8 @@ def groups() -> dict[str, dict[str, FieldInfo]]:
 def default_text(field: FieldInfo) -> str:
     default = field.default
     if isinstance(default, BaseModel):
-        pairs = default.model_dump(exclude_none=True).items()
-        return "{" + ", ".join(f"{key}: {value}" for key, value in pairs) + "}"
+        pairs = (f"{key}: {value}" for key, value in default if value is not None)
+        return "{" + ", ".join(pairs) + "}"
     return str(default).lower() if isinstance(default, bool) else str(default)
 
 

@@ -92,6 +92,10 @@ Data = Annotated[
 ]
 
 
+# Not validated, since building the first validator would slow `--help` down.
+_LORA, _FEATURES = LoraParameters.model_construct(), Features.model_construct()
+
+
 class Config(_Settings):
     """The settings of a run. Those that `mlx_lm.lora` has keep their names and defaults."""
 
@@ -108,7 +112,7 @@ class Config(_Settings):
         16, "adapters", "How many blocks train, counted from the last; -1 for all.", ge=-1
     )
     lora_parameters: LoraParameters = _setting(
-        LoraParameters(), "adapters", "`rank`, `scale`, `dropout`, and `keys` to choose layers."
+        _LORA, "adapters", "`rank`, `scale`, `dropout`, and `keys` to choose layers."
     )
     resume_adapter_file: Location | None = _setting(
         None, "adapters", "Start from the weights in this safetensors file."
@@ -141,16 +145,14 @@ class Config(_Settings):
     chat_template: Location | None = _setting(
         None, "data", "A Jinja file, or `chatml`, in place of the model's own template."
     )
-    text_feature: str = _setting(
-        Features().text_feature, "data", "The field that holds plain text."
-    )
+    text_feature: str = _setting(_FEATURES.text_feature, "data", "The field that holds plain text.")
     prompt_feature: str = _setting(
-        Features().prompt_feature, "data", "The field that holds a prompt."
+        _FEATURES.prompt_feature, "data", "The field that holds a prompt."
     )
     completion_feature: str = _setting(
-        Features().completion_feature, "data", "The field that holds its answer."
+        _FEATURES.completion_feature, "data", "The field that holds its answer."
     )
-    chat_feature: str = _setting(Features().chat_feature, "data", "The field that holds a chat.")
+    chat_feature: str = _setting(_FEATURES.chat_feature, "data", "The field that holds a chat.")
 
     train: bool | None = _setting(None, "training", "Train. Implied unless `test` is set.")
     objective: Literal["sft", "dpo", "orpo"] = _setting(
