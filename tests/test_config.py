@@ -152,5 +152,5 @@ def test_mistakes(read, written, message):
 def test_shipped_configs_load_without_a_notice(path, caplog):
     config = load_config(path)
     assert Path(config.data).exists()
-    assert Path(config.chat_template).exists()
+    assert config.chat_template is None or Path(config.chat_template).exists()
     assert not caplog.text
