@@ -165,7 +165,7 @@ class Evaluation:
                 shape := shape_of([batch[k] for k in share([r.size for r in batch]) or [0]])
             )
             if number == BATCHES_LAID_OUT:
-                return Shape.covering([*shapes, Shape(shape.rows, shape.width, shape.targets)])
+                return Shape.covering([*shapes, shape.unshared()])
         return Shape.covering(shapes) if shapes else None
 
 

@@ -51,6 +51,11 @@ class Shape:
         root = self.batch and self.batch.tiles[0]
         return root.width if root and root.is_continued and len(root.owners) >= self.rows else 0
 
+    def unshared(self) -> "Shape":
+        """The full rectangle, where each row has its own copy of any shared target."""
+        copies = (self.rows - 1) * min(self.shared, self.targets)
+        return Shape(self.rows, self.width, self.targets + copies)
+
     def times(self, count: int) -> "Shape":
         if count == 1:
             return self

@@ -123,7 +123,7 @@ class Planner:
         """Where tiles cannot continue each other, a batch may be a full rectangle."""
         for name, shape in (("train", self.train), ("score", self.score)):
             if shape and (self.support is not Support.TILES or shape.width > self.max_tiled_width):
-                object.__setattr__(self, name, Shape(shape.rows, shape.width, shape.targets))
+                object.__setattr__(self, name, shape.unshared())
 
     def choose(self, room: int, fastest: Plan | None = None) -> Need:
         """The first plan from `fastest` down that fits, or else the leanest."""

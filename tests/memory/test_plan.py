@@ -60,7 +60,8 @@ def test_the_peak_is_predicted_where_gradients_outweigh_rows(train, wide, optimi
 
 def test_validation_is_covered(train, wide):
     events = train(model=wide, valid_data=tiny.texts(1, 2000, 2000), iters=1, batch_size=1)
-    assert highest_peak(events) > 1.5 * of_kind(events, "step")[0].peak_bytes
+    [step] = of_kind(events, "step")
+    assert highest_peak(events) - step.active_bytes > 2 * (step.peak_bytes - step.active_bytes)
     assert of_kind(events, "plan")[0].peak_bytes == pytest.approx(highest_peak(events), rel=0.25)
 
 
