@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -20,6 +21,17 @@ settings.load_profile("seeded")
 def caches(tmp_path_factory):
     os.environ["MLXTUNE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["HF_DATASETS_CACHE"] = str(tmp_path_factory.mktemp("datasets"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def without_the_oracles_weight(tmp_path_factory):
+    """Users have no PyTorch. It would slow the start of each process, and every collection here."""
+    site = tmp_path_factory.mktemp("site")
+    (site / "sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")
+    paths = [str(site), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

@@ -228,7 +228,8 @@ def test_a_name_on_the_hub(train, data_folder, monkeypatch, streaming):
 
     load = datasets.load_dataset
     monkeypatch.setattr(datasets, "load_dataset", serve)
-    found, expected = (train(data=data, streaming=streaming) for data in ("owner/set", data_folder))
+    settings = {"streaming": streaming, "max_seq_length": 128}
+    found, expected = (train(data=data, **settings) for data in ("owner/set", data_folder))
     for kind in ("step", "validation"):
         assert [e.loss for e in of_kind(found, kind)] == [e.loss for e in of_kind(expected, kind)]
 

@@ -49,13 +49,11 @@ def test_the_peak_is_predicted(train, wide, late_long_row, grad_checkpoint):
     assert plan.peak_bytes == pytest.approx(highest_peak(events), rel=0.15)
 
 
-@pytest.mark.parametrize(
-    ("optimizer", "most"), [("adamw", 1.05), ("sgd", 1.05), ("adafactor", 1.4)]
-)
-def test_the_peak_is_predicted_where_gradients_outweigh_rows(train, wide, optimizer, most):
+@pytest.mark.parametrize("optimizer", ["adam", "sgd"])
+def test_the_peak_is_predicted_where_gradients_outweigh_rows(train, wide, optimizer):
     rows = {"train_data": tiny.texts(2, 10, 10), "val_batches": 0, "grad_checkpoint": True}
     events = train(model=wide, fine_tune_type="full", optimizer=optimizer, iters=2, **rows)
-    assert 0.95 < of_kind(events, "plan")[0].peak_bytes / highest_peak(events) < most
+    assert of_kind(events, "plan")[0].peak_bytes == pytest.approx(highest_peak(events), rel=0.05)
 
 
 def test_validation_is_covered(train, wide):

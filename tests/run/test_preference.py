@@ -231,7 +231,7 @@ def test_the_reference_scores_each_row_once_also_across_a_resume(train, engine_c
     "settings",
     [
         {"lora_parameters": {"dropout": 0.1}, "grad_accumulation_steps": 2},
-        {"fine_tune_type": "full", "streaming": True},
+        {"fine_tune_type": "full", "streaming": True, "max_seq_length": 128},
         {"objective": "orpo", "grad_accumulation_steps": 3, "neftune_alpha": 5},
     ],
     ids=str,
