@@ -118,7 +118,6 @@ def test_a_validation_set_smaller_than_a_batch(train):
 
 def test_a_stream_resumes_exactly_after_a_broken_row_is_mended(train, file, tmp_path):
     settings = {"streaming": True, "shuffle_buffer": 5, "iters": 25, "neftune_alpha": 5}
-    settings |= {"max_seq_length": 128}
     settings |= {"packing": True, "max_seq_length": 30, "data": file("a", 40)}
     train(adapter_path=str(tmp_path / "calm"), **settings)
     path = Path(settings["data"])
