@@ -6,13 +6,14 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlxtune import blas
+from mlxtune.engine.kernels import on_gpu
 from mlxtune.engine.noise import embedding_table
 
 log = logging.getLogger(__name__)
 
 
 def on_cpu() -> bool:
-    return mx.default_device() == mx.cpu
+    return not on_gpu()
 
 
 def default_tile_tokens(model: nn.Module) -> int:

@@ -40,6 +40,7 @@ class Planned(Event):
     process_bytes: int
     budget_bytes: int
     keep_tokens: int = 0
+    keep_blocks: int = 0
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,17 @@ import re
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def size(count: float) -> str:
+def size(amount: float) -> str:
     """Bytes in decimal units, as Activity Monitor and mlx-lm show them."""
     for unit, scale in (("GB", 1e9), ("MB", 1e6), ("KB", 1e3)):
-        if abs(count) >= scale:
-            value = count / scale
+        if abs(amount) >= scale:
+            value = amount / scale
             return f"{value:.{2 if abs(value) < 10 else 1 if abs(value) < 100 else 0}f} {unit}"
-    return f"{count:.0f} B"
+    return f"{amount:.0f} B"
+
+
+def count(number: int, thing: str) -> str:
+    return f"{number:,} {thing}{'s' * (number != 1)}"
 
 
 def duration(seconds: float) -> str:

@@ -178,8 +178,41 @@ Cost attention_backward(const array& q, const array& k, double flops) {
   return {2.5 * flops, 2 * tile * q.itemsize() + 2 * q.nbytes() + k.nbytes()};
 }
 
+// Metal gathers products in half precision, which the CPU refuses. MLX's gradient rule still holds.
+class HalfGatherMM : public Fused {
+ public:
+  explicit HalfGatherMM(const array& wide)
+      : Fused({"GatherMM", [wide = wide.primitive_ptr(), shape = wide.shape()](const Arrays& in) {
+                 return Arrays{array(shape, float32, wide, {astype(in[0], float32), astype(in[1], float32), in[2], in[3]})};
+               }}),
+        wide_(wide.primitive_ptr()) {}
+
+  Arrays vjp(const Arrays& primals, const Arrays& cotangents, const std::vector<int>& argnums,
+             const Arrays& outputs) override {
+    return wide_->vjp(primals, cotangents, argnums, outputs);
+  }
+
+ private:
+  std::shared_ptr<Primitive> wide_;
+};
+
 } // namespace
 } // namespace twin
+
+namespace mlx::core {
+
+array gather_mm(array a, array b, std::optional<array> left, std::optional<array> right, bool is_sorted, StreamOrDevice s) {
+  static auto real = twin::original(gather_mm);
+  array out = real(std::move(a), std::move(b), std::move(left), std::move(right), is_sorted, s);
+  if (out.dtype() == float32 || std::strcmp(out.primitive().name(), "GatherMM")) {
+    return out;
+  }
+  auto primitive = std::make_shared<twin::HalfGatherMM>(out);
+  primitive->dtypes = {out.dtype()};
+  return array(out.shape(), out.dtype(), primitive, out.inputs());
+}
+
+} // namespace mlx::core
 
 namespace mlx::core::fast {
 

@@ -215,7 +215,7 @@ class Config(_Settings):
         0, "memory", "The bound on MLX's buffer cache, such as `1GB`; 0 chooses one."
     )
     wired_limit: Wired = _setting(
-        "auto", "memory", "Memory that macOS may not swap: `auto` (the weights), `off`, or a size."
+        "auto", "memory", "A size that macOS may not swap out. `auto` and `off` wire nothing."
     )
 
     steps_per_eval: Count = _setting(200, "evaluation", "Iterations between validations.")

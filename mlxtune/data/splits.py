@@ -22,6 +22,7 @@ from mlxtune.model.files import ModelFiles
 log = logging.getLogger(__name__)
 
 _MOST_HELD_OUT_OF_A_STREAM = 1000
+_ROWS_SAMPLED_OF_A_STREAM = 256
 
 
 @dataclass(frozen=True)
@@ -42,13 +43,26 @@ class Splits:
         if not config.trains:
             return Demand(None, score)
         demand = self.train.demand(done, config.iters, share)
-        demand = demand or Demand.at_most(config, self.encoder.limit, share)
+        demand = demand or self._demand_of_streams(done, share)
         assert demand.train
         validations = 2 + (config.iters - done) // config.steps_per_eval
         # Scoring a token takes less than half as long as training on it.
         scoring = 0.4 * (validations * self.valid.tokens + self.test.tokens)
         work = demand.longest_batches + scoring / demand.train.positions
         return replace(demand, score=score, longest_batches=work)
+
+    def _demand_of_streams(self, done: int, share: Share) -> Demand:
+        """Going by their first rows. The run makes a new plan when a longer one comes."""
+        config, streams = self.config, [f for f in self.train.feeds if isinstance(f, Stream)]
+        count = min(config.shuffle_buffer, _ROWS_SAMPLED_OF_A_STREAM)
+        samples = (itertools.islice(stream.in_file_order(Summary()), count) for stream in streams)
+        lengths = [(row.length, row.origin) for sample in samples for _, row in sample]
+        longest, origin = max(lengths, default=(2, ""))
+        if longest < self.encoder.limit:
+            log.info("The plan goes by the stream's first rows. A longer row gets a new plan.")
+        work = (config.iters - done) * sum(n for n, _ in lengths) / longest / max(1, len(lengths))
+        demand = Demand.at_most(config, longest, share)
+        return replace(demand, longest_rows=(origin,), longest_batches=work)
 
     def report_streams(self) -> None:
         """What a stored set says before training, a stream can only say afterwards."""

@@ -3,7 +3,8 @@
 from mlxtune.engine.batch import Batch
 from mlxtune.engine.check import engine_for
 from mlxtune.engine.head import Loss
-from mlxtune.engine.step import Engine, Plan, Step, Support
+from mlxtune.engine.schedule import Plan
+from mlxtune.engine.step import Engine, Step, Support
 from mlxtune.engine.sweep import Weights
 
 __all__ = ["Batch", "Engine", "Loss", "Plan", "Step", "Support", "Weights", "engine_for"]

@@ -10,6 +10,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_map
 
+from mlxtune.engine.activations import Activations
 from mlxtune.engine.batch import Tile
 from mlxtune.engine.last_block import only_at
 from mlxtune.engine.state import Carrier, for_lines, visible
@@ -40,11 +41,13 @@ class Call:
     """A function from (hidden, state, shared) to (hidden, state, what it gives to `shared`)."""
 
     block: nn.Module
+    index: int
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
     takes: tuple[Link, ...]
     gives: tuple[Link, ...]
     tile: Tile
     seed: int
+    activations: Activations
     is_last: bool = False  # Then only the tile's needed positions get an output.
 
     def __call__(

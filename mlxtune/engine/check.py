@@ -12,9 +12,10 @@ from mlx.utils import tree_flatten
 
 from mlxtune.engine.batch import MIN_WIDTH
 from mlxtune.engine.layout import arrange
+from mlxtune.engine.schedule import Plan
 from mlxtune.engine.split import Split
 from mlxtune.engine.state import UnsupportedError
-from mlxtune.engine.step import Engine, Plan, Step, Support
+from mlxtune.engine.step import Engine, Step, Support
 from mlxtune.engine.sweep import NotStreamableError, Weights
 from mlxtune.engine.trees import trainable
 from mlxtune.errors import InputError, MlxtuneError, first_line
@@ -81,7 +82,8 @@ def check(model: nn.Module, weights: Weights | None = None) -> tuple[Support, st
         return engine.step(batch, lambda sums: -sums.mean(), Plan(True, MIN_WIDTH))
 
     reason = ""
-    with training(model, dropout=False):
+    # An M5 multiplies float32 in TF32, whose rounding alone comes near the tolerance.
+    with training(model, dropout=False), mx.config.scoped_update(MLX_ENABLE_TF32=0):
         expected = _reference(partial(run, plainest), streamed=bool(weights))
         for support in (Support.TILES, Support.BLOCKS):
             try:

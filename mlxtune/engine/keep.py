@@ -1,44 +1,53 @@
-"""The step that keeps activations: one graph for all trained blocks, so nothing runs twice."""
+"""Blocks that keep their activations: one graph up through them, the head, and down again."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 
 import mlx.core as mx
 
 from mlxtune.engine import block
-from mlxtune.engine.batch import Batch
 from mlxtune.engine.call import Call
-from mlxtune.engine.head import Head, Loss
-from mlxtune.engine.split import Split
-from mlxtune.engine.trees import Arrays, add, launch, with_cotangents
+from mlxtune.engine.pace import Deferred, Stage
+from mlxtune.engine.trees import Arrays, Parameters, add, pull_back, watched, with_cotangents
 
 
-def gradients(
-    split: Split, batch: Batch, loss: Loss, tile_tokens: int, seed: int
-) -> tuple[mx.array, Arrays]:
-    """Lazy sums and gradients. The head is as lean as it is when recomputing."""
-    head, shared, first = Head(split, batch, tile_tokens, seed), block.Shared(), split.first_trained
+def graph(
+    blocks: Sequence[tuple[Sequence[Call], Parameters]],
+    hidden: list[mx.array],
+    shared: block.Shared,
+    head: Callable[[list[mx.array]], None],
+    later: Deferred,
+    to_input: bool,
+) -> Arrays:
+    """The lazy gradients of the top `blocks`, for which nothing runs twice.
 
-    def climb(hidden: list[mx.array], grid: Sequence[Sequence[Call]]) -> None:
-        for calls in grid:
-            block.forward(calls, hidden, shared, eager=False)
+    `head` turns the last output into the loss's gradient for it, and if `to_input`, this does the
+    same for `hidden`. Evaluating inside a transform frees nothing, so the launches go to `later`.
+    """
+    reached: list[list[mx.array]] = [[] for _ in blocks]  # The cotangents of each block's input.
 
-    frozen = None if split.outer else split.trace(batch, seed)
-    if frozen and first:
-        climb(frozen[0], frozen[1][:first])
-        launch(frozen[0], shared.values)  # These blocks run while the rest is being built.
+    def surrogate(inputs: Arrays, taken: Arrays, *parameters: Arrays) -> Arrays:
+        tiles, own = list(inputs.values()) or hidden, block.Shared(shared.values | taken)
+        for (calls, trained), values, seen in zip(blocks, parameters, reached, strict=True):
+            trained.put(values)
+            tiles = [watched(tile, seen) for tile in tiles]
+            block.forward(calls, tiles, own, later)
+            later.finish(Stage("keep", calls[0].index))
+        head(cotangents := [mx.stop_gradient(tile) for tile in tiles])
+        return {"loss": with_cotangents(tiles, cotangents)}
 
-    def surrogate(parameters: Arrays) -> tuple[mx.array, tuple[mx.array, Arrays]]:
-        split.parameters.put(parameters)
-        hidden, grid = frozen or split.trace(batch, seed)
-        climb(hidden, grid[first:])
-        split.outer.put(outer)  # The head finds the tail's gradients by itself.
-        cotangents = [mx.stop_gradient(tile) for tile in hidden]
-        found = head.backward(cotangents, loss, eager=False)
-        loss_stand_in = with_cotangents(hidden, cotangents)
-        hidden.clear()
-        return loss_stand_in, found
-
-    outer = split.outer.get()
-    with split.parameters.restored() as parameters:
-        (_, (sums, tail_grads)), grads = mx.value_and_grad(surrogate)(parameters)
-    return sums, add(tail_grads, grads)
+    with ExitStack() as stack:
+        primals = [
+            {str(number): tile for number, tile in enumerate(hidden) if to_input},
+            block.differentiable(shared.values) if to_input else {},
+            *(stack.enter_context(trained.restored()) for _, trained in blocks),
+        ]
+        d_inputs, d_taken, *by_block = pull_back(surrogate, primals, {"loss": mx.array(1.0)})
+    hidden[:], shared.grads = d_inputs.values(), add({}, d_taken)
+    grads: Arrays = {}
+    for calls, _ in reversed(blocks):
+        grads |= (own_grads := add({}, by_block.pop()))
+        # Frees the block's activations.
+        later.launch(own_grads, reached.pop(), {} if reached else dict(shared.grads))
+        later.finish(Stage("release", calls[0].index))
+    return grads

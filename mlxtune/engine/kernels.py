@@ -11,6 +11,10 @@ from mlx_lm.models.base import create_causal_mask
 from mlxtune.engine.patches import swapped
 
 
+def on_gpu() -> bool:
+    return mx.default_device() == mx.gpu
+
+
 @contextmanager
 def suited_kernels() -> Iterator[None]:
     attention, loop = mx.fast.scaled_dot_product_attention, gated_delta.gated_delta_ops

@@ -18,6 +18,7 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten, tree_map
 
+from mlxtune.engine.activations import Activations
 from mlxtune.engine.batch import MIN_WIDTH, Batch, Tile
 from mlxtune.engine.call import HIDDEN, Call, Link
 from mlxtune.engine.noise import noisy_embeddings
@@ -39,7 +40,8 @@ class Split:
         self.model = model
         self._skips = skips
         self._layers: list[nn.Module] = list(model.layers)
-        self._chosen = list(range(len(self._layers)))
+        self.chosen = list(range(len(self._layers)))
+        self.activations = Activations(model)
         paths = {id(module): path for path, module in model.named_modules()}
         self._prefixes = tuple(f"{paths[id(block)]}." for block in self._layers)
         self._known_outputs: dict[bool, list[Any]] = {}
@@ -53,12 +55,12 @@ class Split:
         """The model with just these blocks, and those whose keys they share."""
         sources = (link.block for i in indices for link in self._takes[i])
         part = copy.copy(self)
-        part._chosen = sorted({*indices, *sources})
+        part.chosen = sorted({*indices, *sources})
         part._choose(self.parameters)
         return part
 
     def _choose(self, among: Parameters) -> None:
-        inside = tuple(self._prefixes[index] for index in self._chosen)
+        inside = tuple(self._prefixes[index] for index in self.chosen)
         # What trains outside the blocks: in the stem, the tail or, when tied, both.
         self.outer = among.where(lambda name: not name.startswith(self._prefixes))
         self.by_block = [among.where(methodcaller("startswith", start)) for start in inside]
@@ -68,14 +70,14 @@ class Split:
 
     @property
     def blocks(self) -> list[nn.Module]:
-        return [self._layers[index] for index in self._chosen]
+        return [self._layers[index] for index in self.chosen]
 
     @property
     def first_trained(self) -> int:
         """The backward pass ends at this block."""
         if self.outer:
             return 0
-        return next((i for i, found in enumerate(self.by_block) if found), len(self._chosen))
+        return next((i for i, found in enumerate(self.by_block) if found), len(self.chosen))
 
     def trace(self, batch: Batch, seed: int) -> tuple[list[mx.array], list[Sequence[Call]]]:
         """The first block's lazy input for each tile, and the calls by block, then by tile."""
@@ -111,7 +113,8 @@ class Split:
             arguments = _mark((args, kwargs), hidden, attention)
             gives = tuple(link for link in _links(outputs[index]) if link.block == index)
             own_seed = derive(seed, tile.number, index)
-            calls.append(Call(block, arguments, _links(arguments), gives, tile, own_seed))
+            links = _links(arguments), gives
+            calls.append(Call(block, index, arguments, *links, tile, own_seed, self.activations))
             if not inputs:
                 # NaN, so that any use of a block's output that bypasses us fails the check.
                 inputs.extend([hidden, mx.full(hidden.shape, mx.nan, hidden.dtype)])
@@ -124,7 +127,7 @@ class Split:
             raise UnsupportedError(_OUT_OF_ORDER)
         for carrier in attention:
             carrier.masks.clear()
-        return inputs[0], [calls[index] for index in self._chosen]
+        return inputs[0], [calls[index] for index in self.chosen]
 
     def tail(self, hidden: mx.array) -> mx.array:
         """Logits (n, vocabulary) from the last block's output at any n positions."""

@@ -30,7 +30,6 @@ class Spool:
 
     def keep(self, tiles: list[mx.array]) -> Tiles:
         """Each tile's memory is free once it is written and the caller lets go of it."""
-        self._finish_writing()  # So a slow disk holds one block's input in memory at most.
         places = []
         for tile in tiles:
             raw = np.asarray(mx.contiguous(tile).view(mx.uint8)).reshape(-1)
@@ -40,7 +39,6 @@ class Spool:
         return _OnDisk(self, places)
 
     def read(self, offset: int, count: int) -> Future[bytes]:
-        self._finish_writing()
         return self._worker.submit(os.pread, self._file, count, offset)
 
     def _write(self, raw: np.ndarray, offset: int) -> None:
@@ -48,7 +46,7 @@ class Spool:
         while written < len(raw):
             written += os.pwrite(self._file, raw[written:].data, offset + written)
 
-    def _finish_writing(self) -> None:
+    def finish_writing(self) -> None:
         while self._writes:
             self._writes.pop().result()
 

@@ -3,6 +3,7 @@
 import copy
 import enum
 import sys
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -11,11 +12,13 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlxtune.engine import keep, layout
+from mlxtune.engine import layout
 from mlxtune.engine.batch import Batch
 from mlxtune.engine.head import Loss, log_probs
 from mlxtune.engine.kernels import suited_kernels
 from mlxtune.engine.noise import noisy_embeddings
+from mlxtune.engine.pace import Observer, Pace
+from mlxtune.engine.schedule import Plan, Schedule
 from mlxtune.engine.split import Split, derive
 from mlxtune.engine.spool import Spool, spool_in
 from mlxtune.engine.state import blank_carriers
@@ -36,21 +39,6 @@ class Support(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Plan:
-    """How to run a step. All plans give the same gradients, to rounding.
-
-    Two fields are for the caller, who divides a batch by rows. No part is to have more than
-    `part_tokens` positions, and one of up to `keep_tokens` need not be recomputed after all.
-    """
-
-    recompute: bool
-    tile_tokens: int
-    part_tokens: int | None = None
-    inputs_on_disk: bool = False
-    keep_tokens: int = 0
-
-
-@dataclass(frozen=True)
 class Step:
     """An evaluated step: the loss, the rows' sums, and float32 gradients by parameter path."""
 
@@ -67,15 +55,17 @@ class Engine:
         self.support = support
         self.weights = weights or Weights()
         self.split = Split(model, skips=support is Support.TILES)
+        self._observer: Observer | None = None
         # Past its trained length a dynamic RoPE depends on the row's length, which no tile knows.
         self.max_tiled_width = min(
             (m.max_position_embeddings for m in model.modules() if _is_dynamic_rope(m)),
             default=sys.maxsize,
         )
 
-    def only(self, blocks: Sequence[int]) -> "Engine":
-        """Leaves out all other blocks, which is for measuring a part of a step."""
+    def only(self, blocks: Sequence[int], observer: Observer) -> "Engine":
+        """Leaves out all other blocks, so that the `observer` can measure each stage of these."""
         part = copy.copy(self)
+        part._observer = observer
         if self.support is not Support.WHOLE:
             part.split = self.split.only(blocks)
         return part
@@ -84,11 +74,11 @@ class Engine:
         with self._running() as seed:
             if self.support is Support.WHOLE:
                 sums, grads = self._plain(batch, loss)
-            elif plan.recompute:
-                with _on_disk() if plan.inputs_on_disk else nullcontext() as spool:
-                    sums, grads = self._sweep(batch, plan.tile_tokens, seed).gradients(loss, spool)
             else:
-                sums, grads = keep.gradients(self.split, batch, loss, plan.tile_tokens, seed)
+                schedule = self.schedule(plan, batch.positions)
+                sweep = self._sweep(self.tiled(batch, plan), plan.tile_tokens, seed)
+                with _on_disk() if plan.inputs_on_disk else nullcontext() as spool:
+                    sums, grads = sweep.gradients(loss, schedule, spool)
             step = Step(loss(sums), sums, grads)
             mx.eval(step.loss, step.sums, step.grads)  # No graph leaves the engine.
         return step
@@ -99,9 +89,18 @@ class Engine:
             if self.support is Support.WHOLE:
                 sums = self._plain_sums(batch)
             else:
-                sums = self._sweep(batch, tile_tokens, seed).sums()
+                sums = self._sweep(self.cut(batch, tile_tokens), tile_tokens, seed).sums()
             mx.eval(sums)
         return sums
+
+    def schedule(self, plan: Plan, positions: int) -> Schedule:
+        """For a batch of so many `positions`."""
+        first, chosen = self.split.first_trained, self.split.chosen
+        if not self._observer:
+            return Schedule.of(plan, first, len(chosen), positions)
+        # A part of a model keeps the blocks that the whole would, and rebuilds nothing.
+        whole = Schedule.of(plan, 0, len(self.model.layers), positions)
+        return Schedule(first, max(first, bisect_left(chosen, whole.lowest_kept)))
 
     def arrange(
         self, tokens: Sequence[np.ndarray], weights: Sequence[np.ndarray], tile_cost: int
@@ -115,6 +114,10 @@ class Engine:
         can = self.support is Support.TILES and batch.width <= self.max_tiled_width
         return batch.cut(tile_tokens) if can else batch
 
+    def tiled(self, batch: Batch, plan: Plan) -> Batch:
+        """Where all activations are kept, tiles would save nothing."""
+        return self.cut(batch, plan.tile_tokens) if plan.recompute else batch
+
     @contextmanager
     def _running(self) -> Iterator[int]:
         """Yields a seed. The step reseeds freely; the caller's stream moves on by one draw."""
@@ -127,7 +130,7 @@ class Engine:
             self.weights.release()
 
     def _sweep(self, batch: Batch, tile_tokens: int, seed: int) -> Sweep:
-        return Sweep(self.split, self.weights, self.cut(batch, tile_tokens), tile_tokens, seed)
+        return Sweep(self.split, self.weights, batch, tile_tokens, seed, Pace(self._observer))
 
     def _plain(self, batch: Batch, loss: Loss) -> tuple[mx.array, Arrays]:
         def run(parameters: Arrays) -> tuple[mx.array, mx.array]:

@@ -1,20 +1,20 @@
-"""The recomputing step: up through the blocks, through the head, and down again."""
+"""A step, block by block: up through the blocks, through the head, and down again."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlxtune.engine import block
+from mlxtune.engine import block, keep
 from mlxtune.engine.batch import Batch
 from mlxtune.engine.call import Call
 from mlxtune.engine.head import Head, Loss
+from mlxtune.engine.pace import Deferred, Pace, Stage
+from mlxtune.engine.schedule import Schedule
 from mlxtune.engine.split import Split
 from mlxtune.engine.spool import Spool, Tiles
 from mlxtune.engine.trees import Arrays, add, pull_back
 from mlxtune.errors import InputError
-
-UNTAPED_SHARE = 1 / 4
 
 
 class NotStreamableError(InputError):
@@ -34,77 +34,111 @@ class Weights:
         """None are needed for now."""
 
 
-def lowest_taped(first: int, depth: int) -> int:
-    """The lowest block whose input the forward pass keeps in memory.
-
-    The peak comes at the top block, under a full tape. The lowest blocks' inputs are not needed
-    until that memory is free again, so they are rebuilt then: a quarter less tape for at most
-    8% more arithmetic.
-    """
-    return max(first, int(depth * UNTAPED_SHARE))
-
-
 class Sweep:
     """One batch, which is cut into tiles already."""
 
     def __init__(
-        self, split: Split, weights: Weights, batch: Batch, tile_tokens: int, seed: int
+        self, split: Split, weights: Weights, batch: Batch, tile_tokens: int, seed: int, pace: Pace
     ) -> None:
         self._split, self._weights, self._batch, self._seed = split, weights, batch, seed
-        self._blocks = split.blocks
+        self._blocks, self._pace = split.blocks, pace
         self._head = Head(split, batch, tile_tokens, seed)
         self._shared = block.Shared()
         self._grid: list[Sequence[Call]] = []  # By block, then by tile.
 
     def sums(self) -> mx.array:
-        depth = len(self._blocks)
-        hidden = self._climb(depth, depth, list)[1]
+        hidden = self._stem()
+        self._climb(hidden, range(len(self._blocks)), self._pace)
         self._weights.need(None)
-        return self._head.sums(hidden)
+        return self._head.sums(hidden, self._pace)
 
-    def gradients(self, loss: Loss, spool: Spool | None) -> tuple[mx.array, Arrays]:
-        split, depth = self._split, len(self._blocks)
-        outer, first = split.outer, split.first_trained
-        if spool:
-            tape, cotangents = self._climb(first, depth, spool.keep)
-        else:
-            tape, cotangents = self._climb(lowest_taped(first, depth), depth, list)
+    def gradients(
+        self, loss: Loss, schedule: Schedule, spool: Spool | None
+    ) -> tuple[mx.array, Arrays]:
+        hidden = self._stem()
+        # What the kept blocks will fill is still free, so the blocks below them wait less often.
+        every = 1 if schedule.recomputed else (len(self._blocks) - schedule.lowest_kept) // 4
+        pace = Pace(self._pace.observer, every)
+        inputs = self._climb(hidden, range(schedule.lowest_kept), pace, schedule.stored, spool)
         self._weights.need(None)
-        sums, grads = self._head.backward(cotangents, loss)
-
-        for index in reversed(range(first, depth)):
-            if not tape:
-                lower, top = self._climb(first, index, list)
-                tape = [*lower, top]
-                del lower, top
-            self._weights.need(
-                self._blocks[index], self._blocks[index - 1] if index > first else None
-            )
-            to_input = index > first or bool(outer)
-            calls, trained = self._grid[index], split.by_block[index]
-            grads |= block.backward(calls, trained, tape.pop(), cotangents, self._shared, to_input)
-        if outer:
+        sums, grads = self._top(hidden, loss, schedule.lowest_kept)
+        cotangents = hidden
+        for index in reversed(schedule.recomputed):
+            if index not in inputs:
+                inputs = self._rebuild(inputs.pop(schedule.first), schedule.first, index)
+            below = self._blocks[index - 1] if index > schedule.first else None
+            self._weights.need(self._blocks[index], below)
+            grads |= self._backward(index, inputs.pop(index), cotangents)
+        if self._split.outer:
             self._weights.need(None)
             grads = add(grads, self._stem_backward(cotangents))
         return sums, grads
 
-    def _climb(
-        self, low: int, high: int, keep: Callable[[list[mx.array]], Tiles]
-    ) -> tuple[list[Tiles], list[mx.array]]:
-        """Run the blocks below `high`. Returns their inputs from `low` up, and the last output."""
+    def _stem(self) -> list[mx.array]:
         self._weights.need(None)
         hidden, self._grid = self._split.trace(self._batch, self._seed)
-        if self._weights.streamed:
-            mx.eval(hidden)  # So that the embedding can go.
-        tape = []
-        for index in range(high):
-            self._weights.need(
-                self._blocks[index], self._blocks[index + 1] if index + 1 < high else None
+        if self._weights.streamed or self._pace.observer:
+            # So that the embedding can go, and no block is charged for what all of them take.
+            for number, tile in enumerate(hidden):
+                self._pace.launch(tile, [calls[number].arguments for calls in self._grid])
+        self._pace.finish(Stage("embed"))
+        return hidden
+
+    def _climb(
+        self,
+        hidden: list[mx.array],
+        blocks: range,
+        pace: Pace,
+        stored: Sequence[int] = (),
+        spool: Spool | None = None,
+    ) -> dict[int, Tiles]:
+        """Take `hidden` up through these blocks. Returns the inputs of those that are `stored`."""
+        inputs: dict[int, Tiles] = {}
+        for index in blocks:
+            above = self._blocks[index + 1] if index + 1 in blocks else None
+            self._weights.need(self._blocks[index], above)
+            if index in stored:
+                inputs[index] = spool.keep(hidden) if spool else hidden.copy()
+            block.forward(self._grid[index], hidden, self._shared, pace)
+            if spool:
+                spool.finish_writing()  # So a slow disk holds one block's input in memory at most.
+            pace.finish(Stage("forward", self._split.chosen[index]))
+        return inputs
+
+    def _rebuild(self, lowest: Tiles, first: int, last: int) -> dict[int, Tiles]:
+        """The inputs of the blocks from `first` to `last`, from that of the first."""
+        hidden, blocks = [lowest[tile.number] for tile in self._batch.tiles], range(first, last)
+        return self._climb(hidden, blocks, self._pace, blocks) | {last: hidden}
+
+    def _top(self, hidden: list[mx.array], loss: Loss, lowest: int) -> tuple[mx.array, Arrays]:
+        """The kept blocks and the head. Turns `hidden` into the loss's gradient for it."""
+        if lowest == len(self._blocks):
+            return self._head.backward(hidden, loss, self._pace)
+        later, found = Deferred(), []
+        with self._split.activations.recomputed():
+            grads = keep.graph(
+                list(zip(self._grid, self._split.by_block, strict=True))[lowest:],
+                hidden,
+                self._shared,
+                lambda output: found.append(self._head.backward(output, loss, later)),
+                later,
+                self._has_gradient_below(lowest),
             )
-            if index >= low:
-                tape.append(keep(hidden))
-            block.forward(self._grid[index], hidden, self._shared)
-        return tape, hidden
+        later.catch_up(self._pace)
+        [(sums, tail_grads)] = found
+        return sums, tail_grads | grads
+
+    def _backward(self, index: int, inputs: Tiles, cotangents: list[mx.array]) -> Arrays:
+        calls, trained = self._grid[index], self._split.by_block[index]
+        to_input = self._has_gradient_below(index)
+        grads = block.backward(
+            calls, trained, inputs, cotangents, self._shared, self._pace, to_input
+        )
+        self._pace.finish(Stage("backward", self._split.chosen[index]))
+        return grads
+
+    def _has_gradient_below(self, index: int) -> bool:
+        return index > self._split.first_trained or bool(self._split.outer)
 
     def _stem_backward(self, cotangents: list[mx.array]) -> Arrays:
         split = self._split

@@ -83,15 +83,6 @@ def in_groups(arrays: Arrays, group_bytes: int) -> list[list[str]]:
     return groups
 
 
-def launch(*trees: Any) -> None:
-    """Like `mx.eval`, but Python builds the next graph while the device works on this one.
-
-    The last one has to finish first, so that no two hold memory at once.
-    """
-    mx.synchronize()
-    mx.async_eval(*trees)
-
-
 def with_cotangents(values: list[mx.array], cotangents: list[mx.array]) -> mx.array:
     """A scalar to differentiate, whose gradient for `values` is `cotangents` without a copy."""
 
@@ -105,6 +96,21 @@ def with_cotangents(values: list[mx.array], cotangents: list[mx.array]) -> mx.ar
 
     given = [mx.stop_gradient(cotangent) for cotangent in cotangents]
     return cast(mx.array, stand_in(*values))
+
+
+def watched(x: mx.array, seen: list[mx.array]) -> mx.array:
+    """`x` itself. If the backward pass comes by, its cotangent is added to `seen`."""
+
+    @mx.custom_function
+    def same(x: mx.array) -> mx.array:
+        return x
+
+    @same.vjp
+    def _(_: Any, cotangent: mx.array, __: Any) -> mx.array:
+        seen.append(cotangent)
+        return cotangent
+
+    return cast(mx.array, same(x))
 
 
 def pull_back(

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from mlxtune.engine.batch import MIN_WIDTH
-from mlxtune.engine.sweep import UNTAPED_SHARE
+from mlxtune.engine.schedule import Schedule
 from mlxtune.memory.climb import Shape
 from mlxtune.memory.forecast import Forecast
 from mlxtune.memory.planner import Need
@@ -33,10 +33,15 @@ def changes_that_fit(forecast: Forecast, trained_blocks: int) -> list[str]:
     if length := longest_that_fits(forecast, longest):
         changes.append(f"max_seq_length: {length}")
 
+    def stored(blocks: int) -> int:
+        assert planner.train
+        tiles = planner.train.positions / need.parts / need.plan.tile_tokens
+        return len(Schedule.lean(0, blocks, tiles).stored)
+
     def fits_with(blocks: int) -> bool:
-        # The tape never held the lowest blocks, so count on saving a little less of it.
         fewer = 1 - blocks / trained_blocks
-        tape = max(0, fewer - UNTAPED_SHARE) * need.step.held_bytes
+        tape = (stored(trained_blocks) - stored(blocks)) / (stored(trained_blocks) + 1)
+        tape *= need.step.held_bytes * (not need.plan.inputs_on_disk)
         lighter = replace(need, step=replace(need.step, bytes=need.step.bytes - int(tape)))
         lighter = replace(lighter, update_bytes=int(need.update_bytes * (1 - fewer / 2)))
         saved = fewer * (planner.ledger.adapters + planner.ledger.optimizer)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from numpy.polynomial import Polynomial
 
 from mlxtune.engine.batch import MIN_WIDTH, Batch
-from mlxtune.engine.head import MAX_POSITIONS
+from mlxtune.engine.head import piece_positions
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Shape:
     def covering(cls, shapes: Sequence["Shape"]) -> "Shape":
         heaviest = max(shapes, key=lambda shape: (shape.positions, shape.width))
         width, targets = max(s.width for s in shapes), max(s.targets for s in shapes)
-        if heaviest.width == width and heaviest.targets >= min(targets, MAX_POSITIONS):
+        if heaviest.width == width and heaviest.targets >= min(targets, piece_positions()):
             return heaviest
         return cls.holding(heaviest.rows, width, targets, heaviest.positions)
 
@@ -102,13 +102,14 @@ def climb(measure: Callable[[Shape], Point], goal: Shape, room: Room, linear: bo
     Memory grows with the positions, and unless `linear` at worst with the width's square.
     """
     ladder = _ladder(goal)
-    seen = [(shape, measure(shape)) for shape in ladder[:2]]  # Too small to matter.
+    seen = [(ladder[0], measure(ladder[0]))]  # Too small to matter, and so is the second.
     while (last := seen[-1][0]) != goal:
         ahead = [s for s in ladder if s.positions > last.positions]
         if ahead[0].rows == last.rows:  # Where doubling is too bold, a shorter stride may do.
             widths = (round(last.width * stride) for stride in (1.15, 1.4))
             ahead[:0] = [goal.resized(last.rows, w) for w in widths if w < ahead[0].width]
         safe = [shape for shape in ahead if _bound(seen, shape, linear) <= room.safe]
+        safe = safe or (ladder[1:2] if len(seen) == 1 else [])
         if not safe or (len(seen) > 2 and seen[-1][1].cost.bytes > room.useful):
             return _extrapolate(seen, goal, linear)
         seen.append((safe[-1], measure(safe[-1])))

@@ -1,86 +1,139 @@
 """What a step will need, by arithmetic on shapes, for a model that is not loaded.
 
-The factors are fitted to dense transformers on the CPU back end. Recurrent layers, which hold
-far more for each token, are not modelled.
+What waits for the backward pass is counted. What a launch holds beside that is a multiple of it,
+fitted to the measurements of `python -m benchmarks.plan`.
 """
 
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
 
 import mlx.nn as nn
 
-from mlxtune import device
 from mlxtune.engine import Plan
-from mlxtune.engine.head import MAX_POSITIONS
+from mlxtune.engine.head import piece_positions
+from mlxtune.engine.kernels import on_gpu
 from mlxtune.engine.noise import embedding_table
+from mlxtune.engine.pace import Stage
+from mlxtune.engine.schedule import Schedule
 from mlxtune.engine.split import Split
-from mlxtune.engine.sweep import lowest_taped
-from mlxtune.engine.trees import trainable
+from mlxtune.memory.anatomy import Anatomy, anatomy_of
 from mlxtune.memory.climb import Cost, Room, Shape
+from mlxtune.memory.stages import StageCost, add_up, stages
 from mlxtune.model.lora import dense_weight
 
-_METAL_ATTENTION_TILE = 1024
+_SCAN_CHUNK = 256  # Of mlx-lm's Mamba-2.
+_ATTENTION_TILE = 1024  # Of Metal's fused backward pass.
 
 
 class Estimate:
-    def __init__(self, model: nn.Module, setting: Callable[[str], Any], passing_bytes: int) -> None:
-        """`setting` looks up an entry of the model's `config.json`.
-
-        `passing_bytes` of streamed weights are in memory at a time.
-        """
-        self._passing = passing_bytes
+    def __init__(self, model: nn.Module, passing_bytes: int) -> None:
+        """`passing_bytes` of streamed weights are in memory at a time."""
         split = Split(model)
-        self._first, self._depth = split.first_trained, len(split.blocks)
-        self._gradients = 4 * sum(parameter.size for parameter in trainable(model).values())
+        self._passing, self._first = passing_bytes, split.first_trained
+        self._blocks = anatomy_of(model)
+        trained = [*split.by_block, split.outer]  # A stage without a block has the index -1.
+        self._gradients = [4 * sum(p.size for p in part.get().values()) for part in trained]
         table = dense_weight(embedding_table(model))
         (self._vocabulary, hidden), self._item = table.shape, table.itemsize
-        self._heads = setting("num_attention_heads") or setting("n_head") or 1
-        head_dim = setting("head_dim") or hidden // self._heads
-        active = setting("num_experts_per_tok") or 1
-        # Bytes for each token:
-        self._hidden = hidden * self._item
-        self._state = 2 * (setting("num_key_value_heads") or self._heads) * head_dim * self._item
-        self._outputs = self._item * max(_output_dims(block, active) for block in split.blocks)
+        self._input = hidden * self._item
 
     def step(self, plan: Plan, shape: Shape, room: Room) -> Cost:
-        head = self._head(plan.tile_tokens, shape)
-        if plan.recompute:
-            taped = self._depth - lowest_taped(self._first, self._depth) + 1
-            hidden = shape.positions * self._hidden
-            held = hidden * (1 if plan.inputs_on_disk else taped)
-            disk = hidden * (self._depth - self._first) * plan.inputs_on_disk
-            tile = min(plan.tile_tokens, shape.positions)
-            block = 3 * tile * self._outputs + 4 * self._scores(tile, shape)
-            block += 5 * shape.positions * self._state
-            return Cost(
-                max(held, self._gradients) + max(head, block) + self._passing, 0, held, disk
-            )
-        scores = self._scores(shape.positions, shape)
-        block = 2 * shape.positions * self._outputs + scores * device.on_cpu()
-        held = (self._depth - self._first) * block
-        return Cost(held + max(head, 3 * scores), 0, held)
+        depth, inputs = len(self._blocks), shape.positions * self._input
+        schedule = Schedule.of(plan, self._first, depth, shape.positions)
+        costs = {stage: self._cost(stage, plan, shape) for stage in stages(schedule, depth)}
+        return add_up(costs, schedule, inputs, plan.inputs_on_disk)
 
     def score(self, tile_tokens: int, shape: Shape, room: Room) -> Cost:
         tile = min(tile_tokens, shape.positions)
-        block = tile * self._outputs + self._scores(tile, shape) + 2 * shape.positions * self._state
-        working = max(block, self._head(tile_tokens, shape) // 2)
-        return Cost(shape.positions * self._hidden + working + self._passing, 0)
+        blocks = (_Block(block, shape, tile).forward for block in self._blocks)
+        working = max(*blocks, self._head(tile_tokens, shape) / 2)
+        return Cost(round(shape.positions * self._input + working + self._passing), 0)
 
-    def _head(self, tile_tokens: int, shape: Shape) -> int:
-        """Logits, and their gradient in float32."""
-        positions = min(tile_tokens, MAX_POSITIONS, shape.targets)
-        return positions * self._vocabulary * (4 + self._item) * 17 // 16
+    def warm_seconds(self, plan: Plan, shape: Shape, room: Room) -> float:
+        """Shapes do not say how fast a device is."""
+        return 0
 
-    def _scores(self, queries: int, shape: Shape) -> int:
-        keys = shape.width if device.on_cpu() else min(shape.width, _METAL_ATTENTION_TILE)
-        return self._heads * queries * keys * self._item
+    def _cost(self, stage: Stage, plan: Plan, shape: Shape) -> StageCost:
+        gradients, inputs = self._gradients[stage.block], shape.positions * self._input
+        tile_tokens = plan.tile_tokens if plan.recompute else shape.positions
+        block = _Block(self._blocks[stage.block], shape, min(tile_tokens, shape.positions))
+        stored = inputs * (stage.block >= self._first and not plan.inputs_on_disk)
+        kept = block.kept + gradients / 2 * (self._item == 2)  # With its adapters, cast.
+        match stage.work:
+            case "embed":
+                peak, change = inputs, inputs
+            case "forward" if stage.block < self._first:
+                peak, change = block.forward / 2, 0
+            case "forward":
+                peak, change = block.forward + inputs, stored
+            case "keep":
+                peak, change = kept + block.forward / 2, kept
+            case "head":
+                peak, change = self._head(plan.tile_tokens, shape) + gradients, gradients
+            case "release":
+                peak, change = block.release, gradients - kept
+            case "backward":
+                peak, change = block.backward + gradients, gradients - stored
+            case "stem":
+                peak, change = gradients, 0
+        return StageCost(peak + self._passing, change)
+
+    def _head(self, tile_tokens: int, shape: Shape) -> float:
+        """Logits and their gradient. Without a fused kernel, the softmax between is float32."""
+        positions = min(tile_tokens, piece_positions(), shape.targets)
+        each = 2 * self._item if on_gpu() or self._item == 4 else 8
+        return positions * (self._vocabulary * each + 4 * self._input)
 
 
-def _output_dims(block: nn.Module, active_experts: int) -> int:
-    total = 0
-    for layer in block.modules():
-        if isinstance(layer, nn.Linear | nn.QuantizedLinear):
-            total += dense_weight(layer).shape[0]
-        elif hasattr(layer, "output_dims"):
-            total += layer.output_dims * active_experts
-    return total
+@dataclass(frozen=True)
+class _Block:
+    """A block's bytes for a batch that runs `tile` positions at a time."""
+
+    anatomy: Anatomy
+    shape: Shape
+    tile: int
+
+    @property
+    def kept(self) -> float:
+        """Each tile keeps its own copy of the keys and values that it sees."""
+        tiles = self.shape.positions / self.tile
+        seen = min(0.5, (self.anatomy.window or self.shape.width) / self.shape.width)
+        return tiles * (self._saved + self._scores + seen * self._history)
+
+    @property
+    def forward(self) -> float:
+        return 1.9 * self._saved + 2 * self._scores + 2 * self._history
+
+    @property
+    def release(self) -> float:
+        return (2.7 if on_gpu() else 1.5) * self._saved + 2 * self._scores
+
+    @property
+    def backward(self) -> float:
+        anatomy = self.anatomy
+        scratch = anatomy.score * min(self.shape.width, _ATTENTION_TILE) * (not self._scores)
+        each = 10 * anatomy.unfused + scratch
+        return 2.8 * self._saved + 3 * self._scores + self.tile * each + 5 * self._history
+
+    @property
+    def _width(self) -> int:
+        return min(self.shape.width, max(1, self.tile // self.shape.rows))
+
+    @property
+    def _saved(self) -> float:
+        """What a tile's backward pass reads, apart from attention's scores."""
+        anatomy = self.anatomy
+        scans = 2 * anatomy.loop_state + 3 * anatomy.chunk_score * min(self._width, _SCAN_CHUNK)
+        return self.tile * (anatomy.saved + scans)
+
+    @property
+    def _scores(self) -> float:
+        """The last tile's. A window that cuts into a row needs a mask, which is not fused."""
+        width, window = self.shape.width, self.anatomy.window or self.shape.width
+        if self.anatomy.has_fused_attention and width <= window:
+            return 0
+        return self.tile * self.anatomy.score * min(width, window + self._width)
+
+    @property
+    def _history(self) -> float:
+        """The keys and values of all tiles before the last."""
+        return self.anatomy.keys_and_values * (self.shape.positions - self.tile)

@@ -10,7 +10,7 @@ from mlxtune.errors import some
 from mlxtune.memory.climb import Shape
 from mlxtune.memory.limits import Budget
 from mlxtune.memory.planner import Need, Planner
-from mlxtune.text import duration, size
+from mlxtune.text import count, duration, size
 
 FORMAT_VERSION = 1
 _DISK_BYTES_PER_SECOND = 2e9
@@ -29,6 +29,7 @@ class Forecast:
     host_bytes: int
     cache_bytes: int
     least_cache_bytes: int
+    cache_is_fixed: bool
     estimated: bool
     longest_rows: tuple[str, ...] = ()
     steps: float = 0
@@ -71,11 +72,14 @@ class Forecast:
 
     def parts(self) -> dict[str, int]:
         ledger, need = self.planner.ledger, self.need
+        held = (
+            "block inputs" if need.plan.recompute and not need.plan.keep_blocks else "activations"
+        )
         return {
             "weights": ledger.weights,
             "adapters": ledger.adapters,
             "optimizer": ledger.optimizer,
-            "block inputs" if need.plan.recompute else "activations": need.step.held_bytes,
+            held: need.step.held_bytes,
             "working set": need.peak_bytes - need.step.held_bytes,
             "host": self.host_bytes,
             "cache and margin": self.cache_bytes + need.margin_bytes,
@@ -90,7 +94,7 @@ class Forecast:
             "process_bytes": self.process_bytes,
             "budget_bytes": self.budget.target,
             "validation_peak_bytes": self.planner.ledger.resident + self.need.score_bytes,
-            "parts": {name.replace(" ", "_"): count for name, count in self.parts().items()},
+            "parts": {name.replace(" ", "_"): part for name, part in self.parts().items()},
             "plan": dataclasses.asdict(self.need.plan),
             "weights_on_disk": bool(self.planner.ledger.streamed),
             "disk_bytes_per_step": dict(zip(("read", "written"), self.disk_traffic, strict=True)),
@@ -111,7 +115,7 @@ class Forecast:
         origins = f" ({some(self.longest_rows)})" if self.longest_rows else ""
         lines = [
             verdict + (" An estimate: no weights were loaded." if self.estimated else ""),
-            *(f"  {name:<17}{size(count):>9}" for name, count in self.parts().items()),
+            *(f"  {name:<17}{size(part):>9}" for name, part in self.parts().items()),
             f"  {'whole process':<17}{size(self.process_bytes):>9}"
             f" of a budget of {size(self.budget.target)}",
             f"MLX peaks at {size(self.peak_bytes)}"
@@ -158,6 +162,6 @@ def describe(plan: Plan) -> str:
     )
     how += ", with block inputs on disk" * plan.inputs_on_disk
     how += f", at most {plan.part_tokens:,} tokens at once" if plan.part_tokens else ""
-    return how + f", but keep activations for up to {plan.keep_tokens:,} tokens" * bool(
-        plan.keep_tokens
-    )
+    kept = [f"in the top {count(plan.keep_blocks, 'block')}"] * bool(plan.keep_blocks)
+    kept += [f"for up to {plan.keep_tokens:,} tokens"] * bool(plan.keep_tokens)
+    return how + f", but keep activations {' and '.join(kept)}" * bool(kept)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
+from mlxtune.engine.kernels import on_gpu
 from mlxtune.errors import SilentRankError
 from mlxtune.memory import system
 
@@ -31,13 +32,27 @@ class Budget:
         if memory_budget and memory_budget <= ceiling:
             return cls(memory_budget, memory_budget, False)
         target = int(_SHARE_OF_RAM * ceiling)
-        return cls(min(target, _recommended_bytes() or target), ceiling, True)
+        return cls(min(target, recommended_bytes() or target), ceiling, True)
 
 
-def wired_bytes(setting: str | int, weights_bytes: int) -> int:
-    """Wiring only the weights keeps short-lived buffers out, which have caused kernel panics."""
-    wanted = setting if isinstance(setting, int) else {"auto": weights_bytes, "off": 0}[setting]
-    return min(wanted, _recommended_bytes() or 0)  # Metal rejects more.
+def wired_bytes(setting: str | int) -> int:
+    """Only a size wires memory.
+
+    MLX fills the quota from all buffers and not only the weights, and wiring short-lived ones has
+    caused kernel panics.
+    """
+    return min(setting, recommended_bytes() or 0) if isinstance(setting, int) else 0
+
+
+def bound_cache(cache_bytes: int, step_bytes: int, peak_bytes: int) -> None:
+    """Let MLX's memory with its buffer cache pass a step's `peak_bytes` by only `cache_bytes`.
+
+    A GPU's allocator evicts from the cache as it nears the memory limit. So there the cache can
+    also carry the `step_bytes` of one step over to the next, which spares fetching them again.
+    """
+    if on_gpu():
+        mx.set_memory_limit(peak_bytes + cache_bytes)
+    mx.set_cache_limit(cache_bytes + step_bytes * on_gpu())
 
 
 def buffer_limit() -> int | None:
@@ -56,7 +71,8 @@ def holding(set_limit: Callable[[int], int], value: int) -> Iterator[None]:
             set_limit(previous)
 
 
-def _recommended_bytes() -> int | None:
+def recommended_bytes() -> int | None:
+    """Metal's recommended working set."""
     return _device_figure("max_recommended_working_set_size")
 
 

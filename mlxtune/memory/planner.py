@@ -30,6 +30,7 @@ class Costs(Protocol):
 
     def step(self, plan: Plan, shape: Shape, room: Room) -> Cost: ...
     def score(self, tile_tokens: int, shape: Shape, room: Room) -> Cost: ...
+    def warm_seconds(self, plan: Plan, shape: Shape, room: Room) -> float: ...
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ class Planner:
     """`train` and `score` are the largest batches that training and evaluation will bring.
 
     `sizes` are the positions of its rows and batches in rising order, as far as they are known.
-    A row's `sides` always run together.
+    A row's `sides` always run together. The backward pass goes through so many `blocks`.
     """
 
     costs: Costs
@@ -114,6 +115,7 @@ class Planner:
     tile_tokens: int
     tile_is_fixed: bool
     offload: str
+    blocks: int
     sizes: Sequence[int] = ()
     sides: int = 1
     has_reference: bool = False
@@ -134,10 +136,40 @@ class Planner:
         return self.need(leanest, room)
 
     def keeping_some(self, need: Need, room: int) -> Need:
-        """Where the longest batch is recomputed, find the most positions that need not be."""
+        """Where the longest batch is recomputed, use the room that is left to recompute less."""
         if not self.train or not need.plan.recompute or not self._may_keep or need.bytes > room:
             return need
-        best, room = need, int(0.9 * room)
+        room = int(0.95 * room)
+        return self._keeping_blocks(self._keeping_short_parts(need, room), room)
+
+    def timed(self, need: Need, room: int) -> Need:
+        """With the time of a step in a run that is under way, and not that of a first one."""
+        if not self.train:
+            return need
+        part = self._part(self.train, need.plan)
+        seconds = self.costs.warm_seconds(need.plan, part, self._limits(room))
+        return replace(need, step=replace(need.step, seconds=seconds * self.train.rows / part.rows))
+
+    def _keeping_blocks(self, need: Need, room: int) -> Need:
+        """The most blocks that can keep their activations, with as few rows at once as pays."""
+        plan = need.plan
+        if plan.inputs_on_disk or plan.tile_tokens < self.tile_tokens:
+            return need
+        part = min(plan.part_tokens, self._free_parts()[-1], key=lambda part: part or inf)
+        best, low, high = need, 0, self.blocks
+        while high - low > 1:
+            middle = (low + high) // 2
+            keeping = replace(plan, part_tokens=part, keep_blocks=middle)
+            if (found := self.need(keeping, room, only_if_it_fits=True)).bytes <= room:
+                best, low = found, middle
+            else:
+                high = middle
+        return best
+
+    def _keeping_short_parts(self, need: Need, room: int) -> Need:
+        """The most positions for which all blocks can keep their activations."""
+        assert self.train
+        best = need
         low, high, guess = 0, self.train.positions, min(self.tile_tokens, self.train.width)
         for _ in range(4):
             if self.sizes:  # No real part is to fall far short of what the plan predicts.
@@ -164,13 +196,11 @@ class Planner:
         return [other for other in self._ladder() if _leanness(other) > _leanness(plan)]
 
     def need(self, plan: Plan, room: int, only_if_it_fits: bool = False) -> Need:
-        pending = self.ledger.gradients * self.accumulates
-        safe = int(0.9 * (room - pending))
-        limits = Room(safe, safe - int(0.9 * _MARGIN_BYTES) * only_if_it_fits)
+        pending, limits = self._pending_bytes, self._limits(room, only_if_it_fits)
         need = Need(plan, Cost(0, 0), 0, pending)
         try:
             if self.train:
-                need = self._training(self.train, need, pending, limits)
+                need = self._training(self.train, plan, limits)
             if self.score:
                 cost = self.costs.score(plan.tile_tokens, self._part(self.score, plan), limits)
                 first_values = self.ledger.adapters * self.has_reference
@@ -181,16 +211,23 @@ class Planner:
             return replace(need, step=_UNREACHABLE)
         return need
 
-    def _training(self, shape: Shape, need: Need, pending: int, limits: Room) -> Need:
-        plan, kept = need.plan, 0
-        part = self._part(shape, plan)
+    @property
+    def _pending_bytes(self) -> int:
+        return self.ledger.gradients * self.accumulates
+
+    def _limits(self, room: int, only_if_it_fits: bool = False) -> Room:
+        safe = int(0.9 * (room - self._pending_bytes))
+        return Room(safe, safe - int(0.9 * _MARGIN_BYTES) * only_if_it_fits)
+
+    def _training(self, shape: Shape, plan: Plan, limits: Room) -> Need:
+        part, pending, kept = self._part(shape, plan), self._pending_bytes, 0
         sums = pending + self.ledger.gradients * bool(part != shape or plan.keep_tokens)
         cost, parts = self.costs.step(plan, part, limits), shape.rows / part.rows
         step = replace(cost, bytes=cost.bytes + sums, seconds=cost.seconds * parts)
         if tokens := plan.keep_tokens:
             short = Shape.holding(1, min(tokens, part.width), shape.targets, tokens)
             kept = self.costs.step(Plan(False, plan.tile_tokens), short, limits).bytes + sums
-        return Need(plan, step, self.ledger.update + sums, need.score_bytes, ceil(parts), kept)
+        return Need(plan, step, self.ledger.update + sums, pending, ceil(parts), kept)
 
     @property
     def _may_keep(self) -> bool:
@@ -204,25 +241,40 @@ class Planner:
         rows = -(-(positions - shape.shared) // (shape.width - shape.shared))
         return Shape.holding(rows, shape.width, shape.targets, positions)
 
-    def _ladder(self) -> Iterator[Plan]:
-        """Fastest first. Fewer rows at a time cost no arithmetic while they still fill a tile."""
-        shape, tile = self.train or self.score, self.tile_tokens
+    def _parts(self) -> list[int | None]:
+        """The positions of all rows at once, then of half as many, and so on down to one row."""
+        shape = self.train or self.score
         assert shape
         parts: list[int | None] = [None]
         rows = shape.rows
         while rows > self.sides:
             rows = self.sides * -(-rows // self.sides // 2)
             parts.append(shape.resized(rows, shape.width).positions)
+        return parts
+
+    def _free_parts(self) -> list[int | None]:
+        """Fewer rows at a time cost no arithmetic while they still fill a tile.
+
+        But each further part runs a shared prefix again, which may cost more than recomputing.
+        """
+        assert self.train
+        again = self.train.prefix / self.train.positions
+        return [
+            part
+            for halvings, part in enumerate(self._parts())
+            if not part
+            or (part >= self.tile_tokens and 1 + (2**halvings - 1) * again < RECOMPUTING_COSTS)
+        ]
+
+    def _ladder(self) -> Iterator[Plan]:
+        """Fastest first."""
+        parts, tile = self._parts(), self.tile_tokens
         if self.support is Support.WHOLE:
             yield from (Plan(False, tile, part) for part in parts)
             return
         on_disk = {"none": [False], "auto": [False, True]}.get(self.offload, [True])
         if self.train and self._may_keep:
-            # Each further part runs a shared prefix again, which may cost more than recomputing.
-            again = shape.prefix / shape.positions
-            for halvings, part in enumerate(parts):
-                if not part or (part >= tile and 1 + (2**halvings - 1) * again < RECOMPUTING_COSTS):
-                    yield Plan(False, tile, part)
+            yield from (Plan(False, tile, part) for part in self._free_parts())
         for inputs_on_disk in on_disk if self.train else [False]:
             yield from (Plan(True, tile, part, inputs_on_disk) for part in parts)
             smaller = tile
@@ -230,6 +282,6 @@ class Planner:
                 yield Plan(True, smaller, parts[-1], inputs_on_disk)
 
 
-def _leanness(plan: Plan) -> tuple[bool, bool, float, int, int]:
-    sizes = -(plan.part_tokens or inf), -plan.tile_tokens, -plan.keep_tokens
+def _leanness(plan: Plan) -> tuple[float, ...]:
+    sizes = -(plan.part_tokens or inf), -plan.tile_tokens, -plan.keep_blocks, -plan.keep_tokens
     return plan.recompute, plan.inputs_on_disk, *sizes

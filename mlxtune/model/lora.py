@@ -1,11 +1,17 @@
 """Low-rank adapter layers, with the parameter names and shapes that mlx-lm loads.
 
-Adapters are float32 whatever the base is. `lora_b` starts at zero, so a new adapter changes
-nothing.
+Adapters are stored, and their gradients summed, in float32 whatever the base is. `lora_b` starts
+at zero, so a new adapter changes nothing.
 """
+
+from collections.abc import Callable
+from typing import Any, cast
 
 import mlx.core as mx
 import mlx.nn as nn
+
+from mlxtune.engine.activations import recipe_of
+from mlxtune.engine.kernels import on_gpu
 
 
 def dense_weight(layer: nn.Module) -> mx.array:
@@ -34,7 +40,8 @@ class Adapter(nn.Module):
 
     def _updated(self, y: mx.array, x: mx.array, down: mx.array, up: mx.array) -> mx.array:
         # Scaling the narrow middle saves a pass over the output, and `addmm` another.
-        middle = self.scale * (self.dropout(x) @ down)
+        middle = self.scale * _narrowed(mx.matmul, self.dropout(x), _like(x, down))
+        up = _like(x, up)
         if y.dtype == middle.dtype:
             return mx.addmm(y, middle, up)
         return y + (middle @ up).astype(y.dtype)
@@ -138,11 +145,42 @@ class LoRASwitchLinear(Adapter):
             weight = weight.swapaxes(-1, -2)
             return mx.gather_mm(x, weight, rhs_indices=indices, sorted_indices=sorted_indices)
 
-        update = product(self.scale * product(self.dropout(x), self.lora_a), self.lora_b)
+        down, up = self.lora_a, self.lora_b
+        if on_gpu():  # The CPU gathers products only in float32.
+            down, up = _like(x, down), _like(x, up)
+        update = product(self.scale * _narrowed(product, self.dropout(x), down), up)
         return self.linear(x, indices, sorted_indices=sorted_indices) + update.astype(x.dtype)
 
     def update(self) -> mx.array:
         return (self.scale * self.lora_b) @ self.lora_a
+
+
+def _like(x: mx.array, weight: mx.array) -> mx.array:
+    """In bfloat16 if `x` is, which otherwise would be copied to float32 for each adapter.
+
+    Float16 has to pay that price: a young `lora_b` and its gradients are too small for its range.
+    """
+    return weight.astype(x.dtype) if x.dtype == mx.bfloat16 else weight
+
+
+def _narrowed(
+    product: Callable[[mx.array, mx.array], mx.array], x: mx.array, down: mx.array
+) -> mx.array:
+    """`product(x, down)`, whose backward pass keeps no copy of `x`, nor `x` if it has a recipe."""
+    recipe = recipe_of(x)
+    if not recipe and x.dtype == down.dtype:
+        return product(x, down)
+
+    @mx.custom_function
+    def narrow(x: mx.array, down: mx.array) -> mx.array:
+        return product(x, down)
+
+    @narrow.vjp
+    def _(primals: Any, cotangent: mx.array, _: Any) -> list[mx.array]:
+        again = recipe(cotangent) if recipe else mx.depends(primals[0], cotangent)
+        return mx.vjp(product, [again, primals[1]], [cotangent])[1]
+
+    return cast(mx.array, narrow(x, down))
 
 
 def _renormalized(weight: mx.array, update: mx.array, lengths: mx.array) -> mx.array:

@@ -22,7 +22,7 @@ from mlxtune.errors import InputError, first_line
 from mlxtune.model.adapters import StoredWeights
 from mlxtune.run.updates import Updater
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FILE = "checkpoint.safetensors"
 _IDENTITY_OF_FORMAT_1 = {"group_by_length": False, "objective": "sft"}
 

@@ -12,7 +12,7 @@ import mlx.core as mx
 from mlxtune import events
 from mlxtune.engine import Plan
 from mlxtune.errors import OutOfMemoryError
-from mlxtune.memory import failures, meter, system
+from mlxtune.memory import failures, limits, meter, system
 from mlxtune.memory.climb import Shape
 from mlxtune.memory.diagnosis import explain
 from mlxtune.memory.forecast import Forecast, describe
@@ -61,6 +61,7 @@ class Guard:
 
     def start(self, done: int) -> None:
         self._done = done
+        self._bound_cache()
         self._announce()
         if (free := self._free()) < self._bytes:
             log.warning("Other programs leave only %s free. Closing some would help.", size(free))
@@ -193,9 +194,15 @@ class Guard:
 
     def _adopt(self, need: Need) -> None:
         changed, self._need, self._seen_bytes = need.plan != self.plan, need, 0
+        self._bound_cache()
         if changed:
             log.warning("The plan is now to %s.", describe(need.plan))
             self._announce()
+
+    def _bound_cache(self) -> None:
+        forecast = replace(self._forecast, need=self._need)
+        carried = 0 if forecast.cache_is_fixed else self._need.peak_bytes
+        limits.bound_cache(forecast.cache_bytes, carried, forecast.peak_bytes)
 
     def _announce(self) -> None:
         forecast = replace(self._forecast, need=self._need)

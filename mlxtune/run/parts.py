@@ -25,10 +25,10 @@ class Part:
         table = sums.reshape(self.batch.readings, len(self.indices), -1)
         return table.swapaxes(0, 1).flatten(1)
 
-    @property
-    def cost(self) -> float:
+    def cost(self, trained_blocks: int) -> float:
         positions = self.batch.positions + device.tile_cost() * len(self.batch.tiles)
-        return positions * (RECOMPUTING_COSTS if self.plan.recompute else 1)
+        recomputed = self.plan.recompute * (1 - self.plan.keep_blocks / max(1, trained_blocks))
+        return positions * (1 + (RECOMPUTING_COSTS - 1) * recomputed)
 
 
 def in_parts(engine: Engine, rows: Sequence[Row], plan: Plan) -> list[Part]:
@@ -39,7 +39,8 @@ def in_parts(engine: Engine, rows: Sequence[Row], plan: Plan) -> list[Part]:
         long = sorted({*everything} - {*short})
         keeping = Plan(False, plan.tile_tokens, plan.keep_tokens)
         ways.append([*halves(long, plan), *halves(short, keeping)])
-    return min(ways, key=lambda parts: sum(part.cost for part in parts))
+    blocks = len(engine.split.chosen) - engine.split.first_trained
+    return min(ways, key=lambda parts: sum(part.cost(blocks) for part in parts))
 
 
 def _halves(engine: Engine, rows: Sequence[Row], indices: list[int], plan: Plan) -> Iterator[Part]:

@@ -11,6 +11,7 @@ import mlx.nn as nn
 from mlxtune import device
 from mlxtune.data.demand import Demand
 from mlxtune.engine import Engine, Plan, Support, engine_for
+from mlxtune.engine.split import Split
 from mlxtune.engine.sweep import NotStreamableError
 from mlxtune.engine.trees import trainable
 from mlxtune.memory import limits, meter, system
@@ -27,6 +28,8 @@ from mlxtune.run.prepare import Built, Recipe, build
 log = logging.getLogger(__name__)
 
 _MIN_CACHE_BYTES, _MAX_CACHE_BYTES = 8 * 2**20, 2**30
+_WORTH_COLLECTING_BYTES = 2**16  # A collection takes longer than a small model's whole plan.
+_WORTH_TIMING_STEPS = 20  # Timing takes up to half a step.
 _WARM_UP_BYTES = 24 * 2**20  # What the first step adds to the process: kernels and their buffers.
 
 
@@ -73,7 +76,8 @@ class Job:
         return self._advised(self._try(False, self.budget.limit, verify))
 
     def _try(self, streamed: bool, limit: int, verify: Callable[[nn.Module], None]) -> Fitted:
-        gc.collect()  # An earlier try's weights have to go first.
+        if meter.active_bytes() > _WORTH_COLLECTING_BYTES:
+            gc.collect()  # An earlier model has to go first.
         mx.clear_cache()
         host = meter.read(settle=True).process_bytes + _WARM_UP_BYTES
         built = build(self.recipe, self.budget.target - system.process_bytes(), streamed)
@@ -82,7 +86,7 @@ class Job:
         ledger = Ledger.of(model, built.optimizer, streaming.arrays() if streaming else [])
         passing = streaming.largest_bytes() if streaming else 0
         if self.recipe.hollow or host + ledger.resident + passing > limit:
-            costs = Estimate(model, self.recipe.files.setting, passing)
+            costs = Estimate(model, passing)
             planner = self._planner(built, costs, ledger, Support.TILES)
             return Fitted(built, None, self._forecast(planner, host))
         with limits.holding(mx.set_cache_limit, _MIN_CACHE_BYTES):
@@ -110,6 +114,7 @@ class Job:
             tile_tokens=config.tile_tokens or device.default_tile_tokens(built.model),
             tile_is_fixed=bool(config.tile_tokens),
             offload=config.offload,
+            blocks=len(built.model.layers) - Split(built.model).first_trained,
             sizes=self.demand.sizes,
             sides=config.sides,
             has_reference=objective_of(config).needs_reference,
@@ -138,8 +143,13 @@ class Job:
         steps = demand.longest_batches
         if demand.train and planner.train:
             steps *= demand.train.rows / planner.train.rows
-        details = demand.longest_rows, steps
-        return Forecast(planner, need, budget, host_bytes(), *caches, bool(host), *details)
+        if steps >= _WORTH_TIMING_STEPS and need.bytes <= room(budget.limit):
+            spare = max(caches[0], min(need.peak_bytes, room(budget.target) - need.bytes))
+            with limits.holding(mx.set_cache_limit, spare):
+                need = planner.timed(need, room(budget.limit))
+            mx.clear_cache()
+        details = bool(cache), bool(host), demand.longest_rows, steps
+        return Forecast(planner, need, budget, host_bytes(), *caches, *details)
 
     def _advised(self, found: Fitted) -> Fitted:
         forecast, model, config = found.forecast, found.built.model, self.recipe.config

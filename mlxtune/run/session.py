@@ -26,6 +26,7 @@ from mlxtune.run.ranks import Ranks
 from mlxtune.run.reference import reference_for
 from mlxtune.run.state import Run
 from mlxtune.run.worker import Worker
+from mlxtune.text import size
 
 log = logging.getLogger(__name__)
 
@@ -77,9 +78,10 @@ def run_session(
 
 @contextmanager
 def _limits(config: Config, forecast: Forecast) -> Iterator[None]:
-    wired = limits.wired_bytes(config.wired_limit, forecast.planner.ledger.weights)
+    """The guard moves the last two with the plan."""
     with (
-        limits.holding(mx.set_wired_limit, wired),
+        limits.holding(mx.set_wired_limit, limits.wired_bytes(config.wired_limit)),
+        limits.holding(mx.set_memory_limit, mx.get_memory_limit()),
         limits.holding(mx.set_cache_limit, forecast.cache_bytes),
     ):
         yield
@@ -94,5 +96,11 @@ def _show(forecast: Forecast, engine: Engine, config: Config, ranks: Ranks) -> N
         log.warning("offload has no effect on a model that trains by plain autodiff.")
     if config.memory_budget and forecast.budget.is_default:
         log.warning("memory_budget is more than this machine has, so the default applies.")
+    elif (recommended := limits.recommended_bytes()) and forecast.budget.target > recommended:
+        log.warning(
+            "memory_budget is above the %s that Metal recommends for this Mac. A run that uses more"
+            " may swap or fail. Lower memory_budget, or leave it out.",
+            size(recommended),
+        )
     if forecast.process_bytes > forecast.budget.target:
         log.warning("This is more than the machine can comfortably give, so it may swap.")

@@ -176,11 +176,13 @@ def test_a_row_longer_than_announced_gets_a_new_plan(train):
     assert of_kind(events, "step")[-1].seq_len == 1500
 
 
-@pytest.mark.parametrize(("setting", "wired"), [("off", 0), ("2MB", 2 * 10**6), ("9GB", 10**9)])
+@pytest.mark.parametrize(
+    ("setting", "wired"), [("auto", 0), ("off", 0), ("2MB", 2 * 10**6), ("9GB", 10**9)]
+)
 def test_the_wired_limit_is_set_and_put_back(train, monkeypatch, setting, wired):
     calls = [7]
     monkeypatch.setattr(mx, "set_wired_limit", lambda limit: calls.append(limit) or calls[-2])
-    monkeypatch.setattr(limits, "_recommended_bytes", lambda: 10**9)
+    monkeypatch.setattr(limits, "recommended_bytes", lambda: 10**9)
     train(wired_limit=setting, memory_budget="4GB")
     assert calls == [7, wired, 7]
 
