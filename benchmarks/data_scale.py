@@ -1,17 +1,14 @@
-"""Host memory and time from 100,000 to 1,000,000 rows, and the limits under a cap on memory.
+"""Host memory and time from 100,000 to 1,000,000 rows, and what refusing a huge file costs.
 
 python -m benchmarks.data_scale [rows] [limits]
 """
 
 import json
 import os
-import resource
 import sys
 import tempfile
 import time
 from pathlib import Path
-
-import psutil
 
 import mlxtune
 from benchmarks import targets
@@ -72,22 +69,21 @@ def rows(scratch, model):
 
 
 def refuse(scratch, model, name, start, repeated):
-    """Seconds to refuse a 500 MB file, with 200 MB to spare."""
+    """Seconds to refuse a 500 MB file, and what that adds to the process's peak."""
     path = scratch / name
     with path.open("wb") as file:
         file.write(start)
         file.writelines(repeated * (10**6 // len(repeated)) for _ in range(500))
     files = ModelFiles.find(model)
     files.tokenizer()
-    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2 * 10**8, -1))
-    started = time.perf_counter()
+    before, started = system.highest_process_bytes(), time.perf_counter()
     try:
         config = load_config(path if name.endswith("yaml") else {"data": str(path)})
         load_splits(config, files)
     except mlxtune.InputError as error:
         print(str(error).removeprefix(f"{scratch}/"))
-        return time.perf_counter() - started
-    return float("inf")
+        return time.perf_counter() - started, system.highest_process_bytes() - before
+    return float("inf"), float("inf")
 
 
 def limits(_, model):
@@ -99,7 +95,9 @@ def limits(_, model):
         ("long.txt", b"", b"a"),
         ("large.yaml", b"", b"a: [1]\n"),
     ):
-        targets.at_most(f"{case[0]}: seconds to refuse", alone(refuse, model, *case), 5)
+        seconds, added_bytes = alone(refuse, model, *case)
+        targets.at_most(f"{case[0]}: seconds to refuse", seconds, 5)
+        targets.at_most(f"{case[0]}: MB added to the peak", added_bytes / 1e6, 200)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,9 @@ python -m benchmarks.plan
 """
 
 import itertools
+from dataclasses import fields
+from statistics import median
+from unittest import mock
 
 import mlx.core as mx
 
@@ -15,6 +18,7 @@ from mlxtune.config import load_config
 from mlxtune.engine import Plan
 from mlxtune.memory import system
 from mlxtune.memory.forecast import describe
+from mlxtune.model.files import ModelFiles
 from mlxtune.run.preview import preview
 from tests import tiny
 
@@ -48,8 +52,11 @@ def settings(scratch, name, rows, length, recompute):
 
 
 def predict(scratch, *case):
-    config = settings(scratch, *case)
-    return preview(load_config(config | {"clear_cache_threshold": "8MiB"})).process_bytes
+    """The process's peak by the plan, and the estimate of a step over the plan's."""
+    config = load_config(settings(scratch, *case) | {"clear_cache_threshold": "8MiB"})
+    plan = preview(config)
+    with mock.patch.object(ModelFiles, "has_weights", False):
+        return plan.process_bytes, preview(config).need.peak_bytes / plan.need.peak_bytes - 1
 
 
 def run(scratch, budget, *case):
@@ -57,24 +64,26 @@ def run(scratch, budget, *case):
     mlxtune.train(settings(scratch, *case) | {"memory_budget": budget}, [events.append], quiet=True)
     plan = next(event for event in events if event.event == "plan")
     peak = max(event.peak_bytes for event in events if event.event in ("step", "validation"))
+    live = min(event.active_bytes for event in events if event.event == "step")
     highest = system.highest_process_bytes()  # From its start, and through its planning.
-    how = describe(Plan(plan.recompute, plan.tile_tokens, plan.part_tokens, plan.inputs_on_disk))
-    return how, plan.peak_bytes / peak - 1, highest / budget
+    how = describe(Plan(**{field.name: getattr(plan, field.name) for field in fields(Plan)}))
+    return how, (plan.peak_bytes - peak) / (peak - live), highest / budget
 
 
 if __name__ == "__main__":
     shapes = [(name, *batch) for name in MODELS for batch in BATCHES]
     shapes += [(SMOL, 4, 128), (SMOL, 1, 512)]
-    errors, shares = [], []
+    errors, guesses, shares = [], [], []
     for shape, recompute in itertools.product(shapes, (False, True)):
-        budget = int(1.02 * alone(predict, *shape, recompute))
-        how, error, share = alone(run, budget, *shape, recompute)
-        print(*shape, f"{how}: {error:+.1%}, {share:.0%} of the budget", flush=True)
+        needed, guess = alone(predict, *shape, recompute)
+        how, error, share = alone(run, int(1.02 * needed), *shape, recompute)
+        print(*shape, f"{how}: {error:+.1%}, estimate {guess:+.0%}, {share:.0%} of the budget")
         errors.append(abs(error))
+        guesses.append(abs(guess))
         shares.append(share)
-    targets.figure(
-        f"median error of the peak, in {len(errors)} runs", sorted(errors)[len(errors) // 2]
-    )
-    targets.at_most("largest error of the peak", max(errors), 0.05)
+    targets.figure(f"median error of a step's peak, in {len(errors)} runs", median(errors))
+    targets.at_most("largest error of a step's peak", max(errors), 0.05)
+    targets.figure("median error of the estimate", median(guesses))
+    targets.figure("largest error of the estimate", max(guesses))
     targets.at_most("largest share of its budget that a process used", max(shares), 1)
     targets.finish()

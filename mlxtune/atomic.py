@@ -1,11 +1,12 @@
 """Write a file so that a crash or a full disk leaves either the old one or the new one."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from mlxtune.errors import MlxtuneError, first_line
+from mlxtune.errors import InputError, MlxtuneError, first_line
 
 PARTIAL = ".partial-"
 
@@ -26,6 +27,18 @@ def replacing(path: Path) -> Iterator[Path]:
         ) from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: object) -> None:
+    with replacing(path) as partial:
+        partial.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
+def writable(flag: str, name: str) -> Path:
+    """The file that a flag names, checked before the work whose result goes there."""
+    if (path := Path(name)).is_dir() or not path.parent.is_dir():
+        raise InputError(f"{flag}: cannot write {path}. Name a file in a folder that exists.")
+    return path
 
 
 def _flush(path: Path) -> None:

@@ -111,6 +111,12 @@ def _bench_checkpointing(arguments: argparse.Namespace) -> None:
     bench_checkpointing(arguments)
 
 
+def _doctor(arguments: argparse.Namespace) -> int:
+    from mlxtune.doctor.command import doctor
+
+    return doctor(arguments.json)
+
+
 def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="mlxtune", description="LoRA fine-tuning on MLX that fits in memory and finishes."
@@ -147,4 +153,9 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
 
     summary = "Compare ways to run a step."
     add_bench_flags(add("bench-checkpointing", _bench_checkpointing, summary, "[flags]"))
+
+    summary = "Check that mlxtune works right on this machine. It takes about two minutes."
+    doctor = add("doctor", _doctor, summary, "[--json FILE]")
+    meaning = "Also write the results here; - for standard output alone."
+    doctor.add_argument("--json", metavar="FILE", help=meaning)
     return parser

@@ -10,8 +10,13 @@ _OWN = Path(__file__).parent.parent / ".tools" / "bin"
 
 
 def program(*names):
-    """The first of `names` that is there. Without one, CI fails, and other runs skip the test."""
+    """The first of `names` that is there."""
     for name in names:
         if found := shutil.which(name, path=f"{_OWN}{os.pathsep}{os.environ['PATH']}"):
             return found
-    (pytest.fail if os.environ.get("MLXTUNE_NO_SKIPS") else pytest.skip)(f"{names[0]} is missing.")
+    missing(f"{names[0]} is missing.")
+
+
+def missing(reason):
+    """CI fails, and other runs skip the test."""
+    (pytest.fail if os.environ.get("MLXTUNE_NO_SKIPS") else pytest.skip)(reason)

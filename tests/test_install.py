@@ -37,3 +37,16 @@ def test_it_trains_once_installed(source, tmp_path, config, config_file):
     assert home.startswith(str(site))
     run(site / "bin" / "mlxtune", "lora", "-c", config_file(chat_template="chatml"), **outside)
     assert len(metrics(config["adapter_path"], "step")) == 4
+
+
+@pytest.mark.parametrize(
+    ("machine", "macos", "words"), [("x86_64", "15.1", "Rosetta"), ("arm64", "13.6", "macOS 14")]
+)
+def test_the_set_up_turns_away_a_mac_that_has_no_mlx(tmp_path, machine, macos, words):
+    answers = {"uname": f"[ $# = 0 ] && echo Darwin || echo {machine}", "sw_vers": f"echo {macos}"}
+    for name, answer in answers.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{answer}\n")
+        (tmp_path / name).chmod(0o755)
+    environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    found = subprocess.run(["scripts/setup"], env=environment, capture_output=True, text=True)
+    assert (found.returncode, words in found.stderr) == (1, True)

@@ -15,7 +15,7 @@ from tests.runs import metrics
 
 # Each was interrupted in the middle of its second update, and has a loss that it would have ended
 # with. The second is DPO, with rows enough for their order to depend on their lengths.
-FINAL_LOSSES = {"v1": 6.077397, "v2": 0.699015}
+FINAL_LOSSES = {"v1": 6.077397, "v2": 0.699015, "v3": 6.077397}
 
 
 @pytest.fixture(params=FINAL_LOSSES)

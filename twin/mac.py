@@ -3,6 +3,7 @@
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from unittest import mock
 
 from twin import native
 
@@ -44,15 +45,19 @@ def configure(mac="M4 Pro", in_flight=10, dry=False, gibibytes=128, lag_seconds=
     settings.working_set_bytes = gibibytes * 2**30 * 2 // 3
 
 
-def start(modelled_time=False, **choices):
-    """Load the twin, and `configure` it. With `modelled_time`, Python's clocks read the model's."""
+def start(**choices):
+    """Load the twin, and `configure` it."""
     import mlxtune  # noqa: F401  (loads a fast BLAS, which has to come before MLX too)
 
     configure(**choices)
     _stand_in_for_the_gpu()
     _stand_in_for_macos()
-    if modelled_time:
-        time.perf_counter = time.monotonic = time.sleep = native.clock
+
+
+def modelled_time():
+    """A context in which Python's clocks read the model's time, and sleeping takes none."""
+    clocks = dict.fromkeys(("perf_counter", "monotonic", "sleep"), native.clock)
+    return mock.patch.multiple(time, **clocks)
 
 
 def _stand_in_for_the_gpu():

@@ -119,10 +119,11 @@ void add_kernel(const array& out, const std::string& name, size_t fresh_bytes) {
       q.open.elements += a.data_size() * q.open.touched.insert(a.buffer().ptr()).second;
     }
   }
+  bool is_update = name.starts_with("Scatter") || name == "SliceUpdate";
   if (name == "Gather" || name == "GatherAxis") { // These read only what they return.
     bytes = 2.0 * out.nbytes();
-  } else if (name.starts_with("Scatter") && out.data_shared_ptr() == out.inputs()[0].data_shared_ptr()) {
-    bytes = 3.0 * out.inputs().back().nbytes();
+  } else if (is_update && out.data_shared_ptr() == out.inputs()[0].data_shared_ptr()) {
+    bytes = 3.0 * out.inputs().back().nbytes(); // In place, it touches only what it changes.
   }
   double products = out.inputs().empty() ? 0 : flops_of(out, name);
   double flops = products + std::exchange(q.extra_flops, 0);

@@ -24,3 +24,5 @@ jobs:
           cache: pip
       - uses: mamba-org/setup-micromamba@v2 # For llama.cpp.
       - run: .ci/run
+      - run: .venv/bin/mlxtune doctor
+        if: runner.os == 'macOS' && !cancelled()

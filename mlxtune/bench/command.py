@@ -19,7 +19,7 @@ from rich.console import Console
 from rich.table import Table
 
 from mlxtune import device
-from mlxtune.atomic import replacing
+from mlxtune.atomic import writable, write_json
 from mlxtune.bench.worker import OVER_BUDGET
 from mlxtune.bench.workload import BUILT_IN_BLOCKS, NARROW_LLAMA, Workload
 from mlxtune.errors import InputError, MlxtuneError
@@ -41,8 +41,8 @@ TITLES = {
 
 
 def bench_checkpointing(arguments: argparse.Namespace) -> None:
-    target = _writable("--json", arguments.json) if arguments.json not in (None, "-") else None
-    picture = _writable("--plot", arguments.plot) if arguments.plot else None
+    target = writable("--json", arguments.json) if arguments.json not in (None, "-") else None
+    picture = writable("--plot", arguments.plot) if arguments.plot else None
     if picture and picture.suffix.lower() not in (".svg", ".png", ".pdf"):
         raise InputError(f"--plot: {picture} has no known format. End it in .svg, .png or .pdf.")
     device.warn_if_slow()
@@ -62,19 +62,12 @@ def bench_checkpointing(arguments: argparse.Namespace) -> None:
     }
     print(json.dumps(report, indent=2)) if arguments.json == "-" else print_table(rows)
     if target:
-        with replacing(target) as partial:
-            partial.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
+        write_json(target, report)
     if picture:
         from mlxtune.bench.picture import draw
 
         built_in = f"Llama 3 8B at a sixteenth of its width, {BUILT_IN_BLOCKS} blocks"
         draw(rows, TITLES, printable(arguments.model or built_in), picture)
-
-
-def _writable(flag: str, name: str) -> Path:
-    if (path := Path(name)).is_dir() or not path.parent.is_dir():
-        raise InputError(f"{flag}: cannot write {path}. Name a file in a folder that exists.")
-    return path
 
 
 def workload(arguments: argparse.Namespace) -> Workload:

@@ -65,7 +65,7 @@ class Activations:
         def call(function: Activation, *inputs: mx.array) -> mx.array:
             seen.inputs += inputs
             traced = [watched(x, seen.cotangents) for x in inputs]
-            return _swiglu(*traced, recompute=False) if function is _SWIGLU else function(*traced)
+            return _swiglu(traced, recompute=False) if function is _SWIGLU else function(*traced)
 
         return self._swapped(call)
 
@@ -83,8 +83,9 @@ class Activations:
             yield
 
 
-def _swiglu(gate: mx.array, up: mx.array, recompute: bool) -> mx.array:
+def _swiglu(inputs: Sequence[mx.array], recompute: bool) -> mx.array:
     """`silu(gate) * up`, with a gradient that takes fewer passes over memory than autodiff's."""
+    gate, up = inputs
     shared: list[mx.array] = []  # The sigmoid and the SiLU, for whoever asks next.
 
     def parts(after: mx.array | None) -> list[mx.array]:
@@ -113,7 +114,7 @@ def _swiglu(gate: mx.array, up: mx.array, recompute: bool) -> mx.array:
 def _recomputed(function: Activation, *inputs: mx.array) -> mx.array:
     """Like `mx.checkpoint`, except that computing again waits for the cotangent."""
     if function is _SWIGLU:
-        return _swiglu(*inputs, recompute=True)
+        return _swiglu(inputs, recompute=True)
     opaque = mx.custom_function(lambda *arrays: function(*arrays))
 
     @opaque.vjp

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from operator import ge
 
 from numpy.polynomial import Polynomial
 
 from mlxtune.engine.batch import MIN_WIDTH, Batch
 from mlxtune.engine.head import piece_positions
+
+_MOST_EXTREMES = 3  # Each is probed. Past so many, the one shape that covers them all is.
 
 
 @dataclass(frozen=True)
@@ -14,6 +17,7 @@ class Shape:
     """A padded batch whose first `shared` columns run once, and how many positions are trained.
 
     Any layout has such a shape with the same positions. `batch` is the layout itself, if known.
+    A shape that only covers several others lists them as its `extremes`.
     """
 
     rows: int
@@ -21,6 +25,7 @@ class Shape:
     targets: int
     shared: int = 0
     batch: Batch | None = field(default=None, compare=False)
+    extremes: tuple["Shape", ...] = field(default=(), compare=False)
 
     @classmethod
     def holding(cls, rows: int, width: int, targets: int, positions: int) -> "Shape":
@@ -35,11 +40,20 @@ class Shape:
 
     @classmethod
     def covering(cls, shapes: Sequence["Shape"]) -> "Shape":
-        heaviest = max(shapes, key=lambda shape: (shape.positions, shape.width))
+        """One that is as heavy, as wide and as densely trained as any of these."""
+        given = (each for shape in shapes for each in shape.extremes or [shape])
+        extremes: list[Shape] = []
+        for shape in sorted(given, key=cls._extent, reverse=True):
+            if not any(all(map(ge, other._extent(), shape._extent())) for other in extremes):
+                extremes.append(shape)
+        if len(extremes) == 1:
+            return extremes[0]
         width, targets = max(s.width for s in shapes), max(s.targets for s in shapes)
-        if heaviest.width == width and heaviest.targets >= min(targets, piece_positions()):
-            return heaviest
-        return cls.holding(heaviest.rows, width, targets, heaviest.positions)
+        cover = cls.holding(extremes[0].rows, width, targets, extremes[0].positions)
+        return replace(cover, extremes=tuple(extremes) if len(extremes) <= _MOST_EXTREMES else ())
+
+    def _extent(self) -> tuple[int, int, int]:
+        return self.positions, self.width, min(self.targets, piece_positions())
 
     @property
     def positions(self) -> int:

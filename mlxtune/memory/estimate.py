@@ -58,6 +58,8 @@ class Estimate:
         block = _Block(self._blocks[stage.block], shape, min(tile_tokens, shape.positions))
         stored = inputs * (stage.block >= self._first and not plan.inputs_on_disk)
         kept = block.kept + gradients / 2 * (self._item == 2)  # With its adapters, cast.
+        peak: float
+        change: float
         match stage.work:
             case "embed":
                 peak, change = inputs, inputs
@@ -97,22 +99,25 @@ class _Block:
         """Each tile keeps its own copy of the keys and values that it sees."""
         tiles = self.shape.positions / self.tile
         seen = min(0.5, (self.anatomy.window or self.shape.width) / self.shape.width)
-        return tiles * (self._saved + self._scores + seen * self._history)
+        return tiles * (self._saved + self._scans + self._scores + seen * self._history)
 
     @property
     def forward(self) -> float:
-        return 1.9 * self._saved + 2 * self._scores + 2 * self._history
+        return 1.9 * self._saved + self._scans + 2 * self._scores + 2 * self._history
 
     @property
     def release(self) -> float:
-        return (2.7 if on_gpu() else 1.5) * self._saved + 2 * self._scores
+        tiles = self.shape.positions / self.tile  # One launch takes all of them back.
+        each = (2.7 if on_gpu() else 1.5) * self._saved + self._scans
+        return each * tiles + 2 * self._scores
 
     @property
     def backward(self) -> float:
         anatomy = self.anatomy
         scratch = anatomy.score * min(self.shape.width, _ATTENTION_TILE) * (not self._scores)
-        each = 10 * anatomy.unfused + scratch
-        return 2.8 * self._saved + 3 * self._scores + self.tile * each + 5 * self._history
+        each = 10 * anatomy.unfused * on_gpu() + scratch  # A GPU's encoder runs further ahead.
+        held = 2.8 * self._saved + (2.8 if on_gpu() else 2.2) * self._scans + 3 * self._scores
+        return held + self.tile * each + 5 * self._history
 
     @property
     def _width(self) -> int:
@@ -120,10 +125,13 @@ class _Block:
 
     @property
     def _saved(self) -> float:
-        """What a tile's backward pass reads, apart from attention's scores."""
-        anatomy = self.anatomy
-        scans = 2 * anatomy.loop_state + 3 * anatomy.chunk_score * min(self._width, _SCAN_CHUNK)
-        return self.tile * (anatomy.saved + scans)
+        """What a tile's backward pass reads, apart from scans' states and attention's scores."""
+        return self.tile * self.anatomy.saved
+
+    @property
+    def _scans(self) -> float:
+        chunked = self.anatomy.chunk_score * min(self._width, _SCAN_CHUNK)
+        return self.tile * (2 * self.anatomy.loop_state + 3 * chunked)
 
     @property
     def _scores(self) -> float:

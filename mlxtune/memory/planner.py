@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import ceil, inf
+from operator import attrgetter
 from typing import Protocol
 
 import mlx.core as mx
@@ -23,6 +24,7 @@ RECOMPUTING_COSTS = 1.4  # Times as long as a step that keeps its activations.
 _SMALLEST_TILE = 32
 _MARGIN_BYTES = 24 * 2**20
 _UNREACHABLE = Cost(2**62, 0)
+_bytes = attrgetter("bytes")
 
 
 class Costs(Protocol):
@@ -147,7 +149,8 @@ class Planner:
         if not self.train:
             return need
         part = self._part(self.train, need.plan)
-        seconds = self.costs.warm_seconds(need.plan, part, self._limits(room))
+        heaviest = part.extremes[0] if part.extremes else part
+        seconds = self.costs.warm_seconds(need.plan, heaviest, self._limits(room))
         return replace(need, step=replace(need.step, seconds=seconds * self.train.rows / part.rows))
 
     def _keeping_blocks(self, need: Need, room: int) -> Need:
@@ -202,7 +205,11 @@ class Planner:
             if self.train:
                 need = self._training(self.train, plan, limits)
             if self.score:
-                cost = self.costs.score(plan.tile_tokens, self._part(self.score, plan), limits)
+                part = self._part(self.score, plan)
+                shapes = part.extremes or [part]
+                cost = max(
+                    (self.costs.score(plan.tile_tokens, s, limits) for s in shapes), key=_bytes
+                )
                 first_values = self.ledger.adapters * self.has_reference
                 need = replace(need, score_bytes=cost.bytes + pending + first_values)
         except (RuntimeError, MemoryError) as error:
@@ -222,7 +229,8 @@ class Planner:
     def _training(self, shape: Shape, plan: Plan, limits: Room) -> Need:
         part, pending, kept = self._part(shape, plan), self._pending_bytes, 0
         sums = pending + self.ledger.gradients * bool(part != shape or plan.keep_tokens)
-        cost, parts = self.costs.step(plan, part, limits), shape.rows / part.rows
+        costs = (self.costs.step(plan, each, limits) for each in part.extremes or [part])
+        cost, parts = max(costs, key=_bytes), shape.rows / part.rows
         step = replace(cost, bytes=cost.bytes + sums, seconds=cost.seconds * parts)
         if tokens := plan.keep_tokens:
             short = Shape.holding(1, min(tokens, part.width), shape.targets, tokens)

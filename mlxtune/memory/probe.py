@@ -110,7 +110,7 @@ class Probe:
         """For work that holds no more with further blocks, or that cannot be taken apart."""
         profile = self._profiles.setdefault((key, shape), _Profile())
         if not profile.seconds or self._is_cold(profile):
-            self._run(profile, blocks, partial(work, batch=_batch(shape)))
+            self._run(profile, blocks, lambda engine: work(engine, _batch(shape)))
         return Point(profile.peak_bytes, Cost(profile.peak_bytes, profile.seconds))
 
     def _by_stage(self, plan: Plan, shape: Shape) -> Point:

@@ -139,17 +139,17 @@ class Job:
             need = planner.need(need.plan, room(budget.limit))
         if not stored:
             need = planner.keeping_some(need, room(budget.target))
-        caches = cache or _cache_bytes(need, room(budget.target) - need.bytes), least_cache
+        most_cache = cache or _cache_bytes(need, room(budget.target) - need.bytes)
         steps = demand.longest_batches
         if demand.train and planner.train:
             steps *= demand.train.rows / planner.train.rows
         if steps >= _WORTH_TIMING_STEPS and need.bytes <= room(budget.limit):
-            spare = max(caches[0], min(need.peak_bytes, room(budget.target) - need.bytes))
+            spare = max(most_cache, min(need.peak_bytes, room(budget.target) - need.bytes))
             with limits.holding(mx.set_cache_limit, spare):
                 need = planner.timed(need, room(budget.limit))
             mx.clear_cache()
-        details = bool(cache), bool(host), demand.longest_rows, steps
-        return Forecast(planner, need, budget, host_bytes(), *caches, *details)
+        details = most_cache, least_cache, bool(cache), bool(host), demand.longest_rows, steps
+        return Forecast(planner, need, budget, host_bytes(), *details)
 
     def _advised(self, found: Fitted) -> Fitted:
         forecast, model, config = found.forecast, found.built.model, self.recipe.config
@@ -166,4 +166,4 @@ class Job:
 
 def _cache_bytes(need: Need, spare: int) -> int:
     """Enough to reuse a step's buffers, if there is room. Unbounded, uneven batches fill it."""
-    return max(_MIN_CACHE_BYTES, min(need.peak_bytes, spare // 4, _MAX_CACHE_BYTES))
+    return max(_MIN_CACHE_BYTES, min(2 * need.peak_bytes, spare // 4, _MAX_CACHE_BYTES))

@@ -55,7 +55,7 @@ class Updater:
 
     def apply(self) -> float:
         """Update the weights. Returns the gradient's norm before clipping."""
-        norm = self._known_norm or self._measure(self.grads)
+        norm = self._measure(self.grads) if self._known_norm is None else self._known_norm
         grads, self.grads = dict(sorted(self.grads.items())), {}
         if self.max_grad_norm and norm > self.max_grad_norm:
             grads = {name: grad * (self.max_grad_norm / norm) for name, grad in grads.items()}

@@ -5,7 +5,7 @@ import pytest
 from mlx_lm.models import llama
 
 import mlxtune
-from mlxtune.engine import Support, engine_for
+from mlxtune.engine import Engine, Support, engine_for
 from tests import tiny
 from tests.oracle import assert_same_step, plain_step, ragged
 
@@ -55,6 +55,18 @@ def test_a_block_with_hidden_memory_runs_on_whole_rows(caplog):
     assert engine_for(model).support is Support.BLOCKS
     assert "whole rows" in caplog.text
     assert_exact(model)
+
+
+def test_the_check_at_load_does_not_round_to_tf32(monkeypatch):
+    seen, step = set(), Engine.step
+    monkeypatch.setattr(
+        Engine, "step", lambda *a: seen.add(mx.config.get("MLX_ENABLE_TF32", 1)) or step(*a)
+    )
+    model = tiny.adapted(tiny.model())
+    object.__setattr__(model, "__class__", _Unlisted)
+    with mx.config.scoped_update(MLX_ENABLE_TF32=1):
+        engine_for(model)
+    assert seen == {0}
 
 
 def test_a_path_around_the_blocks_falls_back_to_plain_autodiff():

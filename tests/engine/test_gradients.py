@@ -11,8 +11,10 @@ from hypothesis import strategies as st
 from mlx.utils import tree_flatten
 
 import mlxtune
-from mlxtune.engine import Plan, engine_for
+from mlxtune.engine import Plan, block, engine_for
 from mlxtune.engine.batch import MIN_WIDTH, tile_edges
+from mlxtune.engine.trees import Parameters, trainable
+from mlxtune.grad import token_mean
 from tests import tiny
 from tests.oracle import assert_same_step, branching, error, plain_step, ragged, trimmed
 
@@ -71,8 +73,40 @@ def test_rope_past_its_trained_length(family, scaling):
 @both_paths
 @pytest.mark.parametrize("num_layers", [1, 3, 9, 16])
 def test_deep_model_with_its_last_blocks_trained(num_layers, recompute):
+    """With nine tiles, some inputs of the deeper ones are rebuilt."""
     model = tiny.adapted(tiny.model(num_hidden_layers=16), num_layers=num_layers)
-    check(model, recompute=recompute)
+    check(model, recompute=recompute, tile_tokens=10)
+
+
+@pytest.mark.parametrize("keep_blocks", [1, 2, 3, 9])
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [("gemma4_text", None), ("qwen3_5", None), ("qwen2", ["model.embed_tokens", "mlp.up_proj"])],
+)
+def test_the_top_blocks_keep_their_activations(family, keys, keep_blocks):
+    model, batch = tiny.adapted(tiny.model(family), keys=keys), branching()
+    engine = engine_for(model)
+    layout = engine.arrange(*trimmed(*batch), tile_cost=0)
+    loss = token_mean(batch[1][:, 1:].sum())
+    found = engine.step(layout, loss, Plan(True, 20, keep_blocks=keep_blocks))
+    assert_same_step((found.loss, found.grads), plain_step(model, *batch))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_a_tile_that_is_launched_in_three_parts(family, monkeypatch):
+    monkeypatch.setattr(block, "WORTH_A_WAIT_BYTES", 0)
+    check(shared(family))
+
+
+def test_float16_keeps_the_gradient_of_a_young_adapter():
+    """After one update `lora_b` is about 1e-5, and `lora_a`'s gradient below float16's range."""
+    model, batch = tiny.adapted(tiny.model(dtype=mx.float16)), ragged([41, 30])
+    young = {k: v * 1e-4 if "lora_b" in k else v for k, v in trainable(model).items()}
+    Parameters(model).put(young)
+    ours = dict(tree_flatten(mlxtune.value_and_grad(model, recompute=False)(*batch)[1]))
+    model.set_dtype(mx.float32)
+    for name, exact in tree_flatten(plain_step(model, *batch)[1]):
+        assert error([ours[name]], [exact]) < 0.02, name
 
 
 @both_paths

@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import mlx.core as mx
 import pytest
 
 import mlxtune
@@ -46,7 +47,7 @@ def test_the_peak_is_predicted(train, wide, late_long_row, grad_checkpoint):
     events = train(model=wide, data=late_long_row, grad_checkpoint=grad_checkpoint)
     [plan] = of_kind(events, "plan")
     assert plan.recompute == grad_checkpoint
-    assert plan.peak_bytes == pytest.approx(highest_peak(events), rel=0.15)
+    assert plan.peak_bytes == pytest.approx(highest_peak(events), rel=0.05)
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "sgd"])
@@ -60,20 +61,21 @@ def test_validation_is_covered(train, wide):
     events = train(model=wide, valid_data=tiny.texts(1, 2000, 2000), iters=1, batch_size=1)
     [step] = of_kind(events, "step")
     assert highest_peak(events) - step.active_bytes > 2 * (step.peak_bytes - step.active_bytes)
-    assert of_kind(events, "plan")[0].peak_bytes == pytest.approx(highest_peak(events), rel=0.25)
+    assert of_kind(events, "plan")[0].peak_bytes == pytest.approx(highest_peak(events), rel=0.1)
 
 
 def test_smaller_budgets_give_leaner_plans_and_the_same_run(train, wide, host):
     plans, losses, rows = [], [], tiny.texts(2, 300, 300)
-    for room in (400e6, 125e6, 70e6):
-        events = train(model=wide, train_data=rows, iters=2, memory_budget=int(host + room))
+    for room in (400e6, 100e6, 68e6, 54e6):
+        settings = {"iters": 2, "tile_tokens": 256, "memory_budget": int(host + room)}
+        events = train(model=wide, train_data=rows, **settings)
         [plan] = of_kind(events, "plan")
         assert highest_peak(events) < plan.process_bytes - host < room
-        plans.append((plan.recompute, plan.part_tokens))
+        plans.append((plan.recompute, plan.part_tokens, plan.keep_blocks))
         losses.append([step.loss for step in of_kind(events, "step")])
-    assert plans == [(False, None), (False, 299), (True, None)]
-    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
-    assert losses[0] == pytest.approx(losses[2], rel=1e-4)
+    assert [plan[:2] for plan in plans[:3]] == [(False, None), (False, 299), (True, 299)]
+    assert plans[2][2] > plans[3][2]
+    assert all(found == pytest.approx(losses[0], rel=1e-4) for found in losses)
 
 
 def test_only_rows_that_would_not_fit_are_recomputed(train, wide, late_long_row, host, monkeypatch):
@@ -105,6 +107,14 @@ def test_a_shared_prefix_is_planned_for_once(train, wide):
     assert peaks[1] < peaks[0] / 2
 
 
+def test_the_longest_row_need_not_be_in_the_heaviest_batch(train, wide):
+    """No batch is as long as the one and as heavy as the other, so none is planned for."""
+    rows = tiny.texts(2, 200, 200) + [{"text": "a" * length} for length in (298, 299)]
+    events = train(model=wide, train_data=rows, iters=2, val_batches=0, seed=7)
+    assert sorted(step.seq_len for step in of_kind(events, "step")) == [200, 301]
+    assert of_kind(events, "plan")[0].peak_bytes == pytest.approx(highest_peak(events), rel=0.02)
+
+
 def test_a_model_that_cannot_share_a_prefix_is_planned_without(train, tmp_path):
     """Past its trained length, a dynamic RoPE needs whole rows."""
     rope = {"rope_scaling": {"type": "dynamic", "factor": 4.0}, "max_position_embeddings": 64}
@@ -130,12 +140,25 @@ def test_what_cannot_fit_is_refused_and_each_suggestion_works(
 
 
 def test_planning_stays_within_the_budget(train, wide, host, monkeypatch):
-    peaks, read = [], meter.read
-    monkeypatch.setattr(meter, "read", lambda *a, **k: peaks.append(read(*a, **k)) or peaks[-1])
+    peaks, reset = [], mx.reset_peak_memory
+    reset()
+    monkeypatch.setattr(
+        mx, "reset_peak_memory", lambda: peaks.append(mx.get_peak_memory()) or reset()
+    )
     rows, before = tiny.texts(8, 2000, 2000), meter.active_bytes()
     with pytest.raises(mlxtune.OutOfMemoryError, match="does not fit"):
         train(model=wide, train_data=rows, batch_size=8, memory_budget=host + 42_000_000)
-    assert 5e6 < max(reading.peak_bytes for reading in peaks[3:]) - before < 42e6
+    assert 5e6 < max(peaks) - before < 42e6
+
+
+def test_a_stream_is_planned_for_the_rows_that_it_has(train, wide, late_long_row, monkeypatch):
+    widths, step = [], Engine.step
+    monkeypatch.setattr(Engine, "step", lambda e, b, *a: widths.append(b.width) or step(e, b, *a))
+    settings = {"streaming": True, "shuffle_buffer": 2, "val_batches": 0}
+    events = train(model=wide, data=late_long_row, iters=1, **settings)
+    assert max(widths) < 60
+    events = train(model=wide, data=late_long_row, iters=4, **settings)
+    assert max(step.seq_len for step in of_kind(events, "step")) == 300
 
 
 def test_low_free_memory_is_no_reason_to_refuse_or_wait(train, monkeypatch, caplog):
@@ -182,11 +205,16 @@ def test_config_json_alone_gives_an_estimate(cli, tmp_path, monkeypatch):
     assert not plan("--memory-budget", "500MB")["fits"]
 
 
+SCANS = {"family": "qwen3_5", "linear_key_head_dim": 64, "linear_value_head_dim": 64}
+
+
 @pytest.mark.parametrize("grad_checkpoint", [True, False])
-def test_the_estimate_is_near_the_measurement(cli, wide, tmp_path, grad_checkpoint):
-    (tmp_path / "config.json").write_text(json.dumps(tiny.config(**WIDE, dtype="float32")))
-    flags = ("--json", "--max-seq-length", 300, "--batch-size", 1)
+@pytest.mark.parametrize("sizes", [WIDE, SCANS], ids=["attention", "recurrent"])
+def test_the_estimate_is_near_the_measurement(cli, tmp_path, sizes, grad_checkpoint):
+    (tmp_path / "config.json").write_text(json.dumps(tiny.config(**sizes, dtype="float32")))
+    flags = ("--json", "--max-seq-length", 300, "--batch-size", 1, "--iters", 1)
     flags += ("--grad-checkpoint",) * grad_checkpoint
-    guess, real = (json.loads(cli("plan", "--model", m, *flags)[1]) for m in (tmp_path, wide))
+    folders = tmp_path, tiny.save(tmp_path / "model", **sizes)
+    guess, real = (json.loads(cli("plan", "--model", m, *flags)[1]) for m in folders)
     steps = [plan["peak_bytes"] - plan["parts"]["weights"] for plan in (guess, real)]
     assert steps[0] == pytest.approx(steps[1], rel=0.4)

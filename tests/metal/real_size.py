@@ -1,0 +1,145 @@
+"""Steps and plans of real-size models in 4 bits and bfloat16, as dry runs under the twin."""
+
+import functools
+import gc
+import logging
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx.utils import tree_map
+from mlx_lm.tuner.utils import linear_to_lora_layers
+
+import mlxtune
+import twin
+from mlxtune import device
+from mlxtune.bench.methods import _mlx_lm_step
+from mlxtune.config import LoraParameters, load_config
+from mlxtune.engine import Batch, Plan, engine_for
+from mlxtune.memory.climb import Room, Shape
+from mlxtune.memory.estimate import Estimate
+from mlxtune.memory.probe import Probe
+from mlxtune.model.attach import attach
+from mlxtune.model.weights import hollow_model, materialize
+from mlxtune.run.preview import preview
+from tests import tiny
+from tests.oracle import assert_same_step, peak, plain_step, ragged
+from tests.runs import of_kind
+from twin import models
+
+LLAMA = "Llama 3 8B"
+
+
+def with_adapters(name, adapt=lambda model: attach(model, "lora", 16, LoraParameters())):
+    gc.collect()  # An earlier model must not go in the middle of a measurement.
+    model = hollow_model(models.CONFIGS[name])
+    model.update(tree_map(mx.zeros_like, model.parameters()))
+    adapt(model)
+    model.train()
+    materialize(model)
+    return model
+
+
+def batch_of(rows, tokens):
+    return Batch.pad([np.ones(tokens + 1, np.int32)] * rows, [np.ones(tokens + 1)] * rows)
+
+
+@pytest.fixture
+def llama(mac, tmp_path):
+    """The settings of a run on one row of 4,096 tokens."""
+    mac(dry=True)
+    data = tiny.write_jsonl(tmp_path / "train.jsonl", tiny.texts(1, 4097, 4097))
+    folder = models.save(tmp_path / "model", models.CONFIGS[LLAMA])
+    return {"model": folder, "data": data, "batch_size": 1, "max_seq_length": 4097}
+
+
+@pytest.mark.parametrize("name", [LLAMA, "Qwen3-0.6B", "Qwen3-30B-A3B", "Gemma 3 4B", "Qwen3.5-9B"])
+def test_the_plan_and_the_estimate(mac, request, name):
+    mac(dry=True)
+    engine, batch = engine_for(model := with_adapters(name)), batch_of(2, 1024)
+    tile, facts = device.default_tile_tokens(model), (Shape.of(batch), Room(10**12, 10**12))
+    for plan in (Plan(False, tile), Plan(True, tile), Plan(True, tile, keep_blocks=5)):
+        real = peak(functools.partial(engine.step, batch, mx.sum, plan))
+        assert Probe(engine).step(plan, *facts).bytes == pytest.approx(real, rel=0.02)
+        if request.config.getoption("in_flight") == 10:  # The estimate is for the worst case.
+            assert Estimate(model, 0).step(plan, *facts).bytes == pytest.approx(real, rel=0.15)
+
+
+def test_keeping_activations_takes_half_of_mlx_lms_memory_and_no_more_arithmetic(mac):
+    def measure(step):
+        before = twin.counts()["flops"]
+        return peak(step), twin.counts()["flops"] - before
+
+    mac(dry=True)
+    engine = engine_for(with_adapters(LLAMA))
+    ours = measure(lambda: engine.step(batch_of(4, 512), mx.sum, Plan(False, 512)))
+    peer = with_adapters(
+        LLAMA, lambda m: linear_to_lora_layers(m, 16, LoraParameters().model_dump())
+    )
+    theirs = measure(lambda: _mlx_lm_step(peer, compiled=False)(np.ones((4, 513), np.int32)))
+    assert ours[0] < 4.5e9 < theirs[0] / 2
+    assert ours[1] == pytest.approx(theirs[1], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("rows", "tokens", "megabytes"), [(4, 128, 250), (4, 512, 420), (1, 4096, 680)]
+)
+def test_what_recomputing_needs(mac, rows, tokens, megabytes):
+    mac(dry=True)
+    engine, batch = engine_for(with_adapters(LLAMA)), batch_of(rows, tokens)
+    assert peak(lambda: engine.step(batch, mx.sum, Plan(True, 512))) < megabytes * 1e6
+
+
+def test_fewer_blocks_keep_their_activations_as_the_budget_shrinks(llama, train):
+    kept = []
+    for gigabytes in (12, 9):
+        events = train(**llama, iters=1, val_batches=0, memory_budget=f"{gigabytes}GB")
+        [plan], [step] = of_kind(events, "plan"), of_kind(events, "step")
+        assert step.peak_bytes == pytest.approx(plan.peak_bytes, rel=0.01)
+        assert step.process_bytes < gigabytes * 1e9
+        kept.append(plan.keep_blocks)
+    assert 16 > kept[0] > kept[1] > 0
+
+
+def test_the_plans_time_leaves_out_a_cold_start(llama, train, monkeypatch):
+    def compiling(*arguments):
+        """As on Metal, where a kernel is chosen by size and compiled when it is first needed."""
+        if (shapes := str([x.shape for x in arguments])) not in seen:
+            seen.add(shapes)
+            twin.clock(sleep=0.5)
+        return sigmoid(*arguments)
+
+    seen, sigmoid = set(), mx.sigmoid
+    monkeypatch.setattr(mx, "sigmoid", compiling)
+    with twin.modelled_time():
+        planned = preview(load_config(llama | {"iters": 100, "val_batches": 0})).seconds
+        last = of_kind(train(**llama, iters=3, val_batches=0), "step")[-1]
+    assert planned == pytest.approx(100 * last.seconds, rel=0.1)
+
+
+def test_a_plan_with_room_to_spare_costs_a_fraction_of_a_step(llama, train):
+    flops = [twin.counts()["flops"]]
+    note = [lambda event: event.event in ("plan", "step") and flops.append(twin.counts()["flops"])]
+    train(note, **llama, iters=1, val_batches=0)
+    planning, step = np.diff(flops)
+    assert planning < step / 4
+
+
+def test_a_budget_above_metals_recommendation_is_named(mac, train, caplog):
+    mac(dry=True, gibibytes=16)
+    with caplog.at_level(logging.WARNING):
+        train(memory_budget="11GB", iters=1)
+        assert "Metal recommends" not in caplog.text
+        train(memory_budget="16GB", iters=1)
+    assert "above the 11.5 GB that Metal recommends" in caplog.text
+
+
+@pytest.mark.parametrize("recompute", [True, False])
+@pytest.mark.parametrize(
+    ("settings", "tolerance"),
+    [({}, 1e-4), ({"family": "qwen3_moe", "bits": 4, "dtype": mx.bfloat16}, 0.05)],
+)
+def test_a_gpus_choices_give_the_gradients_of_plain_autodiff(settings, tolerance, recompute):
+    model, batch = tiny.adapted(tiny.model(head_dim=64, **settings)), ragged([45, 20])
+    found = mlxtune.value_and_grad(model, recompute=recompute, tile_tokens=20)(*batch)
+    assert_same_step(found, plain_step(model, *batch), tolerance)
