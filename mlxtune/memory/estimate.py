@@ -109,15 +109,22 @@ class _Block:
     def release(self) -> float:
         tiles = self.shape.positions / self.tile  # One launch takes all of them back.
         each = (2.7 if on_gpu() else 1.5) * self._saved + self._scans
-        return each * tiles + 2 * self._scores
+        return each * tiles + 2 * self._scores + 2 * self._scratch
 
     @property
     def backward(self) -> float:
-        anatomy = self.anatomy
-        scratch = anatomy.score * min(self.shape.width, _ATTENTION_TILE) * (not self._scores)
-        each = 10 * anatomy.unfused * on_gpu() + scratch  # A GPU's encoder runs further ahead.
+        unfused = (
+            10 * self.tile * self.anatomy.unfused * on_gpu()
+        )  # Its encoder runs further ahead.
         held = 2.8 * self._saved + (2.8 if on_gpu() else 2.2) * self._scans + 3 * self._scores
-        return held + self.tile * each + 5 * self._history
+        return held + unfused + self._scratch + 5 * self._history
+
+    @property
+    def _scratch(self) -> float:
+        """The scores that fused attention works on in its backward pass."""
+        queries = min(self.tile, self.shape.rows * _ATTENTION_TILE)
+        keys = min(self.shape.width, _ATTENTION_TILE)
+        return 0 if self._scores else self.anatomy.score * queries * keys
 
     @property
     def _width(self) -> int:

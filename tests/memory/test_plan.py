@@ -109,9 +109,10 @@ def test_a_shared_prefix_is_planned_for_once(train, wide):
 
 def test_the_longest_row_need_not_be_in_the_heaviest_batch(train, wide):
     """No batch is as long as the one and as heavy as the other, so none is planned for."""
-    rows = tiny.texts(2, 200, 200) + [{"text": "a" * length} for length in (298, 299)]
-    events = train(model=wide, train_data=rows, iters=2, val_batches=0, seed=7)
-    assert sorted(step.seq_len for step in of_kind(events, "step")) == [200, 301]
+    rows = tiny.texts(2, 260, 260) + [{"text": "a" * length} for length in (250, 499)]
+    settings = {"iters": 2, "val_batches": 0, "seed": 7, "grad_checkpoint": True}
+    events = train(model=wide, train_data=rows, tile_tokens=1024, **settings)
+    assert sorted(step.seq_len for step in of_kind(events, "step")) == [260, 501]
     assert of_kind(events, "plan")[0].peak_bytes == pytest.approx(highest_peak(events), rel=0.02)
 
 
