@@ -7,6 +7,7 @@ import contextlib
 import io
 import itertools
 import random
+import re
 import resource
 import statistics
 import sys
@@ -22,7 +23,7 @@ from benchmarks import targets
 from benchmarks.alone import alone
 from mlxtune.config import load_config
 from mlxtune.memory import meter, system
-from mlxtune.memory.watch import AUDIT_EVERY
+from mlxtune.memory.watcher import AUDIT_EVERY
 from mlxtune.run.guard import Guard
 from tests import faults, tiny
 
@@ -54,8 +55,10 @@ def with_fault(scratch, name):
 def injected_faults():
     for name, fault in faults.FAULTS.items():
         alarms, floors = alone(with_fault, name)
-        right = [a for a in alarms[:1] if (a.cause, a.phase) == (fault.cause, fault.phase)]
-        targets.at_least(f"{name}: named as {fault.cause}, in {fault.phase}", len(right), 1)
+        right = [a for a in alarms[:1] if a.cause == fault.cause]
+        print(*(f"{name}, in {alarm.phase}: {alarm.holder}" for alarm in alarms), sep="\n")
+        named = [a for a in right if re.search(fault.holder, a.holder or "")]
+        targets.at_least(f"{name}: named as {fault.cause}, with its holder", len(named), 1)
         for alarm in right:
             rate = fault.rate or (floors[alarm.iter + 1] - floors[1]) / alarm.iter
             targets.at_most(f"{name}: delay", alarm.iter - fault.start, fault.within)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from mlxtune import failures
 from mlxtune.errors import InputError, MlxtuneError, first_line
 
 PARTIAL = ".partial-"
@@ -21,6 +22,8 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.replace(path)
         _flush(path.parent)
     except (OSError, RuntimeError) as error:  # MLX reports a failed write as the latter.
+        if failures.recognize(error):
+            raise
         raise MlxtuneError(
             f"{path} could not be written: {first_line(error)}. Make room on the disk, or choose"
             " another place. Earlier files are whole."

@@ -26,6 +26,10 @@ class DoesNotFitError(OutOfMemoryError):
     """The plan refused a run before its first step."""
 
 
+class WatchdogError(OutOfMemoryError):
+    """macOS kept ending the GPU's work, and the run stopped with a checkpoint to resume from."""
+
+
 class TerminatedError(MlxtuneError):
     """SIGTERM or SIGHUP ended a run, which was saved."""
 

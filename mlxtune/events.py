@@ -45,7 +45,10 @@ class Planned(Event):
 
 @dataclass(frozen=True)
 class Alarm(Event):
-    """Memory grows. The `cause` is `arrays`, `buffers`, `host`, or `system` for other programs."""
+    """Memory grows. The `cause` is `arrays`, `buffers`, `host`, or `system` for other programs.
+
+    `holder` names what keeps the memory, if that could be found.
+    """
 
     event: str = field(default="alarm", init=False)
     cause: str
@@ -53,6 +56,20 @@ class Alarm(Event):
     iters_left: int | None
     since_iter: int
     phase: str | None
+    message: str
+    rank: int = 0
+    holder: str | None = None
+
+
+@dataclass(frozen=True)
+class AllClear(Event):
+    """The growth has stopped, so the alarms of this `cause` and `rank` are withdrawn.
+
+    `arrays` and `buffers` are withdrawn together.
+    """
+
+    event: str = field(default="all_clear", init=False)
+    cause: str
     message: str
     rank: int = 0
 

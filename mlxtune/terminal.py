@@ -113,6 +113,8 @@ class Display:
                 _say(f"Iter {event.iter}: update skipped; the gradient is not finite for {rows}")
             case events.Alarm():
                 _say(f"Iter {event.iter}: MEMORY ALARM. {event.message}")
+            case events.AllClear():
+                _say(f"Iter {event.iter}: memory alarm withdrawn. {event.message}")
             case events.Save():
                 _say(f"Iter {event.iter}: saved {event.path}")
             case events.End():

@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 
 import pytest
 import yaml
@@ -7,6 +8,8 @@ from hypothesis import settings
 
 import mlxtune
 from mlxtune.cli import main
+from mlxtune.memory import footprint
+from mlxtune.run import setbacks
 from mlxtune.run.folder import RunFolder
 from tests import tiny
 
@@ -32,6 +35,13 @@ def without_the_oracles_weight(tmp_path_factory):
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def without_waiting(monkeypatch):
+    """Linux's footprint does not lag, and no GPU here has to recover."""
+    monkeypatch.setattr(footprint, "LAG_SECONDS", 0 if sys.platform == "linux" else 6)
+    monkeypatch.setattr(setbacks, "PAUSE_SECONDS", 0)
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from mlxtune import device
 from mlxtune.doctor import command, device_checks, run_checks
 from mlxtune.doctor.device_checks import Finding
 from mlxtune.engine import Engine, block
-from mlxtune.memory import probe, system, watch
+from mlxtune.memory import probe, system, watcher
 from mlxtune.run import checkpoint, worker
 from tests import faults
 
@@ -43,7 +43,7 @@ def leaking_step(monkeypatch):
 
 
 def deaf_watcher(monkeypatch):
-    monkeypatch.setattr(watch.Watcher, "observe", lambda *_: [])
+    monkeypatch.setattr(watcher.Watcher, "observe", lambda *_: [])
 
 
 def forgotten_gradient(monkeypatch):

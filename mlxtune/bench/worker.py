@@ -12,6 +12,7 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
+from mlxtune import failures
 from mlxtune.bench import methods
 from mlxtune.bench.workload import Workload, randomize_adapters
 from mlxtune.errors import MlxtuneError, first_line
@@ -81,9 +82,12 @@ def _compare(grads: dict[str, mx.array], reference: Path, is_reference: bool) ->
 def _guard(budget_bytes: int) -> None:
     """MLX counts a buffer before its pages are touched, so this acts before the machine swaps."""
     host_bytes = system.process_bytes()
-    while max(host_bytes + mx.get_active_memory(), system.process_bytes()) <= budget_bytes:
+    while True:
+        # The buffer cache has no bound here, and gives way to whatever needs its memory.
+        in_use = system.process_bytes() - mx.get_cache_memory()
+        if max(host_bytes + mx.get_active_memory(), in_use) > budget_bytes:
+            os._exit(OVER_BUDGET)
         time.sleep(0.01)
-    os._exit(OVER_BUDGET)
 
 
 if __name__ == "__main__":
@@ -94,5 +98,5 @@ if __name__ == "__main__":
         sys.exit(refusal.exit_code)
     except (MemoryError, RuntimeError) as failure:
         print(first_line(failure), file=sys.stderr)
-        refused = isinstance(failure, MemoryError) or "alloc" in str(failure)
-        sys.exit(OVER_BUDGET if refused else 1)
+        known = failures.recognize(failure)
+        sys.exit(OVER_BUDGET if known and known.kind == "memory" else 1)

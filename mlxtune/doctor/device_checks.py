@@ -68,7 +68,7 @@ def footprint() -> Finding:
     """The process's footprint has to count MLX's buffers, and to let go of them soon."""
     mx.clear_cache()
     time.sleep(_LONGEST_LAG_SECONDS * (not device.on_cpu()))  # For what earlier checks freed.
-    before = meter.read(settle=True).process_bytes
+    before = meter.read(trim=True).process_bytes
     held = mx.ones(_FREED_BYTES, mx.uint8)
     mx.eval(held)
     if meter.read().process_bytes - before < _FREED_BYTES / 2:

@@ -10,6 +10,7 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
 
+from mlxtune import failures
 from mlxtune.engine.batch import MIN_WIDTH
 from mlxtune.engine.layout import arrange
 from mlxtune.engine.schedule import Plan
@@ -79,7 +80,9 @@ def check(model: nn.Module, weights: Weights | None = None) -> tuple[Support, st
         if not trainable(model):
             sums = engine.score(batch, MIN_WIDTH)
             return Step(sums.sum(), sums, {"sums": sums})
-        return engine.step(batch, lambda sums: -sums.mean(), Plan(True, MIN_WIDTH))
+        step = engine.step(batch, lambda sums: -sums.mean(), Plan(True, MIN_WIDTH))
+        mx.synchronize()  # So that a failure is raised here, and does not pass for a difference.
+        return step
 
     reason = ""
     # An M5 multiplies float32 in TF32, whose rounding alone comes near the tolerance.
@@ -89,6 +92,7 @@ def check(model: nn.Module, weights: Weights | None = None) -> tuple[Support, st
             try:
                 error = _relative_error(run(support), expected)
             except Exception as failure:  # Model code may raise anything when taken apart.
+                _pass_on(failure)
                 reason = _why(failure)
             else:
                 if error <= tolerance:
@@ -104,7 +108,8 @@ def _stem_feeds_blocks(model: nn.Module) -> bool:
         return False
     try:
         _, calls = split.sample()
-    except Exception:
+    except Exception as failure:
+        _pass_on(failure)
         return True
     leaves = (leaf for call in calls for _, leaf in tree_flatten(call.arguments))
     return any(isinstance(v, mx.array) and mx.issubdtype(v.dtype, mx.floating) for v in leaves)
@@ -116,6 +121,7 @@ def _reference(run: Callable[[], Step], streamed: bool) -> Step:
     except MlxtuneError:
         raise
     except Exception as failure:
+        _pass_on(failure)
         if streamed:
             raise NotStreamableError(_why(failure)) from None
         raise InputError(
@@ -125,6 +131,12 @@ def _reference(run: Callable[[], Step], streamed: bool) -> Step:
     if streamed and not mx.isfinite(step.loss):
         raise NotStreamableError("its forward pass goes around its blocks")
     return step
+
+
+def _pass_on(failure: Exception) -> None:
+    """A failure of the device says nothing about the model."""
+    if failures.recognize(failure):
+        raise failure
 
 
 def _why(failure: Exception) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
+from mlxtune import failures
 from mlxtune.errors import InputError, MlxtuneError, first_line
 from mlxtune.export.gguf_adapter import gguf_writer
 from mlxtune.export.merged import merged_writer
@@ -48,8 +49,11 @@ def export(arguments: argparse.Namespace) -> None:
             limits.holding(mx.set_cache_limit, 0),
         ):
             write(Path(scratch, place.name))
+            mx.synchronize()  # Metal may report a failure only now.
             Path(scratch, place.name).replace(place)
     except (OSError, RuntimeError) as error:  # MLX reports a failed write as the latter.
+        if failure := failures.recognize(error):
+            raise MlxtuneError(f"Nothing was written: {failure.what}. {failure.remedy}") from None
         raise MlxtuneError(
             f"{output} could not be written: {first_line(error)}. Make room on the disk, or choose"
             " another place."

@@ -1,5 +1,6 @@
 """Read MLX's counters and the process's footprint together."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,21 +24,29 @@ class Reading:
 
 
 def active_bytes() -> int:
+    """Raises if any work so far has failed, which Metal may not have reported yet."""
     mx.synchronize()  # Metal releases a buffer a moment after the evaluation that used it.
     return mx.get_active_memory()
 
 
-def read(settle: bool = False) -> Reading:
+def read(trim: bool = False) -> Reading:
     """The peak is that since `mx.reset_peak_memory`.
 
-    `settle` first has `malloc` give freed memory back, so that the footprint counts only what
+    `trim` first has `malloc` give freed memory back, so that the footprint counts only what
     is in use. The next step pays to fetch it again.
     """
     active = active_bytes()
-    if settle:
+    if trim:
         system.trim()
     peak = max(mx.get_peak_memory(), active)
     return Reading(peak, active, mx.get_cache_memory(), system.process_bytes())
+
+
+def recover() -> None:
+    """After a failure: let the work that was behind it fail too, and free what it had."""
+    with suppress(RuntimeError):
+        mx.synchronize()
+    mx.clear_cache()
 
 
 def tree_bytes(tree: Any) -> int:

@@ -12,10 +12,11 @@ import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers as optim
 
+from mlxtune import failures
 from mlxtune.engine import Plan, Support
 from mlxtune.engine.batch import MIN_WIDTH
 from mlxtune.engine.trees import trainable
-from mlxtune.memory import failures, meter
+from mlxtune.memory import meter
 from mlxtune.memory.climb import Cost, Room, Shape
 
 # The optimizer evaluates this much of its parameters at a time.
@@ -192,6 +193,9 @@ class Planner:
     def leanest(self, room: int) -> Need:
         return self.need(list(self._ladder())[-1], room, only_if_it_fits=True)
 
+    def is_fastest(self, plan: Plan) -> bool:
+        return plan == next(self._ladder())
+
     def allows(self, plan: Plan) -> bool:
         return plan.recompute or not self.always_recompute
 
@@ -213,8 +217,10 @@ class Planner:
                 first_values = self.ledger.adapters * self.has_reference
                 need = replace(need, score_bytes=cost.bytes + pending + first_values)
         except (RuntimeError, MemoryError) as error:
-            if not failures.recognize(error) or not self.below(plan):
+            failure = failures.recognize(error)
+            if not failure or failure.kind != "memory" or not self.below(plan):
                 raise
+            meter.recover()
             return replace(need, step=_UNREACHABLE)
         return need
 

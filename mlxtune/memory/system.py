@@ -18,7 +18,7 @@ _RUSAGE_INFO_V4 = 4
 _RUSAGE_WORDS = 37  # struct rusage_info_v4 is 296 bytes,
 _PHYS_FOOTPRINT = 9  # ri_phys_footprint is at byte 72,
 _HIGHEST_FOOTPRINT = 30  # and ri_lifetime_max_phys_footprint at byte 240.
-_CRITICAL_PRESSURE = 4
+_NORMAL_PRESSURE, _CRITICAL_PRESSURE = 1, 4
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUP = Path("/proc/self/cgroup")
 
@@ -38,14 +38,18 @@ def highest_process_bytes() -> int:
 
 
 def available_bytes() -> int:
-    """What other programs have left. Nothing, if macOS calls the pressure critical."""
-    if sys.platform == "darwin":
-        level, length = ctypes.c_int(), ctypes.c_size_t(ctypes.sizeof(ctypes.c_int))
-        name = b"kern.memorystatus_vm_pressure_level"
-        _libc().sysctlbyname(name, ctypes.pointer(level), ctypes.pointer(length), None, 0)
-        if level.value >= _CRITICAL_PRESSURE:
-            return 0
-    return int(psutil.virtual_memory().available)
+    """What other programs have left.
+
+    macOS keeps little memory free, and makes room by compressing and by dropping caches. So there
+    its own verdict counts, which is the colour of Activity Monitor's memory pressure.
+    """
+    memory, pressure = psutil.virtual_memory(), _darwin_figure("memorystatus_vm_pressure_level")
+    if not pressure:
+        return int(memory.available)
+    if pressure == _NORMAL_PRESSURE:
+        return int(memory.total) - process_bytes()
+    percent = 0 if pressure >= _CRITICAL_PRESSURE else _darwin_figure("memorystatus_level")
+    return int(memory.total) * percent // 100
 
 
 def ceiling_bytes() -> int:
@@ -86,6 +90,15 @@ def _darwin_usage(word: int) -> int | None:
     if sys.platform == "darwin":
         _libc().proc_pid_rusage(os.getpid(), _RUSAGE_INFO_V4, usage)
     return int(usage[word]) or None
+
+
+def _darwin_figure(name: str) -> int:
+    """One of the kernel's integers, or 0 on another system."""
+    value, length = ctypes.c_int(), ctypes.c_size_t(ctypes.sizeof(ctypes.c_int))
+    if sys.platform == "darwin":
+        places = ctypes.pointer(value), ctypes.pointer(length)
+        _libc().sysctlbyname(f"kern.{name}".encode(), *places, None, 0)
+    return value.value
 
 
 def _cgroup_limits() -> list[int]:

@@ -67,8 +67,14 @@ class StoredWeights:
 def save_weights(model: nn.Module, path: Path) -> None:
     tensors = dict(tree_flatten(model.trainable_parameters()))
     metadata = {"format": "mlx", "mlxtune_format_version": str(FORMAT_VERSION)}
+    save_tensors(path, tensors, metadata)
+
+
+def save_tensors(path: Path, tensors: dict[str, mx.array], metadata: dict[str, str]) -> None:
+    """The file replaces an earlier one only once the device has confirmed all its work."""
     with replacing(path) as partial:
         mx.save_safetensors(str(partial), tensors, metadata)
+        mx.synchronize()
 
 
 def save_config(config: Config, keys: list[str], folder: Path) -> None:

@@ -18,7 +18,12 @@ _STEP_COLUMNS = (
     *("peak_bytes", "active_bytes", "cache_bytes", "process_bytes"),
     *("reward_margin", "reward_accuracy"),
 )
-_TEXTS = {"start": ("model",), "alarm": ("cause", "message"), "stop": ("reason",)}
+_TEXTS = {
+    "start": ("model",),
+    "alarm": ("cause", "message"),
+    "all_clear": ("cause", "message"),
+    "stop": ("reason",),
+}
 _NUMBERS = {
     "start": ("iters", "trainable_parameters"),
     "plan": ("budget_bytes", "peak_bytes"),
@@ -60,8 +65,22 @@ class History:
     def of(self, kind: str) -> list[Record]:
         return [record for record in self.others if record["event"] == kind]
 
+    def standing_alarms(self) -> list[Record]:
+        """Those that were not withdrawn."""
+        standing: list[Record] = []
+        for record in self.others:
+            if record["event"] == "alarm":
+                standing.append(record)
+            elif record["event"] == "all_clear":
+                standing = [alarm for alarm in standing if _subject(alarm) != _subject(record)]
+        return standing
+
     def column(self, kind: str, name: str) -> np.ndarray:
         return np.array([record[name] for record in self.of(kind)], float)
+
+
+def _subject(record: Record) -> tuple[object, object]:
+    return "arrays" if record["cause"] == "buffers" else record["cause"], record.get("rank") or 0
 
 
 def _parse(line: str, place: str) -> list[float] | Record | None:

@@ -91,7 +91,7 @@ def _memory(axes: Axes, history: History) -> None:
     if axes.get_yscale() == "linear":
         axes.set_ylim(bottom=0)
     charts.in_bytes(axes)
-    _mark(axes, [alarm["iter"] for alarm in history.of("alarm")], RED, "alarm")
+    _mark(axes, [alarm["iter"] for alarm in history.standing_alarms()], RED, "alarm")
     _mark(axes, [start["iter"] for start in history.of("start")[1:]], GREY, "resumed")
 
 

@@ -24,7 +24,7 @@ class Verdict:
 
 
 def judge(history: History) -> Verdict:
-    alarms, skips = history.of("alarm"), history.of("skip")
+    alarms, skips = history.standing_alarms(), history.of("skip")
     leaks = [alarm for alarm in alarms if alarm["cause"] != "system"]
     turns = (e for e in reversed(history.others) if e["event"] in ("start", "stop", "end"))
     last: Record = next(turns, {})
@@ -45,6 +45,7 @@ def judge(history: History) -> Verdict:
         *_skips(skips),
         *_alarms([alarm for alarm in alarms if alarm["cause"] == "system"]),
         *_memory(history, bool(leaks)),
+        *(f"Iteration {e['iter']:,}: {e['message']}" for e in history.of("all_clear")[-1:]),
         *_learning(history),
     ]
     return Verdict(not (leaks or failed or skips), headline, findings)
@@ -85,7 +86,7 @@ def _memory(history: History, grew: bool) -> Iterator[str]:
     if np.isfinite(steps["peak_bytes"]).any():
         at = np.nanargmax(steps["peak_bytes"])
         budget = f" The budget was {size(plans[-1]['budget_bytes'])}." if plans else ""
-        yield "No memory alarm named a leak. " * (not grew) + (
+        yield "No memory leak was found. " * (not grew) + (
             f"MLX peaked at {size(steps['peak_bytes'][at])} in iteration {steps['iter'][at]:,.0f},"
             f" whose longest row had {steps['seq_len'][at]:,.0f} tokens.{budget}"
         )

@@ -14,12 +14,11 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlxtune.atomic import replacing
 from mlxtune.config import Config
 from mlxtune.engine import Plan
 from mlxtune.engine.trees import Arrays, trainable
 from mlxtune.errors import InputError, first_line
-from mlxtune.model.adapters import StoredWeights
+from mlxtune.model.adapters import StoredWeights, save_tensors
 from mlxtune.run.updates import Updater
 
 FORMAT_VERSION = 3
@@ -66,8 +65,7 @@ def save(path: Path, updater: Updater, progress: Progress, facts: dict[str, Any]
         "pending": {"weight": updater.weight, "culprits": updater.culprits},
     }
     metadata = {"mlxtune_format_version": str(FORMAT_VERSION), "state": json.dumps(state)}
-    with replacing(path) as partial:
-        mx.save_safetensors(str(partial), tensors, metadata)
+    save_tensors(path, tensors, metadata)
 
 
 @dataclass(frozen=True)

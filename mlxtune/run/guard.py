@@ -3,21 +3,22 @@
 import logging
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import TypeVar
 
 import mlx.core as mx
 
-from mlxtune import events
+from mlxtune import events, failures
 from mlxtune.engine import Plan
+from mlxtune.engine.trees import Arrays
 from mlxtune.errors import OutOfMemoryError
-from mlxtune.memory import failures, limits, meter, system
+from mlxtune.memory import limits, meter, system
 from mlxtune.memory.climb import Shape
-from mlxtune.memory.diagnosis import explain
+from mlxtune.memory.footprint import Lag
 from mlxtune.memory.forecast import Forecast, describe
 from mlxtune.memory.planner import Need
-from mlxtune.memory.watch import Watcher
+from mlxtune.memory.watcher import Watcher
+from mlxtune.run.setbacks import Setbacks, stop_for
 from mlxtune.text import duration, size
 
 log = logging.getLogger(__name__)
@@ -31,28 +32,32 @@ _CLOGGED_WITHIN_BYTES = 2**16
 
 
 class Guard:
-    """Owns the plan while a run is under way."""
+    """Owns the plan while a run is under way. `pending` gives a partial update's gradients."""
 
     def __init__(
         self,
         forecast: Forecast,
         on_leak: str,
-        pending_bytes: Callable[[], int],
+        pending: Callable[[], Arrays],
         emit: events.Callback,
+        setbacks: Setbacks,
     ) -> None:
         fits_target = forecast.process_bytes <= forecast.budget.target
         self._budget = forecast.budget.target if fits_target else forecast.budget.limit
-        self.watcher = Watcher(self._budget, pending_bytes)
+        self.watcher = Watcher(self._budget, pending)
         self.home = forecast.need.plan  # The plan for when other programs leave the memory free.
         self._forecast = forecast
         self._planner = forecast.planner
         self._on_leak = on_leak
-        self._pending_bytes = pending_bytes
+        self._pending = pending
         self._emit = emit
+        self._setbacks = setbacks
+        self._lag = Lag(forecast.host_bytes)
         self._need = forecast.need
         self._seen_bytes = 0  # The most that an iteration has really needed under this plan.
         self._squeezed_to: int | None = None
         self._may_wait = True
+        self._minds_budget = True
         self._done = 0
 
     @property
@@ -70,36 +75,33 @@ class Guard:
         self.watcher.observe(done, self._bytes)
 
     def attempt(self, work: Callable[[Plan], T]) -> T:
-        """Do `work`, which changes nothing, under ever leaner plans until it succeeds."""
+        """Do `work`, which changes nothing, until the device confirms it.
+
+        Only a lack of memory leads to a leaner plan.
+        """
         while True:
-            before = meter.active_bytes() - self._pending_bytes()
             try:
-                result = work(self.plan)
+                return self._confirmed(work)
             except (RuntimeError, MemoryError) as error:
                 if not (failure := failures.recognize(error)):
                     raise
+            meter.recover()  # Only out here has the exception let go of the failed step's arrays.
+            if failure.kind != "memory":
+                self._setbacks.note(failure, self._done)
+                log.warning("Trying again, because %s.", failure.what)
+            elif leaner := self._planner.below(self.plan):
+                log.warning("Trying again with a leaner plan, because %s.", failure.what)
+                self.home = leaner[0]
+                self._adopt(replace(self._need, plan=self.home))  # A probe might fail likewise.
             else:
-                self._seen_bytes = max(self._seen_bytes, mx.get_peak_memory() - before)
-                return result
-            # Only out here has the exception let go of the failed step's arrays.
-            with suppress(RuntimeError):
-                mx.synchronize()
-            mx.clear_cache()
-            if not (leaner := self._planner.below(self.plan)):
-                raise OutOfMemoryError(
-                    f"Stopped after iteration {self._done:,}: {failure.what}, also under the"
-                    f" leanest plan. {failure.remedy}"
-                )
-            log.warning("Trying again with a leaner plan: %s.", failure.what)
-            self.home = leaner[0]
-            self._adopt(replace(self._need, plan=self.home))  # A probe might fail likewise.
+                raise stop_for(failure, self._done, ", also under the leanest plan")
 
     def admit(self, shape: Shape) -> None:
         """Plan anew for a batch that is larger than any that the data had announced."""
         known = self._planner.train
         if known and (shape.width > known.width or shape.positions > 1.03 * known.positions):
             self._planner = planner = replace(self._planner, train=Shape.covering([known, shape]))
-            room = self._room(settle=True)
+            room = self._room(self._budget)
             self._adopt(planner.keeping_some(planner.choose(room, self.plan), room))
             self.home = self.plan
             self._mind_budget()
@@ -113,8 +115,8 @@ class Guard:
 
     def observe(self, done: int) -> None:
         self._done = done
-        for alarm in self.watcher.observe(done, self._bytes):
-            self._emit(alarm)
+        for news in self.watcher.observe(done, self._bytes):
+            self._emit(news)
 
     def clear_the_way(self, save: Callable[[], None]) -> None:
         """Before an iteration: see that it will fit, in the budget and beside other programs."""
@@ -126,26 +128,45 @@ class Guard:
         """A healthy run may use up half of the margin."""
         return max(self._need.peak_bytes, self._seen_bytes) + self._need.margin_bytes // 2
 
-    def _room(self, settle: bool) -> int:
-        reading = meter.read(settle)
-        used = reading.process_bytes - reading.cache_bytes - self._pending_bytes()
-        return self._budget - used - self._forecast.cache_bytes - 2 * self.watcher.stride_bytes
+    @property
+    def _pending_bytes(self) -> int:
+        return meter.tree_bytes(self._pending())
+
+    def _confirmed(self, work: Callable[[Plan], T]) -> T:
+        before = meter.active_bytes() - self._pending_bytes
+        result = work(self.plan)
+        mx.synchronize()  # An evaluation can return before Metal knows that it has failed.
+        self._seen_bytes = max(self._seen_bytes, mx.get_peak_memory() - before)
+        return result
+
+    def _room(self, wanted: int) -> int:
+        """What the budget leaves for an iteration. It is exact only if that is under `wanted`."""
+        reading = meter.read()
+        used = reading.process_bytes - reading.cache_bytes - self._pending_bytes
+        room = self._budget - used - self._forecast.cache_bytes - self.watcher.stride_bytes
+        return room + self._lag.freed_bytes(reading, wanted - room)
 
     def _free(self) -> int:
-        ours = mx.get_cache_memory() + self._pending_bytes()
-        return max(0, system.available_bytes() + ours - RESERVE_BYTES)
+        """What other programs leave for an iteration."""
+        reading = meter.read()
+        free = system.available_bytes() + reading.cache_bytes + self._pending_bytes - RESERVE_BYTES
+        return max(0, free + self._lag.freed_bytes(reading, self._bytes - free))
 
     def _mind_budget(self) -> None:
-        if self._bytes <= self._room(settle=False) or self._bytes <= (room := self._room(True)):
+        if not self._minds_budget or self._bytes <= (room := self._room(self._bytes)):
             return
-        if alarm := self.watcher.explain(self._bytes):
+        for alarm in self.watcher.conclude(self._bytes):
             self._emit(alarm)
         leaner = self._planner.below(self.plan)
         if leaner and not self._restart_would_help():
             self._adopt(self._planner.choose(room, leaner[0]))
             self.home = self.plan
-        if self._bytes > room and self._on_leak != "warn":
-            raise OutOfMemoryError(self._why_stopped(f"pass the budget of {size(self._budget)}"))
+        if self._bytes > room:
+            if self._on_leak != "warn":
+                raise OutOfMemoryError(
+                    self._why_stopped(f"pass the budget of {size(self._budget)}")
+                )
+            self._minds_budget = False  # No leaner plan is left.
 
     def _mind_system(self, save: Callable[[], None]) -> None:
         free = self._free()
@@ -168,7 +189,7 @@ class Guard:
 
     def _squeeze(self, free: int) -> None:
         """Take the fastest plan that fits in what other programs leave."""
-        room = self._room(settle=True)
+        room = self._room(self._budget)
         plan = self._planner.choose(min(free, room), self.home).plan
         self._adopt(self._planner.need(plan, room))
         self._squeezed_to = None if plan == self.home else free
@@ -186,11 +207,10 @@ class Guard:
         return self._on_leak == "restart" and bool(self.watcher.alarms)
 
     def _why_stopped(self, what: str) -> str:
-        causes = [explain(alarm) for alarm in self.watcher.alarms]
-        remedy = causes or ["Raise memory_budget, or lower max_seq_length."]
-        return " ".join(
-            [f"Stopped after iteration {self._done:,}: the next would {what}.", *remedy]
-        )
+        causes = self.watcher.causes()
+        if not self.watcher.alarms:
+            causes.append("Raise memory_budget, or lower max_seq_length.")
+        return f"Stopped after iteration {self._done:,}: the next would {what}. {' '.join(causes)}"
 
     def _adopt(self, need: Need) -> None:
         changed, self._need, self._seen_bytes = need.plan != self.plan, need, 0

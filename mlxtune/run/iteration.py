@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -16,18 +16,14 @@ from mlxtune.data.rows import Row
 from mlxtune.engine import Plan
 from mlxtune.engine.split import derive
 from mlxtune.engine.trees import Arrays
-from mlxtune.errors import MlxtuneError, OutOfMemoryError, some
-from mlxtune.memory import failures, meter
+from mlxtune.errors import MlxtuneError, some
+from mlxtune.memory import meter
 from mlxtune.run.state import Run
 from mlxtune.run.worker import Figures, means
 
 T = TypeVar("T")
 
 MAX_SKIPS_IN_A_ROW = 3
-
-
-class TornUpdateError(OutOfMemoryError):
-    """MLX failed in the middle of an update, so the last good state is the checkpoint."""
 
 
 def iterate(run: Run) -> None:
@@ -52,9 +48,14 @@ def iterate(run: Run) -> None:
                 r for r, line in zip(rows, figures, strict=True) if not math.isfinite(line[0])
             ]
             norm, skipped = _update(run, grads, weight, broken or rows, count)
-        _report(run, rows, figures, rate, norm, (time.perf_counter() - started) / count)
-    if skipped:
-        _report_skip(run, skipped)
+        with run.phase("callback"):
+            reading = meter.read()  # This waits for the device, which so confirms the update.
+            run.progress.done, run.is_whole = run.progress.done + count, True
+            seconds = (time.perf_counter() - started) / count
+            for step in _steps(run, rows, figures, rate, norm, seconds, reading):
+                run.emit(step)
+            if skipped:
+                _report_skip(run, skipped)
 
 
 def _span(run: Run) -> int:
@@ -81,30 +82,27 @@ def _update(
     config, progress, updater = run.config, run.progress, run.updater
     done = progress.done + count
     norm, skipped = None, tuple[str, ...]()
-    run.is_whole = False
-    try:
-        updater.accumulate(grads, weight, [row.origin for row in suspects])
-        if done % config.grad_accumulation_steps == 0 or done == config.iters:
-            skipped = updater.discard() if updater.culprits else ()
-            norm = None if skipped else updater.apply()
-            progress.skips_in_a_row = progress.skips_in_a_row + 1 if skipped else 0
-    except (RuntimeError, MemoryError) as error:
-        if not (failure := failures.recognize(error)):
-            raise
-        raise TornUpdateError(
-            f"Stopped in the update of iteration {done:,}: {failure.what}. {failure.remedy}"
-            f" The run is saved at iteration {run.saved_at:,}."
-        ) from None
-    progress.done, run.is_whole = done, True
+    run.is_whole = False  # An update works in place, so one that fails leaves no good state.
+    updater.accumulate(grads, weight, [row.origin for row in suspects])
+    if done % config.grad_accumulation_steps == 0 or done == config.iters:
+        skipped = updater.discard() if updater.culprits else ()
+        norm = None if skipped else updater.apply()
+        progress.skips_in_a_row = progress.skips_in_a_row + 1 if skipped else 0
     return norm, skipped
 
 
-def _report(
-    run: Run, rows: list[Row], figures: Figures, rate: float, norm: float | None, seconds: float
-) -> None:
-    batches, reading = _batches(run, rows), dataclasses.asdict(meter.read())
+def _steps(
+    run: Run,
+    rows: list[Row],
+    figures: Figures,
+    rate: float,
+    norm: float | None,
+    seconds: float,
+    reading: meter.Reading,
+) -> Iterator[events.Step]:
+    batches = _batches(run, rows)
     for number, (batch, lines) in enumerate(zip(batches, _batches(run, figures), strict=True), 1):
-        step = events.Step(
+        yield events.Step(
             iter=run.progress.done - len(batches) + number,
             learning_rate=rate,
             grad_norm=norm if number == len(batches) else None,
@@ -112,9 +110,8 @@ def _report(
             seq_len=max(row.length for row in batch),
             seconds=seconds,
             **means(lines, sum(map(run.worker.objective.weight, batch))),
-            **reading,
+            **dataclasses.asdict(reading),
         )
-        run.report(step)
 
 
 def _batches(run: Run, by_row: list[T]) -> list[list[T]]:
@@ -123,7 +120,7 @@ def _batches(run: Run, by_row: list[T]) -> list[list[T]]:
 
 
 def _report_skip(run: Run, rows: tuple[str, ...]) -> None:
-    run.report(events.Skip(run.progress.done, rows))
+    run.emit(events.Skip(run.progress.done, rows))
     if run.progress.skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
         raise MlxtuneError(
             f"Stopped: {MAX_SKIPS_IN_A_ROW} updates in a row had a gradient that is not"

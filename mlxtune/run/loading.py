@@ -4,6 +4,8 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+import mlx.core as mx
+
 from mlxtune.config import Config
 from mlxtune.config.flags import groups
 from mlxtune.data.read.sources import GivenData
@@ -81,6 +83,7 @@ def load(config: Config, given: GivenData, ranks: Ranks, folder: RunFolder | Non
             save_weights(built.model, ranks.scratch / BASE_FILE)
         start.load_into(built.model)
     materialize(built.model.trainable_parameters(), built.optimizer.state, updater.grads)
+    mx.synchronize()  # Metal reports a failure only now, and nothing is written until it has.
     if shape:
         built.announce(shape)
     facts: dict[str, object] = {"identity": identity, "plan_settings": settings}

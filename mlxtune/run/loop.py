@@ -5,8 +5,9 @@ import logging
 from contextlib import suppress
 from functools import partial
 
-from mlxtune import events
+from mlxtune import events, failures
 from mlxtune.errors import MlxtuneError, TerminatedError
+from mlxtune.memory import meter
 from mlxtune.places import BEST_FOLDER
 from mlxtune.run import checkpoint
 from mlxtune.run.evaluate import conclude, score_share
@@ -50,21 +51,22 @@ def _validate_if_due(run: Run) -> None:
         share = run.guard.attempt(partial(score_share, run.worker, run.ranks, valid))
     with run.signals.held():
         score = conclude(events.Validation, done, run.ranks.gather(share))
-        progress.validations_since_best += 1
-        if score.loss < (float("inf") if progress.best_loss is None else progress.best_loss):
-            if run.folder:
-                run.folder.save_best(run.updater.model)
-            progress.best_loss, progress.best_iter = score.loss, done
-            progress.validations_since_best = 0
-        progress.validated_at = done
-        run.report(score, rare=True)
+        is_best = score.loss < (float("inf") if progress.best_loss is None else progress.best_loss)
+        if is_best and run.folder:
+            run.folder.save_best(run.updater.model)
+        with run.phase("callback", rare=True):  # The device cannot fail from here to the event.
+            if is_best:
+                progress.best_loss, progress.best_iter = score.loss, done
+            progress.validations_since_best = 0 if is_best else progress.validations_since_best + 1
+            progress.validated_at = done
+            run.emit(score)
 
 
 def _relay_alarms(run: Run) -> None:
     for rank, fields in run.ranks.take("alarm"):
         fields["message"] = f"On rank {rank}: {fields['message']}"
-        del fields["event"]
-        run.report(events.Alarm(**fields), rare=True)
+        kind = events.Alarm if fields.pop("event") == "alarm" else events.AllClear
+        run.report(kind(**fields))
 
 
 def _is_over(run: Run) -> bool:
@@ -88,6 +90,7 @@ def _rescue(run: Run) -> None:
     if run.is_whole and run.saved_at != run.progress.done:
         try:
             with suppress(KeyboardInterrupt):  # It is on its way out already.
+                meter.recover()
                 _save(run)
         except Exception as error:
             if run.saved_at != run.progress.done:
@@ -100,6 +103,8 @@ def _record_stop(run: Run, error: BaseException) -> None:
     """For the report. A program learns of it from the exception."""
     interrupted = isinstance(error, KeyboardInterrupt | TerminatedError)
     reason = str(error) if isinstance(error, MlxtuneError) else f"{error!r} was raised."
+    if failure := failures.recognize(error):
+        reason = f"MLX failed: {failure.what}. {failure.remedy}"
     reason = "Stopped by Ctrl-C." if isinstance(error, KeyboardInterrupt) else reason
     if run.folder:
         with suppress(MlxtuneError, MemoryError):
@@ -115,7 +120,7 @@ def _save(run: Run) -> None:
             numbered = done if done % run.config.save_every == 0 else None
             path = run.folder.save(run.updater.model, numbered)
             _checkpoint(run)  # Last: until then a resumed run would write the rest again.
-        run.report(events.Save(done, str(path)), rare=True)
+        run.report(events.Save(done, str(path)))
 
 
 def _checkpoint(run: Run) -> None:

@@ -14,7 +14,7 @@ from mlxtune.engine import Engine, Plan, Support, engine_for
 from mlxtune.engine.split import Split
 from mlxtune.engine.sweep import NotStreamableError
 from mlxtune.engine.trees import trainable
-from mlxtune.memory import limits, meter, system
+from mlxtune.memory import footprint, limits, meter, system
 from mlxtune.memory.advice import changes_that_fit
 from mlxtune.memory.estimate import Estimate
 from mlxtune.memory.forecast import Forecast
@@ -79,7 +79,7 @@ class Job:
         if meter.active_bytes() > _WORTH_COLLECTING_BYTES:
             gc.collect()  # An earlier model has to go first.
         mx.clear_cache()
-        host = meter.read(settle=True).process_bytes + _WARM_UP_BYTES
+        host = footprint.settled_bytes() + meter.active_bytes() + _WARM_UP_BYTES
         built = build(self.recipe, self.budget.target - system.process_bytes(), streamed)
         verify(built.model)
         model, streaming = built.model, built.streaming
@@ -124,17 +124,18 @@ class Job:
         resident, cache = planner.ledger.resident, int(self.recipe.config.clear_cache_threshold)
         budget, demand, least_cache = self.budget, self.demand, cache or _MIN_CACHE_BYTES
 
-        def host_bytes() -> int:
-            reading = meter.read(settle=True)
-            return host or reading.process_bytes - reading.cache_bytes - resident
-
         def room(limit: int) -> int:
-            return limit - host_bytes() - resident - least_cache
+            return limit - host_bytes - resident - least_cache
 
+        host_bytes = host or meter.read(trim=True).host_bytes
         stored = self.stored if self.stored and planner.allows(self.stored) else None
         need = planner.choose(room(budget.target), stored)
-        if need.bytes > room(budget.target):  # Probing has warmed up the host's libraries.
-            need = planner.choose(room(budget.target), need.plan)
+        if not host:  # Probing has warmed up the host's libraries, and freed a lot.
+            if planner.is_fastest(need.plan) and 2 * need.bytes < room(budget.target):
+                host_bytes = min(meter.read(trim=True).host_bytes, host_bytes + _WARM_UP_BYTES)
+            else:
+                host_bytes = footprint.settled_bytes()
+                need = planner.choose(room(budget.target), stored)
         if need.bytes > room(budget.target):
             need = planner.need(need.plan, room(budget.limit))
         if not stored:
@@ -149,7 +150,7 @@ class Job:
                 need = planner.timed(need, room(budget.limit))
             mx.clear_cache()
         details = most_cache, least_cache, bool(cache), bool(host), demand.longest_rows, steps
-        return Forecast(planner, need, budget, host_bytes(), *details)
+        return Forecast(planner, need, budget, host_bytes, *details)
 
     def _advised(self, found: Fitted) -> Fitted:
         forecast, model, config = found.forecast, found.built.model, self.recipe.config

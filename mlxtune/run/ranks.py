@@ -181,6 +181,7 @@ class Ranks:
             return result
 
         mx.eval(values)  # So that the device never waits for a peer.
+        mx.synchronize()  # And so that no peer gets what the device has failed to compute.
         try:
             return self._thread.apply_async(run).get(self._timeout)
         except multiprocessing.TimeoutError:

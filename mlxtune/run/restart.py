@@ -1,4 +1,4 @@
-"""`on_leak: restart`: carry on in a fresh process, which no leak survives."""
+"""Carry on in a fresh process, which no leak survives and which can relax the GPU's watchdog."""
 
 import logging
 import os
@@ -7,8 +7,10 @@ from collections.abc import Sequence
 
 from mlxtune import events
 from mlxtune.config import Config
-from mlxtune.errors import DoesNotFitError, OutOfMemoryError
-from mlxtune.run.train import train
+from mlxtune.errors import DoesNotFitError, OutOfMemoryError, WatchdogError
+from mlxtune.failures import RELAX_WATCHDOG
+from mlxtune.run.setbacks import Setbacks
+from mlxtune.run.train import train_through
 
 log = logging.getLogger(__name__)
 
@@ -17,26 +19,33 @@ _RESTARTED_AT = "MLXTUNE_RESTARTED_AT"
 
 def train_with_restarts(config: Config, python_arguments: Sequence[str]) -> None:
     """The new process takes this one's place, so it keeps the terminal and the process id."""
-    previous = os.environ.pop(_RESTARTED_AT, None)
+    saved_at = previous = os.environ.pop(_RESTARTED_AT, None)
     if previous:
         config = config.model_copy(update={"resume": True, "overwrite": False})
-    saved_at = floor = int(previous or 0)
-    ranks = 1
+    setbacks, ranks = Setbacks(can_restart=RELAX_WATCHDOG not in os.environ), 1
 
     def note(event: events.Event) -> None:
         nonlocal saved_at, ranks
         if isinstance(event, events.Start):
             ranks = event.ranks
-        elif isinstance(event, events.Save):
-            saved_at = event.iter
+        elif isinstance(event, events.Save) or (isinstance(event, events.Planned) and not saved_at):
+            saved_at = str(event.iter)
 
     try:
-        train(config, [note])
+        train_through(setbacks, config, [note], {})
     except OutOfMemoryError as error:
-        if config.on_leak != "restart" or ranks > 1 or isinstance(error, DoesNotFitError):
+        environment = os.environ | ({_RESTARTED_AT: saved_at} if saved_at else {})
+        if isinstance(error, WatchdogError) and setbacks.can_restart:
+            environment[RELAX_WATCHDOG] = "1"
+            log.warning(
+                "macOS's GPU watchdog keeps ending this run's work. Restarting with %s=1, which"
+                " relaxes it. The screen may stutter until the run ends.",
+                RELAX_WATCHDOG,
+            )
+        elif config.on_leak != "restart" or ranks > 1 or isinstance(error, DoesNotFitError):
             raise
-        if saved_at <= floor:
+        elif int(saved_at or 0) <= int(previous or 0):
             raise OutOfMemoryError(f"{error} A fresh process gets no further.") from None
-        log.warning("%s Restarting in a fresh process.", error)
-        environment = os.environ | {_RESTARTED_AT: str(saved_at)}
+        else:
+            log.warning("%s Restarting in a fresh process.", error)
         os.execve(sys.executable, [sys.executable, *python_arguments], environment)

@@ -24,6 +24,7 @@ from mlxtune.run.loop import loop
 from mlxtune.run.prepare import count_trainable
 from mlxtune.run.ranks import Ranks
 from mlxtune.run.reference import reference_for
+from mlxtune.run.setbacks import Setbacks
 from mlxtune.run.state import Run
 from mlxtune.run.worker import Worker
 from mlxtune.text import size
@@ -37,11 +38,12 @@ def run_session(
     ranks: Ranks,
     folder: RunFolder | None,
     callbacks: Sequence[events.Callback],
+    setbacks: Setbacks,
 ) -> None:
     """`folder` is None for a test alone, and on all ranks but 0."""
 
     def emit(event: events.Event) -> None:
-        if isinstance(event, events.Alarm) and not event.rank and not ranks.leads:
+        if isinstance(event, events.Alarm | events.AllClear) and not event.rank and not ranks.leads:
             event = replace(event, rank=ranks.rank)
             ranks.post("alarm", asdict(event))
         for listener in [folder.record, *callbacks] if folder else callbacks:
@@ -52,7 +54,7 @@ def run_session(
     config, progress = data.config, earlier.progress if earlier else checkpoint.Progress()
     _show(loaded.forecast, engine, config, ranks)
     with _limits(config, loaded.forecast), system.awake():
-        guard = Guard(loaded.forecast, config.on_leak, updater.pending_bytes, emit)
+        guard = Guard(loaded.forecast, config.on_leak, lambda: updater.grads, emit, setbacks)
         streamed = any(ranks.gather(engine.weights.streamed))  # All have loaded, so we may write.
         if folder:
             folder.resume(progress) if earlier else folder.begin()
@@ -70,6 +72,7 @@ def run_session(
             try:
                 loop(run)
             finally:
+                guard.watcher.close()
                 data.report_streams()
         if config.test:
             share = guard.attempt(partial(score_share, worker, ranks, data.test))

@@ -36,11 +36,12 @@ class Run:
         self.rate = learning_rate(self.config)
         self.signals = Signals()
         self.saved_at = self.progress.done
-        self.is_whole = True  # Not if an update has failed half-way.
+        self.is_whole = True  # Not from the start of an update until the device has confirmed it.
 
     def phase(self, name: str, rare: bool = False) -> AbstractContextManager[None]:
         return self.guard.watcher.phase(name, rare)
 
-    def report(self, event: events.Event, rare: bool = False) -> None:
-        with self.phase("callback", rare):
+    def report(self, event: events.Event) -> None:
+        """For events that come now and then."""
+        with self.phase("callback", rare=True):
             self.emit(event)

@@ -159,4 +159,6 @@ def _figures(event: events.Event) -> dict[str, float]:
             found = {"memory/budget_bytes": event.budget_bytes}
         case events.Alarm():
             found = {f"memory/alarm_{event.cause}": event.bytes_per_iter}
+        case events.AllClear():
+            found = {f"memory/alarm_{event.cause}": 0}
     return {name: value for name, value in found.items() if value is not None}

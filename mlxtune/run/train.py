@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mlxtune import device, events
+from mlxtune import device, events, failures
 from mlxtune.config import ConfigSource, load_config
+from mlxtune.data.read.sources import GivenData
+from mlxtune.memory import meter
 from mlxtune.run.folder import RunFolder
-from mlxtune.run.iteration import TornUpdateError
 from mlxtune.run.ranks import Ranks
 from mlxtune.run.session import run_session
+from mlxtune.run.setbacks import Setbacks, stop_for
 from mlxtune.run.trackers import Trackers
 from mlxtune.terminal import Display, notices
 
@@ -61,12 +63,25 @@ def train(
         OutOfMemoryError: The run cannot fit, or it was saved and stopped for lack of memory.
         MlxtuneError: The run could not finish for another reason.
     """
+    given = {"train": train_data, "valid": valid_data}
+    return train_through(Setbacks(), config, callbacks, given, quiet)
+
+
+def train_through(
+    setbacks: Setbacks,
+    config: ConfigSource,
+    callbacks: Iterable[events.Callback],
+    given: GivenData,
+    quiet: bool = False,
+) -> Result:
+    """`train`. Wherever MLX or the GPU fails, it is loaded again from its last checkpoint."""
     with ExitStack() as stack:
         if not quiet:
             stack.enter_context(notices())
         config = load_config(config)
         ranks = Ranks(config.rank_timeout)
         stack.enter_context(ranks.together())
+        setbacks.can_restart &= ranks.size == 1
         if config.on_leak == "restart" and ranks.size > 1:
             log.warning("Several ranks cannot restart by themselves, so on_leak is stop.")
             config = config.model_copy(update={"on_leak": "stop"})
@@ -78,14 +93,23 @@ def train(
         folder = stack.enter_context(RunFolder(config)) if config.trains and ranks.leads else None
         if folder:
             listeners.append(stack.enter_context(Trackers(config)))
-        given, torn_at = {"train": train_data, "valid": valid_data}, -1
+        has_begun = False
+
+        def note(event: events.Event) -> None:
+            nonlocal has_begun  # From its first plan on, the folder's checkpoint is this run's.
+            has_begun |= isinstance(event, events.Planned)
+
         while True:
             try:
-                run_session(config, given, ranks, folder, listeners)
+                run_session(config, given, ranks, folder, [note, *listeners], setbacks)
                 return result
-            except TornUpdateError as error:
-                if result.iters <= torn_at or ranks.size > 1:
+            except (RuntimeError, MemoryError) as error:
+                if not (failure := failures.recognize(error)):
                     raise
-                log.warning("%s Trying again from there.", error)
-            config, torn_at = config.model_copy(update={"resume": True}), result.iters
-            gc.collect()  # The torn model has to go before it is loaded again.
+            if ranks.size > 1:  # The other ranks have gone on, and cannot be called back.
+                raise stop_for(failure, result.iters)
+            setbacks.note(failure, result.iters)
+            log.warning("Loading the run again, because %s.", failure.what)
+            config = config.model_copy(update={"resume": config.resume or has_begun})
+            gc.collect()  # The old model has to go before it is loaded again.
+            meter.recover()

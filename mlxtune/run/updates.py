@@ -35,9 +35,6 @@ class Updater:
         self._norm = mx.compile(partial(_norm))
         self._step = mx.compile(partial(_step, optimizer), optimizer.state, optimizer.state)
 
-    def pending_bytes(self) -> int:
-        return sum(grad.nbytes for grad in self.grads.values())
-
     def accumulate(self, grads: Arrays, weight: float, suspects: Sequence[str]) -> None:
         """Empties `grads`. If they are not finite, the rows `suspects` become `culprits`."""
         if not math.isfinite(norm := self._measure(grads)):

@@ -70,6 +70,7 @@ class Worker:
             for part in in_parts(self.engine, rows, replace(plan, keep_tokens=0)):
                 sums = part.by_row(self.engine.score(part.batch, plan.tile_tokens))
                 found |= zip(part.indices, np.array(sums), strict=True)
+        mx.synchronize()  # A reference's sums are stored, so the device has to confirm them.
         return np.array([found[index] for index in range(len(rows))])
 
     @contextmanager

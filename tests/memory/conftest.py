@@ -1,7 +1,15 @@
+import gc
+
 import mlx.core as mx
 import pytest
 
 from mlxtune.memory import meter, system
+
+
+@pytest.fixture(autouse=True)
+def without_garbage():
+    """Or an earlier test's arrays would go in the middle of this one."""
+    gc.collect()
 
 
 @pytest.fixture

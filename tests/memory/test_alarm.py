@@ -1,5 +1,10 @@
 """Real leaks in real runs are named; healthy runs are left alone."""
 
+import re
+from collections import deque
+from itertools import groupby
+from pathlib import Path
+
 import mlx.core as mx
 import mlx.optimizers as optim
 import numpy as np
@@ -11,6 +16,8 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import mlxtune
 from mlxtune.memory import system
+from mlxtune.report.history import History
+from mlxtune.report.verdict import judge
 from mlxtune.run import updates, worker
 from tests import faults, tiny
 from tests.runs import metrics, of_kind
@@ -32,6 +39,8 @@ def test_a_leak_is_named(name, train, config, one_block):
     assert fault.rate is None or alarm.bytes_per_iter == pytest.approx(fault.rate, rel=0.2)
     assert fault.start <= alarm.since_iter < alarm.iter
     assert alarm.iters_left > 0
+    assert re.search(fault.holder, alarm.holder)
+    assert f"It is held by {alarm.holder}." in alarm.message
     assert metrics(config["adapter_path"], "alarm")[0]["cause"] == fault.cause
 
 
@@ -63,6 +72,37 @@ def test_a_healthy_run_raises_no_alarm(train, one_block):
     rows = tiny.texts(99) + tiny.texts(1, 600, 600)
     settings = {"steps_per_eval": 9, "save_every": 13, "grad_accumulation_steps": 3}
     assert not of_kind(train(model=one_block, train_data=rows, iters=150, **settings), "alarm")
+
+
+def last_twenty(kept, step):
+    kept[:] = [*kept[-19:], mx.array(step.loss)]
+
+
+def emptied_every_fifty(kept, step):
+    kept[:] = [*kept, faults.megabyte()] * bool(step.iter % 50)
+
+
+@pytest.mark.parametrize(("history", "by"), [(last_twenty, 30), (emptied_every_fifty, 50)])
+def test_the_alarm_for_a_history_is_withdrawn(config, one_block, capsys, history, by):
+    kept, events = [], []
+    callbacks = [lambda event: event.event == "step" and history(kept, event), events.append]
+    mlxtune.train(config | {"model": one_block, "iters": 140}, callbacks)
+    [alarm], [all_clear] = of_kind(events, "alarm"), of_kind(events, "all_clear")
+    assert alarm.iter < all_clear.iter <= by
+    assert f"Iter {all_clear.iter}: memory alarm withdrawn." in capsys.readouterr().out
+    verdict = judge(History.read(Path(config["adapter_path"])))
+    assert (verdict.is_healthy, verdict.headline) == (True, "Healthy.")
+
+
+def test_a_leak_that_follows_a_withdrawn_alarm_is_named():
+    watch, history, leaked, standing = mlxtune.MemoryWatch(), deque(maxlen=20), [], []
+    for iteration in range(80):
+        history.append(mx.array(1.0))
+        leaked += [faults.megabyte()] * (iteration >= 60)
+        watch.step()
+        standing.append([alarm.cause for alarm in watch.alarms])
+    assert [causes for causes, _ in groupby(standing)] == [[], ["buffers"], [], ["arrays"]]
+    assert watch.alarms[0].holder.startswith("leaked in test_")
 
 
 def test_memory_watch_in_anyones_loop(caplog):

@@ -61,6 +61,22 @@ def test_a_slow_host_leak_is_found_despite_a_jump(seed):
     assert found.bytes_per_iter == pytest.approx(10_000, rel=0.3)
 
 
+@pytest.mark.parametrize("rule", [growth.exact, growth.noisy])
+def test_a_jump_is_no_part_of_a_rate(rule):
+    readings = np.arange(100)
+    found = first_growth(rule, 3e6 * readings + 6e7 * (readings > 2))[1]
+    assert found.bytes_per_iter == 3e6
+
+
+@given(every=st.integers(1, 200), start=st.integers(0, 300), seed=seeds)
+def test_bursts_on_the_host_show_within_nine(every, start, seed):
+    bursts = (np.arange(3000) - start).clip(0) // every
+    noise = np.random.default_rng(seed).integers(0, 100_000, 3000)
+    when, found = first_growth(growth.noisy, 2e6 * bursts + noise)
+    assert bursts[when] <= 9
+    assert found.bytes_per_iter == pytest.approx(2e6 / every, rel=0.3)
+
+
 def test_the_state_is_bounded():
     trend = growth.Trend(lambda *_: None)
     for iteration in range(2**15):

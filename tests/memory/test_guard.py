@@ -1,101 +1,17 @@
 """A run that runs short of memory goes on more leanly, waits, or is saved."""
 
 import os
+from types import SimpleNamespace
 
 import mlx.core as mx
+import numpy as np
 import pytest
 
 import mlxtune
 from mlxtune.memory import limits, system
 from mlxtune.run import guard
-from mlxtune.run.worker import Worker
 from tests import faults, tiny
-from tests.oracle import error
-from tests.runs import metrics, of_kind, weights
-
-ERRORS = {
-    "[malloc] Unable to allocate 554319936 bytes.": "refused 554 MB more",
-    "[malloc_or_wait] Unable to allocate 554319936 bytes.": "refused 554 MB more",
-    "[metal::malloc] Attempting to allocate 20000000000 bytes which is greater than the maximum"
-    " allowed buffer size of 9000000000 bytes.": "20.0 GB is larger than Metal's largest buffer",
-    "[metal::malloc] Resource limit (499000) exceeded.": "too many live buffers",
-    "[METAL] Command buffer execution failed: Insufficient Memory"
-    " (00000008:kIOGPUCommandBufferCallbackErrorOutOfMemory).": "GPU ran out of memory",
-    "[METAL] Command buffer execution failed: Impacting Interactivity"
-    " (0000000e:kIOGPUCommandBufferCallbackErrorImpactingInteractivity).": "AGX_RELAX",
-    "[METAL] Command buffer execution failed: Caused GPU Timeout Error"
-    " (00000002:kIOGPUCommandBufferCallbackErrorTimeout).": "watchdog",
-}
-REFUSED = next(iter(ERRORS))
-
-
-@pytest.fixture
-def failing(monkeypatch):
-    """A callback after which `mx.eval` fails as Metal's would, since the CPU's never does."""
-
-    def arm(after_iter, calls, message=REFUSED):
-        real, count = mx.eval, []
-
-        def evaluate(*arrays):
-            count.append(1)
-            if calls(len(count)):
-                raise RuntimeError(message)
-            real(*arrays)
-
-        def callback(event):
-            if event.event == "step" and event.iter == after_iter:
-                monkeypatch.setattr(mx, "eval", evaluate)
-
-        return callback
-
-    return arm
-
-
-@pytest.mark.parametrize("call", range(1, 12))
-def test_a_failure_at_any_evaluation_does_not_change_the_result(train, tmp_path, failing, call):
-    settings = {"iters": 6, "grad_accumulation_steps": 2, "steps_per_eval": 4, "save_every": 3}
-    train(adapter_path=str(tmp_path / "calm"), **settings)
-    events = train([failing(2, lambda n: n == call)], **settings)
-    assert len(of_kind(events, "plan")) == 2
-    assert [step["iter"] for step in metrics(tmp_path / "run", "step")] == [1, 2, 3, 4, 5, 6]
-    assert error(weights(tmp_path / "run"), weights(tmp_path / "calm")) < 1e-3
-
-
-@pytest.mark.parametrize("message", ERRORS)
-def test_with_no_plan_left_the_run_is_saved_and_the_error_explained(
-    train, failing, monkeypatch, message
-):
-    with pytest.raises(mlxtune.OutOfMemoryError, match=ERRORS[message]):
-        train([failing(2, lambda _: True, message)])
-    monkeypatch.undo()
-    assert [step.iter for step in of_kind(train(resume=True), "step")] == [3, 4]
-
-
-def test_restarting_gives_up_without_progress(cli, config_file, monkeypatch):
-    def gradient(*arguments):
-        if len(steps) == 2:
-            raise RuntimeError(REFUSED)
-        steps.append(1)
-        return real(*arguments)
-
-    def execve(program, arguments, environment):
-        restarts.append(arguments)
-        monkeypatch.setattr(os, "environ", environment)
-        raise SystemExit(cli(*arguments[3:]))
-
-    steps, restarts, real = [], [], Worker.gradient
-    monkeypatch.setattr(Worker, "gradient", gradient)
-    monkeypatch.setattr(os, "execve", execve)
-    with pytest.raises(SystemExit) as end:
-        cli("lora", "-c", config_file(on_leak="restart"))
-    code, _, said = end.value.code
-    assert (code, len(restarts)) == (75, 1)
-    assert "no further" in said
-
-
-def test_other_errors_are_not_taken_for_a_lack_of_memory(train, failing):
-    with pytest.raises(RuntimeError, match="matmul"):
-        train([failing(2, lambda _: True, "[matmul] Wrong shapes.")])
+from tests.runs import metrics, of_kind
 
 
 def leaking(megabytes):
@@ -121,6 +37,58 @@ def test_a_leak_stops_the_run_before_the_budget(train, config):
 def test_a_leak_too_fast_for_the_alarm_is_still_stopped_and_named(train):
     with pytest.raises(mlxtune.OutOfMemoryError, match=r"Live MLX memory .* in a callback"):
         train([leaking(60)], iters=500, memory_budget=system.process_bytes() + 300_000_000)
+
+
+def keeping_once(megabytes):
+    kept = []
+
+    def callback(event):
+        if event.event == "step" and event.iter == 5:
+            kept.extend(faults.megabyte() for _ in range(megabytes))
+
+    return callback
+
+
+def test_one_allocation_that_fits_changes_nothing(train, host):
+    events = train([keeping_once(60)], iters=40, memory_budget=host + 100_000_000)
+    assert [len(of_kind(events, kind)) for kind in ("step", "plan", "alarm")] == [40, 1, 0]
+
+
+def test_one_allocation_that_does_not_fit_is_named_but_is_no_leak(train, config, host):
+    said = r"has risen by 90.0 MB in a callback. It is held by kept in .* Raise memory_budget"
+    with pytest.raises(mlxtune.OutOfMemoryError, match=said):
+        train([keeping_once(90)], iters=40, memory_budget=host + 100_000_000)
+    assert not metrics(config["adapter_path"], "alarm")
+
+
+def test_near_the_budget_freed_memory_is_seldom_audited(train, host, monkeypatch):
+    """As with `malloc`, every step leaves 50 MB that only a trim gives back."""
+    footprint, kept, trims = system.process_bytes, [0], []
+
+    def note(event):
+        kept[0] = 50_000_000 * (event.event == "step")
+
+    def trim():
+        trims.append(kept[0])
+        kept[0] = 0
+
+    monkeypatch.setattr(system, "process_bytes", lambda: footprint() + kept[0])
+    monkeypatch.setattr(system, "trim", trim)
+    events = train([note], iters=55, memory_budget=host + 60_000_000)
+    assert [len(of_kind(events, kind)) for kind in ("step", "plan", "alarm")] == [55, 1, 0]
+    assert np.count_nonzero(trims) <= 7
+
+
+@pytest.mark.parametrize(
+    ("pressure", "percent", "share"), [(1, 30, 1), (2, 30, 0.3), (4, 30, 0), (0, 0, 0.1)]
+)
+def test_a_mac_is_judged_by_its_pressure_level(monkeypatch, pressure, percent, share):
+    figures = {"memorystatus_vm_pressure_level": pressure, "memorystatus_level": percent}
+    memory = SimpleNamespace(total=10**12, available=10**11)
+    monkeypatch.setattr(system, "_darwin_figure", figures.get)
+    monkeypatch.setattr(system, "process_bytes", lambda: 10**9)
+    monkeypatch.setattr(system.psutil, "virtual_memory", lambda: memory)
+    assert system.available_bytes() == pytest.approx(share * memory.total, rel=0.01)
 
 
 @pytest.mark.parametrize(("on_leak", "room"), [("stop", 300_000_000), ("warn", 80_000_000)])

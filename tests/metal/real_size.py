@@ -16,6 +16,7 @@ from mlxtune import device
 from mlxtune.bench.methods import _mlx_lm_step
 from mlxtune.config import LoraParameters, load_config
 from mlxtune.engine import Batch, Plan, engine_for
+from mlxtune.memory import footprint
 from mlxtune.memory.climb import Room, Shape
 from mlxtune.memory.estimate import Estimate
 from mlxtune.memory.probe import Probe
@@ -123,6 +124,25 @@ def test_a_plan_with_room_to_spare_costs_a_fraction_of_a_step(llama, train):
     train(note, **llama, iters=1, val_batches=0)
     planning, step = np.diff(flops)
     assert planning < step / 4
+
+
+@pytest.mark.parametrize(("gibibytes", "longest"), [(16, 150), (16, 2048), (32, 2048)])
+def test_a_lagging_footprint_changes_nothing(mac, llama, train, monkeypatch, gibibytes, longest):
+    monkeypatch.setattr(footprint, "LAG_SECONDS", 6)
+    settings = llama | {"data": None, "batch_size": 4, "iters": 6, "steps_per_eval": 3}
+    settings |= {
+        "train_data": tiny.texts(24, 20, longest),
+        "valid_data": tiny.texts(4, 20, longest),
+    }
+    plans = []
+    for lag_seconds in (0, 5):
+        mac(dry=True, mac="M4 Max", gibibytes=gibibytes, lag_seconds=lag_seconds)
+        with twin.modelled_time():
+            events = train(**settings)
+        assert not of_kind(events, "alarm")
+        [plan] = of_kind(events, "plan")
+        plans.append((plan.recompute, plan.part_tokens, plan.keep_tokens, plan.keep_blocks))
+    assert plans[0] == plans[1]
 
 
 def test_a_budget_above_metals_recommendation_is_named(mac, train, caplog):

@@ -1,0 +1,38 @@
+"""When to try failed work again, and when to give up."""
+
+import time
+from collections import Counter
+
+from mlxtune.errors import OutOfMemoryError, WatchdogError
+from mlxtune.failures import Failure
+
+PAUSE_SECONDS = 0.5  # For a GPU that is being reset. It grows with each further try.
+_TRIES = {"memory": 2, "watchdog": 5, "gpu": 5}
+_STRIKES, _WITHIN_ITERS = 3, 100
+
+
+class Setbacks:
+    """Counts a run's failures. One that `can_restart` gives up on the watchdog sooner.
+
+    That is because a fresh process can relax the watchdog, which spares the work that it ends.
+    """
+
+    def __init__(self, can_restart: bool = False) -> None:
+        self.can_restart = can_restart
+        self._tries = Counter[tuple[str, int]]()
+        self._strikes: list[int] = []
+
+    def note(self, failure: Failure, done: int) -> None:
+        """Returns if the work that follows iteration `done` is worth another try."""
+        self._tries[failure.kind, done] += 1
+        tries = self._tries[failure.kind, done]
+        if failure.kind == "watchdog":
+            self._strikes = [*(at for at in self._strikes if at > done - _WITHIN_ITERS), done]
+        if tries >= _TRIES[failure.kind] or (self.can_restart and len(self._strikes) >= _STRIKES):
+            raise stop_for(failure, done, ", again and again") from None
+        time.sleep(PAUSE_SECONDS * (tries - 1))
+
+
+def stop_for(failure: Failure, done: int, detail: str = "") -> OutOfMemoryError:
+    kind = WatchdogError if failure.kind == "watchdog" else OutOfMemoryError
+    return kind(f"Stopped after iteration {done:,}: {failure.what}{detail}. {failure.remedy}")
