@@ -19,12 +19,13 @@ from mlx_lm.tuner import datasets, trainer
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import mlxtune
-from benchmarks import targets
+from benchmarks import replay, targets
 from benchmarks.alone import alone
 from mlxtune.config import load_config
 from mlxtune.memory import meter, system
-from mlxtune.memory.watcher import AUDIT_EVERY
+from mlxtune.memory.watcher import AUDIT_EVERY, Watcher
 from mlxtune.run.guard import Guard
+from mlxtune.run.preview import preview
 from tests import faults, tiny
 
 PAGE = 16384
@@ -108,18 +109,40 @@ def first_epoch_of_mlx_lm(scratch, iters):
     return watch.alarms
 
 
+def recording(scratch, healthy, iters):
+    """The alarms of a healthy run, and MLX's floor and the host as its watcher read them."""
+    readings, observe = [], Watcher.observe
+
+    def record(watcher, *arguments):
+        news = observe(watcher, *arguments)
+        readings.append([memory.recent[-1].bytes for memory in watcher._memories])
+        return news
+
+    Watcher.observe = record
+    return healthy(scratch, iters), readings
+
+
 def healthy_runs():
-    runs = {late_long_rows: 14_000, sorted_upward: 4000, accumulating: 14_000}
-    runs |= {noisy_readings: 14_000, first_epoch_of_mlx_lm: 4000}
+    runs = {late_long_rows: 8000, sorted_upward: 4000, accumulating: 8000, noisy_readings: 8000}
+    replayed = raised = standing = 0
     for healthy, iters in runs.items():
-        alarms = alone(healthy, iters)
+        alarms, readings = alone(recording, healthy, iters)
         targets.at_most(f"{healthy.__name__}, {iters:,} iterations: alarms", len(alarms), 0)
         print(*(alarm.message + "\n" for alarm in alarms), end="")
+        for seed, (pattern, lags) in enumerate(itertools.product(replay.PATTERNS, (False, True))):
+            news, left = replay.replay(readings, pattern, lags, replayed + seed)
+            raised += sum(event.event == "alarm" for event in news)
+            replayed, standing = replayed + iters, standing + len(left)
+            print(*(f"{pattern}: {alarm.message}\n" for alarm in left), end="")
+    alarms = alone(first_epoch_of_mlx_lm, 4000)
+    targets.at_most("mlx-lm's first epoch, 4,000 iterations: alarms that stand", len(alarms), 0)
+    targets.figure("replays: alarms that were raised", raised)
+    targets.at_most(f"replays of {replayed:,} iterations: alarms that stand", standing, 0)
 
 
-def cost_on_smol(scratch):
+def cost_on_smol(scratch, budget):
     """Time in the readings and the guard, and for faulting in the pages that audits give back."""
-    spent, depth, steps = [0.0], [0], []
+    spent, depth, steps, plans = [0.0], [0], [], []
 
     def timed(function):
         def call(*arguments, **options):
@@ -133,7 +156,9 @@ def cost_on_smol(scratch):
         return call
 
     def note(event):
-        if event.event == "step":
+        if event.event == "plan":
+            plans.append(event)
+        elif event.event == "step":
             kernel = resource.getrusage(resource.RUSAGE_SELF).ru_stime
             steps.append((time.perf_counter(), spent[0], kernel))
 
@@ -141,19 +166,28 @@ def cost_on_smol(scratch):
     Guard.observe, Guard.clear_the_way = timed(Guard.observe), timed(Guard.clear_the_way)
     config = load_config("configs/quickstart.yaml").model_dump(exclude_unset=True)
     config |= {"adapter_path": str(scratch), "iters": 1 + 4 * AUDIT_EVERY, "val_batches": 0}
-    mlxtune.train(config, [note], quiet=True)
+    mlxtune.train(config | {"memory_budget": budget}, [note], quiet=True)
     each = [[b - a for a, b in zip(x, y, strict=True)] for x, y in itertools.pairwise(steps)]
     seconds, watching, kernel = zip(*each, strict=True)
     # An audited iteration and its successor pay the kernel for that.
     calm = statistics.mean(k for i, k in enumerate(kernel, 2) if i % AUDIT_EVERY > 1)
-    return sum(watching) / sum(seconds), max(0, sum(kernel) - calm * len(kernel)) / sum(seconds)
+    faulting = max(0, sum(kernel) - calm * len(kernel))
+    return sum(watching) / sum(seconds), faulting / sum(seconds), plans
+
+
+def tightest_budget(_):
+    """2% above what the quick start's fastest plan needs with the least cache."""
+    config = load_config("configs/quickstart.yaml", {"clear_cache_threshold": "8MiB"})
+    return int(1.02 * preview(config).process_bytes)
 
 
 def cost():
-    watching, faulting = alone(cost_on_smol)
-    targets.figure("share of the time in readings and the guard", watching)
-    targets.figure("share of the time in extra page faults", faulting)
-    targets.at_most("watching, as a share of the time", watching + faulting, 0.01)
+    for name, budget in (("with room to spare", None), ("near the budget", alone(tightest_budget))):
+        watching, faulting, plans = alone(cost_on_smol, budget)
+        targets.figure(f"{name}: share of the time in readings and the guard", watching)
+        targets.figure(f"{name}: share of the time in extra page faults", faulting)
+        targets.at_most(f"{name}: watching, as a share of the time", watching + faulting, 0.01)
+        targets.at_most(f"{name}: plans", len(plans), 1)
 
 
 if __name__ == "__main__":

@@ -85,7 +85,7 @@ class Trend:
     def __init__(self, rule: Rule) -> None:
         self._rule = rule
         self._scales: list[deque[Block]] = []
-        self._count = self._highest = 0
+        self._count = self._highest = self._dismissals = 0
         self._ceiling = self._harmless_readings = 0  # Of the growth that was dismissed last.
         self.latest: Sample | None = None
 
@@ -119,15 +119,20 @@ class Trend:
         assert self.latest
         if self.latest.bytes < growth.first.low.bytes + growth.bytes / 4:
             return True
-        width = growth.last.readings
-        start = max(growth.first.end, self._count - width - max(growth.readings, 8 * width))
-        blocks = [block for block in self._scales[width.bit_length() - 1] if block.end >= start]
-        expected = growth.bytes * (blocks[-1].end - blocks[0].end) / growth.readings
-        return blocks[-1].low.bytes - blocks[0].low.bytes < expected / 4
+        # Growth that has come back before is watched for longer, so that its alarm cannot flicker.
+        scale = min(growth.last.readings.bit_length() + self._dismissals, len(self._scales)) - 1
+        start = max(growth.first.end, self._count - 2**scale - max(growth.readings, 8 * 2**scale))
+        blocks = [block for block in self._scales[scale] if block.end >= start]
+        if len(blocks) < 2:
+            return False
+        older = min(blocks[: len(blocks) // 2], key=lambda block: block.low.bytes)  # Some may lag.
+        expected = growth.bytes * (blocks[-1].end - older.end) / growth.readings
+        return blocks[-1].low.bytes - older.low.bytes < expected / 4
 
     def dismiss(self, growth: Growth) -> None:
         """It was harmless, as is a list that is emptied now and then. So the like is ignored."""
         self._ceiling, self._harmless_readings = self._highest, self._count - growth.first.end
+        self._dismissals += 1
 
     def _is_new(self, growth: Growth) -> bool:
         is_higher = growth.first.low.bytes >= self._ceiling

@@ -77,6 +77,19 @@ def test_bursts_on_the_host_show_within_nine(every, start, seed):
     assert found.bytes_per_iter == pytest.approx(2e6 / every, rel=0.3)
 
 
+def test_an_irregular_leak_does_not_flicker():
+    trend, standing, withdrawals = growth.Trend(growth.exact), None, 0
+    for iteration, level in enumerate(np.cumsum(np.random.default_rng(0).random(20_000) < 0.4)):
+        seen = trend.add(growth.Sample(iteration, int(level), {}))
+        if standing and trend.has_stopped(standing):
+            trend.dismiss(standing)
+            standing, withdrawals = None, withdrawals + 1
+        else:
+            standing = standing or seen
+    assert standing
+    assert withdrawals <= 3
+
+
 def test_the_state_is_bounded():
     trend = growth.Trend(lambda *_: None)
     for iteration in range(2**15):
