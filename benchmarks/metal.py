@@ -1,10 +1,11 @@
 """Real-size models in 4 bits and bfloat16 under the Metal twin. Every figure is simulated.
 
-python -m benchmarks.metal [steps] [gradual] [clock]
+python -m benchmarks.metal [steps] [gradual] [lag] [clock]
 """
 
 from benchmarks import dry_runs  # isort: skip
 
+import itertools
 import json
 import sys
 from unittest import mock
@@ -12,6 +13,7 @@ from unittest import mock
 import mlx.core as mx
 import mlx_lm
 
+import mlxtune
 import twin
 from benchmarks import targets
 from benchmarks.alone import alone
@@ -127,6 +129,40 @@ def gradual():
     alone(under_budgets, ["16GB", "14GB", "12GB", "10GB", "8GB", "7GB", "6GB"])
 
 
+def lagging(scratch, gibibytes, lag_seconds, leaked_bytes):
+    """A default run's events, and the share of its time that it has spent waiting."""
+
+    def leak(event):
+        twin.mac.HOST_BYTES += leaked_bytes * (event.event == "step")
+
+    def sleep(seconds):
+        waits.append(seconds * bool(events))
+        twin.clock(seconds)
+
+    twin.configure(**MAC | {"gibibytes": gibibytes, "lag_seconds": lag_seconds})
+    folder, events, waits = models.save(scratch / "model", models.CONFIGS[LLAMA]), [], []
+    rows = {"train_data": tiny.texts(360, 20, 600) + tiny.texts(40, 600, 2048, seed=1)}
+    rows["valid_data"] = tiny.texts(8, 20, 2048)
+    config = {"model": folder, "adapter_path": str(scratch / "run"), "iters": 150}
+    with twin.modelled_time(), mock.patch("time.sleep", sleep), dry_runs.without_files():
+        mlxtune.train(config, [events.append, leak], quiet=True, **rows)
+    return events, sum(waits) / sum(event.seconds for event in events if event.event == "step")
+
+
+def lag():
+    for gibibytes, lag_seconds in itertools.product((16, 32), (2, 5)):
+        events, waiting = alone(lagging, gibibytes, lag_seconds, 0)
+        name, kinds = f"{gibibytes} GB, a lag of {lag_seconds} s", [e.event for e in events]
+        targets.at_most(f"{name}: alarms", kinds.count("alarm"), 0)
+        targets.at_most(f"{name}: plans", kinds.count("plan"), 1)
+        targets.at_most(f"{name}: share of the time spent waiting", waiting, 0.01)
+    events, _ = alone(lagging, 16, 5, 256_000)
+    named = [event.iter for event in events if event.event == "alarm" and event.cause == "host"]
+    targets.figure(
+        "256 KB a step on the host, under a lag of 5 s: named after", min(named, default=-1)
+    )
+
+
 def generation(scratch, mac):
     """Tokens a second for a prompt of 2,048, and for those that follow it."""
     twin.configure(**MAC | {"mac": mac})
@@ -175,7 +211,7 @@ def clock():
 
 
 if __name__ == "__main__":
-    parts = {"steps": steps, "gradual": gradual, "clock": clock}
+    parts = {"steps": steps, "gradual": gradual, "lag": lag, "clock": clock}
     for part in sys.argv[1:] or parts:
         parts[part]()
     targets.finish()

@@ -61,7 +61,8 @@ class Runs:
 
         seen = self._train(specimen.records(8, 10, 40), {"iters": _LEAKING_ITERS}, [leak])
         for alarm in _leaks(seen):
-            if alarm.cause == "arrays" and 0.8e6 < alarm.bytes_per_iter < 1.2e6:
+            is_named = alarm.cause == "arrays" and (alarm.holder or "").startswith("kept")
+            if is_named and 0.8e6 < alarm.bytes_per_iter < 1.2e6:
                 return Finding(True, f"A leak of 1 MB a step was named at iteration {alarm.iter}.")
         return Finding(
             False, f"A leak of 1 MB a step was not named in {_LEAKING_ITERS} iterations."

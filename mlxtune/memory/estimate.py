@@ -1,7 +1,7 @@
 """What a step will need, by arithmetic on shapes, for a model that is not loaded.
 
 What waits for the backward pass is counted. What a launch holds beside that is a multiple of it,
-fitted to the measurements of `python -m benchmarks.plan`.
+fitted to the measurements of `python -m benchmarks.metal`.
 """
 
 from dataclasses import dataclass

@@ -79,7 +79,7 @@ def test_bursts_on_the_host_show_within_nine(every, start, seed):
 
 def test_an_irregular_leak_does_not_flicker():
     trend, standing, withdrawals = growth.Trend(growth.exact), None, 0
-    for iteration, level in enumerate(np.cumsum(np.random.default_rng(0).random(20_000) < 0.4)):
+    for iteration, level in enumerate(np.cumsum(np.random.default_rng(0).random(20_000) < 0.6)):
         seen = trend.add(growth.Sample(iteration, int(level), {}))
         if standing and trend.has_stopped(standing):
             trend.dismiss(standing)
