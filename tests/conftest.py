@@ -61,6 +61,11 @@ def model_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def one_block(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("models") / "small", num_hidden_layers=1)
+
+
+@pytest.fixture(scope="session")
 def data_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("data")
     for seed, (split, count) in enumerate({"train": 22, "valid": 5, "test": 6}.items()):

@@ -27,12 +27,12 @@ def lowest_bytes(enough: int) -> int:
     return lowest
 
 
-def settled_bytes(enough: int = 0) -> int:
-    """The host's bytes. This waits only while they read above both `enough` and what is usual."""
+def settled_bytes() -> int:
+    """The host's bytes. This waits only while they read well above what is usual."""
     if not _usual:  # At most what MLX has ever held can still be counted.
         now = meter.read(trim=True)
         _usual.append(min(now.host_bytes, now.process_bytes - now.peak_bytes))
-    enough = max(enough, _usual[0] + _SLACK_BYTES)
+    enough = _usual[0] + _SLACK_BYTES
     host = lowest_bytes(enough)
     if host > enough or host < _usual[0]:
         _usual[0] = host
@@ -45,19 +45,14 @@ class Lag:
     A reading that has once settled is taken to settle again. So only a new record is waited for.
     """
 
-    def __init__(self, host_bytes: int) -> None:
-        self._settled = self._record = host_bytes
+    def __init__(self) -> None:
+        self._settled = self._record = 0
         self._trusted_until = 0.0
 
-    def freed_bytes(self, reading: meter.Reading, short_by: int) -> int:
-        """Stops looking once it has found as much as the caller is `short_by`."""
+    def freed_bytes(self, reading: meter.Reading) -> int:
         host = reading.host_bytes
-        self._settled = min(self._settled, host)
-        if short_by <= 0:
-            return 0
-        is_known = host <= self._record and time.monotonic() < self._trusted_until
-        if not is_known or host - self._settled < short_by:
-            self._settled = min(host, settled_bytes(host - short_by))
-            self._record = max(self._record, host)
+        if host > self._record or time.monotonic() > self._trusted_until:
+            self._settled, self._record = settled_bytes(), max(self._record, host)
             self._trusted_until = time.monotonic() + _TRUSTED_SECONDS
+        self._settled = min(self._settled, host)
         return host - self._settled

@@ -35,7 +35,7 @@ class _Memory:
         self.on_host = on_host
         self.trend = growth.Trend(growth.noisy if on_host else growth.exact)
         self.by_phase = defaultdict[str, float](float)
-        self.recent: deque[Sample] = deque(maxlen=4)
+        self.recent: deque[Sample] = deque(maxlen=AUDIT_EVERY)
         self.lowest: Sample | None = None
         self.suspicion: _Suspicion | None = None
         self.standing: tuple[Growth, Alarm] | None = None
@@ -48,7 +48,7 @@ class _Memory:
     @property
     def steady_rise(self) -> int:
         """The least that each of the last three iterations has added. One jump is not a rate."""
-        rises = [b.bytes - a.bytes for a, b in pairwise(self.recent)]
+        rises = [b.bytes - a.bytes for a, b in pairwise(self.recent)][-3:]
         return max(0, min(rises)) if len(rises) == 3 else 0
 
 
@@ -98,10 +98,13 @@ class Watcher:
         reading = meter.read(trim=audit)
         floor = reading.active_bytes - meter.tree_bytes(self._pending())
         news = [*self._judge(self._mlx, self._mlx.note(iteration, floor), needed_bytes)]
-        host = self._host.note(iteration, reading.host_bytes)
+        self._host.note(iteration, reading.host_bytes)
         if self._host.suspicion:
             self._host.suspicion.search.wait()
         if audit:
+            host = min(
+                reversed(self._host.recent), key=lambda sample: sample.bytes
+            )  # Some may lag.
             self._audited_at = iteration
             self._audits.append(host.bytes)
             news += self._judge(self._host, host, needed_bytes, excused_rate)
@@ -115,7 +118,7 @@ class Watcher:
             if memory.suspicion:
                 yield self._raise(memory, needed_bytes)
             elif memory.steady_rise > _RISING_BYTES:
-                seen = memory.trend.growth_over(memory.recent)
+                seen = memory.trend.growth_over(list(memory.recent)[-4:])
                 yield self._alarm(memory, seen, self._holder_of_rise(memory), needed_bytes)
 
     def causes(self) -> list[str]:
@@ -143,23 +146,27 @@ class Watcher:
             trend.dismiss(stopped)
             yield diagnosis.withdraw(self._iter, alarm)
         elif suspicion:
-            goes_on = sample.bytes >= suspicion.level + suspicion.growth.stair / 2
-            if goes_on and self._has_settled(memory, suspicion.growth):
+            if self._level_above(memory, suspicion.level + suspicion.growth.stair // 2):
                 yield self._raise(memory, needed_bytes)
-            elif goes_on or trend.has_stopped(suspicion.growth):
+            elif trend.has_stopped(suspicion.growth):
                 memory.suspicion = None
                 suspicion.search.cancel()
                 trend.dismiss(suspicion.growth)
         elif seen:
             known = 4 * memory.standing[0].bytes_per_iter if memory.standing else 0
-            if seen.bytes_per_iter > max(known, excused_rate):
+            is_news = seen.bytes_per_iter > max(known, excused_rate)
+            if is_news and (
+                level := self._level_above(memory, seen.last.low.bytes - seen.stair // 2)
+            ):
                 search = HostSearch() if memory.on_host else ArraySearch(self._ignored)
-                memory.suspicion = _Suspicion(seen, sample.bytes, search)
+                memory.suspicion = _Suspicion(seen, level, search)
 
-    def _has_settled(self, memory: _Memory, seen: Growth) -> bool:
-        """Whether the growth is still there once all that was freed has stopped counting."""
-        top = seen.last.low.bytes
-        return not memory.on_host or footprint.lowest_bytes(top) > top
+    def _level_above(self, memory: _Memory, least: int) -> int | None:
+        """The present level, if it is still above `least` once it has settled."""
+        level = memory.recent[-1].bytes
+        if memory.on_host and level > least:
+            level = footprint.lowest_bytes(least)
+        return level if level > least else None
 
     def _raise(self, memory: _Memory, needed_bytes: int) -> Alarm:
         suspicion, memory.suspicion = memory.suspicion, None

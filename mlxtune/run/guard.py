@@ -52,7 +52,7 @@ class Guard:
         self._pending = pending
         self._emit = emit
         self._setbacks = setbacks
-        self._lag = Lag(forecast.host_bytes)
+        self._lag = Lag()
         self._need = forecast.need
         self._seen_bytes = 0  # The most that an iteration has really needed under this plan.
         self._squeezed_to: int | None = None
@@ -144,13 +144,13 @@ class Guard:
         reading = meter.read()
         used = reading.process_bytes - reading.cache_bytes - self._pending_bytes
         room = self._budget - used - self._forecast.cache_bytes - self.watcher.stride_bytes
-        return room + self._lag.freed_bytes(reading, wanted - room)
+        return room + self._lag.freed_bytes(reading) if room < wanted else room
 
     def _free(self) -> int:
         """What other programs leave for an iteration."""
         reading = meter.read()
         free = system.available_bytes() + reading.cache_bytes + self._pending_bytes - RESERVE_BYTES
-        return max(0, free + self._lag.freed_bytes(reading, self._bytes - free))
+        return max(0, free + self._lag.freed_bytes(reading) if free < self._bytes else free)
 
     def _mind_budget(self) -> None:
         if not self._minds_budget or self._bytes <= (room := self._room(self._bytes)):

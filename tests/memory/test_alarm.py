@@ -23,11 +23,6 @@ from tests import faults, tiny
 from tests.runs import metrics, of_kind
 
 
-@pytest.fixture(scope="module")
-def one_block(tmp_path_factory):
-    return tiny.save(tmp_path_factory.mktemp("models") / "small", num_hidden_layers=1)
-
-
 @pytest.mark.parametrize("name", [n for n, fault in faults.FAULTS.items() if fault.cause != "host"])
 def test_a_leak_is_named(name, train, config, one_block):
     fault = faults.FAULTS[name]

@@ -265,6 +265,16 @@ def test_a_host_leak_outside_python_is_called_that(fed):
     assert "nothing in Python holds it" in alarm_for(lambda: fed.append(256_000), 60).holder
 
 
+def test_a_host_leak_shows_through_a_lagging_footprint(fed):
+    def leak():
+        """Two readings in three still count up to 50 MB that was freed."""
+        fed[:] = [fed[0] + 256_000, int(rng.integers(5 * 10**7)) * (rng.random() < 2 / 3)]
+
+    rng = np.random.default_rng(0)
+    fed.append(0)
+    assert alarm_for(leak, 100).bytes_per_iter == pytest.approx(256_000, rel=0.2)
+
+
 def test_tracing_runs_only_on_suspicion_and_ends_with_the_run(train, fed):
     tracing = []
 
@@ -273,6 +283,6 @@ def test_tracing_runs_only_on_suspicion_and_ends_with_the_run(train, fed):
             fed.append(256_000)
             tracing.append(tracemalloc.is_tracing())
 
-    assert not of_kind(train([leak], iters=40), "alarm")
-    assert tracing == [False] * 33 + [True] * 7
+    assert not of_kind(train([leak], iters=50), "alarm")
+    assert tracing == [False] * 44 + [True] * 6
     assert not tracemalloc.is_tracing()

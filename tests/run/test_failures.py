@@ -18,11 +18,6 @@ from tests.oracle import error
 from tests.runs import metrics, of_kind, weights
 
 
-@pytest.fixture(scope="module")
-def one_block(tmp_path_factory):
-    return tiny.save(tmp_path_factory.mktemp("models") / "small", num_hidden_layers=1)
-
-
 def each_call_in_turn(train, tmp_path, settings, first, last, message, late):
     """Fails each call from the step of iteration `first` to that of `last`, in a run of its own.
 
