@@ -102,9 +102,8 @@ class Watcher:
         if self._host.suspicion:
             self._host.suspicion.search.wait()
         if audit:
-            host = min(
-                reversed(self._host.recent), key=lambda sample: sample.bytes
-            )  # Some may lag.
+            # Any reading may still count what was freed, so the lowest is nearest to the truth.
+            host = min(reversed(self._host.recent), key=lambda sample: sample.bytes)
             self._audited_at = iteration
             self._audits.append(host.bytes)
             news += self._judge(self._host, host, needed_bytes, excused_rate)

@@ -172,14 +172,13 @@ def test_the_holder_is_named(make):
 
 
 def test_a_partial_update_is_not_taken_for_the_holder(train):
-    def piece():
-        return evaluated(mx.ones(5000) + 1)  # Somewhat smaller than the gradients.
-
     tracker = Tracker()
-    leak = [lambda event: event.event == "step" and tracker.snapshots.append(piece())]
+    leak = [
+        lambda event: event.event == "step" and tracker.snapshots.append(evaluated(megabyte()[:2]))
+    ]
     [alarm] = of_kind(train(leak, iters=12, grad_accumulation_steps=3), "alarm")
     assert alarm.iter % 3 == 1  # So only the second census has found gradients.
-    assert alarm.holder.startswith("Tracker.snapshots, a list")
+    assert alarm.holder.startswith("Tracker.snapshots, a list of 10 arrays (80 B), which")
 
 
 def test_garbage_is_told_from_a_leak_in_mlx():

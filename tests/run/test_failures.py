@@ -77,6 +77,17 @@ def test_a_failure_anywhere_in_loading_and_planning(train, tmp_path, one_block):
         assert error(weights(folder), weights(calm[0])) == 0, folder
 
 
+def test_a_test_never_scores_weights_that_have_failed_to_load(train, one_block):
+    settings = {"model": one_block, "lora_parameters": {"keys": ["q_proj"]}, "test_batches": 1}
+    train(iters=1, **settings)
+    losses = set()
+    for call in range(1, 70):
+        with pytest.MonkeyPatch.context() as patches:
+            (gpu := FailingGpu(patches, call.__eq__, VICTIM, late=True)).is_armed = True
+            losses.add(train(test=True, **settings)[-1].loss)
+    assert (len(losses), gpu.failures) == (1, 0)
+
+
 def test_a_reference_is_stored_only_once_it_is_confirmed(train, tmp_path, one_block):
     pairs = [{"prompt": "q", "chosen": "yes" * n, "rejected": "no" * n} for n in (2, 3)]
     settings = {"model": one_block, "objective": "dpo", "train_data": pairs, "val_batches": 0}
