@@ -9,7 +9,13 @@ from pydantic.fields import FieldInfo
 from mlxtune.config.schema import Config
 from mlxtune.config.yaml_file import parse_yaml
 
-_NESTED = ("hf_dataset", "lora_parameters", "lr_schedule", "optimizer_config")
+_NESTED = (
+    "chat_template_kwargs",
+    "hf_dataset",
+    "lora_parameters",
+    "lr_schedule",
+    "optimizer_config",
+)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

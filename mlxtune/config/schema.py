@@ -145,6 +145,12 @@ class Config(_Settings):
     chat_template: Location | None = _setting(
         None, "data", "A Jinja file, or `chatml`, in place of the model's own template."
     )
+    chat_template_kwargs: dict[str, Any] = _setting(
+        {}, "data", "Variables for the template, such as `{enable_thinking: false}`. A row's win."
+    )
+    system_prompt: str | None = _setting(
+        None, "data", "The system message of every chat that has none of its own."
+    )
     text_feature: str = _setting(_FEATURES.text_feature, "data", "The field that holds plain text.")
     prompt_feature: str = _setting(
         _FEATURES.prompt_feature, "data", "The field that holds a prompt."

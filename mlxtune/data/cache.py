@@ -26,7 +26,7 @@ from mlxtune.text import printable
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2  # Part of the key, so raise it with any change to the store or to encoding.
+FORMAT_VERSION = 3  # Part of the key, so raise it with any change to the store or to encoding.
 _VERSIONS_KEPT = 4
 _ABANDONED_SECONDS = 86400
 _LINE_EVERY_SECONDS = 30

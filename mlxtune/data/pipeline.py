@@ -74,6 +74,8 @@ def _encoded(
             found = encode(record, part, line, encoder)
             summary.forms[found.form] += 1
             summary.counts.update(found.remarks)
+            for notice in dict.fromkeys(found.notices):
+                summary.notice(notice, part.origin(line))
             yield (number, line), found
 
 

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from mlxtune.errors import some
+from mlxtune.text import count
 
-_ORIGINS_KEPT = 5
+_ORIGINS_KEPT, _KINDS_KEPT = 5, 40
+_OTHERS = "There are further notices for {rows}. Deal with those above to see them."
 
 
 @dataclass
@@ -24,8 +26,17 @@ class Summary:
         if self.counts[what] <= _ORIGINS_KEPT:
             self.origins.setdefault(what, []).append(origin)
 
+    def notice(self, sentence: str, origin: str) -> None:
+        """Count a row for a sentence that has `{rows}` in it."""
+        is_new = sentence not in self.counts
+        self.note(_OTHERS if is_new and len(self.origins) >= _KINDS_KEPT else sentence, origin)
+
     def notices(self, limit: int) -> Iterator[str]:
         counts = self.counts
+        for sentence, origins in self.origins.items():
+            if "{rows}" in sentence:
+                rows = f"{count(counts[sentence], 'row')} ({some(origins, total=counts[sentence])})"
+                yield sentence.replace("{rows}", rows, 1)
         if counts["cut"]:
             yield (
                 f"{self._rows('cut')} cut to {limit:,} tokens, losing {counts['tokens_lost']:,}"
@@ -64,6 +75,6 @@ class Summary:
             yield f"{counts['unpacked']:,} rows are not plain text, so they are not packed."
 
     def _rows(self, what: str) -> str:
-        count = self.counts[what]
-        places = some(self.origins[what], total=count)
-        return f"1 row ({places}) was" if count == 1 else f"{count:,} rows ({places}) were"
+        number = self.counts[what]
+        places = some(self.origins[what], total=number)
+        return f"{count(number, 'row')} ({places}) {'was' if number == 1 else 'were'}"

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from mlxtune.config import Features
 from mlxtune.data.encode.messages import RecordError, read_messages, read_tools, text_of, turn
 from mlxtune.errors import near_miss, some
@@ -15,19 +17,28 @@ _IS_A_PAIR = "this row is a preference pair. Set objective: dpo or objective: or
 
 @dataclass(frozen=True)
 class Example:
-    """Either `text` or `messages`."""
+    """A record as plain `text`, as a chat of `messages`, or as `tokens` and which are `trained`.
+
+    A message that is not to be trained has `weight` 0. `notices` are as in `Encoded`.
+    """
 
     form: str
     text: str = ""
     messages: list[dict[str, Any]] = field(default_factory=list)
     tools: list[Any] | None = None
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    tokens: np.ndarray | None = None
+    trained: np.ndarray | None = None
+    notices: tuple[str, ...] = ()
 
 
 def field_names(features: Features) -> tuple[str, ...]:
     return *features.model_dump().values(), *_OTHER_FIELDS, *SIDES
 
 
-def read_example(record: Any, features: Features, prefer_chat: bool) -> Example:
+def read_example(
+    record: Any, features: Features, prefer_chat: bool, system_prompt: str | None = None
+) -> Example:
     """A row with both `text` and Alpaca's fields is text, as in mlx-lm, unless `prefer_chat`."""
     if not isinstance(record, Mapping):
         raise RecordError('a row should be an object, such as {"text": "..."}.')

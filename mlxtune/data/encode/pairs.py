@@ -30,7 +30,7 @@ class Pair:
     rejected: Example
 
 
-def read_pair(record: Any, features: Features) -> Pair:
+def read_pair(record: Any, features: Features, system_prompt: str | None = None) -> Pair:
     if not isinstance(record, Mapping):
         raise RecordError("a row should be an object with prompt, chosen and rejected.")
     record = {key: value for key, value in record.items() if value is not None}

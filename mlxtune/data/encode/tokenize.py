@@ -22,7 +22,11 @@ from mlxtune.model.files import ModelFiles
 
 @dataclass(frozen=True)
 class Encoded:
-    """A whole record. `remarks` are things to count, and to tell the user about."""
+    """A whole record. `remarks` are things to count, and to tell the user about.
+
+    Each of the `notices` is a sentence for the set's summary. The rows that have it are counted,
+    and named in place of its `{rows}`, as in "3 rows (train.jsonl:1, 5, 9)".
+    """
 
     form: str
     tokens: np.ndarray
@@ -30,6 +34,7 @@ class Encoded:
     remarks: dict[str, int] = field(default_factory=dict)
     rejected: "Encoded | None" = None
     scores_prompt: bool = False
+    notices: tuple[str, ...] = ()
 
 
 class Encoder:
@@ -41,7 +46,8 @@ class Encoder:
         self._template = Template(tokenizer, self.template_source)
         self._has_template = bool(self.template_source or tokenizer.has_chat_template)
         self._model, self._train_on = model, config.trained_turns
-        self._objective = config.objective
+        self._objective, self._system_prompt = config.objective, config.system_prompt
+        self._template_kwargs = config.chat_template_kwargs
         if config.sides > 1:
             self._train_on = "all"  # A pair has an answer of its own.
         self._vocabulary = model.setting("vocab_size")
@@ -53,18 +59,24 @@ class Encoder:
         """All that decides the rows, apart from the records."""
         libraries = [version(name) for name in ("mlxtune", "mlx-lm", "transformers")]
         settings = [self.limit, self.packing, self._train_on, self.template_source, libraries]
-        settings.append(self._objective)
+        settings += [self._objective, self._system_prompt, repr(self._template_kwargs)]
         text = json.dumps([*settings, self._model.tokenizer_fingerprint()])
         return hashlib.sha256(text.encode()).hexdigest()
 
     def __call__(self, record: Any, features: Features) -> Encoded:
         if self._objective != "sft":
-            return self._pair(read_pair(record, features))
-        return self._whole(read_example(record, features, prefer_chat=self._train_on != "all"))
+            pair = read_pair(record, features, self._system_prompt)
+            found, example = self._pair(pair), pair.chosen
+        else:
+            example = read_example(record, features, self._train_on != "all", self._system_prompt)
+            found = self._whole(example)
+        return replace(found, notices=example.notices + found.notices)
 
     def _pair(self, pair: Pair) -> Encoded:
         """As in TRL, both answers start where the prompt's own tokens stop matching either side."""
         sides = [self._whole(side) for side in (pair.chosen, pair.rejected)]
+        if pair.chosen.tokens is not None:
+            return replace(sides[0], rejected=sides[1], scores_prompt=self._objective == "orpo")
         if self._objective == "orpo" and self._eos is not None:  # TRL does so for chats too.
             ends = ([] if side.tokens[-1] == self._eos else [self._eos] for side in sides)
             sides = [
@@ -90,7 +102,10 @@ class Encoder:
         )
 
     def _whole(self, example: Example) -> Encoded:
-        found = self._chat(example) if example.messages else self._plain(example)
+        if example.tokens is not None and example.trained is not None:
+            found = Encoded(example.form, example.tokens, example.trained)
+        else:
+            found = self._chat(example) if example.messages else self._plain(example)
         if self._vocabulary and (highest := found.tokens.max(initial=0)) >= self._vocabulary:
             piece = self.tokenizer.decode([int(highest)])
             raise RecordError(
