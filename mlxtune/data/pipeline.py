@@ -6,7 +6,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from mlxtune.data.encode.messages import RecordError
+from mlxtune.data.encode.errors import RecordError
 from mlxtune.data.encode.tokenize import Encoded, Encoder
 from mlxtune.data.read.files import Opener
 from mlxtune.data.read.sources import Part

@@ -102,6 +102,7 @@ class _Tally:
             lost = f", losing {counts['tokens_lost']:,} tokens" * bool(counts["cut"])
             yield f"  Rows cut to {limit:,} tokens: {counts['cut']:,}{lost}"
             yield f"  Rows skipped, with nothing to learn: {counts['skipped'] + counts['alike']:,}"
+            yield from (f"  {notice}" for notice in summary.about_rows())
         if self.lengths:
             yield "  Tokens in a row:"
             yield from self._histogram()

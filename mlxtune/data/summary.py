@@ -31,12 +31,17 @@ class Summary:
         is_new = sentence not in self.counts
         self.note(_OTHERS if is_new and len(self.origins) >= _KINDS_KEPT else sentence, origin)
 
-    def notices(self, limit: int) -> Iterator[str]:
-        counts = self.counts
+    def about_rows(self) -> Iterator[str]:
+        """The sentences that were given to `notice`, with their rows."""
         for sentence, origins in self.origins.items():
             if "{rows}" in sentence:
-                rows = f"{count(counts[sentence], 'row')} ({some(origins, total=counts[sentence])})"
+                total = self.counts[sentence]
+                rows = f"{count(total, 'row')} ({some(origins, total=total)})"
                 yield sentence.replace("{rows}", rows, 1)
+
+    def notices(self, limit: int) -> Iterator[str]:
+        counts = self.counts
+        yield from self.about_rows()
         if counts["cut"]:
             yield (
                 f"{self._rows('cut')} cut to {limit:,} tokens, losing {counts['tokens_lost']:,}"

@@ -164,7 +164,7 @@ GOOD = b'{"text": "a"}\n'
         ("a.jsonl", GOOD + b'{"text": "a"\n' + GOOD * 3, "a.jsonl:2: not valid JSON on line 3"),
         ("a.jsonl", GOOD + b'{"text": "caf\xe9"}\n', "a.jsonl:2: this is not UTF-8"),
         ("a.jsonl", GOOD + b'{"text": "a", "text": "b"}', "a.jsonl:2: the key text appears twice"),
-        ("a.jsonl", b'{"Text": "a"}', "Did you mean text for Text"),
+        ("a.jsonl", b'{"Texts": "a"}', "Did you mean text for Texts"),
         ("a.jsonl", b'{"messages": [{"role": "asistant", "content": "a"}]}', "mean assistant"),
         ("a.jsonl", b"", "no row with a token to learn"),
         ("a.json", b'[\n{"text": "a"},\n{"txt": 1}\n]', "a.json:3: the row has the fields txt"),

@@ -2,10 +2,13 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
-from mlxtune.data.read.text import MAX_DEPTH
+from mlxtune.data.encode.errors import RecordError
+from mlxtune.data.encode.marks import take_marks
+from mlxtune.data.read.text import MAX_DEPTH, WrittenFloat
 from mlxtune.errors import near_miss
 
 MAX_MESSAGES = 2000
@@ -14,9 +17,9 @@ _ROLES = {role: role for role in ("system", "user", "assistant", "tool", "functi
 _ROLES |= {"human": "user", "observation": "tool", "function": "tool", "function_response": "tool"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant")
 
-
-class RecordError(Exception):
-    """What is wrong with a record and how to mend it. The caller knows where it is."""
+_LIKE_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_A_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["']""", re.IGNORECASE)
+_TEXT_PARTS, _THOUGHT_PARTS = ("text", "input_text", "output_text"), ("reasoning", "thinking")
 
 
 def turn(role: str, content: str) -> dict[str, Any]:
@@ -24,6 +27,8 @@ def turn(role: str, content: str) -> dict[str, Any]:
 
 
 def text_of(value: Any, what: str) -> str:
+    if isinstance(value, WrittenFloat):
+        return value.text
     if type(value) is int or (type(value) is float and math.isfinite(value)):
         return str(value)  # An answer of 42, which CSV would have given as text.
     if not isinstance(value, str):
@@ -31,18 +36,27 @@ def text_of(value: Any, what: str) -> str:
     return value
 
 
-def read_messages(value: Any, key: str) -> list[dict[str, Any]]:
-    value = _parsed(value, key)
+def holds_messages(value: Any) -> bool:
+    """Also as the text that a cell of a table holds. Other JSON in a text is only text."""
+    if isinstance(value, str):
+        return bool(_LIKE_MESSAGES.match(value) and _A_ROLE.search(value))
+    return isinstance(value, list | Mapping)
+
+
+def read_messages(value: Any, key: str, notices: list[str]) -> list[dict[str, Any]]:
+    """One that is marked as not to be trained gets `weight` 0."""
+    value = parsed(value, key)
+    value = [value] if isinstance(value, Mapping) and {"role", "from"} & value.keys() else value
     if not isinstance(value, list) or not value:
         raise RecordError(f"{key} should be a list of at least one message.")
     if len(value) > MAX_MESSAGES:
         raise RecordError(f"a chat may have {MAX_MESSAGES:,} messages at most. Split it.")
-    return [_message(message, f"message {number}") for number, message in enumerate(value, 1)]
+    return [_message(each, f"message {number}", notices) for number, each in enumerate(value, 1)]
 
 
 def read_tools(value: Any, wrap: bool) -> list[Any] | None:
     """`wrap` gives bare function schemas, as ShareGPT has them, OpenAI's envelope."""
-    tools = _parsed(value, "tools") if value else None
+    tools = parsed(value, "tools") if value else None
     if not tools:
         return None
     if not isinstance(tools, list) or not all(isinstance(tool, Mapping) for tool in tools):
@@ -50,23 +64,32 @@ def read_tools(value: Any, wrap: bool) -> list[Any] | None:
     return [_function(tool) if wrap and "function" not in tool else tool for tool in tools]
 
 
-def _message(written: Any, what: str) -> dict[str, Any]:
+def _message(written: Any, what: str, notices: list[str]) -> dict[str, Any]:
     if not isinstance(written, Mapping):
         raise RecordError(f"{what} should be an object with a role and content.")
     message = {key: value for key, value in written.items() if value is not None}
     role = _role(message.pop("role", None) or message.pop("from", None), "from" in written, what)
     content = message.pop("content" if "content" in message else "value", None)
     calls = message.pop("tool_calls", None) or message.pop("function_call", None)
+    trains = take_marks(message, what, notices) is not False
+    if _is_in_parts(content):
+        content, thought, more_calls, parts_train = _parts(content, what, notices)
+        calls, trains = calls or more_calls, trains and parts_train
+        if (more_calls and calls is not more_calls) or (thought and "reasoning_content" in message):
+            raise RecordError(
+                f"{what} has calls or reasoning both in and beside its content. Keep one."
+            )
+        message |= {"reasoning_content": thought} if thought else {}
     if role == "function_call":
-        role, content, calls = "assistant", None, content
+        role, content, calls = "assistant", content if calls else None, calls or content
     if calls:
-        calls = _parsed(calls, f"the call in {what}")
+        calls = parsed(calls, f"the call in {what}")
         message["tool_calls"] = [
             _call(c, what) for c in (calls if isinstance(calls, list) else [calls])
         ]
     elif content is None:
         raise RecordError(f"{what} needs content, or tool_calls.")
-    return turn(role, _content(content, role, what)) | message
+    return turn(role, _content(content, role, what)) | message | ({} if trains else {"weight": 0})
 
 
 def _role(written: Any, is_sharegpt: bool, what: str) -> str:
@@ -80,11 +103,39 @@ def _role(written: Any, is_sharegpt: bool, what: str) -> str:
     return written  # Some templates have roles of their own.
 
 
+def _is_in_parts(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(p, Mapping) and "type" in p for p in value)
+
+
+def _parts(written: list[Any], what: str, notices: list[str]) -> tuple[str, str, list[Any], bool]:
+    """A message's text, its reasoning, its calls, and whether it is trained."""
+    texts, thoughts, calls, marks = list[str](), list[str](), [], set()
+    for part in map(dict, written):
+        marks.add(take_marks(part, what, notices) is not False)
+        kind = part["type"]
+        value = next((part[k] for k in ("text", "value", "content", str(kind)) if k in part), None)
+        if kind not in (*_TEXT_PARTS, *_THOUGHT_PARTS, "tool_call"):
+            raise RecordError(
+                f"{what} holds more than text: a part of type {str(kind)[:40]}. Remove images and"
+                " sound, and give calls as tool_calls."
+            )
+        if value is None:
+            raise RecordError(f"a part of {what} has no text. Put it in the part's field text.")
+        if kind == "tool_call":
+            calls.append(parsed(value, f"the call in {what}"))
+        else:
+            (texts if kind in _TEXT_PARTS else thoughts).append(
+                text_of(value, f"the text of {what}")
+            )
+    if len(marks) > 1:
+        raise RecordError(
+            f"only some parts of {what} are marked as not to be trained, but a message is trained"
+            " whole or not at all. Split it, or give the row as input_ids and labels."
+        )
+    return "".join(texts), "".join(thoughts), calls, False not in marks
+
+
 def _content(value: Any, role: str, what: str) -> str:
-    if isinstance(value, list) and all(isinstance(p, Mapping) and "type" in p for p in value):
-        if any(part["type"] != "text" for part in value):
-            raise RecordError(f"{what} holds more than text. Remove images and sound.")
-        return "".join(text_of(part.get("text"), f"the text of {what}") for part in value)
     if role == "tool" and isinstance(value, dict | list):
         return json.dumps(value, ensure_ascii=False, default=str)
     return text_of("" if value is None else value, f"the content of {what}")
@@ -96,7 +147,7 @@ def _call(call: Any, what: str) -> dict[str, Any]:
     function = call["function"] if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise RecordError(f"a call in {what} needs a name and arguments.")
-    arguments = _parsed(function.get("arguments") or {}, f"arguments in {what}")
+    arguments = parsed(function.get("arguments") or {}, f"arguments in {what}")
     return {**call, "function": {**function, "arguments": arguments}}
 
 
@@ -104,7 +155,7 @@ def _function(schema: Mapping[str, Any]) -> dict[str, Any]:
     return {"type": "function", "function": schema}
 
 
-def _parsed(value: Any, what: str) -> Any:
+def parsed(value: Any, what: str) -> Any:
     """A structure, also if it was saved as a string of JSON."""
     too_deep = RecordError(f"a row may be nested {MAX_DEPTH} deep at most. Flatten {what}.")
     try:

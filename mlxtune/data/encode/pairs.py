@@ -1,54 +1,73 @@
 """The forms of a preference pair, all read as a prompt and two answers."""
 
-import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mlxtune.config import Features
-from mlxtune.data.encode.forms import (
-    SIDES,
-    Example,
-    alpaca_request,
-    hint,
-    read_example,
-    with_system,
-)
-from mlxtune.data.encode.messages import RecordError, read_messages, read_tools, text_of, turn
-from mlxtune.data.encode.template import Chat, shared_start
-from mlxtune.errors import some
+from mlxtune.data.encode import forms, ids
+from mlxtune.data.encode.errors import RecordError
+from mlxtune.data.encode.forms import SIDES, Chat, Example
+from mlxtune.data.encode.messages import holds_messages, text_of
+from mlxtune.data.encode.record import Record
+from mlxtune.data.encode.template import shared_start
 
-_JSON_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|content|from|value)"\s*:')
+_CHAT_FIELDS = ("conversations", "instruction", "system", "tools", "chat_template_kwargs")
+_NO_ANSWER = (
+    "The chosen answer is empty in {rows}, which would teach the model to say nothing, so such"
+    " pairs are skipped. Fill it in."
+)
+_NO_REJECTED = "The rejected answer is empty in {rows}. Fill it in, unless that is what you mean."
 
 
 @dataclass(frozen=True)
 class Pair:
-    """All three are texts, or all are chats. Each side includes the prompt."""
+    """All three are texts, chats or token ids. Each side includes the prompt.
+
+    The notices for the whole row are those of `chosen`.
+    """
 
     prompt: Example
     chosen: Example
     rejected: Example
 
 
-def read_pair(record: Any, features: Features, system_prompt: str | None = None) -> Pair:
-    if not isinstance(record, Mapping):
+def read_pair(written: Any, features: Features, system_prompt: str | None = None) -> Pair:
+    if not isinstance(written, Mapping):
         raise RecordError("a row should be an object with prompt, chosen and rejected.")
-    record = {key: value for key, value in record.items() if value is not None}
+    record = forms.as_record(written, features)
     if not all(key in record for key in SIDES):
         raise RecordError(_explain(record, features))
-    given = record.get(features.prompt_feature)
-    chat_fields = {features.chat_feature, "conversations", "instruction"} & record.keys()
-    values = given, *(record[key] for key in SIDES)
-    is_chat = (
-        chat_fields
-        or record.get("system")
-        or record.get("tools")
-        or any(map(_holds_messages, values))
-    )
-    return _chats(record, features) if is_chat else _texts(record, features)
+    values = [record.peek(key) for key in (*SIDES, features.prompt_feature)]
+    # A column counts also where it is empty, so that all rows of a table are read alike.
+    has_chat_field = any(key in record.fields for key in (features.chat_feature, *_CHAT_FIELDS))
+    if all(isinstance(side, Mapping) and ids.has_ids(Record(side, ())) for side in values[:2]):
+        sides = (ids.read_ids(Record(record[key], ())) for key in SIDES)
+        found = (Example("preference ids", tokens=tokens, trained=mask) for tokens, mask in sides)
+        pair = Pair(forms.nothing("preference ids"), *found)
+    elif has_chat_field or system_prompt or any(map(holds_messages, values)):
+        pair = _chats(record, features, system_prompt)
+    else:
+        pair = _texts(record, features)
+    # Where the prompt is only what two texts share, one may rightly end where the other goes on.
+    is_implied = not pair.prompt.messages and features.prompt_feature not in record
+    prompt = replace(pair.prompt, text="") if is_implied else pair.prompt
+    is_unanswered = _is_silent(pair.chosen, prompt)
+    if is_unanswered or _is_silent(pair.rejected, prompt):
+        record.remarks.append(_NO_ANSWER if is_unanswered else _NO_REJECTED)
+    if forms.is_left_out(record) or is_unanswered:
+        pair = Pair(*[forms.nothing(pair.prompt.form)] * 3)
+    return replace(pair, chosen=replace(pair.chosen, notices=tuple(record.notices())))
 
 
-def _texts(record: Mapping[str, Any], features: Features) -> Pair:
+def _is_silent(side: Example, prompt: Example) -> bool:
+    answers = side.messages[len(prompt.messages) :]
+    said = [side.text[len(prompt.text) :], *(answer["content"] for answer in answers)]
+    calls = any("tool_calls" in answer for answer in answers)
+    return side.tokens is None and not calls and not "".join(said).strip()
+
+
+def _texts(record: Record, features: Features) -> Pair:
     chosen, rejected = (text_of(record[key], key) for key in SIDES)
     if (key := features.prompt_feature) in record:
         prompt = text_of(record[key], key)
@@ -58,12 +77,13 @@ def _texts(record: Mapping[str, Any], features: Features) -> Pair:
     return Pair(*(Example("preference texts", text) for text in (prompt, chosen, rejected)))
 
 
-def _chats(record: Mapping[str, Any], features: Features) -> Pair:
-    chosen, rejected = (_turns(record[key], key, "assistant") for key in SIDES)
+def _chats(record: Record, features: Features, system_prompt: str | None) -> Pair:
+    chosen, rejected = (forms.turns(record, key, "assistant") for key in SIDES)
     if all(side[0]["role"] != "assistant" for side in (chosen, rejected)):
-        # Whole chats. A prompt beside them only repeats their start.
         common = min(shared_start(chosen, rejected), len(chosen) - 1, len(rejected) - 1)
         prompt, chosen, rejected = chosen[:common], chosen[common:], rejected[common:]
+        if any(record.peek(features.prompt_feature) == message["content"] for message in prompt):
+            _prompt(record, features)  # It only repeats the start of these whole chats.
     else:
         prompt = _prompt(record, features)
     if not prompt:
@@ -77,41 +97,29 @@ def _chats(record: Mapping[str, Any], features: Features) -> Pair:
                 f"{key} goes on from the prompt with a {answer[0]['role']} message. Give both sides"
                 " the same prompt, followed by the assistant's answer."
             )
-    prompt = with_system(prompt, record)
-    tools = read_tools(record.get("tools"), wrap="conversations" in record)
-    chats = prompt, prompt + chosen, prompt + rejected
-    return Pair(*(Example("preference chats", "", chat, tools) for chat in chats))
+    request = Example("preference chats", "", prompt)
+    request = forms.in_its_setting(request, record, system_prompt, "conversations" in record)
+    sides = (replace(request, messages=request.messages + side) for side in (chosen, rejected))
+    return Pair(request, *sides)
 
 
-def _prompt(record: Mapping[str, Any], features: Features) -> Chat:
+def _prompt(record: Record, features: Features) -> Chat:
     for key in (features.prompt_feature, features.chat_feature, "conversations"):
         if key in record:
-            return _turns(record[key], key, "user")
-    return alpaca_request(record) if "instruction" in record else []
+            return forms.turns(record, key, "user")
+    return forms.alpaca_request(record) if "instruction" in record else []
 
 
-def _turns(value: Any, key: str, role: str) -> Chat:
-    if not _holds_messages(value):
-        return [turn(role, text_of(value, key))]
-    return read_messages([value] if isinstance(value, Mapping) else value, key)
-
-
-def _holds_messages(value: Any) -> bool:
-    """Also as the JSON that a cell of a table holds."""
-    if isinstance(value, str):
-        return bool(_JSON_MESSAGES.match(value))
-    return isinstance(value, list | Mapping)
-
-
-def _explain(record: Mapping[str, Any], features: Features) -> str:
+def _explain(record: Record, features: Features) -> str:
+    hint = forms.hint(record, features)
     if present := [key for key in SIDES if key in record]:
         [missing] = {*SIDES} - {*present}
-        return f"the row has {present[0]} but no {missing}. Add it.{hint(record, features)}"
+        return f"the row has {present[0]} but no {missing}. Add it.{hint}"
     try:
-        form = read_example(record, features, prefer_chat=False).form
+        form = forms.read_example(record.fields, features, prefer_chat=False).form
     except RecordError:
         return (
-            f"the row has the fields {some([str(key)[:40] for key in record], 10) or '(none)'}. A"
-            f" preference pair needs chosen and rejected.{hint(record, features)}"
+            f"the row has the fields {record.names()}. A preference pair needs chosen and"
+            f" rejected.{hint}"
         )
     return f"this is a {form} row, with no chosen and rejected. Set objective: sft to train on it."

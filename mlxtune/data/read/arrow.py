@@ -22,7 +22,8 @@ def read_parquet(file: IO[bytes], name: str) -> Records:
 
 
 def numbered(rows: Iterable[Any]) -> Records:
-    return enumerate(map(_without_nulls, rows), 1)
+    """A row keeps its own nulls, as those show which columns the table has."""
+    return enumerate((dict.fromkeys(row) | _without_nulls(row) for row in rows), 1)
 
 
 def load_dataset(path: str, complaint: str, **options: Any) -> Any:

@@ -27,6 +27,7 @@ def read_csv(file: IO[bytes], name: str, fields: Collection[str]) -> text.Record
         if header.count(field) > 1:
             raise InputError(f"{name}:{header_line}: two columns are named {field}. Rename one.")
     width = max(number for number, cell in enumerate(header, 1) if cell)
+    header = [cell or f"column {number}" for number, cell in enumerate(header, 1)]
     repeated_header = list(map(_plain, written))
     for line, cells in rows:
         if not "".join(cells).strip() or list(map(_plain, cells)) == repeated_header:
@@ -40,15 +41,22 @@ def read_csv(file: IO[bytes], name: str, fields: Collection[str]) -> text.Record
 
 
 def _find_header(top: list[str], name: str, known: Collection[str]) -> tuple[int, dict[str, Any]]:
-    """The first line that names a known column, and the dialect in which it names the most."""
-    best, found = 0, None
+    """The first line that names a known column, and the dialect in which it names the most.
+
+    A title such as `Text,,` gives way to a fuller header, if there are only titles between them.
+    """
+    found: tuple[int, dict[str, Any]] | None = None
     delimiters = "\t" * name.lower().endswith(".tsv") + _DELIMITERS  # The first wins a tie.
-    for (number, line), delimiter in itertools.product(enumerate(top), delimiters):
-        cells = line[:10_000].split(delimiter)
-        count = len({_plain(cell) for cell in cells} & set(known))
-        if count > best and (found is None or found[0] == number):
+    for number, line in enumerate(top):
+        ways = {delimiter: line[:10_000].split(delimiter) for delimiter in delimiters}
+        named = {key: len({*map(_plain, cells)} & {*known}) for key, cells in ways.items()}
+        cells = ways[delimiter := max(named, key=named.__getitem__)]
+        above = top[found[0] : number] if found else []
+        if named[delimiter] and (
+            not above or _are_titles(above, cells, delimiter, named[delimiter])
+        ):
             spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
-            best, found = count, (number, {"delimiter": delimiter, "skipinitialspace": spaced})
+            found = number, {"delimiter": delimiter, "skipinitialspace": spaced}
     if found is None:
         raise InputError(
             f"{name}:1: no header names a known column, such as text, or prompt and completion."
@@ -56,6 +64,14 @@ def _find_header(top: list[str], name: str, known: Collection[str]) -> tuple[int
             f" completion_feature. The file starts with: {top[0][:80].strip()}"
         )
     return found
+
+
+def _are_titles(lines: list[str], header: list[str], delimiter: str, named: int) -> bool:
+    """A spreadsheet pads each with empty cells. Without those, the header has to follow at once."""
+    rows = [line.split(delimiter) for line in lines if line.strip()]
+    filled = [sum(bool(_plain(cell)) for cell in row) for row in (*rows, header)]
+    is_padded = all(len(row) > 1 for row in rows)
+    return max(filled[:-1]) == 1 < filled[-1] and (is_padded or (len(rows) == 1 and named > 1))
 
 
 def _rows(

@@ -14,6 +14,13 @@ Records = Iterator[tuple[int, Any]]
 """Each record with its line, or in a table without lines its number."""
 
 
+class WrittenFloat(float):
+    """A number that remembers its spelling, as an answer of 19.90 is not one of 19.9."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
 def decoded(file: IO[bytes]) -> IO[str]:
     """Bytes that are not text survive as surrogates, so that `check_text` can name their line."""
     encoding = json.detect_encoding(file.read(4))
