@@ -169,7 +169,7 @@ def test_the_system_prompt(read, rows):
             "attention_mask": [0, 1, 1, 1, 1],
             "labels": [0, 10, -100, 12, 13],
         },
-        {"input_ids": [10, 11, 12, 13], "completion_mask": [0, 0, 1, 1]},
+        {"input_ids": [10, 11, 12, 13], "completion_mask": [0.0, 0.0, 1.0, 1.0]},
     ],
 )
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])

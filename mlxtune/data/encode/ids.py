@@ -53,9 +53,13 @@ def read_ids(record: Record) -> tuple[np.ndarray, np.ndarray]:
     return tokens[real].astype(np.int32), trained[real]
 
 
+def _is_whole(value: Any) -> bool:
+    return isinstance(value, int) or (isinstance(value, float) and value.is_integer())
+
+
 def _numbers(value: Any, key: str) -> np.ndarray:
     values = value.tolist() if hasattr(value, "tolist") else parsed(value, key)
-    if not isinstance(values, list | tuple) or not all(isinstance(v, int) for v in values):
+    if not isinstance(values, list | tuple) or not all(map(_is_whole, values)):
         raise RecordError(f"{key} should be a list of whole numbers.")
     if len(values) > MAX_ROW_CHARACTERS or max(map(abs, values), default=0) >= 2**63:
         raise RecordError(
