@@ -1,7 +1,6 @@
 """Find a model's files. Its description and tokenizer come first, so mistakes show early."""
 
 import hashlib
-import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from huggingface_hub.utils import disable_progress_bars
 from mlx_lm import utils
 
 from mlxtune.errors import InputError, first_line
+from mlxtune.model.watched import sample
 
 _UNTRAINABLE = {
     "bitnet": "its layers are a Metal kernel that has no gradient",
@@ -19,7 +19,6 @@ _UNTRAINABLE = {
 }
 WEIGHTS = "model*.safetensors"
 _TOKENIZER_SUFFIXES = (".json", ".jinja", ".model", ".txt", ".tiktoken", ".py")
-_SAMPLES, _SAMPLE_BYTES = 1024, 4096
 
 
 @dataclass(frozen=True)
@@ -75,10 +74,7 @@ class ModelFiles:
         """Tells models apart, wherever they lie, by their config and samples of their weights."""
         digest = hashlib.sha256((self.folder / "config.json").read_bytes())
         for path in sorted(self.fetch_weights().glob(WEIGHTS)):
-            size = path.stat().st_size
-            with path.open("rb") as file:
-                for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
-                    digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
+            digest.update(sample(path))
         return digest.hexdigest()
 
     def tokenizer_fingerprint(self) -> str:

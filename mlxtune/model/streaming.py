@@ -4,6 +4,8 @@ MLX loads lazily, so a weight that is not in memory is simply an array that nobo
 Dropping one means putting a fresh such array in its place.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ import mlx.nn as nn
 from mlxtune.engine.sweep import NotStreamableError, Weights
 from mlxtune.errors import InputError, first_line
 from mlxtune.model.files import WEIGHTS
+from mlxtune.model.watched import WatchedFile
 from mlxtune.model.weights import sanitized
 
 
@@ -38,6 +41,8 @@ class StreamedWeights(Weights):
     def __init__(self, model: nn.Module, folder: Path | None) -> None:
         """Without a `folder` it only tells sizes."""
         self._model, self._folder = model, folder
+        self._paths = sorted(folder.glob(WEIGHTS)) if folder else []
+        self._watched = [WatchedFile(path) for path in self._paths]
         self._stream = mx.new_stream(mx.cpu)  # Reading then overlaps with the work on the default.
         self._unread: dict[str, mx.array] = {}
         self._stored: dict[int, list[mx.array]] = {}
@@ -77,18 +82,38 @@ class StreamedWeights(Weights):
 
     def need(self, current: nn.Module | None, following: nn.Module | None = None) -> None:
         wanted = {id(current)} if following is None else {id(current), id(following)}
-        self._release(self._in_use - wanted)
-        self._in_use = wanted
-        if current is not None:
-            self._stored[id(current)] = []  # A tensor that is converted can then go.
-            for slot in self._slots[id(current)]:
-                mx.eval(slot.layer[slot.key])
-        if following is not None:
-            mx.async_eval(self._stored[id(following)])
+        self._check_files()
+        with self._reading():
+            self._release(self._in_use - wanted)
+            self._in_use = wanted
+            if current is not None:
+                self._stored[id(current)] = []  # A tensor that is converted can then go.
+                for slot in self._slots[id(current)]:
+                    mx.eval(slot.layer[slot.key])
+            if following is not None:
+                mx.async_eval(self._stored[id(following)])
 
     def release(self) -> None:
-        self._release(self._in_use)
-        self._in_use = set()
+        """Every step ends here, so nothing that was computed from a changed file is used."""
+        with self._reading():
+            self._release(self._in_use)
+            self._in_use = set()
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        finally:  # A change also explains a read that failed.
+            self._check_files()
+
+    def _check_files(self) -> None:
+        for file in self._watched:
+            if file.has_changed():
+                raise InputError(
+                    f"{file.name} was changed or removed while the run was reading weights from"
+                    " it. Nothing was trained on the new contents. Put the original back, and"
+                    " use --resume."
+                ) from None
 
     def _release(self, groups: set[int]) -> None:
         mx.synchronize()  # The last tile may still be using them.
@@ -107,11 +132,10 @@ class StreamedWeights(Weights):
 
     def _open(self) -> dict[str, mx.array]:
         """All tensors as mlx-lm would see them. Only the files' headers are read."""
-        assert self._folder
         tensors: Any = {}
         with mx.stream(self._stream):
             try:
-                for file in self._folder.glob(WEIGHTS):
+                for file in self._paths:
                     tensors.update(mx.load(str(file), stream=self._stream))
             except RuntimeError as error:
                 raise InputError(f"{self._folder}: {first_line(error)}. Put it back.") from None

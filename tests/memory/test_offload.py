@@ -197,3 +197,41 @@ def test_unpacking_on_the_cpu_is_the_quantized_product(monkeypatch):
     expected = plain_step(model, *batch)
     found = mlxtune.value_and_grad(cpu.float32_but_packed(model), tile_tokens=30)(*batch)
     assert_same_step(found, expected)
+
+
+def overwrite(file, other):
+    with file.open("r+b") as opened:
+        opened.write(other.read_bytes())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda file, other: other.replace(file),
+        overwrite,
+        lambda file, _: os.truncate(file, 1000),
+        lambda file, _: file.unlink(),
+    ],
+    ids=["replaced", "overwritten", "truncated", "removed"],
+)
+def test_a_model_file_that_changes_in_a_step_is_not_trained_on(
+    train, tmp_path, monkeypatch, change
+):
+    settings = {"model": tiny.save(tmp_path / "model"), "offload": "all", "val_batches": 0}
+    file, other = tmp_path / "model" / "model.safetensors", tmp_path / "other.safetensors"
+    original, backward, due = file.read_bytes(), block.backward, []
+    mx.save_safetensors(other, {k: 2 * v for k, v in mx.load(file).items()}, {"format": "pt"})
+    train([lambda _: file.chmod(0o600)], adapter_path=str(tmp_path / "calm"), **settings)
+
+    def changing(*arguments):
+        while due:
+            due.pop()(file, other)
+        return backward(*arguments)
+
+    monkeypatch.setattr(block, "backward", changing)
+    with pytest.raises(mlxtune.InputError, match=r"model\.safetensors was changed or removed"):
+        train([lambda e: (e.event, e.iter) == ("step", 2) and due.append(change)], **settings)
+    assert metrics(tmp_path / "run", "save")[-1]["iter"] == 2
+    file.write_bytes(original)
+    train(resume=True, **settings)
+    assert error(weights(tmp_path / "run"), weights(tmp_path / "calm")) < 1e-6

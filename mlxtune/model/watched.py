@@ -1,0 +1,42 @@
+"""Notice when a file that a run keeps reading is edited, replaced or removed."""
+
+import hashlib
+import os
+from pathlib import Path
+
+_SAMPLES, _SAMPLE_BYTES = 1024, 4096
+
+
+class WatchedFile:
+    """A file as it was when this object was made. Asking about it costs one `stat`."""
+
+    def __init__(self, path: Path) -> None:
+        self.name, self._path = str(path), path.absolute()
+        self._stamp, self._ctime = self._stat()
+        self._sample = self._digest()
+
+    def has_changed(self) -> bool:
+        try:
+            stamp, ctime = self._stat()
+            # A backup or a chmod moves the ctime alone, but so does an edit that keeps the mtime.
+            if stamp != self._stamp or (ctime != self._ctime and self._digest() != self._sample):
+                return True
+        except OSError:
+            return True
+        self._ctime = ctime
+        return False
+
+    def _stat(self) -> tuple[tuple[int, int, int], int]:
+        facts = self._path.stat()
+        return (facts.st_ino, facts.st_size, facts.st_mtime_ns), facts.st_ctime_ns
+
+    def _digest(self) -> bytes:
+        return hashlib.sha256(sample(self._path)).digest()
+
+
+def sample(path: Path) -> bytes:
+    """About 4 MB from all over a file, or the whole of a smaller one."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        offsets = range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES))
+        return b"".join(os.pread(file.fileno(), _SAMPLE_BYTES, offset) for offset in offsets)
