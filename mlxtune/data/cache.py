@@ -18,9 +18,9 @@ from mlxtune.data.encode.tokenize import Encoder
 from mlxtune.data.pipeline import Place, one_pass
 from mlxtune.data.read.sources import Part
 from mlxtune.data.rows import Row
-from mlxtune.data.store import Store, write_store
+from mlxtune.data.store import DamagedStoreError, Store, write_store
 from mlxtune.data.summary import Summary
-from mlxtune.errors import MlxtuneError
+from mlxtune.errors import InputError, MlxtuneError
 from mlxtune.places import cache_folder
 from mlxtune.text import printable
 
@@ -43,10 +43,13 @@ def tokenized(parts: Sequence[Part], encoder: Encoder) -> Store:
     family = _digest([Path(name).absolute() for name in names])
     key = _digest([FORMAT_VERSION, encoder.key, names, features, versions])
     path = cache_folder() / f"{family}-{key}.rows"
-    with suppress(OSError, ValueError), path.open("rb") as file:
-        return Store(file, parts)
     try:
-        return _fill(path, family, parts, rows, summary)
+        with suppress(OSError), path.open("rb") as file:
+            return Store(file, parts)
+    except DamagedStoreError:
+        log.warning("The token cache of %s is damaged, so it is rebuilt (%s).", names[0], path)
+    try:
+        return _fill(path, family, parts, _of_versions(rows, parts, versions), summary)
     except OSError as error:
         raise MlxtuneError(
             f"The cache {path.parent} could not be written: {error.strerror}. Make room, name"
@@ -59,6 +62,19 @@ def temporary(parts: Sequence[Part], rows: Iterable[tuple[Place, Row]], summary:
     with tempfile.TemporaryFile() as file:
         write_store(file, rows, summary)
         return Store(file, parts)
+
+
+def _of_versions(
+    rows: Iterable[tuple[Place, Row]], parts: Sequence[Part], versions: Sequence[str | None]
+) -> Iterator[tuple[Place, Row]]:
+    """The rows of an edited file must not be kept under the key of what it held before."""
+    yield from rows
+    for part, version in zip(parts, versions, strict=True):
+        if part.version() != version:
+            raise InputError(
+                f"{part.name} changed while it was being tokenized. Run the command again when"
+                " the file is complete."
+            )
 
 
 def _fill(

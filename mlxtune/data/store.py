@@ -7,48 +7,78 @@ epoch touched them, which looks like a leak.
 import hashlib
 import json
 import os
-import shutil
 import struct
 import tempfile
 import weakref
+import zlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import IO
 
 from mlxtune.data.pipeline import Place
 from mlxtune.data.read.sources import Part
 from mlxtune.data.rows import Row
 from mlxtune.data.summary import Summary
+from mlxtune.errors import MlxtuneError
 
-# A file is the rows' tokens, an entry for each row, a JSON trailer, and the trailer's length.
-_ENTRY = struct.Struct("<QIIIQ")  # Offset, length, targets, part, line.
+# A file is the rows' tokens, an entry for each row, a JSON trailer, the trailer's length, and a
+# checksum of all that. Each entry is followed by a checksum of its own.
+_ENTRY = struct.Struct("<QIIIQI")  # Offset, length, targets, part, line, the row's checksum.
 _LENGTH = struct.Struct("<Q")
+_CHECKSUM_BYTES = 4
+_CHUNK_BYTES = 2**18
+
+
+class DamagedStoreError(MlxtuneError):
+    """A store does not match its checksums."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "The token cache was damaged while it was in use. Run the command again, with --resume"
+            " if it was training, and the cache is rebuilt. If this recurs, check the disk."
+        )
 
 
 def write_store(file: IO[bytes], rows: Iterable[tuple[Place, Row]], summary: Summary) -> None:
+    checksum = 0
+    for piece in _pieces(rows, summary):
+        file.write(piece)
+        checksum = zlib.crc32(piece, checksum)
+    file.write(checksum.to_bytes(_CHECKSUM_BYTES))
+    file.flush()
+
+
+def _pieces(rows: Iterable[tuple[Place, Row]], summary: Summary) -> Iterator[bytes]:
     digest, offset, count = hashlib.sha256(), 0, 0
     with tempfile.TemporaryFile() as entries:
         for place, row in rows:
             stored = row.to_bytes()
             digest.update(_LENGTH.pack(len(stored)) + stored)
-            entries.write(_ENTRY.pack(offset, row.size, row.targets, *place))
-            offset, count = offset + file.write(stored), count + 1
+            entry = _ENTRY.pack(offset, row.size, row.targets, *place, zlib.crc32(stored))
+            entries.write(entry + zlib.crc32(entry).to_bytes(_CHECKSUM_BYTES))
+            offset, count = offset + len(stored), count + 1
+            yield stored
         entries.seek(0)
-        shutil.copyfileobj(entries, file)
+        yield from iter(partial(entries.read, _CHUNK_BYTES), b"")
     facts = {"entries": offset, "count": count, "fingerprint": digest.hexdigest()}
     trailer = json.dumps(facts | {"summary": vars(summary)}).encode()
-    file.write(trailer + _LENGTH.pack(len(trailer)))
-    file.flush()
+    yield trailer + _LENGTH.pack(len(trailer))
 
 
 class Store:
-    """Raises ValueError if the file is not whole. It stays readable if it is deleted."""
+    """The whole file is checked as it is opened, and each row again as it is read.
+
+    It stays readable if it is deleted.
+    """
 
     def __init__(self, file: IO[bytes], parts: Sequence[Part]) -> None:
         self.parts = parts
         self._file = os.dup(file.fileno())
         weakref.finalize(self, os.close, self._file)
-        end = os.fstat(self._file).st_size - _LENGTH.size
+        end = os.fstat(self._file).st_size - _CHECKSUM_BYTES
+        self._verify(end)
+        end -= _LENGTH.size
         [length] = _LENGTH.unpack(self._read(_LENGTH.size, end))
         facts = json.loads(self._read(length, end - length))
         self._entries, self._count = facts["entries"], facts["count"]
@@ -60,21 +90,38 @@ class Store:
         return self._count
 
     def __getitem__(self, index: int) -> Row:
-        offset, length, _, part, line = self._entry(index)
-        return Row.from_bytes(self._read(4 * length, offset), self.parts[part].origin(line))
+        offset, length, _, part, line, checksum = self._entry(index)
+        if zlib.crc32(stored := self._read(4 * length, offset)) != checksum:
+            raise DamagedStoreError
+        return Row.from_bytes(stored, self.parts[part].origin(line))
 
     def sizes(self, index: int) -> tuple[int, int]:
         """A row's size and targets, without reading it."""
         return self._entry(index)[1:3]
 
     def place(self, index: int) -> tuple[Part, int]:
-        part, line = self._entry(index)[3:]
+        part, line = self._entry(index)[3:5]
         return self.parts[part], line
 
-    def _entry(self, index: int) -> tuple[int, int, int, int, int]:
-        return _ENTRY.unpack(self._read(_ENTRY.size, self._entries + index * _ENTRY.size))
+    def _entry(self, index: int) -> tuple[int, int, int, int, int, int]:
+        size = _ENTRY.size + _CHECKSUM_BYTES
+        stored = self._read(size, self._entries + index * size)
+        if zlib.crc32(stored[: _ENTRY.size]) != int.from_bytes(stored[_ENTRY.size :]):
+            raise DamagedStoreError
+        return _ENTRY.unpack_from(stored)
+
+    def _verify(self, end: int) -> None:
+        checksum = 0
+        for offset in range(0, end, _CHUNK_BYTES):
+            checksum = zlib.crc32(self._read(min(_CHUNK_BYTES, end - offset), offset), checksum)
+        if end <= _LENGTH.size or checksum != int.from_bytes(self._read(_CHECKSUM_BYTES, end)):
+            raise DamagedStoreError
 
     def _read(self, count: int, offset: int) -> bytes:
-        if offset < 0:
-            raise ValueError("the file is cut short")
-        return os.pread(self._file, count, offset)
+        try:
+            stored = os.pread(self._file, count, offset)
+        except OSError as error:
+            raise DamagedStoreError from error
+        if len(stored) < count:
+            raise DamagedStoreError
+        return stored

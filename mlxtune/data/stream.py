@@ -4,16 +4,22 @@ import hashlib
 import itertools
 import random
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 
 from mlxtune.config import Config
 from mlxtune.data.encode.tokenize import Encoder
 from mlxtune.data.lengths import by_length, window_rows
 from mlxtune.data.pipeline import Place, one_pass
+from mlxtune.data.read.files import Opener
 from mlxtune.data.read.sources import Part
+from mlxtune.data.read.text import Records
 from mlxtune.data.rows import Row
 from mlxtune.data.sets import held_out
 from mlxtune.data.summary import Summary
 from mlxtune.errors import InputError
+from mlxtune.model.watched import WatchedFile
 
 
 class Stream:
@@ -27,7 +33,8 @@ class Stream:
         self, parts: Sequence[Part], encoder: Encoder, config: Config, hold_out: float, group: int
     ) -> None:
         self.summary = Summary()  # Of the first pass, as far as it has come.
-        self._parts, self._encoder, self._config, self._hold_out = parts, encoder, config, hold_out
+        self._parts = [_of_one_version(part) for part in parts]
+        self._encoder, self._config, self._hold_out = encoder, config, hold_out
         self._rows = self._shuffled(group)
         self._taken = 0
         self._digest = hashlib.sha256()
@@ -87,6 +94,39 @@ class Stream:
                 raise nothing_to_learn(self._parts)
             while buffer:
                 yield from pop_some(window_rows(fullest, group))
+
+
+def _of_one_version(part: Part) -> Part:
+    """A file's part that gives no record once the file differs from what was first read.
+
+    A run that had read from two versions of a file could be resumed with neither.
+    """
+    path, watched = Path(part.name), None
+    if part.sequence is not None or not path.is_file():
+        return part
+
+    def check() -> None:
+        if watched and watched.has_changed():
+            raise InputError(
+                f"{part.name} changed while the run was streaming it. No row of the new version"
+                " was trained on. Put the old version back and use --resume. The new one resumes"
+                " too, if it differs only after the rows that were read."
+            )
+
+    def records(opener: Opener) -> Records:
+        nonlocal watched
+        with suppress(OSError):  # Reading it will say why.
+            watched = watched or WatchedFile(path)
+        try:
+            for record in part.records(opener):
+                check()
+                yield record
+        except InputError:
+            check()  # An edit under the reader looks like a broken row.
+            raise
+        check()
+
+    return replace(part, records=records)
 
 
 def nothing_to_learn(parts: Sequence[Part]) -> InputError:
