@@ -8,9 +8,9 @@ from mlx.utils import tree_unflatten
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
 from mlxtune.config import LoraParameters
-from mlxtune.errors import InputError, near_miss
+from mlxtune.errors import InputError, near_miss, some
 from mlxtune.model import lora
-from mlxtune.model.weights import is_quantized
+from mlxtune.model.weights import is_quantized, stored_bits
 
 log = logging.getLogger(__name__)
 
@@ -39,28 +39,40 @@ def attach(model: nn.Module, kind: str, num_layers: int, settings: LoraParameter
     else:
         paths = set(_adaptable(model))
         keys = {found for key in settings.keys for found in _resolve(key, inner, paths)}
-    attached = []
+    attached, unloadable = [], set()
     for parent in [*blocks, model]:
         layers = _adaptable(parent)
         adapters = [(k, _adapter(k, layers[k], kind, settings)) for k in layers if k in keys]
         if adapters:
             parent.update_modules(tree_unflatten(adapters))
         attached += [key for key, _ in adapters]
+        unloadable |= {key for key, _ in adapters if not _mlx_lm_loads(kind, layers[key])}
     if not attached:
         raise InputError(
             f"None of the last {len(blocks)} blocks has a layer that lora_parameters.keys names."
             " Raise num_layers, or name other layers."
         )
-    if kind == "dora" and any(32 % getattr(layer, "bits", 4) for layer in model.modules()):
-        log.warning("mlx-lm cannot load DoRA adapters for 3, 5 or 6-bit layers. LoRA would load.")
+    if unloadable:
+        log.warning(
+            "mlx-lm cannot load this adapter, because its DoRA does not support a quantized"
+            " embedding or a layer of 3, 5 or 6 bits (here %s). Use fine_tune_type: lora, or"
+            " turn the run into a model that mlx-lm loads with mlxtune export --format merged.",
+            some(sorted(unloadable)),
+        )
     return sorted(set(attached))
 
 
+def _mlx_lm_loads(kind: str, layer: nn.Module) -> bool:
+    if kind != "dora" or not (bits := stored_bits(layer)):
+        return True
+    return 32 % bits == 0 and not isinstance(layer, nn.Embedding | nn.QuantizedEmbedding)
+
+
 def _unfreeze(blocks: list[nn.Module]) -> None:
-    if any(map(is_quantized, blocks)):
+    if any(is_quantized(b) or any(map(stored_bits, b.modules())) for b in blocks):
         raise InputError(
             "fine_tune_type: full cannot train quantized weights. Use lora or dora, or a model"
-            " that is not quantized."
+            " that is not quantized. mlx_lm.convert --dequantize makes one from this model."
         )
     for block in blocks:
         block.unfreeze()

@@ -9,7 +9,7 @@ from mlx.utils import tree_flatten
 from mlx_lm import utils
 
 from mlxtune import device
-from mlxtune.model.weights import freeze, is_quantized
+from mlxtune.model.weights import dequantized, freeze, is_quantized
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ def fast_on_cpu(model: nn.Module) -> nn.Module:
     if not _is_slow(model):
         return model
     log.info("Weights are converted to float32 for speed on the CPU (cpu_float32).")
-    model = utils.dequantize_model(model)
+    model = dequantized(model)
     model.set_dtype(mx.float32)
     freeze(model)
     return model

@@ -1,6 +1,10 @@
 """Load a model's weights, frozen."""
 
-from collections.abc import Iterable
+import glob
+import logging
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +15,14 @@ from mlx_lm import utils
 
 from mlxtune.errors import InputError, first_line
 
+log = logging.getLogger(__name__)
+
 
 def load_model(folder: Path, trust_remote_code: bool = False) -> nn.Module:
     """The model in `folder`. Nothing is read from disk until `materialize`."""
     try:
-        model, _ = utils.load_model(folder, lazy=True, trust_remote_code=trust_remote_code)
+        with _plainly_named(folder) as plain:
+            model, _ = utils.load_model(plain, lazy=True, trust_remote_code=trust_remote_code)
     except (OSError, ValueError, RuntimeError, TypeError, KeyError, ImportError) as error:
         raise InputError(
             f"{folder}: mlx-lm cannot load this model: {first_line(error)}. Check that its files"
@@ -23,6 +30,22 @@ def load_model(folder: Path, trust_remote_code: bool = False) -> nn.Module:
         ) from None
     freeze(model)
     return model
+
+
+@contextmanager
+def _plainly_named(folder: Path) -> Iterator[Path]:
+    """mlx-lm takes the path for a glob pattern, so for `a[1]` it would read the weights of `a1`."""
+    if glob.escape(str(folder)) == str(folder):
+        yield folder
+        return
+    log.warning(
+        "mlx-lm takes the [, ? or * in %s for a wildcard. Rename the folder before you load it"
+        " with mlx-lm's own commands.",
+        folder,
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        (link := Path(scratch, "model")).symlink_to(folder.absolute())
+        yield link
 
 
 def hollow_model(config: dict[str, Any]) -> nn.Module:
@@ -74,6 +97,21 @@ def materialize(*trees: Any, but: Iterable[mx.array] = ()) -> None:
     for _, leaf in tree_flatten(trees):
         if isinstance(leaf, mx.array) and id(leaf) not in lazy:
             mx.eval(leaf)  # One at a time, so a conversion holds one source tensor at most.
+
+
+def stored_bits(layer: nn.Module) -> int | None:
+    """A layer's bits in the model's files, even if it was dequantized since. None for floats."""
+    return getattr(layer, "bits", None) if "scales" in layer else vars(layer).get("_stored_bits")
+
+
+def dequantized(model: nn.Module) -> nn.Module:
+    """Its layers remember their `stored_bits`, as mlx-lm will load an adapter onto those."""
+    bits = {path: stored_bits(layer) for path, layer in model.named_modules()}
+    model = utils.dequantize_model(model)
+    for path, layer in model.named_modules():
+        if bits.get(path):
+            vars(layer)["_stored_bits"] = bits[path]
+    return model
 
 
 def is_quantized(module: nn.Module) -> bool:
