@@ -8,6 +8,7 @@ import yaml
 
 import mlxtune
 from tests import tiny
+from tests.oracle import assert_same_step, plain_step
 from tests.runs import metrics
 
 NAMES = {"Config", "Event", "InputError", "MlxtuneError", "Result", "train", "value_and_grad"}
@@ -54,3 +55,17 @@ def test_errors_are_exceptions(config):
         mlxtune.value_and_grad(tiny.model())
     with pytest.raises(mlxtune.InputError, match="shape"):
         mlxtune.value_and_grad(tiny.adapted(tiny.model()))([1, 2, 3])
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [[9, 1, -1, 0], [0, 0.1, 0.2, -0.3], [0, -1, -1, -1], [0, 1, -2, 0], [0, 1, float("nan"), 1]],
+)
+def test_weights_that_have_no_mean_are_refused(weights):
+    with pytest.raises(mlxtune.InputError, match=r"sum to|finite"):
+        mlxtune.value_and_grad(tiny.adapted(tiny.model()))([[5, 6, 7, 8]], [weights])
+
+
+def test_negative_weights_with_a_positive_sum_give_the_weighted_mean():
+    model, batch = tiny.adapted(tiny.model()), ([[5, 6, 7, 8]], [[0, 2, -1, 0.5]])
+    assert_same_step(mlxtune.value_and_grad(model)(*batch), plain_step(model, *batch))
