@@ -3,7 +3,6 @@
 import argparse
 import logging
 import os
-import tempfile
 from pathlib import Path
 
 import mlx.core as mx
@@ -14,6 +13,7 @@ from mlxtune.export.gguf_adapter import gguf_writer
 from mlxtune.export.merged import merged_writer
 from mlxtune.export.peft_adapter import peft_writer
 from mlxtune.export.precision import Precision
+from mlxtune.export.staging import staged
 from mlxtune.export.trained import Trained
 from mlxtune.memory import limits
 
@@ -42,15 +42,9 @@ def export(arguments: argparse.Namespace) -> None:
     else:
         write = {"peft": peft_writer, "gguf": gguf_writer}[arguments.format](trained)
     try:
-        place = output.resolve()
-        place.parent.mkdir(parents=True, exist_ok=True)
-        with (
-            tempfile.TemporaryDirectory(prefix=".partial-", dir=place.parent) as scratch,
-            limits.holding(mx.set_cache_limit, 0),
-        ):
-            write(Path(scratch, place.name))
+        with staged(output.resolve()) as partial, limits.holding(mx.set_cache_limit, 0):
+            write(partial)
             mx.synchronize()  # Metal may report a failure only now.
-            Path(scratch, place.name).replace(place)
     except (OSError, RuntimeError) as error:  # MLX reports a failed write as the latter.
         if failure := failures.recognize(error):
             raise MlxtuneError(f"Nothing was written: {failure.what}. {failure.remedy}") from None

@@ -2,7 +2,9 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
@@ -61,13 +63,20 @@ def gguf_writer(trained: Trained) -> Callable[[Path], None]:
         alpha = shape.lora_parameters.scale * shape.lora_parameters.rank
         writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, alpha)
         for name, tensor in tensors.items():
-            writer.add_tensor(name, np.ascontiguousarray(tensor))
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
+            writer.add_tensor(name, np.ascontiguousarray(tensor).view(_CheckedArray))
+        with closing(writer):
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_tensors_to_file()
 
     return write
+
+
+class _CheckedArray(np.ndarray):
+    """gguf writes with `tofile`, and NumPy's own ignores a failure to write its last buffer."""
+
+    def tofile(self, file: Any, *_: Any, **__: Any) -> None:
+        file.write(self.tobytes())
 
 
 def _interleaved(rows: np.ndarray, head_size: int) -> np.ndarray:

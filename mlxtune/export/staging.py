@@ -1,0 +1,77 @@
+"""Build an export beside its place, and move it there only when all of it is on the disk."""
+
+import fcntl
+import logging
+import os
+import shutil
+import signal
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from mlxtune.errors import TerminatedError
+
+log = logging.getLogger(__name__)
+
+# It is not hidden, so that the user sees what a killed export has left.
+_UNFINISHED = "mlxtune-unfinished-export-"
+
+
+@contextmanager
+def staged(place: Path) -> Iterator[Path]:
+    """Yields a path to write a file or a folder to, which is then renamed to `place`."""
+    place.parent.mkdir(parents=True, exist_ok=True)
+    _remove_abandoned(place.parent)
+    with _signals_raising(), _locked_scratch(place.parent) as scratch:
+        yield scratch / place.name
+        for path in scratch.rglob("*"):
+            with _opened(path) as descriptor:
+                os.fsync(descriptor)  # Some file systems find only now that they are full.
+        (scratch / place.name).replace(place)
+
+
+@contextmanager
+def _locked_scratch(parent: Path) -> Iterator[Path]:
+    """The lock marks the folder as in use. The system drops it however the process ends."""
+    while True:
+        with ExitStack() as stack:
+            name = stack.enter_context(tempfile.TemporaryDirectory(prefix=_UNFINISHED, dir=parent))
+            with suppress(OSError):  # Where nothing can be locked, nothing is removed either.
+                fcntl.flock(stack.enter_context(_opened(Path(name))), fcntl.LOCK_EX)
+            if Path(name).exists():  # Another export may have removed it before it was locked.
+                yield Path(name)
+                return
+
+
+def _remove_abandoned(parent: Path) -> None:
+    for folder in parent.glob(_UNFINISHED + "*"):
+        with suppress(OSError), _opened(folder) as descriptor:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(folder)
+            log.info("Removed %s, which a killed export had left behind.", folder)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _signals_raising() -> Iterator[None]:
+    """By default, SIGTERM and SIGHUP would end the process with no chance to clean up."""
+
+    def stop(number: int, _: object) -> None:
+        raise TerminatedError(f"The export was stopped by {signal.Signals(number).name}.")
+
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGHUP):
+                if signal.getsignal(number) == signal.SIG_DFL:
+                    stack.callback(signal.signal, number, signal.signal(number, stop))
+        yield

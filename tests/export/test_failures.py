@@ -1,0 +1,64 @@
+"""An export that fails or is killed leaves nothing that could be taken for a result."""
+
+import os
+import resource
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from mlxtune.export.staging import staged
+
+WRITING = """
+import pathlib, sys
+from mlxtune.export.staging import staged
+with staged(pathlib.Path(sys.argv[1])) as partial:
+    partial.write_text("half")
+    print(flush=True)
+    sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("kind", ["gguf", "peft", "merged"])
+def test_a_disk_that_fills_at_any_point_is_reported(exported, cli, config, kind, tmp_path):
+    _, _, whole = exported(kind, lora_parameters={"rank": 2})
+    size = max(file.stat().st_size for file in whole.parent.rglob("*") if file.is_file())
+    limits, output = resource.getrlimit(resource.RLIMIT_FSIZE), tmp_path / "full" / kind
+    for room in (10, size // 2, size - 300, size - 1):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+        try:
+            code, _, said = cli(
+                "export", config["adapter_path"], "--format", kind, "--output", output
+            )
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert (code, "could not be written" in said) == (1, True)
+        assert not list(output.parent.iterdir())
+
+
+def test_what_a_killed_export_left_goes_with_the_next_but_a_running_one_stays(exported, tmp_path):
+    command = [sys.executable, "-c", WRITING, tmp_path / "out" / "other"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        [leftover] = (tmp_path / "out").iterdir()
+        with staged(tmp_path / "out" / "meanwhile") as partial:
+            partial.touch()
+        assert (leftover / "other").read_text() == "half"
+        process.kill()
+    assert not leftover.name.startswith(".")
+    _, said, _ = exported("gguf")
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["gguf", "meanwhile"]
+    assert f"Removed {leftover}" in said
+
+
+def test_sigterm_ends_an_export_cleanly(exported, monkeypatch):
+    def terminate(_):
+        assert signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    monkeypatch.setattr("gguf.GGUFWriter.write_tensors_to_file", terminate)
+    code, said, output = exported("gguf")
+    assert (code, "stopped by SIGTERM" in said) == (143, True)
+    assert not list(output.parent.iterdir())
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
