@@ -1,8 +1,10 @@
 """`metrics.jsonl`: one event on each line."""
 
 import dataclasses
+import errno
 import json
 import math
+import os
 from pathlib import Path
 
 from mlxtune.errors import MlxtuneError
@@ -17,27 +19,35 @@ def append(path: Path, event: Event) -> None:
         for name, value in dataclasses.asdict(event).items()
     }
     try:
-        with path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(fields) + "\n")
+        with path.open("a+b") as file:
+            # A line that a full disk left unfinished must not take this one with it.
+            is_torn = file.tell() > 0 and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
+            file.write(b"\n" * is_torn + json.dumps(fields).encode() + b"\n")
     except OSError as error:
-        raise MlxtuneError(f"{path}: {error.strerror}. Make room on the disk.") from None
+        remedy = "Check that the run's folder is still there, and can be written to."
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            remedy = "Make room on the disk."
+        raise MlxtuneError(f"{path}: {error.strerror}. {remedy}") from None
 
 
 def rewind(path: Path, done: int, validated: bool) -> None:
-    """Cut off what a resumed run will report again, and a line that a kill left half written."""
+    """Cut off what a resumed run will report again, and torn lines at the end of the rest."""
     repeated = {"end", "test"} if validated else {"end", "test", "validation"}
     with path.open("a+b") as file:
         file.seek(0)
-        kept = 0
+        kept = read = 0
         for line in file:
+            read += len(line)
             try:
                 event = json.loads(line)
                 again = event["iter"] > done or (
                     event["iter"] == done and event["event"] in repeated
                 )
-            except (ValueError, KeyError, TypeError):
-                again = False  # Not ours to judge, unless it is the torn end.
+            except (ValueError, RecursionError):
+                continue  # It stays only if a line after it does.
+            except (KeyError, TypeError):
+                again = False  # Someone else wrote it.
             if again or not line.endswith(b"\n"):
                 break
-            kept += len(line)
+            kept = read
         file.truncate(kept)

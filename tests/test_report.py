@@ -9,6 +9,8 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import mlxtune
+from mlxtune import events, metrics
+from mlxtune.report.history import History
 from tests import faults, tiny
 from tests.programs import program
 from tests.run.test_preference import strings
@@ -133,12 +135,35 @@ def test_files_that_are_torn_broken_or_missing(cli, tmp_path):
     for content in ("", text.replace("100000000", "null").replace('"loss"', '"x"')):
         path.write_text(content)
         assert cli("report", tmp_path)[0] == 0
-    for line in (
-        "[]",
-        "no",
-        '{"event": "step", "iter": 1, "loss": "a"}',
-        '{"event": "start", "iter": 0, "format_version": 9}',
+    for content, line in (
+        (text + '{"event": "start", "iter": 0, "format_version": 9}\n', 5),
+        ("no\n[]\n", 1),
     ):
-        path.write_text(f"{text}{line}\n")
+        path.write_text(content)
         code, _, said = cli("report", tmp_path)
-        assert (code, "metrics.jsonl:5: " in said) == (2, True)
+        assert (code, f"metrics.jsonl:{line}: " in said) == (2, True)
+
+
+def test_damaged_lines_are_named_and_left_out(cli, tmp_path):
+    lines = [json.dumps(event) for event in long_run(3)]
+    lines[2:2] = ['{"event": "st', "\0" * 40, "[]", '{"event": "step", "iter": 1, "loss": "a"}']
+    (tmp_path / "metrics.jsonl").write_text("\n".join(lines) + "\n")
+    code, _, said = cli("report", tmp_path)
+    assert code == 0
+    assert f"4 damaged lines ({tmp_path}/metrics.jsonl:3, 4, 5, 6)" in said
+    assert History.read(tmp_path).steps["iter"].tolist() == [1, 2, 3]
+
+
+def test_a_torn_line_spoils_no_later_event_and_a_resume_removes_it(tmp_path):
+    path = Path(tiny.write_jsonl(tmp_path / "metrics.jsonl", long_run(3)))
+    whole = path.read_text()
+    path.write_text(whole + '{"event": "st')
+    metrics.append(path, events.Stop(4, "The disk is full.", False))
+    assert History.read(tmp_path).of("stop")[0]["reason"] == "The disk is full."
+    metrics.rewind(path, 3, validated=True)
+    assert path.read_text() == whole
+
+
+def test_a_folder_that_is_gone_is_not_taken_for_a_full_disk(tmp_path):
+    with pytest.raises(mlxtune.MlxtuneError, match="folder is still there"):
+        metrics.append(tmp_path / "gone" / "metrics.jsonl", events.End(1))

@@ -1,6 +1,7 @@
 """A run's metrics, read into columns."""
 
 import json
+import logging
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,10 @@ from typing import Any
 import numpy as np
 
 from mlxtune import events, metrics
-from mlxtune.errors import InputError
+from mlxtune.errors import InputError, some
+from mlxtune.text import count
+
+log = logging.getLogger(__name__)
 
 Record = dict[str, Any]
 
@@ -34,14 +38,18 @@ _NUMBERS = {
 
 @dataclass(frozen=True)
 class History:
-    """`steps` has a column for each field. A number that is missing or not finite is NaN."""
+    """`steps` has a column for each field. A number that is missing or not finite is NaN.
+
+    `damaged` has the place of each line that is no event, and so was left out.
+    """
 
     steps: dict[str, np.ndarray]
     others: list[Record]
+    damaged: tuple[str, ...] = ()
 
     @classmethod
     def read(cls, folder: Path) -> "History":
-        path, steps, others = folder / metrics.FILE, [], []
+        path, steps, others, damaged = folder / metrics.FILE, [], [], []
         try:
             with path.open(encoding="utf-8-sig", errors="replace") as file:
                 for number, line in enumerate(file, 1):
@@ -50,13 +58,23 @@ class History:
                             steps.append(step)
                         case dict() as other:
                             others.append(other)
+                        case None if line.strip() and line.endswith("\n"):
+                            damaged.append(f"{path}:{number}")  # A last line may be in progress.
         except OSError as error:
             raise InputError(
                 f"{path}: {error.strerror}. Name the folder of a run, which is its adapter_path."
             ) from None
+        if damaged and not steps and not others:
+            raise InputError(
+                f"{damaged[0]}: neither this line nor any other is an event of a run. Name the"
+                " folder of a run, which is its adapter_path."
+            )
+        if damaged:
+            lines = count(len(damaged), "damaged line")
+            log.warning("The report leaves out %s (%s).", lines, some(damaged))
         table = np.array(steps, float).reshape(-1, len(_STEP_COLUMNS))
         table[~np.isfinite(table)] = np.nan
-        return cls(dict(zip(_STEP_COLUMNS, table.T, strict=True)), others)
+        return cls(dict(zip(_STEP_COLUMNS, table.T, strict=True)), others, tuple(damaged))
 
     @property
     def done(self) -> int:
@@ -84,7 +102,7 @@ def _subject(record: Record) -> tuple[object, object]:
 
 
 def _parse(line: str, place: str) -> list[float] | Record | None:
-    """A step's columns or another event. Nothing for the line that a run is still writing."""
+    """A step's columns or another event. None for a line that is neither."""
     try:
         record = defaultdict(lambda: None, json.loads(line))
         kind, iteration = str(record["event"]), int(record["iter"])
@@ -94,9 +112,7 @@ def _parse(line: str, place: str) -> list[float] | Record | None:
         found: Record = {name: _number(record[name]) for name in _NUMBERS.get(kind, ())}
         found |= {name: record[name] or "" for name in _TEXTS.get(kind, ())}
     except (ValueError, TypeError, OverflowError, RecursionError):
-        if not line.strip() or not line.endswith("\n"):
-            return None
-        raise InputError(f"{place}: this line is not an event of a run. Remove it.") from None
+        return None
     if newer:
         raise InputError(f"{place}: this run was written by a newer mlxtune. Upgrade to read it.")
     return {**record, **found, "event": kind, "iter": iteration}
