@@ -27,7 +27,7 @@ from mlxtune.errors import MlxtuneError
 _ENTRY = struct.Struct("<QIIIQI")  # Offset, length, targets, part, line, the row's checksum.
 _LENGTH = struct.Struct("<Q")
 _CHECKSUM_BYTES = 4
-_CHUNK_BYTES = 2**18
+_CHUNK_BYTES = 2**16
 
 
 class DamagedStoreError(MlxtuneError):

@@ -11,7 +11,7 @@ from huggingface_hub.utils import disable_progress_bars
 from mlx_lm import utils
 
 from mlxtune.errors import InputError, first_line
-from mlxtune.model.watched import sample
+from mlxtune.model.watched import samples
 
 _UNTRAINABLE = {
     "bitnet": "its layers are a Metal kernel that has no gradient",
@@ -74,7 +74,8 @@ class ModelFiles:
         """Tells models apart, wherever they lie, by their config and samples of their weights."""
         digest = hashlib.sha256((self.folder / "config.json").read_bytes())
         for path in sorted(self.fetch_weights().glob(WEIGHTS)):
-            digest.update(sample(path))
+            for sample in samples(path):
+                digest.update(sample)
         return digest.hexdigest()
 
     def tokenizer_fingerprint(self) -> str:

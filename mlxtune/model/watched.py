@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 _SAMPLES, _SAMPLE_BYTES = 1024, 4096
@@ -31,12 +32,15 @@ class WatchedFile:
         return (facts.st_ino, facts.st_size, facts.st_mtime_ns), facts.st_ctime_ns
 
     def _digest(self) -> bytes:
-        return hashlib.sha256(sample(self._path)).digest()
+        digest = hashlib.sha256()
+        for sample in samples(self._path):
+            digest.update(sample)
+        return digest.digest()
 
 
-def sample(path: Path) -> bytes:
+def samples(path: Path) -> Iterator[bytes]:
     """About 4 MB from all over a file, or the whole of a smaller one."""
     size = path.stat().st_size
     with path.open("rb") as file:
-        offsets = range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES))
-        return b"".join(os.pread(file.fileno(), _SAMPLE_BYTES, offset) for offset in offsets)
+        for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+            yield os.pread(file.fileno(), _SAMPLE_BYTES, offset)
