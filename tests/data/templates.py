@@ -48,3 +48,42 @@ HARMONY = (
     "{% endif %}{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant:{% endif %}"
 )
 NO_MARKER = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+
+# A result is written inside the turn that called for it, and that turn's text comes after it.
+RESULT_INSIDE = (
+    "{% for m in messages %}{% if m.role == 'user' %}<|user|>{{ m.content }}</s>"
+    "{% elif m.role == 'assistant' %}{% if loop.previtem.role != 'tool' %}<|bot|>{% endif %}"
+    + _CALLS
+    + "{% if m.tool_calls and not loop.last %}<|result|>{{ loop.nextitem.content }}<|close|>"
+    "{% endif %}{% if m.content %}{{ m.content }}</s>{% endif %}{% endif %}{% endfor %}"
+    "{% if add_generation_prompt and messages[-1].role == 'user' %}<|bot|>{% endif %}"
+)
+# The tools move to the last request, and a result must follow a call.
+TOOLS_MOVE = (
+    "{% set last = messages | selectattr('role', 'eq', 'user') | list | last %}"
+    "{% for m in messages %}{% if m.role == 'user' %}"
+    "{% if tools and m == last %}{{ tools | tojson }}{% endif %}<|user|>{{ m.content }}<|bot|>"
+    "{% elif m.role == 'tool' %}{% if not loop.previtem.tool_calls %}"
+    "{{ raise_exception('No call') }}{% endif %}<|result|>{{ m.content }}<|bot|>"
+    "{% else %}{{ m.content }}" + _CALLS + "</s>{% endif %}{% endfor %}"
+)
+TWO_CLOSERS = (
+    "{% for m in messages %}{% if m.role == 'assistant' %}<|bot|><|open|>{{ m.content }}"
+    + _CALLS
+    + "<|close|>{% else %}<|user|>{{ m.content }}{% endif %}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<|bot|>{% endif %}"
+)
+# Nothing closes an answer. The model stops by writing the next header.
+HEADERS_ONLY = (
+    "{% for m in messages %}"
+    "{{ {'user': '<|user|>', 'tool': '<|result|>', 'assistant': '<|bot|>'}[m.role] }}"
+    "{{ m.content }}" + _CALLS + "{% endfor %}{% if add_generation_prompt %}<|bot|>{% endif %}"
+)
+
+
+def turns(body="{{ m.content }}" + _CALLS, start="{{ tools | tojson if tools }}", prompt=""):
+    """A plain template, which renders each message with `body`."""
+    return (
+        start + "{% for m in messages %}<|open|>{{ m.role }}\n" + body + "</s>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|open|>assistant\n" + prompt + "{% endif %}"
+    )

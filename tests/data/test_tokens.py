@@ -51,7 +51,7 @@ def trained_pieces(row, tokenizer):
         ("QWEN3", ["yes<|im_end|>", f"{SAID}<|im_end|>", "<think></think>It is 2 é<|im_end|>"]),
         ("R1", ["yes</s>", f"{SAID}</s>", "It is 2 é</s>"]),
         ("HARMONY", ["yes<|im_end|>", f"{SAID}</s>", "It is 2 é</s>"]),
-        ("NO_MARKER", ["yes\n", "\n", "It is 2 é\n</s>"]),
+        ("NO_MARKER", ["yes\n", "It is 2 é\n</s>"]),
     ],
 )
 @pytest.mark.parametrize("has_offsets", [True, False])

@@ -1,25 +1,25 @@
-"""Render a chat, and find the assistant's part of the text for any template.
-
-No template is parsed, and none is assumed to render a shorter chat as a prefix of a longer one.
-Instead a turn is swapped for a placeholder, and what then differs in the text is that turn.
-"""
+"""Render a chat with a model's template, in the shape that the template accepts."""
 
 import bisect
+import inspect
+import json
 import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from mlxtune.data.encode.messages import RecordError, turn
+from mlxtune.data.encode import reasoning
+from mlxtune.data.encode.errors import RecordError
+from mlxtune.data.encode.messages import turn
 from mlxtune.errors import InputError, first_line
 
 Chat = list[dict[str, Any]]
 
-_PLACEHOLDER = "\ue000"  # From Unicode's private use area.
-_ANSWER = turn("assistant", f"{_PLACEHOLDER}answer{_PLACEHOLDER}")
-_REQUEST = turn("user", "request")
+_ANSWER = "A sample answer"
 
 
 def read_template(name: str) -> str:
@@ -39,120 +39,182 @@ def read_template(name: str) -> str:
 
 
 class Template:
-    """`source` replaces the tokenizer's own template."""
+    """A tokenizer's chat template and its special tokens. `source` replaces the template."""
 
     def __init__(self, tokenizer: Any, source: str | None) -> None:
         self._tokenizer, self._source = tokenizer, source
-        self._drops: dict[str, bool] = {}
+        ids = sorted(i for i in tokenizer.eos_token_ids if i is not None)
+        self.stop_tokens = tuple(filter(None, tokenizer.convert_ids_to_tokens(ids)))
+        self._names: dict[str, set[str]] = {}
 
-    def render(self, chat: Chat, tools: Any, open_answer: bool = False) -> str:
-        renderer = self._tokenizer._tokenizer if self._source else self._tokenizer
-        options = {"chat_template": self._source} if self._source else {}
+    def render(self, chat: Chat, tools: Any, variables: dict[str, Any], prompt: bool) -> str:
+        """With `prompt`, the text ends in the generation prompt."""
+        chat = _with_parts(chat) if self._wants_parts else chat
+        return reasoning.revealed(self._apply(chat, tools, variables, prompt))
+
+    def check_variables(self, variables: dict[str, Any]) -> None:
+        if taken := sorted(variables.keys() & self._options):
+            raise RecordError(
+                f"chat_template_kwargs has {taken[0]}, which is an option of the tokenizer and not"
+                " a variable of the template. Remove it."
+            )
+
+    def variables_read(self, tools: Any) -> set[str] | None:
+        """The names that the template uses, or None if it is written in Python."""
+        from transformers.utils.chat_template_utils import _compile_jinja_template
+
+        inner = self._tokenizer._tokenizer
+        if not self._source and (self._tokenizer._chat_template or not inner.chat_template):
+            return None
+        source = inner.get_chat_template(self._source, tools)
+        if source not in self._names:
+            tree = _compile_jinja_template(source).environment.parse(source)
+            self._names[source] = {node.name for node in tree.find_all(jinja2.nodes.Name)}
+        return self._names[source]
+
+    @cached_property
+    def stop(self) -> re.Pattern[str]:
+        """Matches a token at which generation stops."""
+        return _any_of({*self.stop_tokens})
+
+    @cached_property
+    def added(self) -> re.Pattern[str]:
+        """Matches a token that the tokenizer never splits."""
+        return _any_of({*self._tokenizer.get_added_vocab(), *self.stop_tokens})
+
+    @cached_property
+    def control(self) -> re.Pattern[str]:
+        """Matches a token that gives a chat its structure, and is not meant for its text."""
+        added = self._tokenizer.added_tokens_decoder.values()
+        special = {token.content for token in added if token.special}
+        return _any_of({*special, *self.stop_tokens} - {reasoning.OPEN, reasoning.CLOSE})
+
+    def _apply(self, chat: Chat, tools: Any, variables: dict[str, Any], prompt: bool) -> str:
+        renderer = self._tokenizer
+        if self._source:  # With the default that mlx-lm gives to the model's own template.
+            default = {"enable_thinking": renderer.has_thinking, "chat_template": self._source}
+            renderer, variables = renderer._tokenizer, default | variables
         try:
             return renderer.apply_chat_template(
-                chat, tools=tools, add_generation_prompt=open_answer, tokenize=False, **options
+                chat, tools=tools, add_generation_prompt=prompt, tokenize=False, **variables
             )
         except Exception as error:  # A template is a program, and may raise anything.
             raise RecordError(
                 f"the chat template rejects this row: {first_line(error)}. Change the row to suit."
             ) from None
 
-    def accepted(self, chat: Chat, tools: Any) -> tuple[Chat, str]:
-        """The chat and its text. Mistral's templates insist on ids for calls, which get some."""
+    @cached_property
+    def _options(self) -> set[str]:
+        from transformers import PreTrainedTokenizerBase
+
+        names = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters
+        return {*names, "messages"} - {"documents", "kwargs"}
+
+    @cached_property
+    def _wants_parts(self) -> bool:
+        """Some templates of vision models read a message's text only from a list of parts."""
+
+        def shows_answer(chat: Chat) -> bool:
+            try:
+                text = self._apply(chat, None, {}, False)
+            except RecordError:
+                return False
+            return _ANSWER in text and repr(_ANSWER) not in text  # Not as a printed list.
+
+        sample = [turn("user", "request"), turn("assistant", _ANSWER)]
+        return not shows_answer(sample) and shows_answer(_with_parts(sample))
+
+
+@dataclass(frozen=True)
+class Renderer:
+    """A template with the tools and the variables of one row."""
+
+    template: Template
+    tools: Any
+    variables: dict[str, Any]
+
+    def __call__(self, chat: Chat, prompt: bool = False) -> str:
+        return self.template.render(chat, self.tools, self.variables, prompt)
+
+    def attempt(self, chat: Chat, prompt: bool = False) -> str | None:
+        """The text, or None if the template rejects the chat."""
         try:
-            return chat, self.render(chat, tools)
+            return self(chat, prompt)
         except RecordError:
-            if not any("tool_calls" in message for message in chat):
-                raise
-        chat = _with_call_ids(chat)
-        return chat, self.render(chat, tools)
+            return None
 
-    def span(self, chat: Chat, tools: Any, index: int, text: str) -> tuple[int, int]:
-        """Where an assistant's turn lies in `text`: after its header, through its end marker."""
-        swapped = [*chat[:index], _ANSWER, *chat[index + 1 :]]
-        try:
-            before, found, after = self.render(swapped, tools).partition(_ANSWER["content"])
-        except RecordError:  # It wants a call before a tool's result.
-            before, found, _ = self.render(swapped[: index + 1], tools).partition(
-                _ANSWER["content"]
-            )
-            after = _PLACEHOLDER
-        if not found:
-            raise RecordError(f"the chat template leaves out message {index + 1}. Remove it.")
-        start = shared_start(before.removesuffix(self._preamble), text)
-        if after.startswith(self.end_marker):
-            rest = after.removeprefix(self.end_marker)
-        else:  # The last turn has a marker of its own.
-            marker = self._special.match(after)
-            rest = after[marker.end() :] if marker else after
-        if text.endswith(rest) and len(text) - len(rest) >= start:
-            return start, len(text) - len(rest)
-        # What follows depends on this turn, so look for the marker itself.
-        ends = (re.escape(end) for end in (self.end_marker, *self._stop_tokens) if end)
-        end = re.compile("|".join(ends) + r"|\Z").search(text, start)
-        return start, end.end() if end else len(text)
-
-    def drops(self, key: str, chat: Chat, tools: Any, text: str) -> bool:
-        """Whether `tools` or `tool_calls` make no difference. The first row with any decides."""
-        if key not in self._drops:
-            bare = [{k: v for k, v in message.items() if k != key} for message in chat]
-            try:
-                self._drops[key] = self.render(bare, None if key == "tools" else tools) == text
-            except RecordError:
-                self._drops[key] = False
-        return self._drops[key]
-
-    @cached_property
-    def end_marker(self) -> str:
-        """What closes an answer: up to a special token, or else all but the final spaces."""
-        tail = self._sample.partition(_ANSWER["content"])[2]
-        special = self._special.search(tail)
-        return tail[: special.end()] if special else tail.rstrip() or tail
-
-    @cached_property
-    def marker_stops_generation(self) -> bool:
-        return any(
-            token in self._sample.partition(_ANSWER["content"])[2] for token in self._stop_tokens
-        )
-
-    @cached_property
-    def _preamble(self) -> str:
-        """What the model itself has to write before an answer, such as an empty thought."""
-        before = self._sample.partition(_ANSWER["content"])[0]
-        prompt = self._try([_REQUEST], open_answer=True)
-        if not prompt or not before.startswith(prompt):
-            return ""
-        extra = before.removeprefix(prompt)
-        has_generation_prompt = prompt != self._try([_REQUEST])
-        return extra if has_generation_prompt or extra.isspace() else ""
-
-    @cached_property
-    def _sample(self) -> str:
-        return self._try([_REQUEST, _ANSWER])
-
-    def _try(self, chat: Chat, open_answer: bool = False) -> str:
-        for start in ([], [turn("system", "rules")]):
-            try:
-                return self.render(start + chat, None, open_answer)
-            except RecordError:
+    def accepted(self, chat: Chat) -> tuple[Chat, str]:
+        """The chat with its calls as the template wants them, and its text."""
+        for shape in _shapes(chat):
+            if (text := self.attempt(shape)) is None:
                 continue
-        return ""
+            # A template that expects a string may print an object as Python does, not as JSON.
+            arguments = (call["function"]["arguments"] for call in calls_of(shape))
+            printed = next((str(a) for a in arguments if a and isinstance(a, dict)), None)
+            if printed and printed in text:
+                other = self.attempt(strings := _with_string_arguments(shape))
+                if other is not None and other.count(printed) < text.count(printed):
+                    return strings, other
+            return shape, text
+        return chat, self(chat)
 
-    @cached_property
-    def _stop_tokens(self) -> list[str]:
-        ids = [i for i in self._tokenizer.eos_token_ids if i is not None]
-        return list(filter(None, self._tokenizer.convert_ids_to_tokens(ids)))
+    def ignored_variables(self, chat: Chat, text: str) -> list[str]:
+        if not self.variables:
+            return []
+        if (read := self.template.variables_read(self.tools)) is not None:
+            return [name for name in self.variables if name not in read]
 
-    @cached_property
-    def _special(self) -> re.Pattern[str]:
-        added = {*self._tokenizer.get_added_vocab(), *self._stop_tokens}
-        tokens = sorted((token for token in added if token.strip()), key=len, reverse=True)
-        return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+        def matters(name: str) -> bool:
+            value = self.variables[name]
+            changed = {name: not value if isinstance(value, bool) else None}
+            other = replace(self, variables=self.variables | changed)
+            return other.attempt(chat) != text or (
+                other.attempt(chat[:-1], True) != self.attempt(chat[:-1], True)
+            )
+
+        return [name for name in self.variables if not matters(name)]
+
+
+def calls_of(chat: Chat) -> Iterator[dict[str, Any]]:
+    return (call for message in chat for call in message.get("tool_calls", ()))
+
+
+def with_function(call: dict[str, Any], **changes: Any) -> dict[str, Any]:
+    return call | {"function": call["function"] | changes}
 
 
 def shared_start(a: Any, b: Any) -> int:
     """The length of the common prefix of two strings or lists."""
     return bisect.bisect_left(range(len(a)), True, key=lambda n: a[: n + 1] != b[: n + 1])
+
+
+def _any_of(tokens: set[str]) -> re.Pattern[str]:
+    longest_first = sorted((token for token in tokens if token.strip()), key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+
+def _shapes(chat: Chat) -> Iterator[Chat]:
+    """Some templates insist on ids for calls, and some on arguments that are a string."""
+    yield chat
+    if any(calls_of(chat)):
+        yield _with_call_ids(chat)
+        yield _with_string_arguments(chat)
+        yield _with_string_arguments(_with_call_ids(chat))
+
+
+def _with_parts(chat: Chat) -> Chat:
+    return [m | {"content": [{"type": "text", "text": m["content"]}]} for m in chat]
+
+
+def _with_string_arguments(chat: Chat) -> Chat:
+    def changed(call: dict[str, Any]) -> dict[str, Any]:
+        text = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
+        return with_function(call, arguments=text)
+
+    return [
+        m | {"tool_calls": [*map(changed, m["tool_calls"])]} if "tool_calls" in m else m
+        for m in chat
+    ]
 
 
 def _with_call_ids(chat: Chat) -> Chat:

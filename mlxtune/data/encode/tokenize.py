@@ -3,7 +3,7 @@
 import bisect
 import hashlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.metadata import version
@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from mlxtune.config import Config, Features
+from mlxtune.data.encode.chats import render_chat
+from mlxtune.data.encode.errors import RecordError
 from mlxtune.data.encode.forms import Example, read_example
-from mlxtune.data.encode.messages import RecordError
 from mlxtune.data.encode.pairs import Pair, read_pair
-from mlxtune.data.encode.template import Chat, Template, read_template, shared_start
+from mlxtune.data.encode.template import Renderer, Template, read_template, shared_start
 from mlxtune.data.read.text import MAX_ROW_CHARACTERS
 from mlxtune.model.files import ModelFiles
 
@@ -44,6 +45,7 @@ class Encoder:
         self.template_source = read_template(config.chat_template) if config.chat_template else None
         self.tokenizer = tokenizer = model.tokenizer()
         self._template = Template(tokenizer, self.template_source)
+        self._memo: dict[Any, Any] = {}
         self._has_template = bool(self.template_source or tokenizer.has_chat_template)
         self._model, self._train_on = model, config.trained_turns
         self._objective, self._system_prompt = config.objective, config.system_prompt
@@ -74,38 +76,49 @@ class Encoder:
 
     def _pair(self, pair: Pair) -> Encoded:
         """As in TRL, both answers start where the prompt's own tokens stop matching either side."""
-        sides = [self._whole(side) for side in (pair.chosen, pair.rejected)]
+        prompt_length = len(pair.prompt.messages)
+        sides = [self._whole(side, prompt_length) for side in (pair.chosen, pair.rejected)]
         if pair.chosen.tokens is not None:
             return replace(sides[0], rejected=sides[1], scores_prompt=self._objective == "orpo")
         if self._objective == "orpo" and self._eos is not None:  # TRL does so for chats too.
             ends = ([] if side.tokens[-1] == self._eos else [self._eos] for side in sides)
             sides = [
-                replace(s, tokens=np.append(s.tokens, end).astype(np.int32))
+                replace(
+                    s,
+                    tokens=np.append(s.tokens, end).astype(np.int32),
+                    trained=np.append(s.trained, s.trained[-1:].repeat(len(end))),
+                )
                 for s, end in zip(sides, ends, strict=True)
             ]
         if (request := pair.prompt).messages:
-            chat = self._template.accepted(pair.chosen.messages, request.tools)[0]
-            text = self._template.render(chat[: len(request.messages)], request.tools, True)
-            tokens = self._encode(text)[0]
+            render = self._renderer(pair.chosen)
+            chat = render.accepted(pair.chosen.messages)[0]
+            tokens = self._encode(render(chat[:prompt_length], prompt=True))[0]
         else:
             tokens = self.tokenizer.encode(request.text, verbose=False)
         prompt = self._with_one_bos("", tokens, np.zeros(len(tokens), bool), {}).tokens.tolist()
         start = min(shared_start(prompt, side.tokens.tolist()) for side in sides)
-        chosen, rejected = (replace(s, trained=np.arange(len(s.tokens)) >= start) for s in sides)
+        if not request.messages:
+            sides = [replace(s, trained=np.ones_like(s.trained)) for s in sides]
+        chosen, rejected = (
+            replace(s, trained=s.trained & (np.arange(len(s.tokens)) >= start)) for s in sides
+        )
         remarks = chosen.remarks
         if not request.messages:
             unused, empty = int(self._has_template), int(not request.text.strip())
             remarks = remarks | {"template_unused": unused, "no_request": empty}
         scores_prompt = self._objective == "orpo"
+        notices = chosen.notices + rejected.notices
         return Encoded(
-            request.form, chosen.tokens, chosen.trained, remarks, rejected, scores_prompt
+            request.form, chosen.tokens, chosen.trained, remarks, rejected, scores_prompt, notices
         )
 
-    def _whole(self, example: Example) -> Encoded:
+    def _whole(self, example: Example, prompt_length: int = 0) -> Encoded:
+        """A side of a pair has a `prompt_length`, in messages."""
         if example.tokens is not None and example.trained is not None:
             found = Encoded(example.form, example.tokens, example.trained)
         else:
-            found = self._chat(example) if example.messages else self._plain(example)
+            found = self._chat(example, prompt_length) if example.messages else self._plain(example)
         if self._vocabulary and (highest := found.tokens.max(initial=0)) >= self._vocabulary:
             piece = self.tokenizer.decode([int(highest)])
             raise RecordError(
@@ -116,64 +129,49 @@ class Encoder:
 
     def _plain(self, example: Example) -> Encoded:
         tokens = self.tokenizer.encode(_checked(example.text), verbose=False)
-        if self._eos is not None and tokens[-1:] != [self._eos]:
+        has_ended = example.text.rstrip().endswith(self._template.stop_tokens)
+        if self._eos is not None and tokens[-1:] != [self._eos] and not has_ended:
             tokens.append(self._eos)
         remarks = {"text_unmasked": int(self._train_on != "all")}
         trained = np.full(len(tokens), bool(example.text.strip()))
         return self._with_one_bos("text", tokens, trained, remarks)
 
-    def _chat(self, example: Example) -> Encoded:
-        template, tools = self._template, example.tools
+    def _renderer(self, example: Example) -> Renderer:
+        variables = (self._template_kwargs or {}) | example.template_kwargs
+        self._template.check_variables(variables)
+        return Renderer(self._template, example.tools, variables)
+
+    def _chat(self, example: Example, prompt_length: int) -> Encoded:
         if not self._has_template:
             raise RecordError(
                 f"this row is a chat, but {self._model.name} has no chat template. Set"
                 " chat_template to chatml or to a Jinja file, or use an instruct model."
             )
-        _checked("".join(message["content"] for message in example.messages))
-        chat, text = template.accepted(example.messages, tools)
-        tokens, token_at = self._encode(_checked(text))
-        answers = [i for i, message in enumerate(chat) if message["role"] == "assistant"]
-        ends_open = answers[-1:] == [len(chat) - 1] and not template.end_marker.strip()
-        if ends_open and self._eos is not None and tokens[-1:] != [self._eos]:
+        chat, train_on = example.messages, "pair" if prompt_length else self._train_on
+        _checked("".join(message["content"] for message in chat))
+        found = render_chat(self._renderer(example), chat, train_on, prompt_length, self._memo)
+        tokens, token_at = self._encode(_checked(found.text))
+        if found.ends_open and self._eos is not None and tokens[-1:] != [self._eos]:
             tokens.append(self._eos)
 
+        answers = [message for message in chat if message["role"] == "assistant"]
         trained = np.zeros(len(tokens), bool)
-        if not answers or any(
-            chat[i]["content"].strip() or "tool_calls" in chat[i] for i in answers
-        ):
-            for start, end in self._spans(chat, tools, text, answers):
-                first = token_at(start, False)
-                last = len(tokens) if end == len(text) else token_at(end, True)
-                trained[first:last] = True
-                if last > self.limit:
-                    break  # The row ends here.
+        if prompt_length or not answers or any(map(_says_something, answers)):
+            for ranges, value in ((found.trained, True), (found.masked, False)):
+                for start, end in ranges:
+                    last = len(tokens) if end == len(found.text) else token_at(end, True)
+                    trained[token_at(start, False) : last] = value
+                    if last > self.limit:
+                        break  # The row ends here.
 
-        calls = any("tool_calls" in message for message in chat)
         remarks = {
             "answers": len(answers),
             "no_request": int(any(m["role"] == "user" and not m["content"].strip() for m in chat)),
-            "answers_masked": max(0, len(answers) - 1) * (self._train_on == "last"),
-            "tools_dropped": int(bool(tools) and template.drops("tools", chat, tools, text)),
-            "calls_dropped": int(calls and template.drops("tool_calls", chat, tools, text)),
-            "no_stop": int(
-                bool(template.end_marker.strip()) and not template.marker_stops_generation
-            ),
+            "answers_masked": max(0, len(answers) - 1) * (train_on == "last"),
+            "no_stop": int(found.has_other_marker),
         }
-        return self._with_one_bos(example.form, tokens, trained, remarks)
-
-    def _spans(
-        self, chat: Chat, tools: Any, text: str, answers: list[int]
-    ) -> Iterator[tuple[int, int]]:
-        template, last = self._template, len(chat) - 1
-        if self._train_on == "assistant":
-            wanted = (index for index in answers if chat[index].get("weight") != 0)
-            yield from (template.span(chat, tools, index, text) for index in wanted)
-        elif self._train_on == "all" or not last:
-            yield 0, len(text)
-        elif last in answers:
-            yield template.span(chat, tools, last, text)[0], len(text)
-        else:
-            yield shared_start(template.render(chat[:-1], tools), text), len(text)
+        encoded = self._with_one_bos(example.form, tokens, trained, remarks)
+        return replace(encoded, notices=found.notices)
 
     def _encode(self, text: str) -> tuple[list[int], Callable[[int, bool], int]]:
         """The tokens, and a map from a place in the text to one in them, rounding down or up."""
@@ -201,6 +199,10 @@ class Encoder:
         if self._wants_bos:
             trained[0] = False  # Also where packing puts it in the middle of a row.
         return Encoded(form, np.array(tokens, np.int32), trained, remarks)
+
+
+def _says_something(answer: dict[str, Any]) -> bool:
+    return bool(answer["content"].strip()) or "tool_calls" in answer
 
 
 def _checked(text: str) -> str:

@@ -1,0 +1,38 @@
+"""Encode rows under any template, and show their trained tokens between ⟦ and ⟧."""
+
+import itertools
+import json
+
+from tokenizers import Tokenizer
+
+from mlxtune.config import Config, Features
+from mlxtune.data.encode.tokenize import Encoder
+from mlxtune.model.files import ModelFiles
+from tests import tiny
+
+CONTROL = ["<|user|>", "<|bot|>", "<|result|>", "<|open|>", "<|close|>"]
+
+
+def encoder(folder, template, stops=(), **settings):
+    """For a model that has `template` as its own, and stops at `</s>` and at `stops`."""
+    tiny.save_tokenizer(folder, template)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(CONTROL)
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    ends = [tiny.EOS, *map(tokenizer.token_to_id, stops)]
+    (folder / "config.json").write_text(json.dumps(tiny.config("llama") | {"eos_token_id": ends}))
+    config = Config(**{"model": str(folder), "train_on": "assistant"} | settings)
+    return Encoder(config, ModelFiles.find(str(folder)))
+
+
+def encode(encoder, row):
+    return encoder(row if isinstance(row, dict) else {"messages": row}, Features())
+
+
+def shown(encoder, found):
+    runs = itertools.groupby(zip(found.tokens.tolist(), found.trained, strict=True), lambda p: p[1])
+    return "".join(
+        ("⟦{}⟧" if trained else "{}").format(encoder.tokenizer.decode([token for token, _ in run]))
+        for trained, run in runs
+    ).removeprefix("<s>")
