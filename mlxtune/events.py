@@ -16,7 +16,11 @@ class Event:
 
 @dataclass(frozen=True)
 class Start(Event):
-    """Training begins, or with `iter` above 0 is resumed."""
+    """Training begins, or with `iter` above 0 is resumed.
+
+    Losses compare with earlier ones only while `beta` (for pairs) and the fingerprint
+    `validation_set` stay the same.
+    """
 
     event: str = field(default="start", init=False)
     iters: int
@@ -24,6 +28,8 @@ class Start(Event):
     trainable_parameters: int
     format_version: int = FORMAT_VERSION
     ranks: int = 1
+    validation_set: str | None = None
+    beta: float | None = None
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import sys
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from math import ceil, inf
+from math import ceil, inf, prod
 from operator import attrgetter
 from typing import Protocol
 
@@ -40,7 +40,8 @@ class Costs(Protocol):
 class Ledger:
     """Bytes that follow from shapes alone. The first three are live all the time.
 
-    `temporaries` are the optimizer's, during an update.
+    `optimizer` includes the float32 master weights of half-precision tensors. `temporaries` are
+    the optimizer's, during an update.
     """
 
     weights: int
@@ -52,11 +53,12 @@ class Ledger:
 
     @classmethod
     def of(cls, model: nn.Module, optimizer: optim.Optimizer, on_disk: list[mx.array]) -> "Ledger":
-        sizes = [4 * parameter.size for parameter in trainable(model).values()]
+        shapes = [parameter.shape for parameter in trainable(model).values()]
         adapters, state = meter.tree_bytes(trainable(model)), meter.tree_bytes(optimizer.state)
         streamed = meter.tree_bytes(on_disk)
         weights = meter.tree_bytes(model.state) - adapters - streamed
-        return cls(weights, adapters, state, sum(sizes), _temporaries(optimizer, sizes), streamed)
+        gradients = 4 * sum(map(prod, shapes))
+        return cls(weights, adapters, state, gradients, _temporaries(optimizer, shapes), streamed)
 
     @property
     def resident(self) -> int:
@@ -67,12 +69,21 @@ class Ledger:
         return self.gradients + self.temporaries
 
 
-def _temporaries(optimizer: optim.Optimizer, gradient_sizes: list[int]) -> int:
-    """Those of one group of gradients. An elementwise update compiles to kernels that need none."""
-    if isinstance(optimizer, optim.Adam | optim.SGD):
+def _temporaries(optimizer: optim.Optimizer, shapes: list[tuple[int, ...]]) -> int:
+    """Those of one group of gradients. An elementwise update compiles to kernels that need none.
+
+    MLX works on a few tensors at once. The factors were measured on the CPU back end.
+    """
+    if isinstance(optimizer, optim.Adam | optim.SGD) or not shapes:
         return 0
-    largest = max(gradient_sizes, default=0)
-    return 2 * max(largest, min(sum(gradient_sizes), UPDATE_GROUP_BYTES, 20 * largest))
+    sizes = [4 * prod(shape) for shape in shapes]
+    largest = max(sizes)
+    group = max(largest, min(sum(sizes), UPDATE_GROUP_BYTES, 20 * largest))
+    copies, at_once = 5.0, 5
+    if isinstance(optimizer, optim.Muon):  # It also multiplies each matrix by its transpose.
+        sides = (min(shape[0], prod(shape[1:])) for shape in shapes if shape)
+        copies, at_once = 11 + 10 * 4 * max(sides, default=0) ** 2 / largest, 3
+    return int(max(2 * group, copies * min(group, at_once * largest)))
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,14 @@
 """What a run's owner wants to know first, in plain words."""
 
+import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import itemgetter
 
 import numpy as np
 
 from mlxtune.report.history import History, Record
+from mlxtune.run.divergence import Divergence
 from mlxtune.text import duration, size
 
 _GROWTH = {
@@ -14,6 +17,7 @@ _GROWTH = {
     "host": "The process grew, apart from MLX's memory",
 }
 _ALARMS_SHOWN = 5
+_WORSE = 1.1  # A last validation loss above so many times the first is not healthy.
 
 
 @dataclass(frozen=True)
@@ -29,26 +33,66 @@ def judge(history: History) -> Verdict:
     turns = (e for e in reversed(history.others) if e["event"] in ("start", "stop", "end"))
     last: Record = next(turns, {})
     failed = last.get("event") == "stop" and not last.get("interrupted")
-    if leaks:
+    divergence, validations, recovery = _replay(history)
+    is_worse = len(validations) > 1 and validations[-1]["loss"] > _WORSE * validations[0]["loss"]
+    if divergence.findings:
+        headline = "The run diverged."
+    elif leaks:
         headline = f"{_GROWTH.get(str(leaks[-1]['cause']), 'Memory grew')}."
     elif failed:
         headline = "The run stopped with an error."
     elif skips:
         headline = "Some updates had no finite gradient."
+    elif is_worse:
+        headline = "The validation loss is higher than at the start."
     elif not history.done:
         headline = "No iteration has finished yet."
     else:
         headline = "Healthy." if last.get("event") == "end" else "Healthy so far."
     findings = [
+        *(divergence.findings or recovery),
         *_alarms(leaks),
         *_progress(history, last),
         *_skips(skips),
         *_alarms([alarm for alarm in alarms if alarm["cause"] == "system"]),
         *_memory(history, bool(leaks)),
         *(f"Iteration {e['iter']:,}: {e['message']}" for e in history.of("all_clear")[-1:]),
-        *_learning(history),
+        *_learning(history, validations),
     ]
-    return Verdict(not (leaks or failed or skips), headline, findings)
+    is_healthy = not (divergence.findings or leaks or failed or skips or is_worse)
+    return Verdict(is_healthy, headline, findings)
+
+
+def _replay(history: History) -> tuple[Divergence, list[Record], list[str]]:
+    """Follow the losses as the run did.
+
+    Returns the outcome, the validations that compare with the last one, and the last thing
+    that the run said of its losses.
+    """
+    divergence, validations, said = Divergence(), list[Record](), list[str]()
+    columns = (history.steps[name] for name in ("iter", "loss", "tokens"))
+    steps = (
+        {"event": "step", "iter": int(i), "loss": x, "tokens": n}
+        for i, x, n in zip(*columns, strict=True)
+    )
+    start: Record = {}
+    for record in heapq.merge(steps, history.others, key=itemgetter("iter")):
+        news = None
+        if record["event"] == "step":
+            news = divergence.note_step(record["iter"], record["loss"], record["tokens"])
+        elif record["event"] == "validation":
+            news = divergence.note_validation(record["iter"], record["loss"])
+            validations.append(record)
+        elif record["event"] == "start":
+            if start.get("beta") not in (None, record.get("beta")):
+                divergence, validations, said = Divergence(), [], []
+            elif start.get("validation_set") not in (None, record.get("validation_set")):
+                divergence.forget_validations()
+                validations, said = [], []
+            start = record
+        if news:
+            said.append(news)
+    return divergence, validations, said[-1:]
 
 
 def _alarms(alarms: list[Record]) -> Iterator[str]:
@@ -92,10 +136,15 @@ def _memory(history: History, grew: bool) -> Iterator[str]:
         )
 
 
-def _learning(history: History) -> Iterator[str]:
-    losses, iters = history.column("validation", "loss"), history.column("validation", "iter")
+def _learning(history: History, validations: list[Record]) -> Iterator[str]:
+    losses, iters = (np.array([v[name] for v in validations], float) for name in ("loss", "iter"))
     if len(losses) > 1 and np.isfinite(losses).any():
         best = np.nanargmin(losses)
+        if len(validations) < len(history.of("validation")):
+            yield (
+                f"The validation set or beta changed at iteration {iters[0]:,.0f}, so earlier"
+                " losses are left out of what follows."
+            )
         yield f"The validation loss went from {losses[0]:.3f} to {losses[-1]:.3f}."
         if not best:
             yield "It never improved. Look at mlxtune data, and try another learning_rate."

@@ -7,7 +7,7 @@ generator's state is stored.
 import dataclasses
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,17 +18,24 @@ from mlxtune.config import Config
 from mlxtune.engine import Plan
 from mlxtune.engine.trees import Arrays, trainable
 from mlxtune.errors import InputError, first_line
-from mlxtune.model.adapters import StoredWeights, save_tensors
-from mlxtune.run.updates import Updater
+from mlxtune.model.adapters import StoredWeights
+from mlxtune.run import checksums
+from mlxtune.run.divergence import Divergence
+from mlxtune.run.updates import MASTER, Updater
 
 FORMAT_VERSION = 3
+_FIRST_WITH_CHECKSUM = 3
 FILE = "checkpoint.safetensors"
 _IDENTITY_OF_FORMAT_1 = {"group_by_length": False, "objective": "sft"}
 
 
 @dataclass
 class Progress:
-    """How far a run has come."""
+    """How far a run has come.
+
+    `validation_set` (a fingerprint) and `beta` are what its losses were measured with.
+    `validated_updates` is how many updates had been made at the last validation.
+    """
 
     done: int = 0
     finished: bool = False
@@ -37,6 +44,10 @@ class Progress:
     best_loss: float | None = None
     best_iter: int | None = None
     validations_since_best: int = 0
+    validated_updates: int | None = None
+    validation_set: str | None = None
+    beta: float | None = None
+    divergence: Divergence = field(default_factory=Divergence)
 
 
 def identity(config: Config, model: str) -> dict[str, Any]:
@@ -54,18 +65,20 @@ def identity(config: Config, model: str) -> dict[str, Any]:
 
 def save(path: Path, updater: Updater, progress: Progress, facts: dict[str, Any]) -> None:
     """`facts` has the run's `identity`, `data`, `plan` and `plan_settings`."""
-    tensors = {f"adapter/{name}": value for name, value in trainable(updater.model).items()}
+    tensors = {f"adapter/{name}": value for name, value in updater.trained.items()}
     tensors |= {f"gradient/{name}": value for name, value in updater.grads.items()}
     for name, entry in updater.optimizer.state.items():
         if isinstance(entry, dict):
             tensors |= {f"optimizer/{name}/{part}": value for part, value in entry.items()}
+            if MASTER in entry:  # The model's own values follow from them by rounding.
+                tensors[f"adapter/{name}"] = tensors.pop(f"optimizer/{name}/{MASTER}")
     tensors["updates"] = updater.optimizer.step
     state = facts | {
         "progress": dataclasses.asdict(progress),
         "pending": {"weight": updater.weight, "culprits": updater.culprits},
     }
     metadata = {"mlxtune_format_version": str(FORMAT_VERSION), "state": json.dumps(state)}
-    save_tensors(path, tensors, metadata)
+    checksums.save(path, tensors, metadata)
 
 
 @dataclass(frozen=True)
@@ -77,15 +90,18 @@ class Checkpoint:
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
-        """Reads the header only."""
+        """Verifies the file. Its tensors take no memory until they are restored."""
         try:
             loaded: Any = mx.load(str(path), return_metadata=True)
             tensors, metadata = loaded
-            if int(metadata["mlxtune_format_version"]) <= FORMAT_VERSION:
+            if (version := int(metadata["mlxtune_format_version"])) <= FORMAT_VERSION:
+                checksums.verify(path, required=version >= _FIRST_WITH_CHECKSUM)
                 state = json.loads(metadata["state"])
                 state["identity"] = _IDENTITY_OF_FORMAT_1 | state["identity"]
-                return cls(path, Progress(**state["progress"]), state, tensors)
-        except (RuntimeError, ValueError, KeyError, TypeError) as error:
+                divergence = Divergence(**state["progress"].pop("divergence", {}))
+                progress = Progress(**state["progress"], divergence=divergence)
+                return cls(path, progress, state, tensors)
+        except (OSError, RuntimeError, ValueError, KeyError, TypeError) as error:
             raise InputError(
                 f"{path} is damaged ({first_line(error)}). Start again with --overwrite, and with"
                 " resume_adapter_file to keep what a saved adapter has learned."
@@ -128,7 +144,11 @@ class Checkpoint:
 
     def restore(self, updater: Updater) -> None:
         """Hands over the arrays, so that none stays alive here."""
-        StoredWeights(self.path, self._take("adapter/")).load_into(updater.model)
+        trained = self._take("adapter/")
+        StoredWeights(self.path, trained).load_into(updater.model)
+        for name, value in trained.items():
+            if MASTER in (state := updater.optimizer.state[name]):
+                state[MASTER] = value.astype(mx.float32)
         for name, value in self._take("optimizer/").items():
             parameter, part = name.rsplit("/", 1)
             updater.optimizer.state[parameter][part] = value

@@ -5,18 +5,16 @@ import itertools
 import logging
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 from typing import Self
 
-import mlx.nn as nn
-
 from mlxtune import metrics
 from mlxtune.atomic import PARTIAL, replacing
 from mlxtune.config import Config
-from mlxtune.errors import InputError
+from mlxtune.engine.trees import Arrays
+from mlxtune.errors import InputError, MlxtuneError
 from mlxtune.events import Event
 from mlxtune.model import adapters
 from mlxtune.places import (
@@ -48,6 +46,7 @@ class RunFolder:
         self._config = config
         self._lock: int | None = None
         self._has_events = False
+        self._descriptions: dict[str, bytes] = {}
         existing = next(p for p in (path, *path.absolute().parents) if os.path.lexists(p))
         if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
             raise InputError(
@@ -61,7 +60,7 @@ class RunFolder:
 
     def __exit__(self, *_: object) -> None:
         try:
-            if self._has_events:
+            if self._has_events and not self.is_gone:
                 self._write_report()
         finally:
             if self._lock is not None:
@@ -96,12 +95,44 @@ class RunFolder:
             self.to_resume(False)  # Another run may have been here since we looked.
         earlier = [self.path / name for name in _OURS if (self.path / name).exists()]
         if earlier := earlier + self._numbered():
-            places = (self.path / f"earlier-{n}" for n in itertools.count(1))
-            aside = next(place for place in places if not place.exists())
-            aside.mkdir()
-            for file in earlier:
-                file.rename(aside / file.name)
-            log.warning("The files of an earlier run were moved to %s.", aside)
+            log.warning("The files of an earlier run were moved to %s.", self._set_aside(earlier))
+
+    def set_best_aside(self) -> Path | None:
+        """Keep the best adapter from being replaced. Returns where it is now."""
+        best = self.path / BEST_FOLDER
+        return self._set_aside([best]) / BEST_FOLDER if best.exists() else None
+
+    @property
+    def is_gone(self) -> bool:
+        """Whether the path no longer leads to the folder that this run holds."""
+        assert self._lock is not None
+        try:
+            return not os.path.samestat(os.fstat(self._lock), self.path.stat())
+        except OSError:
+            return True
+
+    def gone_error(self) -> MlxtuneError:
+        return MlxtuneError(
+            f"Stopped, because the run's folder {self.path} was deleted or moved. Leave it in"
+            " place while the run trains."
+        )
+
+    def check(self) -> None:
+        """Call this before writing, since another run's folder may have taken the path."""
+        if self.is_gone:
+            raise self.gone_error()
+
+    def recreate(self) -> bool:
+        """Replace a folder that is gone, unless something else is in its place."""
+        former = self._lock
+        assert former is not None
+        try:
+            self.path.mkdir(parents=True)
+            self._hold()
+        except (OSError, InputError):
+            return False
+        os.close(former)
+        return True
 
     def resume(self, progress: Progress) -> None:
         metrics.rewind(
@@ -112,29 +143,47 @@ class RunFolder:
     def describe(self, config: Config, keys: list[str], template: str | None) -> None:
         """Store the settings, and a template that the model itself does not have."""
         adapters.save_config(config, keys, self.path)
+        self._descriptions = {SETTINGS_FILE: (self.path / SETTINGS_FILE).read_bytes()}
         if template is not None:
-            with replacing(self.path / TEMPLATE_FILE) as partial:
-                partial.write_text(template, encoding="utf-8")
+            self._descriptions[TEMPLATE_FILE] = template.encode()
+            self._write_description(self.path / TEMPLATE_FILE)
 
-    def save(self, model: nn.Module, numbered: int | None) -> Path:
+    def save(self, trained: Arrays, numbered: int | None) -> Path:
+        self.check()
+        for name in self._descriptions:
+            if not (self.path / name).exists():
+                self._write_description(self.path / name)
         if numbered is not None:
-            adapters.save_weights(model, self.path / f"{numbered:07d}_{adapters.WEIGHTS_FILE}")
-        adapters.save_weights(model, self.path / adapters.WEIGHTS_FILE)
+            _save_adapter(self.path / f"{numbered:07d}_{adapters.WEIGHTS_FILE}", trained)
+        _save_adapter(self.path / adapters.WEIGHTS_FILE, trained)
         if limit := self._config.save_total_limit:
             for file in self._numbered()[:-limit]:
                 file.unlink()
         return self.path / adapters.WEIGHTS_FILE
 
-    def save_best(self, model: nn.Module) -> None:
+    def save_best(self, trained: Arrays) -> None:
         """As a folder that mlx-lm loads."""
-        with replacing(self.path / BEST_FOLDER / SETTINGS_FILE) as partial:
-            partial.parent.mkdir(exist_ok=True)
-            shutil.copyfile(self.path / SETTINGS_FILE, partial)
-        adapters.save_weights(model, self.path / BEST_FOLDER / adapters.WEIGHTS_FILE)
+        self.check()
+        self._write_description(self.path / BEST_FOLDER / SETTINGS_FILE)
+        _save_adapter(self.path / BEST_FOLDER / adapters.WEIGHTS_FILE, trained)
 
     def record(self, event: Event) -> None:
+        self.check()
         metrics.append(self.path / metrics.FILE, event)
         self._has_events = True
+
+    def _write_description(self, path: Path) -> None:
+        with replacing(path) as partial:
+            partial.parent.mkdir(exist_ok=True)
+            partial.write_bytes(self._descriptions[path.name])
+
+    def _set_aside(self, files: list[Path]) -> Path:
+        places = (self.path / f"earlier-{n}" for n in itertools.count(1))
+        aside = next(place for place in places if not place.exists())
+        aside.mkdir()
+        for file in files:
+            file.rename(aside / file.name)
+        return aside
 
     def _write_report(self) -> None:
         """In a process of its own: ours may have stopped for lack of memory."""
@@ -169,3 +218,8 @@ class RunFolder:
         for folder in (self.path, self.path / BEST_FOLDER):
             for leftover in folder.glob(PARTIAL + "*"):
                 leftover.unlink()
+
+
+def _save_adapter(path: Path, trained: Arrays) -> None:
+    metadata = {"format": "mlx", "mlxtune_format_version": str(adapters.FORMAT_VERSION)}
+    adapters.save_tensors(path, trained, metadata)

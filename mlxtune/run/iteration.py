@@ -52,10 +52,7 @@ def iterate(run: Run) -> None:
             reading = meter.read()  # This waits for the device, which so confirms the update.
             run.progress.done, run.is_whole = run.progress.done + count, True
             seconds = (time.perf_counter() - started) / count
-            for step in _steps(run, rows, figures, rate, norm, seconds, reading):
-                run.emit(step)
-            if skipped:
-                _report_skip(run, skipped)
+            _report(run, list(_steps(run, rows, figures, rate, norm, seconds, reading)), skipped)
 
 
 def _span(run: Run) -> int:
@@ -71,8 +68,8 @@ def _gradient(
     run: Run, rows: list[Row], constants: np.ndarray, weight: float, plan: Plan
 ) -> tuple[Figures, Arrays]:
     mx.reset_peak_memory()
-    mx.random.seed(derive(run.config.seed, run.progress.done, 0, run.ranks.rank))
-    return run.worker.gradient(rows, constants, weight, plan)
+    seed = derive(run.config.seed, run.progress.done, 0, run.ranks.rank)
+    return run.worker.gradient(rows, constants, weight, seed, plan)
 
 
 def _update(
@@ -119,11 +116,14 @@ def _batches(run: Run, by_row: list[T]) -> list[list[T]]:
     return [by_row[start : start + size] for start in range(0, len(by_row), size)]
 
 
-def _report_skip(run: Run, rows: tuple[str, ...]) -> None:
-    run.emit(events.Skip(run.progress.done, rows))
-    if run.progress.skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
+def _report(run: Run, steps: list[events.Step], skipped: tuple[str, ...]) -> None:
+    news = [run.progress.divergence.note_step(step.iter, step.loss, step.tokens) for step in steps]
+    run.emit(*steps, *([events.Skip(run.progress.done, skipped)] if skipped else []))
+    for message in filter(None, news):
+        run.warn(message)
+    if skipped and run.progress.skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
         raise MlxtuneError(
             f"Stopped: {MAX_SKIPS_IN_A_ROW} updates in a row had a gradient that is not"
-            f" finite, the last from {some(rows)}. None reached the weights. Lower"
+            f" finite, the last from {some(skipped)}. None reached the weights. Lower"
             " learning_rate, set max_grad_norm, or use bfloat16 rather than float16."
         )

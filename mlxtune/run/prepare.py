@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers as optim
-from mlx.utils import tree_map
 from mlx_lm.utils import get_total_parameters
 
 from mlxtune.config import Config
@@ -16,6 +15,7 @@ from mlxtune.model.attach import attach
 from mlxtune.model.files import ModelFiles
 from mlxtune.model.streaming import StreamedWeights
 from mlxtune.run.optimizer import build_optimizer
+from mlxtune.run.updates import init_optimizer
 
 log = logging.getLogger(__name__)
 
@@ -78,8 +78,8 @@ def build(recipe: Recipe, room: int, streamed: bool) -> Built:
     if streaming:
         streaming.start()
     optimizer = build_optimizer(config)
-    if config.trains:  # Now, and in float32, so that the plan counts it and the floor is flat.
-        optimizer.init(tree_map(lambda p: mx.zeros(p.shape), trainable(model)))
+    if config.trains:
+        init_optimizer(optimizer, model)
     return Built(model, keys, optimizer, streaming, base_parameters)
 
 

@@ -5,9 +5,7 @@ Each row is scored once. The sums go into a table on disk, so memory does not gr
 """
 
 import hashlib
-import sqlite3
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,12 +13,13 @@ import numpy as np
 from mlxtune.config import Config
 from mlxtune.data.rows import Row
 from mlxtune.engine import Engine
-from mlxtune.engine.trees import Parameters
-from mlxtune.errors import InputError, MlxtuneError
-from mlxtune.model.adapters import StoredWeights, save_weights
+from mlxtune.engine.trees import Arrays, Parameters
+from mlxtune.errors import InputError, first_line
+from mlxtune.model.adapters import FORMAT_VERSION, StoredWeights
+from mlxtune.run import checksums
 from mlxtune.run.ranks import Ranks
+from mlxtune.run.reference_table import ReferenceTable
 
-FORMAT_VERSION = 1
 WEIGHTS_FILE = "reference.safetensors"
 TABLE_FILE = "reference.sqlite"
 BASE_FILE = "base.safetensors"  # In scratch, from before a test loaded its adapter.
@@ -33,49 +32,47 @@ class Reference:
         self, parameters: Parameters, weights: Path | None, table: Path, ranks: Ranks
     ) -> None:
         self._parameters, self._weights = parameters, weights
-        self._table, self._ranks = table, ranks
-        with self._open() as connection:
-            if connection.execute("PRAGMA user_version").fetchone()[0] > FORMAT_VERSION:
-                raise sqlite3.DatabaseError("it was written by a newer mlxtune")
-            connection.execute(
-                "CREATE TABLE IF NOT EXISTS sums (row PRIMARY KEY, chosen, rejected)"
-            )
-            connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+        self._table, self._ranks = ReferenceTable(table), ranks
+        self._verified: tuple[int, ...] | None = None
+
+    @property
+    def is_lost(self) -> bool:
+        return self._weights is not None and not self._weights.exists()
 
     def sums(self, rows: Sequence[Row], score: Callable[[list[Row]], np.ndarray]) -> np.ndarray:
         """Both sides' log-probabilities, (rows, 2). `score` is asked for those not yet known."""
         self.listen()
         keys = [hashlib.blake2b(row.to_bytes(), digest_size=16).hexdigest() for row in rows]
-        with self._open() as table:
-            query = "SELECT chosen, rejected FROM sums WHERE row = ?"
-            known = {key: table.execute(query, [key]).fetchone() for key in keys}
-        if missing := {key: row for key, row in zip(keys, rows, strict=True) if not known[key]}:
+        known = self._table.get(keys)
+        if missing := {key: row for key, row in zip(keys, rows, strict=True) if key not in known}:
             with self._parameters.restored():
-                if self._weights:
-                    self._parameters.put(StoredWeights.open(self._weights).tensors)
-                known |= zip(missing, score(list(missing.values())).tolist(), strict=True)
-            self._store(fresh := [[key, *known[key]] for key in missing])
+                self._parameters.put(self.first_values())
+                fresh = dict(zip(missing, score(list(missing.values())).tolist(), strict=True))
+            self._table.add(fresh)
             self._ranks.post("reference", fresh)
+            known |= fresh
         return np.array([known[key] for key in keys], np.float32).reshape(-1, 2)
 
     def listen(self) -> None:
         """Store what other ranks have scored."""
         for _, entries in self._ranks.take("reference"):
-            self._store(entries)
+            self._table.add(entries)
 
-    def _store(self, entries: list[list[object]]) -> None:
-        with self._open() as table:
-            table.executemany("INSERT OR IGNORE INTO sums VALUES (?, ?, ?)", entries)
-
-    @contextmanager
-    def _open(self) -> Iterator[sqlite3.Connection]:
+    def first_values(self) -> Arrays:
+        """The file is verified when it is first read, and again whenever it has been written to."""
+        if not (path := self._weights):
+            return {}
         try:
-            with closing(sqlite3.connect(self._table)) as connection, connection:
-                yield connection
-        except sqlite3.Error as error:
-            raise MlxtuneError(
-                f"{self._table}: {error}. Make room on the disk, or delete the file and --resume;"
-                " its figures are then computed again."
+            status = path.stat()
+            if (version := (status.st_ino, status.st_size, status.st_mtime_ns)) != self._verified:
+                checksums.verify(path, required=False)
+                self._verified = version
+            return StoredWeights.open(path).tensors
+        except (OSError, ValueError) as error:
+            reason = "its header cannot be read" if isinstance(error, InputError) else None
+            raise InputError(
+                f"{path}, which holds DPO's reference, is damaged ({reason or first_line(error)})."
+                " Restore it, or start a new run with --overwrite."
             ) from None
 
 
@@ -88,7 +85,8 @@ def reference_for(config: Config, engine: Engine, ranks: Ranks, resumed: bool) -
     if not parameters:
         weights = None
     elif config.trains and not resumed:
-        save_weights(engine.model, home / WEIGHTS_FILE)
+        metadata = {"format": "mlx", "mlxtune_format_version": str(FORMAT_VERSION)}
+        checksums.save(home / WEIGHTS_FILE, parameters.get(), metadata)
     elif (stored := ranks.from_leader(folder / WEIGHTS_FILE)).exists():
         weights = stored
         if config.trains:
@@ -100,6 +98,7 @@ def reference_for(config: Config, engine: Engine, ranks: Ranks, resumed: bool) -
             f"Cannot resume {folder}: {WEIGHTS_FILE} is missing. Restore it, or start a new run"
             " with --overwrite."
         )
+    reference = Reference(parameters, weights, home / TABLE_FILE, ranks)
     if weights:
-        StoredWeights.open(weights).check_shapes(engine.model)
-    return Reference(parameters, weights, home / TABLE_FILE, ranks)
+        StoredWeights(weights, reference.first_values()).check_shapes(engine.model)
+    return reference

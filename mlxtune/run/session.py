@@ -21,7 +21,6 @@ from mlxtune.run.folder import RunFolder
 from mlxtune.run.guard import Guard
 from mlxtune.run.loading import load
 from mlxtune.run.loop import loop
-from mlxtune.run.prepare import count_trainable
 from mlxtune.run.ranks import Ranks
 from mlxtune.run.reference import reference_for
 from mlxtune.run.setbacks import Setbacks
@@ -42,13 +41,7 @@ def run_session(
 ) -> None:
     """`folder` is None for a test alone, and on all ranks but 0."""
 
-    def emit(event: events.Event) -> None:
-        if isinstance(event, events.Alarm | events.AllClear) and not event.rank and not ranks.leads:
-            event = replace(event, rank=ranks.rank)
-            ranks.post("alarm", asdict(event))
-        for listener in [folder.record, *callbacks] if folder else callbacks:
-            listener(event)
-
+    emit = partial(_emit, [folder.record, *callbacks] if folder else callbacks, ranks)
     loaded = load(config, given, ranks, folder)
     data, engine, updater, earlier = loaded.data, loaded.engine, loaded.updater, loaded.earlier
     config, progress = data.config, earlier.progress if earlier else checkpoint.Progress()
@@ -64,8 +57,6 @@ def run_session(
             reference = reference_for(config, engine, ranks, resumed=bool(earlier))
         worker = Worker(engine, objective, reference, config.neftune_alpha)
         if config.trains:
-            trained = count_trainable(engine.model)
-            emit(events.Start(progress.done, config.iters, config.model, trained, ranks=ranks.size))
             run = Run(
                 data, worker, updater, guard, ranks, folder, progress, loaded.facts, emit, streamed
             )
@@ -77,6 +68,22 @@ def run_session(
         if config.test:
             share = guard.attempt(partial(score_share, worker, ranks, data.test))
             emit(conclude(events.Test, progress.done, ranks.gather(share)))
+
+
+def _emit(listeners: Sequence[events.Callback], ranks: Ranks, *news: events.Event) -> None:
+    """Every listener gets every event before an exception is passed on, as none comes again."""
+    errors: list[BaseException] = []
+    for event in news:
+        if isinstance(event, events.Alarm | events.AllClear) and not event.rank and not ranks.leads:
+            event = replace(event, rank=ranks.rank)
+            ranks.post("alarm", asdict(event))
+        for listener in listeners:
+            try:
+                listener(event)
+            except BaseException as error:
+                errors = errors or [error]
+    if errors:
+        raise errors.pop()  # A reference left here would keep the traceback's arrays alive.
 
 
 @contextmanager

@@ -40,6 +40,10 @@ class Signals:
             self._holds -= 1
         self._raise_if_due()
 
+    def ignore(self) -> None:
+        """From now on no signal raises. For a run that is being saved on its way out."""
+        self._holds += 1
+
     def _handle(self, number: int, _: object) -> None:
         if self._received is None:
             self._received = number

@@ -1,5 +1,7 @@
 """The parts of a run that is under way."""
 
+import logging
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -15,10 +17,15 @@ from mlxtune.run.signals import Signals
 from mlxtune.run.updates import Updater
 from mlxtune.run.worker import Worker
 
+log = logging.getLogger(__name__)
+
 
 @dataclass
 class Run:
-    """Only rank 0 has a `folder`. `facts` go into each checkpoint."""
+    """Only rank 0 has a `folder`. `facts` go into each checkpoint.
+
+    `emit` takes any number of events, and delivers them all even if a callback raises.
+    """
 
     data: Splits
     worker: Worker
@@ -28,7 +35,7 @@ class Run:
     folder: RunFolder | None
     progress: Progress
     facts: dict[str, Any]
-    emit: events.Callback
+    emit: Callable[..., None]
     streams_weights: bool  # On any rank.
 
     def __post_init__(self) -> None:
@@ -40,6 +47,11 @@ class Run:
 
     def phase(self, name: str, rare: bool = False) -> AbstractContextManager[None]:
         return self.guard.watcher.phase(name, rare)
+
+    def warn(self, message: str) -> None:
+        """For what all ranks find alike, so that it is said once."""
+        if self.ranks.leads:
+            log.warning("%s", message)
 
     def report(self, event: events.Event) -> None:
         """For events that come now and then."""

@@ -9,12 +9,30 @@ import mlx.nn as nn
 import mlx.optimizers as optim
 from mlx.utils import tree_map
 
-from mlxtune.engine.trees import Arrays, Parameters, in_groups
+from mlxtune.engine.trees import Arrays, Parameters, in_groups, trainable
 from mlxtune.memory.planner import UPDATE_GROUP_BYTES
+
+MASTER = "master"  # The key of a tensor's float32 master weights in the optimizer's state.
+
+
+def init_optimizer(optimizer: optim.Optimizer, model: nn.Module) -> None:
+    """Give it all its state now, in float32, so that the plan counts it and memory stays flat.
+
+    A half-precision tensor gets float32 master weights, since most updates are smaller than the
+    gap between two of its values. `Updater.start` fills them.
+    """
+    trained = trainable(model)
+    optimizer.init({name: mx.zeros(value.shape) for name, value in trained.items()})
+    for name, value in trained.items():
+        if value.dtype in (mx.bfloat16, mx.float16):
+            optimizer.state[name][MASTER] = mx.zeros(value.shape)
 
 
 class Updater:
-    """Holds the update in the making: the mean gradient over a `weight` of rows so far.
+    """Owns the trained tensors, and the mean gradient over a `weight` of rows so far.
+
+    Save `trained`, and never what the model holds. The engine and DPO's reference swap other
+    values into the model, and an exception can leave them there. Only an update changes `trained`.
 
     It works in place, which keeps the floor of live memory exact to the byte. So if an
     evaluation fails in here, only a checkpoint has a good state.
@@ -26,6 +44,7 @@ class Updater:
         self.model = model
         self.optimizer = optimizer
         self.max_grad_norm = max_grad_norm
+        self.trained: Arrays = {}
         self.grads: Arrays = {}
         self.weight = 0.0
         self.culprits: list[str] = []
@@ -34,6 +53,16 @@ class Updater:
         # These see one set of shapes, so each is traced once. A partial's trace dies with it.
         self._norm = mx.compile(partial(_norm))
         self._step = mx.compile(partial(_step, optimizer), optimizer.state, optimizer.state)
+
+    def start(self) -> None:
+        """Take over the model's tensors, once any adapter or checkpoint has been loaded into it."""
+        self.trained = self._parameters.get()
+        for name, value in self.trained.items():
+            if MASTER in (state := self.optimizer.state[name]):
+                # Master weights from a checkpoint round to the model's, and so they are kept.
+                is_current = state[MASTER].astype(value.dtype) == value
+                state[MASTER] = mx.where(is_current, state[MASTER], value)
+                mx.eval(state[MASTER])  # Frees the former ones.
 
     def accumulate(self, grads: Arrays, weight: float, suspects: Sequence[str]) -> None:
         """Empties `grads`. If they are not finite, the rows `suspects` become `culprits`."""
@@ -56,11 +85,12 @@ class Updater:
         grads, self.grads = dict(sorted(self.grads.items())), {}
         if self.max_grad_norm and norm > self.max_grad_norm:
             grads = {name: grad * (self.max_grad_norm / norm) for name, grad in grads.items()}
-        new, state = self._step(grads, self._parameters.get()), self.optimizer.state
-        self._parameters.put(new)
+        self.trained |= self._step(grads, self.trained)  # Another order would be traced again.
+        self._parameters.put(self.trained)
+        state = self.optimizer.state
         for names in in_groups(grads, UPDATE_GROUP_BYTES):
             # The gradients are held until now, or results would move into their buffers.
-            mx.eval([(new[name], state[name]) for name in names])
+            mx.eval([(self.trained[name], state[name]) for name in names])
             for name in names:
                 del grads[name]
         mx.eval(state)
@@ -85,9 +115,12 @@ def _norm(grads: list[mx.array]) -> mx.array:
 
 
 def _step(optimizer: optim.Optimizer, grads: Arrays, old: Arrays) -> Arrays:
-    new = optimizer.apply_gradients(grads, old)
+    state = optimizer.state
+    new = optimizer.apply_gradients(grads, {k: state[k].get(MASTER, v) for k, v in old.items()})
+    for name, value in new.items():
+        if MASTER in state[name]:
+            state[name][MASTER] = value
     # Unless something else reads the moments, they are fused with the weight into one kernel,
     # and a kernel with several outputs never works in place.
-    optimizer.state.update({name: tree_map(mx.contiguous, optimizer.state[name]) for name in new})
-    # Float32 gradients would otherwise promote half-precision weights.
-    return {name: value.astype(old[name].dtype) for name, value in new.items()}
+    state.update({name: tree_map(mx.contiguous, state[name]) for name in new})
+    return {k: state[k].get(MASTER, value).astype(old[k].dtype) for k, value in new.items()}

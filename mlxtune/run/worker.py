@@ -34,10 +34,11 @@ class Worker:
     neftune_alpha: float
 
     def gradient(
-        self, rows: Sequence[Row], constants: np.ndarray, weight: float, plan: Plan
+        self, rows: Sequence[Row], constants: np.ndarray, weight: float, seed: int, plan: Plan
     ) -> tuple[Figures, Arrays]:
-        """The gradient is that of the rows' losses over `weight`."""
+        """The gradient is that of the rows' losses over `weight`. `seed` fixes their noise."""
         constants = self._completed(constants, rows, plan)
+        mx.random.seed(seed)  # Only now, since scoring rows for the reference may draw numbers.
         figures: dict[int, list[float]] = {}
         grads: Arrays = {}
         for part in in_parts(self.engine, rows, plan):

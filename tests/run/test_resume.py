@@ -15,6 +15,7 @@ import pytest
 from mlx_lm import load
 
 import mlxtune
+from mlxtune.run import checksums
 from tests import tiny
 from tests.oracle import error
 from tests.runs import contents, metrics, of_kind, weights
@@ -69,11 +70,14 @@ def unfinished(train):
         {"optimizer": "adafactor"},
         {"optimizer": "muon", "fine_tune_type": "dora"},
         {"optimizer": "sgd", "fine_tune_type": "full", "grad_checkpoint": False},
+        {"fine_tune_type": "full", "cpu_float32": False, "model": mx.bfloat16},
     ],
     ids=str,
 )
 def test_an_exception_saves_the_run_and_it_resumes_exactly(train, tmp_path, settings):
     settings = INTRICATE | {"iters": 11, "save_every": 100} | settings
+    if dtype := settings.get("model"):
+        settings["model"] = tiny.save(tmp_path / "half", dtype=dtype, num_hidden_layers=1)
     train(adapter_path=str(tmp_path / "calm"), **settings)
     for stop in (fail_at(4), fail_at(5), fail_at(10, "validation")):
         with pytest.raises(PowerCutError):
@@ -176,11 +180,28 @@ def test_a_model_may_move_but_not_change(unfinished, train, config, tmp_path):
         train(resume=True, model=moved, iters=6)
 
 
-def test_a_damaged_checkpoint_is_named(unfinished, train, config):
+def test_a_damaged_checkpoint_is_refused_and_nothing_is_touched(unfinished, train, config):
     file = Path(config["adapter_path"]) / "checkpoint.safetensors"
-    file.write_bytes(file.read_bytes()[:-1000])
-    with pytest.raises(mlxtune.InputError, match="damaged"):
-        train(resume=True)
+    whole = file.read_bytes()
+    middle = len(whole) // 2
+    damaged = [
+        b"",
+        whole[:-1000],
+        whole[:middle] + bytes(4096) + whole[middle + 4096 :],
+        whole[:-1] + bytes([whole[-1] ^ 1]),
+        whole.replace(rb"done\": 2", rb"done\": 3"),
+        whole.replace(b"mlxtune_sha256", b"mlxtune_sha257"),
+        whole.replace(b'version":"3"', b'version":"2"'),
+    ]
+    for content in damaged:
+        assert content != whole
+        file.write_bytes(content)
+        before = contents(config["adapter_path"])
+        with pytest.raises(
+            mlxtune.InputError, match=r"checkpoint.safetensors is damaged.*--overwrite"
+        ):
+            train(resume=True)
+        assert contents(config["adapter_path"]) == before
 
 
 def test_the_stored_plan_is_kept(unfinished, train, config):
@@ -189,7 +210,7 @@ def test_the_stored_plan_is_kept(unfinished, train, config):
     mx.eval(tensors)
     plan = {"recompute": True, "tile_tokens": 64, "part_tokens": 50, "inputs_on_disk": True}
     metadata["state"] = json.dumps(json.loads(metadata["state"]) | {"plan": plan})
-    mx.save_safetensors(file, tensors, metadata)
+    checksums.save(Path(file), tensors, metadata)
     assert vars(of_kind(train(resume=True), "plan")[0]).items() >= plan.items()
 
 

@@ -3,6 +3,7 @@
 import math
 
 import mlx.core as mx
+import mlx.nn as nn
 import mlx.optimizers as optim
 import pytest
 from mlx.utils import tree_flatten
@@ -10,8 +11,11 @@ from mlx_lm import load
 from mlx_lm.tuner.utils import build_schedule, linear_to_lora_layers
 
 from mlxtune import MlxtuneError
+from mlxtune.memory import meter
+from mlxtune.memory.planner import Ledger
+from mlxtune.run.updates import Updater, init_optimizer
 from tests import tiny
-from tests.oracle import error, padded, plain_loss, plain_step
+from tests.oracle import error, padded, peak, plain_loss, plain_step
 from tests.runs import metrics, of_kind, weights
 
 LORA = {"rank": 8, "scale": 20.0, "dropout": 0.0}
@@ -56,8 +60,70 @@ def test_a_run_equals_a_plain_loop_on_mlx_lm_layers(train, config, start, name, 
         assert step.loss == pytest.approx(float(loss), rel=1e-4)
         assert step.tokens == sum(len(record["text"]) + 1 for record in records)
     trained = dict(tree_flatten(model.trainable_parameters()))
-    assert error(weights(config["adapter_path"]), trained) < 1e-3
-    assert error(mx.load(start), trained) > 5e-3 or name == "sgd"
+    before, found = mx.load(start), weights(config["adapter_path"])
+    for key, value in trained.items():  # Each tensor's own change, however small it is.
+        moved = mx.linalg.norm(value - before[key])
+        assert mx.linalg.norm(found[key] - value) < 0.01 * moved, key
+
+
+@pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16], ids=str)
+def test_updates_below_half_precisions_resolution_add_up(train, config, tmp_path, dtype):
+    """The oracle is a plain loop that keeps a float32 copy of the weights."""
+    folder, records = tiny.save(tmp_path / "half", dtype=dtype, num_hidden_layers=1), tiny.texts(2)
+    settings = {"fine_tune_type": "full", "cpu_float32": False, "learning_rate": 1e-5, "iters": 10}
+    events = train(model=folder, train_data=records, val_batches=0, **settings)
+    found, (model, tokenizer) = weights(config["adapter_path"]), load(folder)
+    first = {key: value for key, value in tree_flatten(model.parameters()) if key in found}
+    masters, adam = {k: v.astype(mx.float32) for k, v in first.items()}, optim.Adam(1e-5)
+    for _ in range(10):
+        grads = dict(tree_flatten(plain_step(model, *padded(tokenizer, records))[1]))
+        masters = adam.apply_gradients({k: grads[k].astype(mx.float32) for k in first}, masters)
+        model.load_weights([(k, v.astype(dtype)) for k, v in masters.items()], strict=False)
+    stored = weights(config["adapter_path"], "checkpoint.safetensors")
+    for key, master in masters.items():
+        ours = stored[f"adapter/{key}"]
+        assert mx.linalg.norm(ours - master) < 0.15 * mx.linalg.norm(master - first[key]), key
+        assert found[key].dtype == dtype
+        assert mx.array_equal(found[key], ours.astype(dtype))
+    assert len({step.active_bytes for step in of_kind(events, "step")}) == 1
+
+
+def test_master_weights_start_from_the_adapter_that_is_continued(train, config, tmp_path):
+    half = tiny.save(tmp_path / "half", dtype=mx.bfloat16, num_hidden_layers=1)
+    settings = {"model": half, "fine_tune_type": "full", "cpu_float32": False, "iters": 1}
+    train(adapter_path=str(tmp_path / "first"), learning_rate=0.05, **settings)
+    train(resume_adapter_file=str(tmp_path / "first"), learning_rate=1e-12, **settings)
+    assert error(weights(config["adapter_path"]), weights(tmp_path / "first")) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("shape", "count", "dtype"),
+    [((256, 256), 1, mx.float32), ((128, 512), 6, mx.bfloat16), ((4, 8192), 24, mx.float32)],
+    ids=str,
+)
+@pytest.mark.parametrize("cls", [optim.Adam, optim.SGD, optim.Muon, optim.Adafactor])
+def test_the_plan_counts_what_an_update_holds(cls, shape, count, dtype):
+    model, optimizer = (
+        nn.Sequential(*(nn.Linear(*shape, bias=False) for _ in range(count))),
+        cls(1e-3),
+    )
+    model.set_dtype(dtype)
+    mx.eval(model.parameters())
+    before = meter.active_bytes()
+    init_optimizer(optimizer, model)
+    ledger, updater = Ledger.of(model, optimizer, []), Updater(model, optimizer, None)
+    updater.start()
+    mx.eval(optimizer.state)
+    assert meter.active_bytes() - before == pytest.approx(ledger.optimizer, abs=2**16)
+
+    def update():
+        grads = {name: mx.ones(value.shape) for name, value in updater.trained.items()}
+        updater.accumulate(grads, 1, [])
+        return updater.apply()
+
+    update()
+    # How many temporaries overlap depends on timing, so the plan counts the most.
+    assert 0.4 * ledger.update < max(peak(update) for _ in range(3)) < 1.05 * ledger.update
 
 
 def test_batch_4_and_1_by_4_make_the_same_updates(train, tmp_path, start):

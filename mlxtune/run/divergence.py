@@ -1,0 +1,87 @@
+"""Tell from a run's losses whether it has diverged. The loop and the report use the same rule."""
+
+import math
+from dataclasses import dataclass, field
+
+_REMEDY = "Start again with a lower learning_rate, a warmup or max_grad_norm."
+_FIRST_STEPS = 3  # Their mean is the training loss at the start.
+_SMOOTHED_STEPS = 20
+_HIGH_STEPS, _AMONG_STEPS = 3, 5
+_HIGH_TOKENS = 32  # The loss of fewer tokens can be high by chance.
+_CALM_STEPS = 20  # After so many steps in a row that are not high, a run has recovered.
+
+
+@dataclass
+class Divergence:
+    """Follows the training loss and the validation loss. Its fields go into the checkpoint.
+
+    Each method returns what to tell the user, if the verdict on its loss has changed.
+    """
+
+    training: str | None = None  # What shows that this loss has diverged, for as long as it has.
+    validation: str | None = None
+    first_validation_loss: float | None = None
+    steps: int = 0
+    smoothed_loss: float = 0.0
+    first_loss: float = 0.0
+    lowest_loss: float = 0.0
+    high_tokens: list[float] = field(default_factory=list)  # By recent step; 0 if it was not high.
+
+    @property
+    def findings(self) -> list[str]:
+        """Empty unless the run is diverged now."""
+        return [finding for finding in (self.training, self.validation) if finding]
+
+    def note_step(self, iteration: int, loss: float, tokens: float) -> str | None:
+        """Batches differ, so it takes several that are far above the smoothed loss."""
+        if not math.isfinite(loss):  # Its update is skipped, and reported as that.
+            return None
+        limit = max(1.5 * self.lowest_loss, self.lowest_loss + 3, 1.2 * self.first_loss)
+        is_high = self.steps > 0 and loss > limit
+        self.high_tokens = [*self.high_tokens[1 - _CALM_STEPS :], tokens if is_high else 0]
+        if not is_high:
+            self._smooth(loss)
+        if self.training and not any(self.high_tokens):
+            self.training = None
+            return f"The training loss is back down to {loss:.3f} at iteration {iteration:,}."
+        if is_high and not self.training and self._is_lasting():
+            self.training = (
+                f"The run diverged at iteration {iteration:,}: the training loss rose from"
+                f" {self.lowest_loss:.3f} to {loss:.3f}. {_REMEDY}"
+            )
+            return self.training
+        return None
+
+    def note_validation(self, iteration: int, loss: float) -> str | None:
+        """The rows are the same each time, so one loss far above the first is enough."""
+        if (first := self.first_validation_loss) is None:
+            self.first_validation_loss = loss if math.isfinite(loss) else None
+            return None
+        is_high = not loss <= max(1.5 * first, first + 0.5)
+        if self.validation and not is_high:
+            self.validation = None
+            return f"The validation loss is back down to {loss:.3f} at iteration {iteration:,}."
+        if is_high and not self.validation:
+            now = f"{loss:.3f}" if math.isfinite(loss) else "a value that is not finite"
+            self.validation = (
+                f"The run diverged at iteration {iteration:,}: the validation loss rose from"
+                f" {first:.3f} to {now}. {_REMEDY} If the training loss is low, the model is"
+                " overfitting, so train for fewer iterations."
+            )
+            return self.validation
+        return None
+
+    def forget_validations(self) -> None:
+        """Call this when the validation set changes."""
+        self.validation = self.first_validation_loss = None
+
+    def _smooth(self, loss: float) -> None:
+        self.steps += 1
+        self.smoothed_loss += (loss - self.smoothed_loss) / min(self.steps, _SMOOTHED_STEPS)
+        if self.steps <= _FIRST_STEPS:
+            self.first_loss = self.lowest_loss = self.smoothed_loss
+        self.lowest_loss = min(self.lowest_loss, self.smoothed_loss)
+
+    def _is_lasting(self) -> bool:
+        high_steps = sum(map(bool, self.high_tokens[-_AMONG_STEPS:]))
+        return high_steps >= _HIGH_STEPS and sum(self.high_tokens) >= _HIGH_TOKENS
