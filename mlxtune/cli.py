@@ -4,24 +4,30 @@ A command imports what it needs when it is chosen, so that `--help` answers at o
 """
 
 import argparse
+import io
 import json
+import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout, suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mlxtune.bench.flags import add_bench_flags
-from mlxtune.errors import MlxtuneError, OutOfMemoryError
+from mlxtune.errors import MlxtuneError, OutOfMemoryError, first_line
 from mlxtune.export.flags import add_export_flags
 from mlxtune.text import printable
 
 if TYPE_CHECKING:
     from mlxtune.config import Config
 
+log = logging.getLogger(__name__)
+
 
 def main(argv: Sequence[str] | None = None) -> int:
+    _make_output_safe()
     arguments = _parse(sys.argv[1:] if argv is None else argv)
     arguments.command_line = sys.orig_argv[1:] if argv is None else ["-m", "mlxtune", *argv]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It misses PyTorch; we do not.
@@ -29,27 +35,79 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     try:
         with notices():
-            return arguments.command(arguments) or 0
+            for short, flag in arguments.abbreviations.items():
+                log.warning("%s is read as %s.", short, flag)
+            code = arguments.command(arguments) or 0
+        if arguments.command is not _lora:  # A run's result is its folder, whatever was printed.
+            sys.stdout.flush()
+        return code
     except MlxtuneError as error:
-        with suppress(OSError):
-            print(f"error: {printable(str(error))}", file=sys.stderr)
+        _complain(str(error))
         return error.exit_code
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # As with `| head`.
+        return 1
+    except OSError as error:
+        what = error.filename or "Reading or writing failed"
+        advice = "Check the disk, and where the output goes."
+        _complain(f"{what}: {error.strerror or first_line(error)}. {advice}")
         return 1
     finally:
         _let_go_of_closed_output()
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = _parser(argv)
+    parser, commands = _parser(argv)
+    abbreviations: dict[str, str] = {}
+    if argv and argv[0] in commands:
+        argv, abbreviations = _spelled_out(argv, commands[argv[0]])
     arguments, unknown = parser.parse_known_args(argv)
+    arguments.abbreviations = abbreviations
     if unknown:
         is_config = "config" in arguments and unknown[0].endswith((".yaml", ".yml"))
         hint = ". Put -c before a config." * is_config
         parser.error(f"unrecognized arguments: {printable(' '.join(unknown))}{hint}")
     return arguments
+
+
+def _spelled_out(
+    argv: Sequence[str], parser: argparse.ArgumentParser
+) -> tuple[list[str], dict[str, str]]:
+    """The arguments with each flag in full, and the abbreviations that were found."""
+    actions = parser._option_string_actions
+    words, found = list(argv), {}
+    for index, word in enumerate(takewhile("--".__ne__, argv)):
+        written, equals, value = word.partition("=")
+        if not written.startswith("--") or written in actions:
+            continue
+        start = written.replace("_", "-")
+        fits = [f for f in actions if f.startswith(start) and actions[f].help != argparse.SUPPRESS]
+        if start in actions:
+            fits = [start]
+        elif "--config" in actions:
+            from mlxtune.config.flags import is_later
+
+            fits = [flag for flag in fits if not is_later(flag)] or fits
+        if len(fits) > 1:
+            parser.error(f"{printable(written)} could be {', '.join(fits)}. Write it in full.")
+        if fits:
+            found[written], words[index] = fits[0], fits[0] + equals + value
+    return words, found
+
+
+def _make_output_safe() -> None:
+    """A stream may be closed from the start, or unable to show some characters."""
+    for name in ("stdout", "stderr"):
+        if (stream := getattr(sys, name)) is None:
+            setattr(sys, name, stream := Path(os.devnull).open("w", encoding="utf-8"))  # noqa: SIM115
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
+def _complain(message: str) -> None:
+    with suppress(OSError):
+        print(f"error: {printable(message)}", file=sys.stderr)
 
 
 def _let_go_of_closed_output() -> None:
@@ -88,8 +146,10 @@ def _plan(arguments: argparse.Namespace) -> int:
 
 def _data(arguments: argparse.Namespace) -> None:
     config = _config(arguments)
+    from mlxtune.config.remembered import remembered
     from mlxtune.data import show
 
+    config = remembered(config)
     show.print_jsonl(config) if arguments.jsonl else show.print_report(config, arguments.samples)
 
 
@@ -117,7 +177,10 @@ def _doctor(arguments: argparse.Namespace) -> int:
     return doctor(arguments.json)
 
 
-def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
+def _parser(
+    argv: Sequence[str],
+) -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """The program's parser, and each command's."""
     parser = argparse.ArgumentParser(
         prog="mlxtune", description="LoRA fine-tuning on MLX that fits in memory and finishes."
     )
@@ -128,7 +191,9 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     ) -> argparse.ArgumentParser:
         """Without a `usage`, the command takes the settings."""
         line = f"%(prog)s {usage or '[-c FILE] [flags]'}"
-        sub = commands.add_parser(name, help=summary, description=summary, usage=line)
+        sub = commands.add_parser(
+            name, help=summary, description=summary, usage=line, allow_abbrev=False
+        )
         sub.set_defaults(command=command)
         if not usage and name in argv:
             from mlxtune.config.flags import add_flags
@@ -158,4 +223,4 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     doctor = add("doctor", _doctor, summary, "[--json FILE]")
     meaning = "Also write the results here; - for standard output alone."
     doctor.add_argument("--json", metavar="FILE", help=meaning)
-    return parser
+    return parser, commands.choices

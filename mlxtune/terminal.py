@@ -7,7 +7,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from typing import Self
+from typing import Self, TextIO
 
 from huggingface_hub.utils import disable_progress_bars
 from rich import progress
@@ -24,8 +24,7 @@ class _Notices(logging.Handler):
         label = "note: " if record.levelno >= logging.WARNING else ""
         if (rank := os.environ.get("MLX_RANK", "0")) != "0":  # All ranks share one terminal.
             label = f"rank {rank}: {label}"
-        with suppress(OSError):
-            print(label + printable(record.getMessage()), file=sys.stderr, flush=True)
+        _write(sys.stderr, label + record.getMessage())
 
 
 @contextmanager
@@ -39,7 +38,7 @@ def notices() -> Iterator[None]:
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
-        with nullcontext() if sys.stderr.isatty() else disable_progress_bars():
+        with nullcontext() if _is_terminal(sys.stderr) else disable_progress_bars():
             yield
     finally:
         logger.removeHandler(handler)
@@ -93,7 +92,7 @@ class Display:
         match event:
             case events.Start():
                 self._iters = event.iters
-                if sys.stdout.isatty():
+                if _is_terminal(sys.stdout):
                     for task in self._bar.task_ids:
                         self._bar.remove_task(task)
                     self._bar.add_task("", total=event.iters, completed=event.iter)
@@ -149,5 +148,18 @@ def _rewards(margin: float | None, accuracy: float | None) -> str:
 
 
 def _say(line: str) -> None:
-    with suppress(OSError):  # A closed terminal or pipe must not end a run before it is saved.
-        print(printable(line), flush=True)  # While the bar is up, rich prints this above it.
+    _write(sys.stdout, line)  # While the bar is up, rich prints this above it.
+
+
+def _write(stream: TextIO | None, line: str) -> None:
+    """Neither a closed stream nor its encoding may end a run before it is saved."""
+    if stream is None:
+        return
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    with suppress(OSError, ValueError):
+        text = printable(line).encode(encoding, "backslashreplace").decode(encoding)
+        print(text, file=stream, flush=True)
+
+
+def _is_terminal(stream: TextIO | None) -> bool:
+    return stream is not None and not getattr(stream, "closed", False) and stream.isatty()

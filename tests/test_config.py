@@ -47,6 +47,96 @@ def test_flags_win_over_the_file():
     assert (config.lora_parameters.rank, config.lora_parameters.scale) == (2, 3)
 
 
+@pytest.mark.parametrize(
+    ("source", "flags", "meant"),
+    [
+        ({}, "--rank 16", {"lora_parameters": {"rank": 16}}),
+        (
+            {"rank": 4, "lora_alpha": 8},
+            "--rank 16",
+            {"lora_parameters": {"rank": 16, "scale": 0.5}},
+        ),
+        (
+            {"lora_parameters": {"rank": 64, "scale": 5}},
+            "--lora-parameters={'alpha':128}",
+            {"lora_parameters": {"rank": 64, "scale": 2}},
+        ),
+        ({"resume": True}, "--no-overwrite", {"resume": True}),
+        ({"overwrite": True}, "--no-resume", {"overwrite": True}),
+        ({"resume": True}, "--overwrite", {"overwrite": True}),
+        ({"num_epochs": 2}, "--iters 5", {"iters": 5}),
+        ({"iters": 5}, "--num_train_epochs 2", {"epochs": 2}),
+        ({"warmup_steps": 5}, "--warmup-ratio 0.1", {"warmup_ratio": 0.1}),
+        ({"max_steps": 5}, "--grad-acc 3", {"iters": 15, "grad_accumulation_steps": 3}),
+        ({}, "--lr-schedule cosine --wei 0.1", {"lr_schedule": "cosine", "weight_decay": 0.1}),
+        (
+            {},
+            "--ran=5 --w off --chat-t a",
+            {"rank_timeout": 5, "wired_limit": "off", "chat_template": "a"},
+        ),
+    ],
+)
+def test_flags_mean_what_they_say(source, flags, meant):
+    found = from_flags(*flags.split(), source=source)
+    assert found.model_dump() == Config.model_validate(meant).model_dump()
+
+
+def test_rank_in_python():
+    assert Config(rank=4, lora_parameters={"scale": 2}).lora_parameters.rank == 4
+    assert load_config(Config(rank=4)).lora_parameters.rank == 4
+
+
+def test_abbreviations_are_echoed_in_full(cli, config_file, capsys):
+    said = cli("data", "--conf", config_file(), "--ran", 16)[2]
+    assert "--conf is read as --config." in said
+    assert "--ran is read as --rank-timeout." in said
+    with pytest.raises(SystemExit, match="2"):
+        cli("lora", "--max", 5)
+    assert "--max could be --max-seq-length, --max-grad-norm." in capsys.readouterr().err
+
+
+def test_a_config_of_axolotls(read):
+    written = """
+        base_model: a/b
+        output_dir: out
+        load_in_4bit: false
+        adapter: lora
+        lora_r: 32
+        lora_alpha: 16
+        lora_dropout: 0.05
+        lora_target_modules: [q_proj]
+        sequence_len: 512
+        micro_batch_size: 2
+        gradient_accumulation_steps: 4
+        num_epochs: 2
+        optimizer: adamw_bnb_8bit
+        lr_scheduler: cosine
+        warmup_steps: 10
+        save_steps: 50
+        val_set_size: 0.05
+        train_on_inputs: false
+        gradient_checkpointing: true
+        resume_from_checkpoint:
+        bf16: auto
+    """
+    assert read(written).model_dump(exclude_defaults=True) == {
+        "model": "a/b",
+        "adapter_path": "out",
+        "lora_parameters": {"rank": 32, "scale": 0.5, "dropout": 0.05, "keys": ("q_proj",)},
+        "max_seq_length": 512,
+        "batch_size": 2,
+        "grad_accumulation_steps": 4,
+        "epochs": 2,
+        "optimizer": "adamw",
+        "lr_schedule": "cosine",
+        "warmup_steps": 10,
+        "save_every": 200,
+        "valid_fraction": 0.05,
+        "train_on": "assistant",
+        "grad_checkpoint": True,
+    }
+
+
 def test_training_is_implied_unless_only_a_test_is_asked():
     assert from_flags().trains
     assert from_flags("--train", "--test").trains
@@ -79,6 +169,13 @@ def test_training_is_implied_unless_only_a_test_is_asked():
         ("wired_limit: off", {"wired_limit": "off"}, ""),
         ("memory_budget: 800MiB", {"memory_budget": 800 * 2**20}, ""),
         ("iters: 5\nepochs: 2", {"iters": 5, "epochs": 2}, "iters is ignored, because epochs"),
+        ("lora_rank: 4", {"lora_parameters": {"rank": 4}}, "lora_rank is read as rank: 4"),
+        ("per_device_train_batch_size: 1", {"batch_size": 1}, "is read as batch_size: 1"),
+        ("max_steps: 9\nnum_train_epochs: 3", {"iters": 9}, "epochs is ignored, because max_steps"),
+        ("max_steps: -1\nnum_train_epochs: 3", {"epochs": 3}, "is read as epochs: 3"),
+        ("lr_scheduler_type: constant_with_warmup", {"lr_schedule": "constant"}, "lr_schedule"),
+        ("target_modules: all-linear", {}, "target_modules"),
+        ("eval_strategy: steps", {}, "eval_strategy has no effect. Write steps_per_eval"),
         ("author: me\nnotes: none", {}, "ignoring unknown settings: author, notes"),
     ],
 )
@@ -96,6 +193,8 @@ def test_dialects(read, caplog, written, meant, notice):
             | {"grad_accumulation_steps": 2},
             "counts updates and needs 4, but the run makes 2",
         ),
+        ({"warmup_steps": 100}, "the warm-up takes 100 updates, and the run makes 4"),
+        ({"optimizer_config": {"adamw": {"eps": 1}}}, "optimizer_config.adamw has no effect"),
         ({"num_layers": 16}, "the model has 3 blocks"),
         ({"lora_parameters": {"keys": ["q_proj"]}}, "self_attn.q_proj in 3 of 3 blocks: 1,536 par"),
     ],
@@ -116,12 +215,24 @@ def test_as_editors_save_it(read, encoding):
     ("written", "message"),
     [
         ("iters: 3\nlearning_rat: 1", "run.yaml:2: .*Did you mean learning_rate"),
+        ("seed: 1\nload_in_4bit: true", "run.yaml:2: load_in_4bit .* mlx_lm.convert -q"),
+        ("use_rslora: true\nadam_beta2: 0.95", "(?s)square root of the rank.*betas"),
+        ("rank: 4\nlora_parameters: {rank: 8}", "run.yaml:1: rank is 4, but lora_parameters.rank"),
+        ("seed: 1\nnum_epochs: 0", "run.yaml:2: epochs is 0"),
+        ("seed: 1\nlora_r: 0", "run.yaml:2: lora_parameters.rank is 0"),
+        ("num_train_epoch: 2", "Did you mean num_train_epochs"),
+        ("lr_schedule: polynomial", "'cosine', 'linear' or 'constant'"),
+        ("warmup_ratio: 10", "warmup_ratio is 10"),
+        (
+            "warmup_ratio: 0.1\nlr_schedule: {name: cosine_decay, arguments: [1, 9], warmup: 2}",
+            "warmup_ratio and lr_schedule.warmup conflict",
+        ),
         ("iters: many", "run.yaml:1: iters is 'many', but it should be a valid integer"),
         ("iters: yes", "iters is True"),
         ("seed: 1\nbatch_size: 0", "run.yaml:2: batch_size is 0"),
         ("learning_rate: .nan", "finite"),
         ("lora_parameters:\n  dropout: 1.5", "run.yaml:2: lora_parameters.dropout"),
-        ("lora_parameters:\nrank: 4", "run.yaml:2: .*indented under lora_parameters"),
+        ("lora_parameters:\nscale: 4", "run.yaml:2: .*indented under lora_parameters"),
         ("lora_parameters:\n\trank: 4", "run.yaml:2: .*tab"),
         ("iters: 3\niters: 4", "run.yaml:2: iters is already set on line 1"),
         ("optimizer: lion", "'adam', 'adamw'"),

@@ -75,7 +75,10 @@ def test_a_key_that_names_no_layer_lists_the_real_ones(refusal):
 
 def test_an_adapter_of_another_shape(refusal, train, tmp_path):
     train(adapter_path=str(tmp_path / "first"), lora_parameters={"rank": 2})
-    assert "rank" in refusal(resume_adapter_file=str(tmp_path / "first/adapters.safetensors"))
+    file = str(tmp_path / "first/adapters.safetensors")
+    assert "rank was 2 and is now 4" in refusal(resume_adapter_file=file, rank=4)
+    (tmp_path / "first/adapter_config.json").unlink()
+    assert "the model and rank that it was trained with" in refusal(resume_adapter_file=file)
 
 
 def test_full_fine_tuning_of_quantized_weights(refusal, tmp_path):

@@ -4,12 +4,14 @@ import logging
 import os
 import re
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
+from mlxtune.config import other_trainers as others
 from mlxtune.config.schema import Config, DataSet, HubSet, LoraParameters, Schedule
-from mlxtune.config.values import Count, Number
+from mlxtune.config.values import Count, Number, Whole
 from mlxtune.errors import InputError, near_miss
 
 log = logging.getLogger(__name__)
@@ -17,72 +19,179 @@ log = logging.getLogger(__name__)
 Where = Callable[..., str]
 """Says where the key with a given path was written, such as `run.yaml:12`."""
 
-
-def modernize(values: Mapping[Any, Any], where: Where) -> dict[str, Any]:
-    """The same settings under the names that `Config` has, with a notice for each change."""
-    result = _known(values, Config, {"lora_layers", "use_dora", "config"}, where, ())
-    result.pop("config", None)  # mlx-lm stores the file's own name among the settings.
-    if hub := result.pop("hf_dataset", None):
-        result["hf_dataset"] = _sets(hub, HubSet, "hf_dataset", where)
-    if isinstance(result.get("data"), list | tuple | Mapping):
-        result["data"] = _sets(result["data"], DataSet, "data", where)
-    if "lora_layers" in result:
-        _translate(result, "lora_layers", "num_layers", result.pop("lora_layers"), where)
-    if _read(result.pop("use_dora", False), bool, where, "use_dora"):
-        _translate(result, "use_dora", "fine_tune_type", "dora", where)
-    for key in ("optimizer", "objective"):
-        if isinstance(result.get(key), str):
-            result[key] = result[key].lower()
-    if isinstance(schedule := result.get("lr_schedule"), Mapping):
-        result["lr_schedule"] = _known(schedule, Schedule, (), where, ("lr_schedule",))
-    if isinstance(lora := result.get("lora_parameters"), Mapping):
-        result["lora_parameters"] = _lora(lora, where)
-    return result
+_LORA = "lora_parameters"
+# What mlx-lm and mlxtune store in adapter_config.json beside the settings.
+_RECORDS = ("config", "mlxtune_format_version", "mlxtune_working_directory")
 
 
-def _sets(value: Any, schema: type[BaseModel], key: str, where: Where) -> list[Any]:
-    """One set or several, each a path alone or a group. Older configs call the path `name`."""
-    several = isinstance(value, list | tuple)
-    sets = []
-    for number, entry in enumerate(value if several else [value]):
-        if isinstance(entry, Mapping):
-            entry = _known(entry, schema, {"name"}, where, (key, str(number))[: 1 + several])
-            if "name" in entry:
-                _translate(entry, "name", "path", entry.pop("name"), lambda *_: where(key))
-        sets.append({"path": entry} if isinstance(entry, str | os.PathLike) else entry)
-    return sets
+@dataclass(frozen=True)
+class Relative:
+    """A value that depends on another setting, which a flag or a stored run may still supply.
+
+    It is an alpha, which depends on the rank, or a number of updates.
+    """
+
+    name: str
+    value: float
+    place: str
 
 
-def _lora(values: Mapping[Any, Any], where: Where) -> dict[str, Any]:
-    def inside(*path: str) -> str:
-        return where("lora_parameters", *path)
+class Translation:
+    """One file's or command line's settings, under the names that `Config` has.
 
-    aliases = {"r": "rank", "lora_alpha": "alpha", "lora_dropout": "dropout"}
-    aliases["target_modules"] = "keys"
-    lora = _known(values, LoraParameters, {"alpha", *aliases}, where, ("lora_parameters",))
-    for old, new in aliases.items():
-        if old in lora:
-            _translate(lora, old, new, lora.pop(old), inside)
-    if "alpha" in lora:
-        rank = _read(lora.get("rank", LoraParameters().rank), Count, inside, "rank")
-        scale = _read(lora.pop("alpha"), Number, inside, "alpha") / rank
-        _translate(lora, "alpha", "scale", scale, inside)
-    return lora
+    Each change gets a notice. `where` also finds a key that was written under another name.
+    """
+
+    def __init__(self, written: Mapping[Any, Any], where: Where) -> None:
+        self._where = where
+        self._places: dict[tuple[str, ...], str] = {}
+        self.values = values = _known(written, Config, {*others.NAMES, *_RECORDS}, where, ())
+        for name in _RECORDS:
+            values.pop(name, None)
+        self._advise()
+        self._rename()
+        self._respell()
+        self._count_updates()
+        self._gather_lora()
+        if hub := values.pop("hf_dataset", None):
+            values["hf_dataset"] = self._sets(hub, HubSet, "hf_dataset")
+        if isinstance(values.get("data"), list | tuple | Mapping):
+            values["data"] = self._sets(values["data"], DataSet, "data")
+        if isinstance(schedule := values.get("lr_schedule"), Mapping):
+            values["lr_schedule"] = _known(schedule, Schedule, (), where, ("lr_schedule",))
+
+    def where(self, *path: str) -> str:
+        return self._places.get(path[:2]) or self._places.get(path[:1]) or self._where(*path)
+
+    def _take(self, table: Collection[str]) -> list[tuple[str, Any]]:
+        return [(name, self.values.pop(name)) for name in list(self.values) if name in table]
+
+    def _set(self, path: tuple[str, ...], value: Any, old: str, place: str) -> None:
+        values, new = self.values[path[0]] if path[1:] else self.values, path[-1]
+        if values.get(new) is not None:
+            log.warning("%s: %s is ignored, because %s is set.", place, old, new)
+            return
+        if not isinstance(value, Relative):
+            log.warning("%s: %s is read as %s: %s.", place, old, new, value)
+        values[new], self._places[path] = value, place
+
+    def _advise(self) -> None:
+        refusals = []
+        if self.values.get("adapter") == "qlora":
+            advice = others.REFUSED["load_in_4bit"]
+            refusals.append(f"{self.where('adapter')}: adapter: qlora is not supported. {advice}")
+        for name, value in self._take(others.REFUSED):
+            if value:
+                advice = others.REFUSED[name]
+                refusals.append(f"{self.where(name)}: {name} is not supported. {advice}")
+        if refusals:
+            raise InputError("\n".join(refusals))
+        for name, _ in self._take(others.NEEDLESS):
+            log.warning("%s: %s has no effect. %s", self.where(name), name, others.NEEDLESS[name])
+
+    def _rename(self) -> None:
+        for name, value in self._take(others.SWITCHES):
+            key, on, off = others.SWITCHES[name]
+            if (meant := on if _read(value, bool, self.where(name), name) else off) is not None:
+                if meant == "dora" and self.values.get("adapter") == "lora":
+                    del self.values["adapter"]  # That is how axolotl asks for DoRA.
+                self._set((key,), meant, name, self.where(name))
+        for name, value in self._take(others.RENAMED):
+            self._set((others.RENAMED[name],), value, name, self.where(name))
+
+    def _respell(self) -> None:
+        for key in ("optimizer", "objective", "lr_schedule", "grad_checkpoint"):
+            if isinstance(value := self.values.get(key), str):
+                self.values[key] = meant = others.VALUES.get(key, {}).get(
+                    value.lower(), value.lower()
+                )
+                if meant != value.lower():
+                    log.warning("%s: %s is read as %s: %s.", self.where(key), value, key, meant)
+
+    def _count_updates(self) -> None:
+        for name, value in self._take(others.IN_UPDATES):
+            key, place = others.IN_UPDATES[name], self.where(name)
+            if key == "iters" and _read(value, Whole, place, name) == -1:
+                continue  # That is TRL's way to leave it unset.
+            updates = Relative(name, _read(value, Count, place, name), place)
+            self._set((key,), updates, name, place)
+            if self.values.get("iters") is updates and self.values.pop("epochs", None):
+                log.warning("%s: epochs is ignored, because %s is set.", self.where("epochs"), name)
+
+    def _gather_lora(self) -> None:
+        """The adapters' settings may be written inside `lora_parameters` or beside it."""
+        inside = self.values.get(_LORA, {})
+        if not isinstance(inside, Mapping):
+            return
+        lora = _known(inside, LoraParameters, others.IN_LORA_PARAMETERS, self._where, (_LORA,))
+        found = [
+            (name, lora.pop(name), self.where(_LORA, name))
+            for name in list(lora)
+            if name in others.IN_LORA_PARAMETERS
+        ]
+        found += [(n, v, self.where(n)) for n, v in self._take(others.IN_LORA_PARAMETERS)]
+        if (rank := self.values.pop("rank", None)) is not None:
+            place = self._places[_LORA, "rank"] = self.where("rank")
+            rank = _read(rank, Count, place, "rank")
+            if lora.setdefault("rank", rank) != rank:
+                raise InputError(
+                    f"{place}: rank is {rank}, but {_LORA}.rank is {lora['rank']}. Keep one."
+                )
+        if lora or found:
+            self.values[_LORA] = lora
+        for name, value, place in found:
+            key = others.IN_LORA_PARAMETERS[name]
+            if key == "alpha":
+                key, value = "scale", Relative(name, _read(value, Number, place, name), place)
+            elif key == "keys" and isinstance(value, str):
+                value = None if value == "all-linear" else re.split(r"[,\s]+", value.strip())
+            self._set((_LORA, key), value, name, place)
+
+    def _sets(self, value: Any, schema: type[BaseModel], key: str) -> list[Any]:
+        """One set or several, each a path alone or a group. Older configs call the path `name`."""
+        several = isinstance(value, list | tuple)
+        sets = []
+        for number, entry in enumerate(value if several else [value]):
+            if isinstance(entry, Mapping):
+                parent = (key, str(number))[: 1 + several]
+                entry = _known(entry, schema, {"name"}, self.where, parent)
+                if (name := entry.pop("name", None)) and "path" in entry:
+                    log.warning("%s: name is ignored, because path is set.", self.where(key))
+                elif name:
+                    log.warning("%s: name is read as path: %s.", self.where(key), name)
+                    entry["path"] = name
+            sets.append({"path": entry} if isinstance(entry, str | os.PathLike) else entry)
+        return sets
 
 
-def _read(value: Any, kind: Any, where: Where, key: str) -> Any:
+def resolve(values: dict[str, Any], where: Where, stored: Callable[[], Mapping[str, Any]]) -> None:
+    """Replace each `Relative` with its number. `stored` gives what a run or adapter supplies."""
+    lora = values.get(_LORA)
+    if isinstance(lora, dict) and isinstance(alpha := lora.get("scale"), Relative):
+        rank = lora.get("rank")
+        if rank is None:
+            rank = stored().get(_LORA, {}).get("rank", LoraParameters().rank)
+        rank = _read(rank, Count, where(_LORA, "rank"), "rank")
+        lora["scale"] = scale = alpha.value / rank
+        log.warning(
+            "%s: %s is read as scale: %s, at rank %d.", alpha.place, alpha.name, scale, rank
+        )
+    name = "grad_accumulation_steps"
+    for key, updates in values.items():
+        if isinstance(updates, Relative):
+            batches = values[name] if name in values else stored().get(name, 1)
+            values[key] = updates.value * _read(batches, Count, where(name), name)
+            log.warning(
+                "%s: %s counts updates, and is read as %s: %d, which counts batches.",
+                *(updates.place, updates.name, key, values[key]),
+            )
+
+
+def _read(value: Any, kind: Any, place: str, key: str) -> Any:
     try:
         return TypeAdapter(kind).validate_python(value)
     except ValidationError as error:
-        raise InputError(f"{where(key)}: {key}: {error.errors()[0]['msg']}.") from None
-
-
-def _translate(values: dict[str, Any], old: str, new: str, value: Any, where: Where) -> None:
-    if new in values:
-        log.warning("%s: %s is ignored, because %s is set.", where(old), old, new)
-    else:
-        log.warning("%s: %s is read as %s: %s.", where(old), old, new, value)
-        values[new] = value
+        raise InputError(f"{place}: {key}: {error.errors()[0]['msg']}.") from None
 
 
 def _known(
@@ -103,8 +212,9 @@ def _known(
                 raise InputError(f"{place}: {key} is set twice. Keep one of the two.")
             if key != written:
                 log.warning("%s: %s is read as %s.", place, written, key)
-            if value is not None:
-                known[key] = value
+            field = schema.model_fields.get(key)
+            if value is not None or (field and field.default is None and not parent):
+                known[key] = value  # An empty value also turns a stored setting off.
         elif meant := _meant(key, schema, parent):
             raise InputError(f"{place}: {written} is not a setting here. Did you mean {meant}?")
         else:
@@ -122,4 +232,6 @@ def _meant(key: str, schema: type[BaseModel], parent: tuple[str, ...]) -> str | 
     for name, nested in (("lora_parameters", LoraParameters), ("lr_schedule", Schedule)):
         if not parent and key != "name" and key in nested.model_fields:
             return f"{key}, indented under {name}"
-    return near_miss(re.sub(r"\W+", "_", key.lower()), schema.model_fields)
+    plain = re.sub(r"\W+", "_", key.lower())
+    understood = () if parent else others.NAMES - {*others.NEEDLESS, *others.REFUSED}
+    return near_miss(plain, schema.model_fields) or near_miss(plain, understood, 0.9)

@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from mlxtune.config import other_trainers
 from mlxtune.config.schema import Config
 from mlxtune.config.yaml_file import parse_yaml
 
@@ -16,6 +17,19 @@ _NESTED = (
     "lr_schedule",
     "optimizer_config",
 )
+
+# An abbreviation that was one of these flags stays so, whatever flags come later. Add nothing.
+_FIRST_RELEASED = """
+    model trust_remote_code cpu_float32 fine_tune_type num_layers lora_parameters
+    resume_adapter_file data hf_dataset valid_fraction max_seq_length train_on mask_prompt packing
+    group_by_length streaming shuffle_buffer chat_template text_feature prompt_feature
+    completion_feature chat_feature train objective beta iters epochs batch_size
+    grad_accumulation_steps seed optimizer optimizer_config learning_rate lr_schedule max_grad_norm
+    neftune_alpha early_stopping_patience rank_timeout memory_budget on_leak grad_checkpoint
+    offload tile_tokens clear_cache_threshold wired_limit steps_per_eval val_batches test
+    test_batches adapter_path resume overwrite save_total_limit save_every steps_per_report
+    report_to project_name
+"""
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -31,15 +45,38 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             default = f" Default: {default_text(field)}." if field.default else ""
             meaning = f"{field.description}{default}".replace("`", "")
             group.add_argument(_flag(name), default=argparse.SUPPRESS, help=meaning, **options)
+    for name in sorted(other_trainers.NAMES):
+        hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
+        if not _is_abbreviation(_flag(name)):
+            parser.add_argument(_flag(name), nargs="?", const="true", **hidden)
+
+
+def is_later(flag: str) -> bool:
+    """Whether a flag gives way to the first released ones when an abbreviation fits both."""
+    name = flag.removeprefix("--").removeprefix("no-").replace("-", "_")
+    is_setting = name in Config.model_fields or name in other_trainers.NAMES
+    return is_setting and name not in _FIRST_RELEASED.split()
+
+
+def _is_abbreviation(flag: str) -> bool:
+    return sum(_flag(name).startswith(flag) for name in _FIRST_RELEASED.split()) == 1
 
 
 def read_flags(arguments: argparse.Namespace) -> dict[str, Any]:
     """The settings that were given as flags."""
     return {
-        name: parse_yaml(value, _flag(name))[0] if name in _NESTED else value
+        name: _value(name, value)
         for name, value in vars(arguments).items()
-        if name in Config.model_fields
+        if name in Config.model_fields or name in other_trainers.NAMES
     }
+
+
+def _value(name: str, value: Any) -> Any:
+    field = Config.model_fields.get(name)
+    if value == "null" and field and field.default is None:
+        return None
+    is_yaml = name in (*_NESTED, *other_trainers.REFUSED) or (not field and value.startswith("["))
+    return parse_yaml(value, _flag(name))[0] if is_yaml else value
 
 
 def groups() -> dict[str, dict[str, FieldInfo]]:

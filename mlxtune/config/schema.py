@@ -8,6 +8,7 @@ from pydantic import (
     Discriminator,
     Field,
     Tag,
+    model_validator,
 )
 
 from mlxtune.config.values import (
@@ -91,6 +92,11 @@ Data = Annotated[
     Discriminator(lambda value: "[]" if isinstance(value, list | tuple) else ""),
 ]
 
+AnySchedule = Annotated[
+    Annotated[Literal["cosine", "linear", "constant"], Tag("")] | Annotated[Schedule, Tag("{}")],
+    Discriminator(lambda value: "{}" if isinstance(value, dict | Schedule) else ""),
+]
+
 
 # Not validated, since building the first validator would slow `--help` down.
 _LORA, _FEATURES = LoraParameters.model_construct(), Features.model_construct()
@@ -114,8 +120,14 @@ class Config(_Settings):
     lora_parameters: LoraParameters = _setting(
         _LORA, "adapters", "`rank`, `scale`, `dropout`, and `keys` to choose layers."
     )
+    rank: Count | None = _setting(
+        None, "adapters", "The adapters' rank. Short for `rank` in `lora_parameters`.", exclude=True
+    )
     resume_adapter_file: Location | None = _setting(
-        None, "adapters", "Start from the weights in this safetensors file."
+        None,
+        "adapters",
+        "Start from this adapter, a safetensors file or its folder. It brings its type, rank, scale"
+        " and layers.",
     )
 
     data: Data = _setting(
@@ -182,9 +194,21 @@ class Config(_Settings):
     optimizer_config: dict[str, dict[str, Any] | None] = _setting(
         {}, "training", "Arguments by optimizer, such as `adamw: {weight_decay: 0.05}`."
     )
-    learning_rate: Number = _setting(1e-5, "training", "The rate, if there is no schedule.", ge=0)
-    lr_schedule: Schedule | None = _setting(
-        None, "training", "`name` and `arguments` of an MLX schedule, `warmup`, `warmup_init`."
+    learning_rate: Number = _setting(1e-5, "training", "The rate, or a schedule's peak.", ge=0)
+    lr_schedule: AnySchedule | None = _setting(
+        None,
+        "training",
+        "`cosine` or `linear`, which fall from `learning_rate` to zero over the whole run, or"
+        " `constant`. Or `name` and `arguments` of an MLX schedule, `warmup`, `warmup_init`.",
+    )
+    warmup_ratio: Annotated[Number, Field(ge=0, lt=1)] | None = _setting(
+        None, "training", "The share of the run's updates over which the rate rises from zero."
+    )
+    warmup_steps: Annotated[Whole, Field(ge=0, le=10**9)] | None = _setting(
+        None, "training", "The same as a number of updates, in place of `warmup_ratio`."
+    )
+    weight_decay: Annotated[Number, Field(ge=0)] | None = _setting(
+        None, "training", "The optimizer's weight decay. If no optimizer is named, it is `adamw`."
     )
     max_grad_norm: Annotated[Number, Field(gt=0)] | None = _setting(
         None, "training", "Scale an update's gradient down to at most this norm."
@@ -232,9 +256,14 @@ class Config(_Settings):
     test_batches: Batches = _setting(500, "evaluation", "Batches in a test; -1 for all.")
 
     adapter_path: Location = _setting(
-        "adapters", "output", "The run's folder. Empty, with `test`, scores the base model."
+        "adapters",
+        "output",
+        "The run's folder. With `test` alone, also its `best`, a numbered save, or empty for the"
+        " base model.",
     )
-    resume: bool = _setting(False, "output", "Continue the run in `adapter_path` exactly.")
+    resume: bool = _setting(
+        False, "output", "Continue the run in `adapter_path` exactly, with its own settings."
+    )
     overwrite: bool = _setting(False, "output", "Start again over an unfinished run.")
     save_total_limit: Count | None = _setting(None, "output", "Numbered adapters to keep.")
     save_every: Count = _setting(100, "output", "Iterations between saves.")
@@ -243,6 +272,18 @@ class Config(_Settings):
         None, "output", "Any of `tensorboard`, `wandb` and `swanlab`, with commas between."
     )
     project_name: str | None = _setting(None, "output", "The project in `wandb` or `swanlab`.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _put_rank_in_its_place(cls, values: Any) -> Any:
+        if not isinstance(values, dict) or values.get("rank") is None:
+            return values
+        lora = values.get("lora_parameters", {})
+        if isinstance(lora, LoraParameters):
+            lora = lora.model_dump(exclude_unset=True)
+        if lora.get("rank", values["rank"]) != values["rank"]:
+            raise ValueError("rank and lora_parameters.rank differ. Keep one.")
+        return values | {"lora_parameters": {**lora, "rank": values["rank"]}}
 
     @property
     def trains(self) -> bool:

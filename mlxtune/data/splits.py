@@ -10,6 +10,12 @@ from mlxtune.config import Config
 from mlxtune.data.cache import temporary, tokenized
 from mlxtune.data.demand import Demand, Share, everything
 from mlxtune.data.encode.tokenize import Encoder
+from mlxtune.data.held_out import (
+    in_place_of_a_test_set,
+    sets_of_a_test_alone,
+    share_held_out,
+    warn_of_overlap,
+)
 from mlxtune.data.order import Epochs, Evaluation, Training
 from mlxtune.data.read.sources import GivenData, Part, Source, find_sources
 from mlxtune.data.sets import RowSet
@@ -72,7 +78,10 @@ class Splits:
                 report([feed.summary], self.encoder)
 
 
-def load_splits(config: Config, model: ModelFiles, given: GivenData | None = None) -> Splits:
+def load_splits(
+    config: Config, model: ModelFiles, given: GivenData | None = None, tested: Config | None = None
+) -> Splits:
+    """For a test alone, `tested` has the settings that the adapter was trained with."""
     sources = find_sources(config, given or {})
     encoder = Encoder(config, model)
 
@@ -89,9 +98,7 @@ def load_splits(config: Config, model: ModelFiles, given: GivenData | None = Non
     for source in sources if config.trains else []:
         if not (parts := source.parts["train"]):
             raise _missing(source.name, "train")
-        hold_out = (
-            0 if source.parts.get("valid") or not config.val_batches else config.valid_fraction
-        )
+        hold_out = share_held_out(config, source)
         if config.streaming:
             feeds.append(stream := Stream(parts, encoder, config, hold_out, group))
             valid += [_held_out_of(stream, parts, encoder, config)] if hold_out else []
@@ -106,6 +113,12 @@ def load_splits(config: Config, model: ModelFiles, given: GivenData | None = Non
             valid.append(held)
         feeds.append(Epochs(rows, config.seed, group))
     report(summaries, encoder)
+    if not config.trains:
+        test = sets_of_a_test_alone(config, tested, test, stored)
+    elif config.test:
+        if not test and any(map(len, valid)) and all(share_held_out(config, s) for s in sources):
+            test = in_place_of_a_test_set(valid, config)
+        warn_of_overlap(test, [feed.rows for feed in feeds if isinstance(feed, Epochs)])
     _check_evaluation(config, sources, sum(map(len, valid)), sum(map(len, test)))
 
     size, seed = config.batch_size, config.seed

@@ -10,13 +10,14 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from mlxtune.atomic import replacing
-from mlxtune.config import Config, load_config
+from mlxtune.config import Config
+from mlxtune.config.remembered import Reader, stored_config
+from mlxtune.config.stored import FORMAT_VERSION, read_stored, settings_file
 from mlxtune.errors import InputError, first_line
 from mlxtune.places import SETTINGS_FILE
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
 WEIGHTS_FILE = "adapters.safetensors"
 
 
@@ -81,26 +82,19 @@ def save_config(config: Config, keys: list[str], folder: Path) -> None:
     """All the run's settings, as mlx-lm stores them, with `keys` spelled out."""
     stored = config.model_dump(mode="json")
     stored["mlxtune_format_version"] = FORMAT_VERSION
+    stored["mlxtune_working_directory"] = str(Path.cwd())
     stored["lora_parameters"]["keys"] = keys or None
+    if not config.names_data:  # The rows were passed from Python.
+        stored["data"] = None
     with replacing(folder / SETTINGS_FILE) as partial:
         partial.write_text(json.dumps(stored, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
-def read_config(folder: Path) -> Config:
-    """The model and the shape of the adapter in `folder`, whether we or mlx-lm wrote it."""
-    path = folder / SETTINGS_FILE
-    try:
-        stored = json.loads(path.read_bytes())
-        shape = {key: stored.get(key) for key in ("model", "fine_tune_type", "lora_parameters")}
-        newer = stored.get("mlxtune_format_version", FORMAT_VERSION) > FORMAT_VERSION
-        config = load_config(shape | {"num_layers": max(stored.get("num_layers", -1), -1)})
-    except OSError as error:
-        raise InputError(
-            f"{path}: {error.strerror}. Point adapter_path at a trained adapter, or leave it empty"
-            ' ("") to test the base model.'
-        ) from None
-    except (ValueError, AttributeError, TypeError) as error:
-        raise InputError(f"{path} is damaged: {first_line(error)}. Restore it.") from None
-    if newer:
-        raise InputError(f"{path} was written by a newer mlxtune. Upgrade to read it.")
-    return config
+def read_config(place: Path, read: Reader = read_stored) -> Config:
+    """The settings that the adapter at `place` was trained with, by mlxtune or by mlx-lm."""
+    if config := stored_config(place, read):
+        return config
+    raise InputError(
+        f"There is no {settings_file(place)}. Point adapter_path at a trained adapter, or leave it"
+        ' empty ("") to test the base model.'
+    )

@@ -8,6 +8,8 @@ import mlx.core as mx
 
 from mlxtune.config import Config
 from mlxtune.config.flags import groups
+from mlxtune.config.remembered import Reader, remembered, stored_config
+from mlxtune.config.stored import read_stored, run_folder
 from mlxtune.data.read.sources import GivenData
 from mlxtune.data.splits import Splits, load_splits
 from mlxtune.engine import Engine
@@ -18,15 +20,14 @@ from mlxtune.model.adapters import WEIGHTS_FILE, StoredWeights, read_config, sav
 from mlxtune.model.files import ModelFiles
 from mlxtune.model.weights import materialize
 from mlxtune.objectives import objective_of
-from mlxtune.places import SETTINGS_FILE, cache_folder
-from mlxtune.run import checkpoint
+from mlxtune.places import cache_folder
+from mlxtune.run import checkpoint, reference
 from mlxtune.run.checkpoint import Checkpoint
 from mlxtune.run.folder import RunFolder
-from mlxtune.run.optimizer import build_optimizer, warn_of_surprises
+from mlxtune.run.optimizer import build_optimizer, warn_of_surprises, with_optimizer_chosen
 from mlxtune.run.planning import Job
 from mlxtune.run.prepare import Built, Recipe
 from mlxtune.run.ranks import Ranks
-from mlxtune.run.reference import BASE_FILE
 from mlxtune.run.updates import Updater
 from mlxtune.text import size
 
@@ -48,14 +49,42 @@ class Loaded:
     earlier: Checkpoint | None
 
 
+def settled(config: Config, given: GivenData, ranks: Ranks) -> Config:
+    """The config with all that a stored run or adapter adds to it."""
+    config = with_optimizer_chosen(remembered(config, _reader(ranks)))
+    if config.names_data or (config.trains and given.get("train") is not None):
+        return config
+    if config.adapter_path and (config.resume or not config.trains):
+        if stored_config(Path(config.adapter_path), _reader(ranks)):
+            raise InputError(
+                f"{config.adapter_path} does not name its data, as when rows are passed from"
+                " Python. Pass them again, or name them in data."
+            )
+        if config.resume and config.trains and "model" not in config.model_fields_set:
+            raise InputError(
+                f"There is no run to resume in {config.adapter_path}. Check adapter_path, or name a"
+                " model and data to start one."
+            )
+    return config.model_copy(update={"data": config.data})  # The run will store it as its own.
+
+
+def _reader(ranks: Ranks) -> Reader:
+    """Only the first rank need have the run's folder."""
+    return lambda place: ranks.gather(read_stored(place) if ranks.leads else None)[0]
+
+
 def load(config: Config, given: GivenData, ranks: Ranks, folder: RunFolder | None) -> Loaded:
     """Whatever can be refused is, before the weights are read."""
     earlier = _to_resume(config, ranks, folder)
     build_optimizer(config)
     config, done = (earlier.continued(config), earlier.progress.done) if earlier else (config, 0)
-    shape, start = (config, None) if earlier else _initial_adapter(config, ranks)
+    tested = None
+    if not config.trains and config.adapter_path:
+        tested = read_config(Path(config.adapter_path), _reader(ranks))
+    shape = config if config.trains else tested
+    start = None if earlier else _initial_adapter(config, ranks)
     files = ModelFiles.find(config.model, config.trust_remote_code)
-    data = load_splits(config, files, given)
+    data = load_splits(config, files, given, tested)
     config = data.config
     warn_of_surprises(config)
     identity = checkpoint.identity(config, files.fingerprint())
@@ -80,7 +109,7 @@ def load(config: Config, given: GivenData, ranks: Ranks, folder: RunFolder | Non
         earlier.restore(updater)
     elif start:
         if objective_of(config).needs_reference and not config.trains:
-            save_weights(built.model, ranks.scratch / BASE_FILE)
+            _keep_reference(built, Path(config.adapter_path), ranks)
         start.load_into(built.model)
     materialize(built.model.trainable_parameters(), built.optimizer.state, updater.grads)
     mx.synchronize()  # Metal reports a failure only now, and nothing is written until it has.
@@ -98,14 +127,22 @@ def _to_resume(config: Config, ranks: Ranks, folder: RunFolder | None) -> Checkp
     return found or Checkpoint.open(path)
 
 
-def _initial_adapter(config: Config, ranks: Ranks) -> tuple[Config | None, StoredWeights | None]:
-    """The settings that shape the adapter, and its weights if it is not a new one."""
-    shape = config if config.trains else None
+def _initial_adapter(config: Config, ranks: Ranks) -> StoredWeights | None:
+    """The weights to test or to start from, if the adapter is not a new one."""
     if not (place := config.resume_adapter_file if config.trains else config.adapter_path):
-        return shape, None
-    shape = shape or read_config(ranks.from_leader(Path(place, SETTINGS_FILE)).parent)
+        return None
     file = Path(place, WEIGHTS_FILE) if Path(place).is_dir() else Path(place)
-    return shape, StoredWeights.open(ranks.from_leader(file))
+    return StoredWeights.open(ranks.from_leader(file))
+
+
+def _keep_reference(built: Built, place: Path, ranks: Ranks) -> None:
+    """Every save of a run is tested against the run's reference, or else against the base."""
+    stored = ranks.from_leader(run_folder(place) / reference.WEIGHTS_FILE)
+    if stored.exists():
+        (link := ranks.scratch / reference.BASE_FILE).unlink(missing_ok=True)
+        link.symlink_to(stored)
+    else:
+        save_weights(built.model, ranks.scratch / reference.BASE_FILE)
 
 
 def _check_ranks_agree(ranks: Ranks, data: Splits, model: str, done: int) -> None:

@@ -4,9 +4,11 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from mlxtune import events
 from mlxtune.config import Config
+from mlxtune.config.remembered import stored_config
 from mlxtune.errors import DoesNotFitError, OutOfMemoryError, WatchdogError
 from mlxtune.failures import RELAX_WATCHDOG
 from mlxtune.run.setbacks import Setbacks
@@ -42,10 +44,16 @@ def train_with_restarts(config: Config, python_arguments: Sequence[str]) -> None
                 " relaxes it. The screen may stutter until the run ends.",
                 RELAX_WATCHDOG,
             )
-        elif config.on_leak != "restart" or ranks > 1 or isinstance(error, DoesNotFitError):
+        elif ranks > 1 or isinstance(error, DoesNotFitError) or _on_leak(config) != "restart":
             raise
         elif int(saved_at or 0) <= int(previous or 0):
             raise OutOfMemoryError(f"{error} A fresh process gets no further.") from None
         else:
             log.warning("%s Restarting in a fresh process.", error)
         os.execve(sys.executable, [sys.executable, *python_arguments], environment)
+
+
+def _on_leak(config: Config) -> str:
+    """A run that is resumed by its folder alone has the setting in there."""
+    is_stored = config.resume and "on_leak" not in config.model_fields_set
+    return ((is_stored and stored_config(Path(config.adapter_path))) or config).on_leak

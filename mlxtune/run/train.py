@@ -13,6 +13,7 @@ from mlxtune.config import ConfigSource, load_config
 from mlxtune.data.read.sources import GivenData
 from mlxtune.memory import meter
 from mlxtune.run.folder import RunFolder
+from mlxtune.run.loading import settled
 from mlxtune.run.ranks import Ranks
 from mlxtune.run.session import run_session
 from mlxtune.run.setbacks import Setbacks, stop_for
@@ -81,6 +82,7 @@ def train_through(
         config = load_config(config)
         ranks = Ranks(config.rank_timeout)
         stack.enter_context(ranks.together())
+        config = settled(config, given, ranks)
         setbacks.can_restart &= ranks.size == 1
         if config.on_leak == "restart" and ranks.size > 1:
             log.warning("Several ranks cannot restart by themselves, so on_leak is stop.")

@@ -30,6 +30,7 @@ def run_script(main, monkeypatch, *arguments):
     ("base", "settings"),
     [
         ({}, {"num_layers": 2}),
+        ({}, {"rank": 2, "weight_decay": 0.1, "lr_schedule": "linear", "warmup_ratio": 0.1}),
         ({}, {"fine_tune_type": "dora"}),
         ({}, {"fine_tune_type": "full", "num_layers": 1}),
         ({"bits": 4}, {}),
@@ -65,13 +66,15 @@ def test_mlx_lm_generates_with_our_adapter_and_fuses_it(train, config, tmp_path,
 def test_we_continue_and_test_an_adapter_of_mlx_lm(train, config_file, tmp_path, monkeypatch, kind):
     theirs = tmp_path / "theirs"
     settings = {"fine_tune_type": kind, "num_layers": 2}
+    settings["lora_parameters"] = {"rank": 2, "scale": 2.0, "dropout": 0.0}
+    settings["rank"] = 16  # mlx-lm ignores this key, and stores it all the same.
     file = config_file(adapter_path=str(theirs), train=True, **settings)
     run_script(lora.main, monkeypatch, "-c", file)
     stored = json.loads((theirs / "adapter_config.json").read_text())
     expected = loss_in_mlx_lm(stored["model"], theirs)
 
     file = str(theirs / "adapters.safetensors")
-    events = train(resume_adapter_file=file, valid_data=RECORDS, **settings)
+    events = train(resume_adapter_file=file, valid_data=RECORDS)
     assert of_kind(events, "validation")[0].loss == pytest.approx(expected, rel=1e-5)
 
     data = Path(tiny.write_jsonl(tmp_path / "data" / "test.jsonl", RECORDS)).parent

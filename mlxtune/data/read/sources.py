@@ -12,6 +12,7 @@ from mlxtune.config import Config, Features, HubSet
 from mlxtune.data.read import arrow
 from mlxtune.data.read.files import SPLIT_NAMES, Opener, check_hub_name, find_files, read_file
 from mlxtune.data.read.text import Records
+from mlxtune.errors import some
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +49,28 @@ class Source:
 
 
 def find_sources(config: Config, given: GivenData) -> list[Source]:
+    """The sets that a command needs."""
+    sources = _sources(config, given)
+    if not config.hf_dataset and any(Path(entry.path).is_file() for entry in config.data_sets):
+        roles = [
+            f"{some([part.name for part in parts])} is the {split} set"
+            for source in sources
+            for split, parts in source.parts.items()
+            if parts
+        ]
+        log.info("data names a file: %s.", "; ".join(roles) or "it holds no set that is needed")
+    return sources
+
+
+def training_sources(config: Config) -> list[Source]:
+    """What a run with these settings trains on, if that is in files on this machine."""
+    if config.hf_dataset or not all(Path(entry.path).exists() for entry in config.data_sets):
+        return []
+    sources = _sources(config.model_copy(update={"train": True, "test": False}), {})
+    return [source for source in sources if source.parts["train"]]
+
+
+def _sources(config: Config, given: GivenData) -> list[Source]:
     """Sets without weights are joined into one."""
     wanted = {"train": config.trains, "valid": config.trains and config.val_batches}
     splits = [s for s, used in (wanted | {"test": config.test}).items() if used]
@@ -85,9 +108,6 @@ def _named_set(name: str, weight: float, splits: list[str], config: Config) -> S
         }
         return Source(name, weight, parts)
     files = {split: find_files(path, split, alone) for split in splits}
-    if path.is_file():
-        roles = [f"{found[0]} is the {split} set" for split, found in files.items() if found]
-        log.info("data names a file: %s.", "; ".join(roles) or "it holds no set that is needed")
     parts = {split: [_file(file, config.features) for file in files[split]] for split in splits}
     return Source(name, weight, parts)
 
