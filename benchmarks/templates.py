@@ -99,36 +99,40 @@ def encoder_for(source, folder):
     return Encoder(config, ModelFiles(str(folder), folder, model, False))
 
 
-def prompted(tokenizer, row, index, word, gap):
-    """How many tokens of the `gap` after `word` the model is given when asked for an answer."""
+def shared(a, b):
+    return len([*itertools.takewhile(lambda pair: pair[0] == pair[1], zip(a, b, strict=False))])
 
-    def shared(a, b):
-        return len([*itertools.takewhile(lambda pair: pair[0] == pair[1], zip(a, b, strict=False))])
 
+def prompt_after(tokenizer, row, index, word):
+    """When message `index` is asked for: the tokens that close `word`, and those then added."""
     chat = row["messages"][:index]
     parts = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in chat]
     for shape in (chat, parts):
         try:
-            plain, prompt = (
+            texts = [
                 tokenizer.apply_chat_template(
                     shape, tools=row["tools"], add_generation_prompt=asks, tokenize=False
                 )
                 for asks in (False, True)
-            )
+            ]
         except Exception:
             continue
-        if word in prompt and plain != prompt:
+        if word in texts[1]:
             plain, prompt = (
                 tokenizer.encode(text.rpartition(word)[2], add_special_tokens=False)
-                for text in (plain, prompt)
+                for text in texts
             )
-            closing = shared(plain, prompt)
-            if shared(prompt, gap) >= closing:
-                return shared(prompt, gap)
-            # The last message closes in its own way, so look for what the prompt adds to it.
-            length, place = max((shared(prompt[closing:], gap[n:]), n) for n in range(len(gap)))
-            return place + length
-    return None
+            return prompt[: shared(plain, prompt)], prompt[shared(plain, prompt) :]
+    return [], []
+
+
+def given(closing, added, header, gap):
+    """How many tokens of the gap before an answer are the prompt's, or the usual header."""
+    if shared(closing, gap) < len(closing):  # The last message closes in its own way.
+        length, place = max((shared(added, gap[n:]), n) for n in range(len(gap)))
+        return place + length
+    rest = gap[len(closing) :]
+    return len(closing) + (shared(added, rest) or shared(header, rest))
 
 
 def faults(row, found, tokenizer):
@@ -145,10 +149,17 @@ def faults(row, found, tokenizer):
             yield f"{word[0]} is {'' if word[1] == 'Other' else 'not '}trained"
     if words and any(trained[: words[0][1]]):
         yield "the text before the first message is trained"
+    request = {"messages": [{"role": "user", "content": "Other0x0"}], "tools": row["tools"]}
+    header = prompt_after(tokenizer, request, 1, "Other0x0")[1]
     for (word, _, end), (after, limit, _) in itertools.pairwise([*words, (None, len(tokens), 0)]):
         is_own, next_is_own = word[1] != "Other", bool(after) and after[1] != "Other"
         gap = trained[end:limit]
-        if is_own and next_is_own and word[2] == after[2]:
+        is_one_answer = is_own and next_is_own and word[2] == after[2]
+        headers = (n for n in range(end, limit) if tokens[n : n + len(header)] == header)
+        first = next(headers, None)  # The model writes any other itself, to open a further part.
+        if header and first and not is_one_answer and all(trained[first : first + len(header)]):
+            yield f"a header after {word[0]} is trained"
+        if is_one_answer:
             if not all(gap):
                 yield f"there is a hole in the answer after {word[0]}"
         elif is_own:
@@ -161,9 +172,10 @@ def faults(row, found, tokenizer):
             if not stops and not is_said:
                 yield f"the answer with {word[0]} has no stop token, and no notice says so"
         elif next_is_own:
-            index = int(after[2])
-            if (given := prompted(tokenizer, row, index, word[0], tokens[end:limit])) is not None:
-                if gap != [n >= given for n in range(len(gap))]:
+            closing, added = prompt_after(tokenizer, row, int(after[2]), word[0])
+            if added:
+                start = given(closing, added, header, tokens[end:limit])
+                if gap != [n >= start for n in range(len(gap))]:
                     yield f"the answer with {after[0]} does not start where its prompt ends"
             elif gap != sorted(gap):
                 yield f"the header before {after[0]} is trained"

@@ -61,6 +61,12 @@ def test_a_result_inside_the_models_turn_is_not_trained(show):
     assert not show.said
 
 
+def test_a_header_after_a_result_is_not_trained_though_the_prompt_lacks_it(show):
+    template = templates.RESULT_INSIDE.replace("loop.previtem.role != 'tool'", "true")
+    template += "{{ '<think>' if add_generation_prompt and messages[-1].role == 'tool' }}"
+    assert "low<|close|><|bot|>⟦A</s>⟧" in show(template, USES_A_TOOL, ["<|result|>"])
+
+
 def test_a_final_call_gets_the_stop_token_that_its_result_would_bring(show):
     assert show(templates.RESULT_INSIDE, [user("Q"), call()], ["<|result|>"]) == (
         f"<|user|>Q</s><|bot|>⟦{SAID}<|result|>⟧"

@@ -143,8 +143,9 @@ class Turns:
         header, known = prompt[len(closing) :], self._common(gap, closing)
         closes_alike = known == len(closing) or not closing.strip()
         skip = known if closes_alike else 0
-        if (found := self._after_header(gap[skip:], header or self.habits.header)) is not None:
-            return skip + found
+        for known_header in (header, self.habits.header):
+            if (found := self._after_header(gap[skip:], known_header)) is not None:
+                return skip + found
         if closes_alike:
             return known + self._common(gap[known:], header)
         # The request closes differently when it is the last. Its final token is still the same.
