@@ -176,6 +176,7 @@ def test_training_is_implied_unless_only_a_test_is_asked():
         ("lr_scheduler_type: constant_with_warmup", {"lr_schedule": "constant"}, "lr_schedule"),
         ("target_modules: all-linear", {}, "target_modules"),
         ("eval_strategy: steps", {}, "eval_strategy has no effect. Write steps_per_eval"),
+        ("lora_parameters: {bias: none, rank: }", {}, "unknown settings: lora_parameters.bias"),
         ("author: me\nnotes: none", {}, "ignoring unknown settings: author, notes"),
     ],
 )
@@ -227,6 +228,8 @@ def test_as_editors_save_it(read, encoding):
             "warmup_ratio: 0.1\nlr_schedule: {name: cosine_decay, arguments: [1, 9], warmup: 2}",
             "warmup_ratio and lr_schedule.warmup conflict",
         ),
+        ("rank: 2\nlora_parameters: 3", "run.yaml:2: lora_parameters is 3"),
+        ("lora_parameters: {rank:16}", "run.yaml:1: rank:16 .* Write rank: 16"),
         ("iters: many", "run.yaml:1: iters is 'many', but it should be a valid integer"),
         ("iters: yes", "iters is True"),
         ("seed: 1\nbatch_size: 0", "run.yaml:2: batch_size is 0"),

@@ -137,7 +137,7 @@ class Translation:
                 raise InputError(
                     f"{place}: rank is {rank}, but {_LORA}.rank is {lora['rank']}. Keep one."
                 )
-        if lora or found:
+        if inside or lora or found:
             self.values[_LORA] = lora
         for name, value, place in found:
             key = others.IN_LORA_PARAMETERS[name]
@@ -215,6 +215,11 @@ def _known(
             field = schema.model_fields.get(key)
             if value is not None or (field and field.default is None and not parent):
                 known[key] = value  # An empty value also turns a stored setting off.
+        elif value is None and (joined := re.fullmatch(r"([\w-]+)[:=](.+)", str(written))):
+            raise InputError(
+                f"{place}: {written} is read as one word. Write {joined[1]}: {joined[2]}, with a"
+                " colon and a space."
+            )
         elif meant := _meant(key, schema, parent):
             raise InputError(f"{place}: {written} is not a setting here. Did you mean {meant}?")
         else:

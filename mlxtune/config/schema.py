@@ -281,6 +281,8 @@ class Config(_Settings):
         lora = values.get("lora_parameters", {})
         if isinstance(lora, LoraParameters):
             lora = lora.model_dump(exclude_unset=True)
+        if not isinstance(lora, dict):
+            return values  # Its own validation says what is wrong.
         if lora.get("rank", values["rank"]) != values["rank"]:
             raise ValueError("rank and lora_parameters.rank differ. Keep one.")
         return values | {"lora_parameters": {**lora, "rank": values["rank"]}}
