@@ -110,6 +110,7 @@ def test_the_empty_turns_of_dropped_calls_are_not_trained(show):
     ("body", "reason"),
     [
         ("{{ m.content }} ({{ m.content | length }})", "changes when the messages are marked"),
+        ("{{ m.content | replace('0~', '99~') }}", "changes when the messages are marked"),
         ("{{ m.content }}{{ loop.previtem.content if not loop.first }}", "an answer twice"),
     ],
 )

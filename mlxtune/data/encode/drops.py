@@ -35,8 +35,8 @@ def notices(render: Renderer, chat: Chat, text: str, marked: Marked) -> Iterator
 def _pieces(chat: Chat, marked: Marked) -> Iterator[str]:
     if not marked.exact and not marked.anchors and not marked.dropped:
         yield (
-            "What the chat template keeps of {rows} could not be checked, as it rejects a marked"
-            " copy. Read them with mlxtune data."
+            "What the chat template keeps of {rows} could not be checked, as it rejects or alters"
+            " a marked copy. Read them with mlxtune data."
         )
     last_request = max((i for i, m in enumerate(chat) if m["role"] == "user"), default=-1)
     for index, kind in marked.dropped:

@@ -75,7 +75,7 @@ def locate(render: Renderer, chat: Chat, text: str) -> Marked:
     prefix, first = unused_prefix(text), None
     for style in _STYLES:
         marks = _Marks(prefix, style, chat)
-        if (rendered := render.attempt(marks.chat)) is None:
+        if (rendered := render.attempt(marks.chat)) is None or marks.are_garbled(rendered):
             continue
         if (found := marks.read(rendered, text)).exact:
             return found
@@ -101,6 +101,9 @@ class _Marks:
                 self._new: list[str] = []
                 seen[key] = self._message(index, message), self._new
             self.chat.append(seen[key][0])
+
+    def are_garbled(self, rendered: str) -> bool:
+        return any(mark not in self._pieces for mark in self._pattern.findall(rendered))
 
     def read(self, rendered: str, text: str) -> Marked:
         parts = self._pattern.split(rendered)
