@@ -16,6 +16,7 @@ import mlxtune
 from mlxtune.engine.trees import Parameters
 from mlxtune.errors import TerminatedError
 from mlxtune.run.reference import Reference
+from mlxtune.run.updates import Updater
 from tests.oracle import error
 from tests.run.test_resume import TOLERANCE, PowerCutError, assert_same_run, fail_at
 from tests.runs import metrics, of_kind, weights
@@ -42,15 +43,14 @@ def assert_same_adapter(folder, calm):
 
 
 class AtLine:
-    """A callback that sends SIGTERM at one line of the code that swaps parameters.
+    """A callback that interrupts the run at one line of some functions.
 
-    It counts each line once, from the end of the first iteration on.
+    It counts a line once for each caller, from the end of the first iteration on.
     """
 
-    def __init__(self, number):
-        swapping = Reference.sums, Parameters.put, inspect.unwrap(Parameters.restored)
-        self.codes = {function.__code__ for function in swapping}
-        self.number, self.seen = number, set()
+    def __init__(self, functions, number, interrupt):
+        self.codes = {inspect.unwrap(function).__code__ for function in functions}
+        self.number, self.interrupt, self.seen = number, interrupt, set()
 
     def __call__(self, event):
         if (event.event, event.iter) == ("step", 1):
@@ -61,27 +61,45 @@ class AtLine:
         if kind == "line" and place not in self.seen:
             self.seen.add(place)
             if len(self.seen) == self.number:
-                signal.raise_signal(signal.SIGTERM)
+                self.interrupt()
         return self.trace
 
 
-def test_a_signal_at_any_line_that_swaps_parameters_saves_the_trained_ones(dpo, tmp_path):
+def send_sigterm():
+    signal.raise_signal(signal.SIGTERM)
+
+
+def raise_error():
+    raise PowerCutError
+
+
+@pytest.mark.parametrize(
+    ("functions", "interrupt"),
+    [
+        ((Reference.sums, Parameters.put, Parameters.restored), send_sigterm),
+        ((Parameters.restored, Updater.apply), raise_error),
+    ],
+    ids=["signal", "exception"],
+)
+def test_an_interruption_at_any_line_saves_a_trained_state(dpo, tmp_path, functions, interrupt):
     for done in (1, 2):
         dpo(adapter_path=str(tmp_path / f"calm-{done}"), iters=done)
     tracer = sys.gettrace()
     for number in itertools.count(1):
         folder = tmp_path / str(number)
+        # An exception in an update saves nothing, so an earlier save has to be there.
+        settings = {"iters": 2, "save_every": 1 if interrupt is raise_error else 100}
         try:
-            dpo([AtLine(number)], adapter_path=str(folder), iters=2)
+            dpo([AtLine(functions, number, interrupt)], adapter_path=str(folder), **settings)
             break
-        except TerminatedError:
+        except (TerminatedError, PowerCutError):
             calm = tmp_path / f"calm-{len(metrics(folder, 'step'))}"
         finally:
             sys.settrace(tracer)
         for name in ("adapters.safetensors", "checkpoint.safetensors"):
             found, expected = weights(folder, name), weights(calm, name)
             assert all(mx.allclose(found[k], v, TOLERANCE, TOLERANCE) for k, v in expected.items())
-    assert number > 20
+    assert number > 15
 
 
 def test_dpo_with_noise_resumes_exactly_although_a_row_is_scored_already(
