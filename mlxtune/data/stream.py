@@ -131,6 +131,6 @@ def _of_one_version(part: Part) -> Part:
 
 def nothing_to_learn(parts: Sequence[Part]) -> InputError:
     return InputError(
-        f"{parts[0].name} has no row with a token to learn. Add rows with answers, or raise"
-        " max_seq_length."
+        f"{parts[0].name} has no row with a token to learn. Add rows with answers that are not"
+        " marked to be left out, or raise max_seq_length."
     )

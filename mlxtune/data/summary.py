@@ -61,12 +61,6 @@ class Summary:
                 f"Training on the last message leaves out {counts['answers_masked']:,} of"
                 f" {counts['answers']:,} assistant turns. train_on: assistant trains them all."
             )
-        for key, what in (("tools_dropped", "tools"), ("calls_dropped", "tool calls")):
-            if counts[key]:
-                yield (
-                    f"The chat template leaves out the {what} of {counts[key]:,} rows, so the model"
-                    " never sees them. chat_template: chatml renders them."
-                )
         if counts["no_request"]:
             yield f"{counts['no_request']:,} rows have an empty request. Is the right column read?"
         if counts["no_stop"]:
