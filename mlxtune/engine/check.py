@@ -41,6 +41,13 @@ PROVEN = frozenset(
     }
 )
 
+# In float32 the check finds these wrong in tiles, by less than half precision's rounding may hide.
+_SLIGHTLY_WRONG_IN_TILES = frozenset({"plamo3"})
+
+# How far rounding may move the gradient, by the coarsest type among a model's weights.
+_TOLERANCES = {mx.bfloat16: 0.1, mx.float16: 0.025}
+_FLOAT32_TOLERANCE = 1e-3
+
 _CONSEQUENCE = {
     Support.BLOCKS: "Each block runs on whole rows, so long rows need more memory.",
     Support.WHOLE: "It trains by plain autodiff, with no saving in memory.",
@@ -70,8 +77,9 @@ def check(model: nn.Module, weights: Weights | None = None) -> tuple[Support, st
     tokens = np.random.default_rng(0).integers(1, 30, (2, 3 * MIN_WIDTH + 1))
     tokens[1, : 2 * MIN_WIDTH + 1] = tokens[0, : 2 * MIN_WIDTH + 1]
     trained = [np.arange(tokens.shape[1]) % 3 == 2] * 2
-    half = any(p.dtype in (mx.bfloat16, mx.float16) for _, p in tree_flatten(model.parameters()))
-    tolerance = 0.1 if half else 1e-3
+    parameters = tree_flatten(model.parameters())
+    tolerance = max(_TOLERANCES.get(p.dtype, _FLOAT32_TOLERANCE) for _, p in parameters)
+    suspect = type(model).__module__.rpartition(".")[2] in _SLIGHTLY_WRONG_IN_TILES
     plainest = Support.BLOCKS if weights else Support.WHOLE
 
     def run(support: Support) -> Step:
@@ -95,7 +103,8 @@ def check(model: nn.Module, weights: Weights | None = None) -> tuple[Support, st
                 _pass_on(failure)
                 reason = _why(failure)
             else:
-                if error <= tolerance:
+                is_strict = suspect and support is Support.TILES
+                if error <= (_FLOAT32_TOLERANCE if is_strict else tolerance):
                     return support, reason
                 reason = "its gradients then differ from those of plain autodiff"
     return plainest, reason
@@ -134,8 +143,9 @@ def _reference(run: Callable[[], Step], streamed: bool) -> Step:
 
 
 def _pass_on(failure: Exception) -> None:
-    """A failure of the device says nothing about the model."""
-    if failures.recognize(failure):
+    """A failure of the device or of a file says nothing about the model."""
+    is_ours = isinstance(failure, MlxtuneError) and not isinstance(failure, NotStreamableError)
+    if is_ours or failures.recognize(failure):
         raise failure
 
 

@@ -6,8 +6,9 @@ from mlx_lm.models import llama
 
 import mlxtune
 from mlxtune.engine import Engine, Support, engine_for
-from tests import tiny
-from tests.oracle import assert_same_step, plain_step, ragged
+from mlxtune.engine.check import PROVEN
+from tests import tiny, zoo
+from tests.oracle import assert_same_step, error, plain_step, ragged
 
 
 def assert_exact(model):
@@ -16,15 +17,31 @@ def assert_exact(model):
     assert_same_step(found, plain_step(model, *batch))
 
 
+each_type = pytest.mark.parametrize("dtype", [mx.float32, mx.float16, mx.bfloat16], ids=str)
+
+
+@each_type
 @pytest.mark.parametrize(
-    ("family", "support"),
-    [("qwen3_moe", Support.TILES), ("qwen3_5", Support.TILES), ("gemma4_text", Support.TILES)],
+    ("name", "support"),
+    [("cohere2", Support.TILES), ("mamba", Support.TILES), ("plamo3", Support.BLOCKS)],
 )
-def test_other_architectures(family, support, caplog):
-    model = tiny.adapted(tiny.model(family))
-    assert engine_for(model).support is support
+def test_other_architectures(name, support, dtype, caplog):
+    """plamo3's gradient in tiles is a few percent off, which is close to bfloat16's rounding."""
+    assert name not in PROVEN
+    model = zoo.model(name)
+    model.set_dtype(dtype)
+    assert engine_for(tiny.adapted(model)).support is support
     assert ("cannot run in tiles" in caplog.text) == (support is not Support.TILES)
-    assert_exact(model)
+    if dtype == mx.float32:
+        assert_exact(model)
+
+
+def test_the_oracle_sees_a_small_tensor_that_is_wrong():
+    expected = {"large": mx.array([100.0]), "small": mx.array([0.001]), "zero": mx.array([0.0])}
+    assert error(expected, expected) == 0
+    assert error(expected | {"small": mx.array([0.002])}, expected) == pytest.approx(1)
+    assert error(expected | {"zero": mx.array([1.0])}, expected) == pytest.approx(0.01)
+    assert not error(expected | {"small": mx.array([float("nan")])}, expected) < 1
 
 
 class _Unlisted(llama.Model):
@@ -34,8 +51,10 @@ class _Unlisted(llama.Model):
 class _RunningSum(llama.TransformerBlock):
     """Looks back in time without using its cache."""
 
+    strength = 0.3
+
     def __call__(self, x, mask=None, cache=None):
-        return super().__call__(x + 0.3 * mx.cumsum(x, axis=1), mask, cache)
+        return super().__call__(x + self.strength * mx.cumsum(x, axis=1), mask, cache)
 
 
 class _LongSkip(llama.Model):
@@ -57,6 +76,18 @@ def test_a_block_with_hidden_memory_runs_on_whole_rows(caplog):
     assert_exact(model)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "strength"), [(mx.float32, 0.001), (mx.float16, 0.01), (mx.bfloat16, 0.03)], ids=str
+)
+def test_a_faint_hidden_memory_is_found_in_each_type(dtype, strength, monkeypatch):
+    model = tiny.adapted(tiny.model(dtype=dtype))
+    object.__setattr__(model, "__class__", _Unlisted)
+    object.__setattr__(model.layers[1], "__class__", _RunningSum)
+    for value, support in ((0, Support.TILES), (strength, Support.BLOCKS)):
+        monkeypatch.setattr(_RunningSum, "strength", value)
+        assert engine_for(model).support is support
+
+
 def test_the_check_at_load_does_not_round_to_tf32(monkeypatch):
     seen, step = set(), Engine.step
     monkeypatch.setattr(
@@ -69,11 +100,13 @@ def test_the_check_at_load_does_not_round_to_tf32(monkeypatch):
     assert seen == {0}
 
 
-def test_a_path_around_the_blocks_falls_back_to_plain_autodiff():
-    model = tiny.adapted(tiny.model())
+@each_type
+def test_a_path_around_the_blocks_falls_back_to_plain_autodiff(dtype):
+    model = tiny.adapted(tiny.model(dtype=dtype))
     object.__setattr__(model, "__class__", _LongSkip)
     assert engine_for(model).support is Support.WHOLE
-    assert_exact(model)
+    if dtype == mx.float32:
+        assert_exact(model)
 
 
 def test_a_step_leaves_the_model_as_it_was_even_if_it_fails():
