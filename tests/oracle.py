@@ -58,11 +58,16 @@ def plain_step(model, tokens, weights, forward=None):
 
 
 def error(found, expected):
-    """The largest difference between two trees, as a share of the largest expected entry."""
+    """The largest difference in any tensor, as a share of that tensor's largest expected entry.
+
+    A tensor that is zero but for rounding, such as the gradient of a key's bias, has no size of its
+    own. One under a millionth of the largest tensor is therefore judged by the size of that.
+    """
     found, expected = dict(tree_flatten(found)), dict(tree_flatten(expected))
     assert found.keys() == expected.keys()
-    difference = mx.stack([mx.abs(found[name] - value).max() for name, value in expected.items()])
-    return float(difference.max() / mx.stack([mx.abs(v).max() for v in expected.values()]).max())
+    differences = np.array([float(mx.abs(found[k] - v).max()) for k, v in expected.items()])
+    sizes = np.array([float(mx.abs(value).max()) for value in expected.values()])
+    return float(np.max(differences / np.where(sizes > 1e-6 * sizes.max(), sizes, sizes.max())))
 
 
 def assert_same_step(found, expected, tolerance=1e-4):

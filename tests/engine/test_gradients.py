@@ -43,7 +43,9 @@ def shared(family):
     recompute=st.sampled_from([True, True, False]),
 )
 def test_any_tiles_of_any_batch(family, lengths, tile_tokens, recompute):
-    check(shared(family), lengths, tile_tokens=tile_tokens, recompute=recompute)
+    # OpenBLAS rounds by a product's shape, which moves gemma4's gradients by up to 1.2e-4.
+    tolerance = 3e-4 if family == "gemma4_text" else 1e-4
+    check(shared(family), lengths, tolerance, tile_tokens=tile_tokens, recompute=recompute)
 
 
 @pytest.mark.parametrize("width", [12, 13, 14, 25, 26, 27])

@@ -24,7 +24,8 @@ OUTCOMES |= {"llama4": Support.BLOCKS, "afm7": Support.WHOLE, "gemma3n": Support
 def test_the_gradients_are_those_of_plain_autodiff(name):
     support, error = zoo.verdict(name)
     assert support is OUTCOMES[name]
-    assert error < 1e-4
+    # Changing qwen3_5's weights in their last bit moves its smallest gradients by 2e-4.
+    assert error < (3e-4 if name.startswith("qwen3_5") else 1e-4)
 
 
 def test_what_cannot_be_trained_is_refused_with_a_reason(cli, config_file, tmp_path):

@@ -122,20 +122,28 @@ def test_a_full_disk_ends_in_a_saved_run(train, config):
     ],
     ids=str,
 )
-def test_streamed_weights_make_the_same_run(train, tmp_path, base, settings):
+def test_streamed_weights_make_the_same_run(train, tmp_path, monkeypatch, base, settings):
+    if "dtype" in base:  # Unpacking all weights at once would round them to bfloat16.
+        monkeypatch.setattr(cpu, "float32_fits", lambda *_: False)
     if isinstance(base, str):
         model = save_from_zoo(tmp_path / "model", base)
     else:
         model = shard(tiny.save(tmp_path / "model", **base))
-    settings = settings | {"model": model, "iters": 6, "optimizer": "sgd"}
+    settings = settings | {"model": model, "iters": 6, "optimizer": "sgd", "learning_rate": 0.02}
+    train(adapter_path=str(tmp_path / "start"), **settings | {"iters": 1, "learning_rate": 1e-30})
     streamed = train(offload="all", **settings)
     resident = train(offload="none", adapter_path=str(tmp_path / "resident"), **settings)
     assert of_kind(streamed, "plan")[0].weights_on_disk
     for kind in ("step", "validation"):
         found, expected = of_kind(streamed, kind), of_kind(resident, kind)
         assert [(e.iter, e.tokens) for e in found] == [(e.iter, e.tokens) for e in expected]
-        assert [e.loss for e in found] == pytest.approx([e.loss for e in expected], rel=2e-3)
-    assert error(weights(tmp_path / "run"), weights(tmp_path / "resident")) < 2e-3
+        assert [e.loss for e in found] == pytest.approx([e.loss for e in expected], rel=1e-4)
+    start = weights(tmp_path / "start")
+    found, expected = (
+        {name: value - start[name] for name, value in weights(tmp_path / run).items()}
+        for run in ("run", "resident")
+    )
+    assert error(found, expected) < 1e-3
 
 
 @pytest.mark.parametrize("kind", ["lora", "dora"])
