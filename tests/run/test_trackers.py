@@ -18,9 +18,17 @@ OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "SWANLAB_M
 
 
 def test_tensorboard_has_every_iteration_once_across_a_resume(train, config):
+    checkpoint, kept = Path(config["adapter_path"], "checkpoint.safetensors"), []
+
+    def keep_the_checkpoint(event):
+        if event.event == "save":
+            kept.append(checkpoint.read_bytes())
+
     with pytest.raises(PowerCutError):
-        train([fail_at(2, "save")], report_to="tensorboard", save_every=2)
-    train(report_to=["TensorBoard"], resume=True)
+        train([keep_the_checkpoint, fail_at(4, "step")], report_to="tensorboard", save_every=2)
+    checkpoint.write_bytes(kept[0])  # A real power cut leaves no time for a last save.
+    resumed = train(report_to=["TensorBoard"], resume=True)
+    assert [step.iter for step in of_kind(resumed, "step")] == [3, 4]
     found = EventAccumulator(f"{config['adapter_path']}/tensorboard").Reload()
     steps = metrics(config["adapter_path"], "step")
     for tag, field in (("train_loss", "loss"), ("memory/peak_bytes", "peak_bytes")):
