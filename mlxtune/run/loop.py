@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 
 from mlxtune import events, failures
-from mlxtune.errors import MlxtuneError, TerminatedError
+from mlxtune.errors import MlxtuneError, SilentRankError, TerminatedError
 from mlxtune.memory import meter
 from mlxtune.places import BEST_FOLDER
 from mlxtune.run import checkpoint
@@ -42,7 +42,7 @@ def loop(run: Run) -> None:
             if run.folder and run.folder.is_gone:
                 raise _stop_without_folder(run, run.folder, error) from None
             _record_stop(run, error)
-            _rescue(run)
+            _rescue(run, error)
             raise
         _finish(run)
 
@@ -89,7 +89,7 @@ def _finish(run: Run) -> None:
     run.emit(events.End(progress.done))
 
 
-def _rescue(run: Run) -> None:
+def _rescue(run: Run, cause: BaseException) -> None:
     if not (folder := run.folder):
         return
     if not folder.checkpoint_path.exists():
@@ -97,7 +97,9 @@ def _rescue(run: Run) -> None:
     if run.is_whole and run.saved_at != run.progress.done:
         try:
             with suppress(KeyboardInterrupt):  # It is on its way out already.
-                meter.recover()
+                # Clearing MLX's cache would wait for ever for the stream of a silent rank.
+                if not isinstance(cause, SilentRankError):
+                    meter.recover()
                 _save(run)
         except Exception as error:
             if run.saved_at != run.progress.done:
@@ -119,7 +121,7 @@ def _stop_without_folder(run: Run, folder: RunFolder, error: BaseException) -> B
     if folder.recreate():
         log.warning("%s was made again, without its earlier saves and metrics.", folder.path)
         _record_stop(run, error)
-        _rescue(run)
+        _rescue(run, error)
     else:
         log.warning("The run could not be saved, since its folder cannot be made again.")
     return error
