@@ -71,6 +71,10 @@ def _settings(stored: dict[str, Any], path: Path) -> dict[str, Any]:
         ]
     if hub:
         values["hf_dataset"] = hub
+    if values.get("optimizer") == "adafactor" and "weight_decay" not in stored:
+        # Runs from before that setting existed let Adafactor choose its own rate.
+        arguments = values.setdefault("optimizer_config", {})
+        arguments["adafactor"] = {"relative_step": True} | (arguments.get("adafactor") or {})
     return values
 
 

@@ -7,6 +7,7 @@ from operator import itemgetter
 
 import numpy as np
 
+from mlxtune.errors import some
 from mlxtune.report.history import History, Record
 from mlxtune.run.divergence import Divergence
 from mlxtune.text import duration, size
@@ -58,6 +59,7 @@ def judge(history: History) -> Verdict:
         *_memory(history, bool(leaks)),
         *(f"Iteration {e['iter']:,}: {e['message']}" for e in history.of("all_clear")[-1:]),
         *_learning(history, validations),
+        *[f"Damaged lines are left out: {some(history.damaged)}."] * bool(history.damaged),
     ]
     is_healthy = not (divergence.findings or leaks or failed or skips or is_worse)
     return Verdict(is_healthy, headline, findings)

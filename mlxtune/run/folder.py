@@ -217,7 +217,7 @@ class RunFolder:
         self._lock = descriptor
         for folder in (self.path, self.path / BEST_FOLDER):
             for leftover in folder.glob(PARTIAL + "*"):
-                leftover.unlink()
+                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
 
 
 def _save_adapter(path: Path, trained: Arrays) -> None:

@@ -95,8 +95,8 @@ def _arguments(config: Config) -> dict[str, Any]:
             f"weight_decay is {decay:g}, but optimizer_config.{name}.weight_decay is"
             f" {arguments['weight_decay']}. Keep one."
         )
-    if name == "adafactor":  # A rate that is given should not be scaled by the weights' size.
-        is_relative = arguments.setdefault("relative_step", True)
+    if name == "adafactor":  # By MLX's defaults it would ignore the rate that it is given.
+        is_relative = arguments.setdefault("relative_step", bool(arguments.get("warmup_init")))
         arguments.setdefault("scale_parameter", is_relative)
     return arguments
 
@@ -141,7 +141,7 @@ def warn_of_surprises(config: Config) -> None:
     if _arguments(config).get("relative_step"):
         log.warning(
             "With relative_step, adafactor chooses its own rate. learning_rate, lr_schedule and a"
-            " warm-up have no effect unless optimizer_config has adafactor: {relative_step: false}."
+            " warm-up have no effect."
         )
         return
     needed = _warmup_updates(config)

@@ -34,7 +34,7 @@ def test_the_weights_follow_the_schedule(train, config):
     assert not any(v.any() for k, v in weights(config["adapter_path"]).items() if "lora_b" in k)
 
 
-@pytest.mark.parametrize("named", [{}, {"optimizer": "sgd"}, {"optimizer": "adamw"}], ids=str)
+@pytest.mark.parametrize("named", [{}, {"optimizer": "sgd"}, {"optimizer": "adafactor"}], ids=str)
 def test_weight_decay_shrinks_the_weights(train, config, named):
     """In the first update `lora_a` has no gradient, so only the decay moves it."""
 
@@ -59,7 +59,7 @@ def test_a_weight_decay_that_would_not_apply_is_refused(train, settings, message
 
 
 @pytest.mark.parametrize(
-    ("arguments", "rate"), [({"relative_step": False}, 1e-3), ({"scale_parameter": False}, 1e-2)]
+    ("arguments", "rate"), [({}, 1e-3), ({"relative_step": True, "scale_parameter": False}, 1e-2)]
 )
 def test_adafactor_moves_by_the_rate_that_is_logged(train, config, arguments, rate):
     events = train(iters=1, optimizer="adafactor", optimizer_config={"adafactor": arguments})

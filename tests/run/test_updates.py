@@ -35,7 +35,7 @@ def start(train, tmp_path):
         ("adamw", optim.AdamW, {"weight_decay": 0.5, "betas": [0.8, 0.9]}),
         ("sgd", optim.SGD, {"momentum": 0.9}),
         ("muon", optim.Muon, {}),
-        ("adafactor", optim.Adafactor, {}),
+        ("adafactor", optim.Adafactor, {"relative_step": False, "scale_parameter": False}),
     ],
 )
 def test_a_run_equals_a_plain_loop_on_mlx_lm_layers(train, config, start, name, cls, arguments):
