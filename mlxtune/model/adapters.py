@@ -65,8 +65,7 @@ class StoredWeights:
         model.load_weights(converted, strict=False)
 
 
-def save_weights(model: nn.Module, path: Path) -> None:
-    tensors = dict(tree_flatten(model.trainable_parameters()))
+def save_weights(tensors: dict[str, mx.array], path: Path) -> None:
     metadata = {"format": "mlx", "mlxtune_format_version": str(FORMAT_VERSION)}
     save_tensors(path, tensors, metadata)
 

@@ -5,6 +5,7 @@ import itertools
 import logging
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -154,8 +155,8 @@ class RunFolder:
             if not (self.path / name).exists():
                 self._write_description(self.path / name)
         if numbered is not None:
-            _save_adapter(self.path / f"{numbered:07d}_{adapters.WEIGHTS_FILE}", trained)
-        _save_adapter(self.path / adapters.WEIGHTS_FILE, trained)
+            adapters.save_weights(trained, self.path / f"{numbered:07d}_{adapters.WEIGHTS_FILE}")
+        adapters.save_weights(trained, self.path / adapters.WEIGHTS_FILE)
         if limit := self._config.save_total_limit:
             for file in self._numbered()[:-limit]:
                 file.unlink()
@@ -165,7 +166,7 @@ class RunFolder:
         """As a folder that mlx-lm loads."""
         self.check()
         self._write_description(self.path / BEST_FOLDER / SETTINGS_FILE)
-        _save_adapter(self.path / BEST_FOLDER / adapters.WEIGHTS_FILE, trained)
+        adapters.save_weights(trained, self.path / BEST_FOLDER / adapters.WEIGHTS_FILE)
 
     def record(self, event: Event) -> None:
         self.check()
@@ -218,8 +219,3 @@ class RunFolder:
         for folder in (self.path, self.path / BEST_FOLDER):
             for leftover in folder.glob(PARTIAL + "*"):
                 shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
-
-
-def _save_adapter(path: Path, trained: Arrays) -> None:
-    metadata = {"format": "mlx", "mlxtune_format_version": str(adapters.FORMAT_VERSION)}
-    adapters.save_tensors(path, trained, metadata)

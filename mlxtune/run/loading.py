@@ -13,6 +13,7 @@ from mlxtune.config.stored import read_stored, run_folder
 from mlxtune.data.read.sources import GivenData
 from mlxtune.data.splits import Splits, load_splits
 from mlxtune.engine import Engine
+from mlxtune.engine.trees import trainable
 from mlxtune.errors import DoesNotFitError, InputError
 from mlxtune.memory import limits
 from mlxtune.memory.forecast import Forecast
@@ -142,7 +143,7 @@ def _keep_reference(built: Built, place: Path, ranks: Ranks) -> None:
         (link := ranks.scratch / reference.BASE_FILE).unlink(missing_ok=True)
         link.symlink_to(stored)
     else:
-        save_weights(built.model, ranks.scratch / reference.BASE_FILE)
+        save_weights(trainable(built.model), ranks.scratch / reference.BASE_FILE)
 
 
 def _check_ranks_agree(ranks: Ranks, data: Splits, model: str, done: int) -> None:
