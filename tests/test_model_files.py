@@ -11,6 +11,7 @@ from mlx.utils import tree_flatten
 
 import mlxtune
 from mlxtune.config import Config
+from mlxtune.engine.trees import trainable
 from mlxtune.model import adapters, cpu
 from mlxtune.model.attach import attach
 from mlxtune.model.weights import load_model
@@ -59,7 +60,7 @@ def test_the_warning_comes_exactly_when_mlx_lm_fails(tmp_path, caplog, layer, qu
             model = prepare(load_model(tmp_path))
             keys = attach(model, kind, shape.num_layers, shape.lora_parameters)
             adapters.save_config(shape, keys, tmp_path)
-            adapters.save_weights(model, tmp_path / adapters.WEIGHTS_FILE)
+            adapters.save_weights(trainable(model), tmp_path / adapters.WEIGHTS_FILE)
             assert ("mlx-lm cannot load" in caplog.text) != runs_in_mlx_lm(tmp_path), kind
 
 

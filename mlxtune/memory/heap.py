@@ -55,7 +55,8 @@ class Heap:
     """A tree of `objects`, in which each has the shortest way from a `Scope`.
 
     `parents` has the index of each one's parent, or -1. `leaves` are the indices of the arrays and
-    the compiled functions. The heap `is_whole` unless the walk has reached one of its bounds.
+    the compiled functions. The walk may reach its bounds in the libraries' own modules. Up to there
+    the heap `is_whole`, unless it has reached them sooner.
     """
 
     objects: list[Any] = field(default_factory=list)
@@ -78,7 +79,7 @@ def walk(ignored: Iterable[object]) -> Heap:
         parents.extend([-1] * len(roots))
         while waiting:
             if len(objects) > MOST_OBJECTS or time.monotonic() > deadline:
-                heap.is_whole = False
+                heap.is_whole = roots is not users
                 return heap
             for child in _children(objects[index := waiting.popleft()]):
                 if (kind := type(child)) not in _PLAIN and id(child) not in seen:

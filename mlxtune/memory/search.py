@@ -74,8 +74,8 @@ def _out_of_reach(compiled: list[str], grown_bytes: float) -> str:
         return "objects in reference cycles, which only `gc.collect()` frees"
     such = f" such as {' or '.join(compiled[:3])}" * bool(compiled)
     return (
-        f"MLX itself, since nothing in Python holds it. A compiled function{such} keeps a trace"
-        " for every new shape"
+        f"MLX itself, since nothing in Python was found to hold it. A compiled function{such} keeps"
+        " a trace for every new shape"
     )
 
 

@@ -33,7 +33,7 @@ def test_by_default_it_stops_with_a_checkpoint(leaking_run, config, cli, config_
         "MEMORY ALARM. Live MLX memory grows by 8.00 MB an iteration in the for" in stopped.stdout
     )
     assert "--resume" in stopped.stderr
-    assert cli("lora", "-c", config_file(iters=60), "--resume")[0] == 0
+    assert cli("lora", "-c", config_file(iters=60), "--resume", "--memory-budget", "null")[0] == 0
     assert [s["iter"] for s in metrics(config["adapter_path"], "step")] == list(range(1, 61))
 
 

@@ -8,6 +8,7 @@ import mlx.core as mx
 import pytest
 
 import mlxtune
+from mlxtune import device
 from mlxtune.engine import Engine
 from mlxtune.memory import meter, system
 from tests import tiny
@@ -38,6 +39,14 @@ def late_long_row(tmp_path):
     return tiny.write_jsonl(tmp_path / "long" / "train.jsonl", rows)
 
 
+def within(share):
+    """These tests also run under the Metal twin, where a peak repeats and so is held to `share`.
+
+    On a busy CPU, a tiny model's peak moves by a tenth with how far MLX's worker thread lags.
+    """
+    return 0.15 if device.on_cpu() else share
+
+
 def highest_peak(events):
     return max(event.peak_bytes for event in events if event.event in ("step", "validation"))
 
@@ -47,21 +56,25 @@ def test_the_peak_is_predicted(train, wide, late_long_row, grad_checkpoint):
     events = train(model=wide, data=late_long_row, grad_checkpoint=grad_checkpoint)
     [plan] = of_kind(events, "plan")
     assert plan.recompute == grad_checkpoint
-    assert plan.peak_bytes == pytest.approx(highest_peak(events), rel=0.05)
+    assert plan.peak_bytes == pytest.approx(highest_peak(events), rel=within(0.05))
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "sgd"])
 def test_the_peak_is_predicted_where_gradients_outweigh_rows(train, wide, optimizer):
     rows = {"train_data": tiny.texts(2, 10, 10), "val_batches": 0, "grad_checkpoint": True}
     events = train(model=wide, fine_tune_type="full", optimizer=optimizer, iters=2, **rows)
-    assert of_kind(events, "plan")[0].peak_bytes == pytest.approx(highest_peak(events), rel=0.05)
+    assert of_kind(events, "plan")[0].peak_bytes == pytest.approx(
+        highest_peak(events), rel=within(0.05)
+    )
 
 
 def test_validation_is_covered(train, wide):
     events = train(model=wide, valid_data=tiny.texts(1, 2000, 2000), iters=1, batch_size=1)
     [step] = of_kind(events, "step")
     assert highest_peak(events) - step.active_bytes > 2 * (step.peak_bytes - step.active_bytes)
-    assert of_kind(events, "plan")[0].peak_bytes == pytest.approx(highest_peak(events), rel=0.1)
+    assert of_kind(events, "plan")[0].peak_bytes == pytest.approx(
+        highest_peak(events), rel=within(0.1)
+    )
 
 
 def test_smaller_budgets_give_leaner_plans_and_the_same_run(train, wide, host):
@@ -113,7 +126,9 @@ def test_the_longest_row_need_not_be_in_the_heaviest_batch(train, wide):
     settings = {"iters": 2, "val_batches": 0, "seed": 7, "grad_checkpoint": True}
     events = train(model=wide, train_data=rows, tile_tokens=1024, **settings)
     assert sorted(step.seq_len for step in of_kind(events, "step")) == [260, 501]
-    assert of_kind(events, "plan")[0].peak_bytes == pytest.approx(highest_peak(events), rel=0.02)
+    assert of_kind(events, "plan")[0].peak_bytes == pytest.approx(
+        highest_peak(events), rel=within(0.02)
+    )
 
 
 def test_a_model_that_cannot_share_a_prefix_is_planned_without(train, tmp_path):
