@@ -120,12 +120,18 @@ def test_a_shared_prefix_is_planned_for_once(train, wide):
     assert peaks[1] < peaks[0] / 2
 
 
-def test_the_longest_row_need_not_be_in_the_heaviest_batch(train, wide):
+def test_the_longest_row_need_not_be_in_the_heaviest_batch(train, wide, monkeypatch):
     """No batch is as long as the one and as heavy as the other, so none is planned for."""
-    rows = tiny.texts(2, 260, 260) + [{"text": "a" * length} for length in (250, 499)]
+    sizes, step = [], Engine.step
+    monkeypatch.setattr(
+        Engine, "step", lambda e, b, *a: sizes.append((b.width, b.positions)) or step(e, b, *a)
+    )
+    rows = tiny.texts(2, 260, 260) + [{"text": "a" * length} for length in (280, 499)]
     settings = {"iters": 2, "val_batches": 0, "seed": 7, "grad_checkpoint": True}
     events = train(model=wide, train_data=rows, tile_tokens=1024, **settings)
-    assert sorted(step.seq_len for step in of_kind(events, "step")) == [260, 501]
+    *probes, heavy, long = [*sizes[:-2], *sorted(sizes[-2:])]
+    assert (heavy[0] < long[0], heavy[1] > long[1]) == (True, True)
+    assert not any(width > heavy[0] and positions > long[1] for width, positions in probes)
     assert of_kind(events, "plan")[0].peak_bytes == pytest.approx(
         highest_peak(events), rel=within(0.02)
     )
