@@ -126,7 +126,7 @@ def test_the_longest_row_need_not_be_in_the_heaviest_batch(train, wide, monkeypa
     monkeypatch.setattr(
         Engine, "step", lambda e, b, *a: sizes.append((b.width, b.positions)) or step(e, b, *a)
     )
-    rows = tiny.texts(2, 260, 260) + [{"text": "a" * length} for length in (280, 499)]
+    rows = tiny.texts(2, 300, 300) + [{"text": "a" * length} for length in (495, 499)]
     settings = {"iters": 2, "val_batches": 0, "seed": 7, "grad_checkpoint": True}
     events = train(model=wide, train_data=rows, tile_tokens=1024, **settings)
     *probes, heavy, long = [*sizes[:-2], *sorted(sizes[-2:])]
