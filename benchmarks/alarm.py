@@ -23,9 +23,9 @@ from benchmarks import replay, targets
 from benchmarks.alone import alone
 from mlxtune.config import load_config
 from mlxtune.memory import meter, system
+from mlxtune.memory.guard import Guard
 from mlxtune.memory.watcher import AUDIT_EVERY, Watcher
-from mlxtune.run.guard import Guard
-from mlxtune.run.preview import preview
+from mlxtune.training.preview import preview
 from tests import faults, tiny
 
 PAGE = 16384
@@ -163,7 +163,7 @@ def cost_on_smol(scratch, budget):
             steps.append((time.perf_counter(), spent[0], kernel))
 
     meter.read, meter.active_bytes = timed(meter.read), timed(meter.active_bytes)
-    Guard.observe, Guard.clear_the_way = timed(Guard.observe), timed(Guard.clear_the_way)
+    Guard.observe, Guard.make_room = timed(Guard.observe), timed(Guard.make_room)
     config = load_config("configs/quickstart.yaml").model_dump(exclude_unset=True)
     config |= {"adapter_path": str(scratch), "iters": 1 + 4 * AUDIT_EVERY, "val_batches": 0}
     mlxtune.train(config | {"memory_budget": budget}, [note], quiet=True)

@@ -22,7 +22,7 @@ from benchmarks.public_data import public
 from mlxtune.config import load_config
 from mlxtune.engine import Plan
 from mlxtune.memory.forecast import describe
-from mlxtune.run.preview import preview
+from mlxtune.training.preview import preview
 from tests import tiny
 from twin import models
 

@@ -71,7 +71,9 @@ def theirs(scratch):
     config = load_config(settings(scratch))
     data = load_splits(config, files := ModelFiles.find(config.model))
     decode = files.tokenizer().decode
-    records = [{"text": decode(row.tokens.tolist())} for row in data.train.feeds[0].rows]
+    records = [
+        {"text": decode(row.examples[0].tokens.tolist())} for row in data.train.feeds[0].rows
+    ]
     steps = dry_runs.theirs(
         scratch, config.model, records, None, False, iters=len(records), **SAME_FOR_BOTH
     )

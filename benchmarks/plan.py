@@ -19,7 +19,7 @@ from mlxtune.engine import Plan
 from mlxtune.memory import system
 from mlxtune.memory.forecast import describe
 from mlxtune.model.files import ModelFiles
-from mlxtune.run.preview import preview
+from mlxtune.training.preview import preview
 from tests import tiny
 
 SMALL = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32, "num_hidden_layers": 12}

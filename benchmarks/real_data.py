@@ -56,7 +56,7 @@ for path in map(Path, sys.argv[1:] or map(public, PUBLIC)):
         pairs = list(
             zip(data.train.feeds[0].rows, expected_tokens(path, model, template), strict=True)
         )
-        wrong = sum(row.tokens.tolist() != tokens for row, tokens in pairs)
+        wrong = sum(row.examples[0].tokens.tolist() != tokens for row, tokens in pairs)
         targets.at_most(f"{path.name}, {model}: rows of {len(pairs)} that differ", wrong, 0)
     with tempfile.TemporaryDirectory() as scratch:
         config |= {"adapter_path": scratch, "iters": 3, "batch_size": 1, "train_on": "assistant"}

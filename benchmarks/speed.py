@@ -4,7 +4,6 @@ python -m benchmarks.speed [uniform] [wikisql] [glaive] [tools] [--no-ablation]
 """
 
 import contextlib
-import dataclasses
 import io
 import random
 import sys
@@ -27,10 +26,10 @@ from benchmarks.models import save_smol
 from benchmarks.workloads import WORKLOADS
 from mlxtune import device
 from mlxtune.config import load_config
-from mlxtune.data.rows import Row
 from mlxtune.data.splits import load_splits
 from mlxtune.engine import layout
 from mlxtune.model.files import ModelFiles
+from mlxtune.rows import Row
 from tests import tiny
 
 GPU_TILE_COST = 256
@@ -75,7 +74,8 @@ def _untrained():
 
     def faint(*arguments):
         row = read(*arguments)
-        return dataclasses.replace(row, weights=np.maximum(row.weights, 1e-12))
+        row.examples[0].weights[1:] = np.maximum(row.examples[0].weights[1:], 1e-12)
+        return row
 
     return {}, mock.patch.object(Row, "from_bytes", faint)
 
@@ -96,8 +96,8 @@ def stored(config, records, folder):
 
 def padding(name, data):
     """Over three epochs of all rows, without the help of a shared prefix."""
-    count = 3 * len(data.train.feeds[0].rows) // data.config.batch_size
-    batches = [[row.tokens for row in data.train.batch(done)] for done in range(count)]
+    count = 3 * len(data.train.feeds[0].rows) // data.train.size
+    batches = [[row.examples[0].tokens for row in data.train.batch(done)] for done in range(count)]
     real = sum(len(row) - 1 for batch in batches for row in batch)
     for kind, cost in {"this device": device.tile_cost(), "a GPU": GPU_TILE_COST}.items():
         positions = sum(layout.arrange(b, b, cost, share=False).positions for b in batches)
@@ -114,7 +114,7 @@ def compare(name, model, scratch, ablate):
     records = [work.records[line - 1] for line in random.Random(0).sample(lines, work.sample)]
     config, data = stored(config, records, scratch / name)
     config["iters"] = work.sample // config["batch_size"]
-    tokens = sum(len(row.tokens) for row in data.train.feeds[0].rows)
+    tokens = sum(row.length for row in data.train.feeds[0].rows)
 
     (peer, peer_flops), (seconds, own_flops) = alone(theirs, config), alone(ours, config)
     targets.figure(f"{name}: tokens in a row", tokens / work.sample)

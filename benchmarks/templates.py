@@ -21,6 +21,7 @@ from mlxtune.config import Config, Features
 from mlxtune.data.encode.errors import RecordError
 from mlxtune.data.encode.tokenize import Encoder
 from mlxtune.model.files import ModelFiles
+from mlxtune.objectives import objective_of
 
 TAG = re.compile(r"<[|｜][^<>\s'\"]+>|</?[a-z_:]+\|?>|\[/?[A-Z_]{3,}\]|\[\|\w+\|\]")  # noqa: RUF001
 # A template does not say where its model stops, so each gets those of these that it spells.
@@ -96,7 +97,7 @@ def encoder_for(source, folder):
     model = {"model_type": "llama", "eos_token_id": [pieces.index(stop) for stop in stops]}
     (folder / "config.json").write_text(json.dumps(model))
     config = Config(model=str(folder), train_on="assistant", max_seq_length=100_000)
-    return Encoder(config, ModelFiles(str(folder), folder, model, False))
+    return Encoder(config, ModelFiles(str(folder), folder, model, False), objective_of(config))
 
 
 def shared(a, b):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from benchmarks.public_data import public
 from examples.function_calling import generate
 from mlxtune.config import Features
-from mlxtune.data.encode.forms import read_example
+from mlxtune.data.encode.forms import read_content
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def wikisql(_):
 
 def glaive(_):
     chats = json.loads(public("glaive-toolcall.json").read_bytes())
-    examples = (read_example(chat, Features(), prefer_chat=True) for chat in chats)
+    examples = (read_content(chat, Features(), prefer_chat=True) for chat in chats)
     records = [{"messages": e.messages} | ({"tools": e.tools} if e.tools else {}) for e in examples]
     return Workload(records, 32, 1.8, {"max_seq_length": 1024, "mask_prompt": True})
 

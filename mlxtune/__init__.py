@@ -11,16 +11,22 @@ if TYPE_CHECKING:
     from mlxtune.events import Event
     from mlxtune.grad import value_and_grad
     from mlxtune.memory.watch import MemoryWatch
-    from mlxtune.run.train import Result, train
+    from mlxtune.objectives import Objective
+    from mlxtune.rows import Example
+    from mlxtune.training.reporter import Result
+    from mlxtune.training.trainer import Trainer, train
 
 __all__ = [
     "Config",
     "Event",
+    "Example",
     "InputError",
     "MemoryWatch",
     "MlxtuneError",
+    "Objective",
     "OutOfMemoryError",
     "Result",
+    "Trainer",
     "train",
     "value_and_grad",
 ]
@@ -29,9 +35,12 @@ __all__ = [
 _HOMES = {
     "Config": "config",
     "Event": "events",
+    "Example": "rows",
     "MemoryWatch": "memory.watch",
-    "Result": "run.train",
-    "train": "run.train",
+    "Objective": "objectives",
+    "Result": "training.reporter",
+    "Trainer": "training.trainer",
+    "train": "training.trainer",
     "value_and_grad": "grad",
 }
 

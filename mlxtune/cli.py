@@ -15,6 +15,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from mlxtune import errors
 from mlxtune.bench.flags import add_bench_flags
 from mlxtune.errors import MlxtuneError, OutOfMemoryError, first_line
 from mlxtune.export.flags import add_export_flags
@@ -31,9 +32,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parse(sys.argv[1:] if argv is None else argv)
     arguments.command_line = sys.orig_argv[1:] if argv is None else ["-m", "mlxtune", *argv]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It misses PyTorch; we do not.
-    from mlxtune.terminal import notices
+    from mlxtune.output.terminal import notices
 
     try:
+        errors.on_command_line = True
         with notices():
             for short, flag in arguments.abbreviations.items():
                 log.warning("%s is read as %s.", short, flag)
@@ -54,6 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         _complain(f"{what}: {error.strerror or first_line(error)}. {advice}")
         return 1
     finally:
+        errors.on_command_line = False
         _let_go_of_closed_output()
 
 
@@ -128,14 +131,14 @@ def _config(arguments: argparse.Namespace) -> "Config":
 
 def _lora(arguments: argparse.Namespace) -> None:
     config = _config(arguments)
-    from mlxtune.run.restart import train_with_restarts
+    from mlxtune.training.restart import train_with_restarts
 
     train_with_restarts(config, arguments.command_line)
 
 
 def _plan(arguments: argparse.Namespace) -> int:
     config = _config(arguments)
-    from mlxtune.run.preview import preview
+    from mlxtune.training.preview import preview
 
     with redirect_stdout(sys.stderr):  # Some models print as they load.
         forecast = preview(config)
@@ -154,7 +157,7 @@ def _data(arguments: argparse.Namespace) -> None:
 
 
 def _report(arguments: argparse.Namespace) -> None:
-    from mlxtune.report.page import write_report
+    from mlxtune.output.report.page import write_report
 
     print(printable(str(write_report(Path(arguments.run).expanduser()))))
 

@@ -3,6 +3,9 @@
 import difflib
 from collections.abc import Iterable, Sequence
 
+on_command_line = False
+"""`cli.main` sets this while it runs."""
+
 
 class MlxtuneError(Exception):
     """A run could not finish."""
@@ -38,6 +41,11 @@ class TerminatedError(MlxtuneError):
 
 class SilentRankError(MlxtuneError):
     """Another rank does not answer. One of MLX's streams is left waiting for it."""
+
+
+def switch(name: str) -> str:
+    """How the user turns a setting on: with a flag on the command line, or in Python's config."""
+    return "--" + name.replace("_", "-") if on_command_line else f"{name}=True"
 
 
 def near_miss(name: str, known: Iterable[str], cutoff: float = 0.8) -> str | None:

@@ -2,8 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
+
+from mlxtune.errors import InputError
 
 FORMAT_VERSION = 1
+METRICS_WITH_FIELDS = "reward_margin", "reward_accuracy"
+"""These were released as fields of events, so they are there as well as in `metrics`."""
 
 
 @dataclass(frozen=True)
@@ -18,7 +23,7 @@ class Event:
 class Start(Event):
     """Training begins, or with `iter` above 0 is resumed.
 
-    Losses compare with earlier ones only while `beta` (for pairs) and the fingerprint
+    Losses compare with earlier ones only while `objective_settings` and the fingerprint
     `validation_set` stay the same.
     """
 
@@ -29,7 +34,7 @@ class Start(Event):
     format_version: int = FORMAT_VERSION
     ranks: int = 1
     validation_set: str | None = None
-    beta: float | None = None
+    objective_settings: dict[str, Any] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)
@@ -81,8 +86,24 @@ class AllClear(Event):
 
 
 @dataclass(frozen=True)
-class Step(Event):
-    """One iteration. `tokens` counts trained ones, and `peak_bytes` is this iteration's alone."""
+class _Measured(Event):
+    """An event with the objective's own `metrics`, such as a reward's margin."""
+
+    metrics: dict[str, float] = field(default_factory=dict, kw_only=True, hash=False)
+    reward_margin: float | None = field(default=None, init=False)
+    reward_accuracy: float | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        for name in METRICS_WITH_FIELDS:
+            object.__setattr__(self, name, self.metrics.get(name))
+
+
+@dataclass(frozen=True)
+class Step(_Measured):
+    """One iteration. `tokens` counts trained ones, and `peak_bytes` is this iteration's alone.
+
+    The loss and the metrics are means over `count`: the tokens' weights, or the pairs.
+    """
 
     event: str = field(default="step", init=False)
     loss: float
@@ -95,12 +116,11 @@ class Step(Event):
     active_bytes: int
     cache_bytes: int
     process_bytes: int
-    reward_margin: float | None = None
-    reward_accuracy: float | None = None
+    count: float = 1
 
 
 @dataclass(frozen=True)
-class Validation(Event):
+class Validation(_Measured):
     """The loss on the validation set."""
 
     event: str = field(default="validation", init=False)
@@ -108,8 +128,6 @@ class Validation(Event):
     tokens: int
     seconds: float
     peak_bytes: int
-    reward_margin: float | None = None
-    reward_accuracy: float | None = None
 
 
 @dataclass(frozen=True)
@@ -117,6 +135,22 @@ class Test(Validation):
     """The loss on the test set."""
 
     event: str = field(default="test", init=False)
+
+
+@dataclass(frozen=True)
+class Log(Event):
+    """Figures that a program has given to `Trainer.log`."""
+
+    event: str = field(default="log", init=False)
+    metrics: dict[str, float]
+
+    @classmethod
+    def of(cls, iteration: int, figures: dict[str, Any]) -> "Log":
+        """Only plain numbers are kept, since an array would keep its graph alive."""
+        try:
+            return cls(iteration, {name: float(value) for name, value in figures.items()})
+        except (TypeError, ValueError):
+            raise InputError(f"log takes one number for each of {', '.join(figures)}.") from None
 
 
 @dataclass(frozen=True)

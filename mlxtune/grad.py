@@ -13,30 +13,38 @@ from mlxtune.engine.check import training
 from mlxtune.engine.trees import nested, trainable
 from mlxtune.errors import InputError
 
+Step = Callable[..., tuple[mx.array, dict[str, Any]]]
+TokenLoss = Callable[[mx.array, mx.array], mx.array]
+
 
 def value_and_grad(
-    model: nn.Module, *, recompute: bool = True, tile_tokens: int | None = None
-) -> Callable[..., tuple[mx.array, dict[str, Any]]]:
-    """A stand-in for `nn.value_and_grad` of an mlx-lm model's next-token loss.
+    model: nn.Module,
+    *,
+    recompute: bool = True,
+    tile_tokens: int | None = None,
+    loss: TokenLoss | None = None,
+) -> Step:
+    """A stand-in for `nn.value_and_grad` of a loss on an mlx-lm model's log-probabilities.
 
     Returns `step(tokens, weights=None)`. Both have shape (rows, length), padded on the right.
     `weights[r, t]` is how much predicting `tokens[r, t]` counts: 1 by default, 0 for padding.
-    Single weights may be negative, but their sum must be positive.
-    The step returns the weighted mean loss and float32 gradients in the shape of
+    The step returns the loss, and float32 gradients in the shape of
     `model.trainable_parameters()`. It evaluates as it goes, so do not call it inside
     `mx.compile` or another transform.
+
+    `loss(logprobs, weights)` gets two arrays of shape (rows, length - 1), and returns a scalar. A
+    log-probability whose weight is 0 is not computed, and reads 0. By default the loss is the
+    weighted mean of the cross-entropy, for which the weights must have a positive sum.
     """
     if not trainable(model):
         raise InputError("The model has no trainable parameters. Attach adapters first.")
-    return planned_step(model, Plan(recompute, tile_tokens or device.default_tile_tokens(model)))
+    if loss is not None and not callable(loss):
+        raise InputError("loss should be a function of logprobs and weights.")
+    plan = Plan(recompute, tile_tokens or device.default_tile_tokens(model))
+    return planned_step(model, plan, loss)
 
 
-def token_mean(total_weight: float) -> Loss:
-    """Cross-entropy per trained token."""
-    return lambda sums: -sums.sum() / total_weight
-
-
-def planned_step(model: nn.Module, plan: Plan) -> Callable[..., tuple[mx.array, dict[str, Any]]]:
+def planned_step(model: nn.Module, plan: Plan, loss: TokenLoss | None = None) -> Step:
     engine = engine_for(model)
 
     def step(tokens: Any, weights: Any = None) -> tuple[mx.array, dict[str, Any]]:
@@ -44,33 +52,46 @@ def planned_step(model: nn.Module, plan: Plan) -> Callable[..., tuple[mx.array, 
         if weights is None:
             weights = np.ones(tokens.shape)
         weights = np.asarray(mx.array(weights).astype(mx.float32))
-        if tokens.ndim != 2 or weights.shape != tokens.shape or not weights[:, 1:].any():
+        if tokens.ndim != 2 or weights.shape != tokens.shape or not (loss or weights[:, 1:].any()):
             raise InputError(
                 f"tokens {tokens.shape} and weights {weights.shape} should both have the shape"
                 " (rows, length), with a weight that is not 0 after the first token."
             )
-        loss = token_mean(_total(weights[:, 1:]))
+        if not np.isfinite(weights).all():
+            raise InputError("weights holds NaN or infinity. Give every token a finite weight.")
         ends = [np.flatnonzero(line).max(initial=0) + 1 for line in weights]  # Less the padding.
         lines = [[line[:end] for line, end in zip(x, ends, strict=True)] for x in (tokens, weights)]
         batch = engine.arrange(lines[0], lines[1], device.tile_cost())
         engine.split.find_parameters()
         with training(model):
-            found = engine.step(batch, loss, plan)
+            found = engine.step(batch, of_logprobs(weights, loss), plan)
         return found.loss, nested(found.grads, model.trainable_parameters())
 
     return step
 
 
+def of_logprobs(weights: np.ndarray, loss: TokenLoss | None = None) -> Loss:
+    """A loss for the engine, whose log-probabilities end where the batch's last tile does."""
+    total, width = 1 if loss else _total(weights[:, 1:]), weights.shape[1] - 1
+
+    def scalar(logprobs: mx.array) -> mx.array:
+        logprobs = mx.pad(logprobs[:, :width], [(0, 0), (0, max(0, width - logprobs.shape[1]))])
+        own = mx.array(weights[:, 1:], mx.float32)
+        value = loss(logprobs, own) if loss else -(own * logprobs).sum() / total
+        if not isinstance(value, mx.array) or value.ndim:
+            raise InputError("loss should return an MLX scalar. End it with a sum or a mean.")
+        return value
+
+    return scalar
+
+
 def _total(weights: np.ndarray) -> float:
     """What the weighted mean is divided by."""
-    if not np.isfinite(weights).all():
-        raise InputError("weights holds NaN or infinity. Give every token a finite weight.")
     total, size = float(weights.sum(dtype=float)), float(np.abs(weights).sum(dtype=float))
     if total <= 1e-6 * size:  # Weights that cancel leave their rounding errors.
         raise InputError(
             f"The weights after each row's first token sum to {total:.3g}, and a weighted mean"
-            " needs a sum that is clearly positive. For signed weights such as advantages, take"
-            " one step with the positive weights and one with the negative weights negated."
-            " Multiply each result by the sum of its weights, and subtract the second."
+            " needs a sum that is clearly positive. For signed weights such as advantages, pass a"
+            " loss of your own to value_and_grad."
         )
     return total

@@ -8,9 +8,8 @@ from hypothesis import settings
 
 import mlxtune
 from mlxtune.cli import main
-from mlxtune.memory import footprint
-from mlxtune.run import setbacks
-from mlxtune.run.folder import RunFolder
+from mlxtune.memory import footprint, setbacks
+from mlxtune.training.folder import RunFolder
 from tests import tiny
 
 os.environ["HF_HUB_OFFLINE"] = "1"

@@ -10,12 +10,12 @@ import psutil
 
 from mlxtune import cli
 from mlxtune.memory import system
-from mlxtune.run import session
-from mlxtune.run.worker import Worker
+from mlxtune.memory.guard import Guard
+from mlxtune.training.policy import Policy
 from tests.faults import megabyte
 
 room, leak = int(sys.argv.pop(1)) * 10**6, int(sys.argv.pop(1))
-kept, gradient, show = [], Worker.gradient, session._show
+kept, gradient, show = [], Policy.forward_backward, Guard.explain
 
 
 def leaking_gradient(*arguments):
@@ -31,6 +31,6 @@ def cap(*arguments):
 
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_DATA, (-1, -1))  # A restart inherits the cap.
-Worker.gradient, session._show = leaking_gradient, cap
+Policy.forward_backward, Guard.explain = leaking_gradient, cap
 sys.argv += ["--memory-budget", str(system.process_bytes() + room)]
 sys.exit(cli.main())

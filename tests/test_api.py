@@ -1,6 +1,7 @@
 """The public API. Programs rely on it, so entries are added here but never changed."""
 
 import inspect
+from operator import attrgetter
 
 import mlx.core as mx
 import pytest
@@ -13,10 +14,23 @@ from tests.runs import metrics
 
 NAMES = {"Config", "Event", "InputError", "MlxtuneError", "Result", "train", "value_and_grad"}
 NAMES |= {"MemoryWatch", "OutOfMemoryError"}
+NAMES |= {"Example", "Objective", "Trainer"}
 SIGNATURES = {
     "MemoryWatch": "(memory_budget=None)",
-    "train": "(config, callbacks=(), *, train_data=None, valid_data=None, quiet=False)",
-    "value_and_grad": "(model, *, recompute=True, tile_tokens=None)",
+    "train": "(config, callbacks=(), *, train_data=None, valid_data=None, quiet=False,"
+    " model=None, tokenizer=None, objective=None)",
+    "Example": "(tokens, weights=None, **extras)",
+    "Trainer": "(config, model=None, tokenizer=None, *, objective=None, callbacks=(),"
+    " train_data=None, valid_data=None, quiet=False)",
+    "Trainer.fit": "(self)",
+    "Trainer.step": "(self, rows)",
+    "Trainer.logprobs": "(self, rows, *, adapter=True)",
+    "Trainer.generate": "(self, prompts, *, max_tokens=256, temperature=1.0, top_p=1.0, top_k=0,"
+    " seed=None)",
+    "Trainer.save": "(self, path=None)",
+    "Trainer.log": "(self, **metrics)",
+    "Trainer.stop": "(self)",
+    "value_and_grad": "(model, *, recompute=True, tile_tokens=None, loss=None)",
 }
 
 
@@ -27,7 +41,7 @@ def test_names():
 
 @pytest.mark.parametrize("name", SIGNATURES)
 def test_signatures(name):
-    parameters = inspect.signature(getattr(mlxtune, name)).parameters.values()
+    parameters = inspect.signature(attrgetter(name)(mlxtune)).parameters.values()
     bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
     assert str(bare) == SIGNATURES[name]
 

@@ -13,7 +13,7 @@ from mlxtune.doctor import command, device_checks, run_checks
 from mlxtune.doctor.device_checks import Finding
 from mlxtune.engine import Engine, block
 from mlxtune.memory import probe, system, watcher
-from mlxtune.run import checkpoint, worker
+from mlxtune.training import checkpoint, policy
 from tests import faults
 
 
@@ -39,7 +39,12 @@ def low_plan(monkeypatch):
 
 def leaking_step(monkeypatch):
     kept = []
-    after(monkeypatch, worker.Worker, "gradient", lambda g: kept.append(faults.megabyte()) or g)
+    after(
+        monkeypatch,
+        policy.Policy,
+        "forward_backward",
+        lambda g: kept.append(faults.megabyte()) or g,
+    )
 
 
 def deaf_watcher(monkeypatch):

@@ -1,14 +1,17 @@
-"""The shipped data set and configs."""
+"""The shipped data sets, configs and programs."""
 
 import json
+import runpy
+import sys
 from pathlib import Path
 
 import pytest
 import yaml
 
+from examples import policy_gradient
 from examples.function_calling import generate as calls
 from examples.preference import generate as pairs
-from tests.runs import of_kind
+from tests.runs import metrics, of_kind
 
 
 @pytest.mark.parametrize("generate", [calls, pairs])
@@ -26,3 +29,18 @@ def test_a_shipped_config_trains_a_tiny_model(path, train, config):
     settings |= {key: config[key] for key in ("model", "adapter_path")}
     first, last = of_kind(train(**settings), "validation")
     assert last.loss < first.loss
+
+
+def test_the_focal_loss_falls(config, config_file, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["focal_loss.py", config_file()])
+    runpy.run_path("examples/focal_loss.py", run_name="__main__")
+    first, last = metrics(config["adapter_path"], "validation")
+    assert last["loss"] < first["loss"] < first["metrics"]["cross_entropy"]
+
+
+def test_the_policy_gradient_raises_its_reward(config):
+    settings = {key: config[key] for key in ("model", "adapter_path")}
+    folder = policy_gradient.train(settings | {"learning_rate": 3e-3}, steps=20)
+    rewards = [event["metrics"]["reward"] for event in metrics(folder, "log")]
+    assert sum(rewards[-5:]) > 2 * sum(rewards[:5])
+    assert len(Path(policy_gradient.__file__).read_text().splitlines()) < 50

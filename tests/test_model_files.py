@@ -13,7 +13,7 @@ import mlxtune
 from mlxtune.config import Config
 from mlxtune.engine.trees import trainable
 from mlxtune.model import adapters, cpu
-from mlxtune.model.attach import attach
+from mlxtune.model.attach import adapter_keys, attach
 from mlxtune.model.weights import load_model
 from tests import tiny
 from tests.runs import of_kind
@@ -58,8 +58,9 @@ def test_the_warning_comes_exactly_when_mlx_lm_fails(tmp_path, caplog, layer, qu
         for prepare in (lambda model: model, cpu.fast_on_cpu, cpu.float32_but_packed):
             caplog.clear()
             model = prepare(load_model(tmp_path))
-            keys = attach(model, kind, shape.num_layers, shape.lora_parameters)
-            adapters.save_config(shape, keys, tmp_path)
+            attach(model, kind, shape.num_layers, shape.lora_parameters)
+            settings = adapters.settings_text(shape, adapter_keys(model))
+            (tmp_path / "adapter_config.json").write_text(settings)
             adapters.save_weights(trainable(model), tmp_path / adapters.WEIGHTS_FILE)
             assert ("mlx-lm cannot load" in caplog.text) != runs_in_mlx_lm(tmp_path), kind
 

@@ -9,11 +9,12 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import mlxtune
-from mlxtune import events, metrics
-from mlxtune.report.history import History
+from mlxtune import events
+from mlxtune.output import metrics
+from mlxtune.output.report.history import History
 from tests import faults, tiny
 from tests.programs import program
-from tests.run.test_preference import strings
+from tests.training.test_preference import strings
 
 pytestmark = pytest.mark.usefixtures("reports")
 

@@ -15,7 +15,7 @@ from mlx.utils import tree_map
 from mlx_lm.models.cache import make_prompt_cache
 
 from mlxtune.engine import Plan, engine_for
-from mlxtune.grad import token_mean
+from mlxtune.grad import of_logprobs
 from mlxtune.model.files import check_trainable
 from mlxtune.model.weights import freeze
 from tests import tiny
@@ -222,6 +222,6 @@ def verdict(name):
     loss, grads = plain_step(adapted, tokens, weights, forward)
     errors = []
     for plan in (Plan(True, 20), Plan(True, 28, inputs_on_disk=True), Plan(False, 20)):
-        step = engine.step(batch, token_mean(float(weights[:, 1:].sum())), plan)
+        step = engine.step(batch, of_logprobs(weights), plan)
         errors += [error(step.grads, grads), abs(float(step.loss / loss) - 1)]
     return engine.support, float(mx.array(errors).max())

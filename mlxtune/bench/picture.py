@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mlxtune import charts
 from mlxtune.atomic import replacing
+from mlxtune.output import charts
 
 _COLOURS = {
     "plain": charts.GREY,

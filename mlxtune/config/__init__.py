@@ -1,14 +1,32 @@
 """Settings: what they are, and how they are read from files, mappings and flags."""
 
-from mlxtune.config.schema import Config, Features, HubSet, LoraParameters, Schedule
+from mlxtune.config.schema import (
+    AdapterSettings,
+    Config,
+    DataSettings,
+    Features,
+    HubSet,
+    LoraParameters,
+    MemorySettings,
+    ModelSettings,
+    OutputSettings,
+    Schedule,
+    TrainingSettings,
+)
 from mlxtune.config.sources import ConfigSource, load_config
 
 __all__ = [
+    "AdapterSettings",
     "Config",
     "ConfigSource",
+    "DataSettings",
     "Features",
     "HubSet",
     "LoraParameters",
+    "MemorySettings",
+    "ModelSettings",
+    "OutputSettings",
     "Schedule",
+    "TrainingSettings",
     "load_config",
 ]

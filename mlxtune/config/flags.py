@@ -80,11 +80,9 @@ def _value(name: str, value: Any) -> Any:
 
 
 def groups() -> dict[str, dict[str, FieldInfo]]:
-    grouped: dict[str, dict[str, FieldInfo]] = {}
-    for name, field in Config.model_fields.items():
-        assert isinstance(field.json_schema_extra, dict)
-        grouped.setdefault(str(field.json_schema_extra["group"]), {})[name] = field
-    return grouped
+    """The settings by the title of their group, in the order in which they are defined."""
+    classes = reversed(Config.__bases__)
+    return {c.__name__.removesuffix("Settings").lower(): c.model_fields for c in classes}  # type: ignore[attr-defined]
 
 
 def default_text(field: FieldInfo) -> str:

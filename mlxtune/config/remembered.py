@@ -10,7 +10,7 @@ from typing import Any
 from mlxtune.config.schema import Config
 from mlxtune.config.sources import PAIRS, overlaid, validated
 from mlxtune.config.stored import OF_THE_COMMAND, SHAPE, read_stored, same_place, settings_file
-from mlxtune.errors import InputError
+from mlxtune.errors import InputError, switch
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,8 @@ def _with_run(config: Config, run: Config) -> Config:
     stored = run.model_dump(mode="json", exclude_defaults=True)
     # Anyone may have written the file, so it cannot give permission to run code.
     if stored.pop("trust_remote_code", False) and "trust_remote_code" not in given:
-        log.warning("The run trusted the model's own code. Pass --trust-remote-code to allow that.")
+        allowing = switch("trust_remote_code")
+        log.warning("The run trusted the model's own code. Pass %s to allow that.", allowing)
     if "data" in run.model_fields_set:
         stored.setdefault("data", run.data)
     if not config.trains:
@@ -80,6 +81,11 @@ def _with_adapter(config: Config, place: Path, read: Reader) -> Config:
                 config.lora_parameters.scale,
             )
         return config
+    return continuing(config, adapter, str(place))
+
+
+def continuing(config: Config, adapter: Config, place: str) -> Config:
+    """The config with the shape of an `adapter` that it trains further. A conflict is refused."""
     fixed = ["fine_tune_type"]
     if adapter.fine_tune_type != "full":
         fixed += ["lora_parameters.rank", "lora_parameters.scale"]
@@ -92,7 +98,7 @@ def _with_adapter(config: Config, place: Path, read: Reader) -> Config:
     brought = adapter.model_dump(mode="json", include={*SHAPE, "model"}, exclude_defaults=True)
     brought.get("lora_parameters", {}).pop("dropout", None)
     values = overlaid(brought, config.model_dump(mode="json", exclude_unset=True))
-    merged = validated(values, lambda *_: str(settings_file(place)))
+    merged = validated(values, lambda *_: place)
     if "model" in adapter.model_fields_set and not same_place(adapter.model, merged.model):
         log.warning(
             "%s was trained on %s, and continues on %s.", place, adapter.model, merged.model

@@ -24,8 +24,8 @@ from mlxtune.config.values import (
 )
 
 
-def _setting(default: Any, group: str, meaning: str, **limits: Any) -> Any:
-    return Field(default, description=meaning, json_schema_extra={"group": group}, **limits)
+def _setting(default: Any, meaning: str, **limits: Any) -> Any:
+    return Field(default, description=meaning, **limits)
 
 
 class _Settings(BaseModel):
@@ -102,176 +102,228 @@ AnySchedule = Annotated[
 _LORA, _FEATURES = LoraParameters.model_construct(), Features.model_construct()
 
 
-class Config(_Settings):
-    """The settings of a run. Those that `mlx_lm.lora` has keep their names and defaults."""
+class ModelSettings(_Settings):
+    """Which model is loaded, and how."""
 
-    model: Location = _setting("Qwen/Qwen3-0.6b", "model", "A folder, or a name on the Hub.")
-    trust_remote_code: bool = _setting(False, "model", "Run code that comes with the model.")
+    model: Location = _setting("Qwen/Qwen3-0.6b", "A folder, or a name on the Hub.")
+    trust_remote_code: bool = _setting(False, "Run code that comes with the model.")
     cpu_float32: bool = _setting(
-        True, "model", "On the CPU, convert weights to float32, the only type that is fast there."
+        True, "On the CPU, convert weights to float32, the only type that is fast there."
     )
+
+
+class AdapterSettings(_Settings):
+    """What trains."""
 
     fine_tune_type: Literal["lora", "dora", "full"] = _setting(
-        "lora", "adapters", "Train adapters, or with `full` the blocks' own weights."
+        "lora", "Train adapters, or with `full` the blocks' own weights."
     )
     num_layers: Whole = _setting(
-        16, "adapters", "How many blocks train, counted from the last; -1 for all.", ge=-1
+        16, "How many blocks train, counted from the last; -1 for all.", ge=-1
     )
     lora_parameters: LoraParameters = _setting(
-        _LORA, "adapters", "`rank`, `scale`, `dropout`, and `keys` to choose layers."
+        _LORA, "`rank`, `scale`, `dropout`, and `keys` to choose layers."
     )
     rank: Count | None = _setting(
-        None, "adapters", "The adapters' rank. Short for `rank` in `lora_parameters`.", exclude=True
+        None, "The adapters' rank. Short for `rank` in `lora_parameters`.", exclude=True
     )
     resume_adapter_file: Location | None = _setting(
         None,
-        "adapters",
         "Start from this adapter, a safetensors file or its folder. It brings its type, rank, scale"
         " and layers.",
     )
 
+
+class DataSettings(_Settings):
+    """Where rows come from, and how they become tokens."""
+
     data: Data = _setting(
         "mlx-community/WikiSQL",
-        "data",
         "A folder, a file, a name on the Hub, or a list of `{path, weight}`.",
     )
     hf_dataset: tuple[HubSet, ...] | None = _setting(
-        None, "data", "Sets on the Hub with their splits and fields, in place of `data`."
+        None, "Sets on the Hub with their splits and fields, in place of `data`."
     )
     valid_fraction: Number = _setting(
-        0.0, "data", "Without a validation set, hold out this share of the rows.", ge=0, le=0.5
+        0.0, "Without a validation set, hold out this share of the rows.", ge=0, le=0.5
     )
-    max_seq_length: Whole = _setting(2048, "data", "Rows are cut to this many tokens.", ge=2)
+    max_seq_length: Whole = _setting(2048, "Rows are cut to this many tokens.", ge=2)
     train_on: Literal["all", "assistant", "last"] | None = _setting(
         None,
-        "data",
         "Train on `all` of a chat (the default), each `assistant` turn, or the `last`.",
     )
-    mask_prompt: bool = _setting(False, "data", "The same as `train_on: last`.")
-    packing: bool = _setting(False, "data", "Join plain texts into rows of `max_seq_length`.")
+    mask_prompt: bool = _setting(False, "The same as `train_on: last`.")
+    packing: bool = _setting(False, "Join plain texts into rows of `max_seq_length`.")
     group_by_length: bool = _setting(
-        True, "data", "Draw each update from rows of like length, so that little is padding."
+        True, "Draw each update from rows of like length, so that little is padding."
     )
-    streaming: bool = _setting(False, "data", "Tokenize as training goes, with no cache.")
-    shuffle_buffer: Count = _setting(1000, "data", "Rows that a stream is shuffled within.")
+    streaming: bool = _setting(False, "Tokenize as training goes, with no cache.")
+    shuffle_buffer: Count = _setting(1000, "Rows that a stream is shuffled within.")
     chat_template: Location | None = _setting(
-        None, "data", "A Jinja file, or `chatml`, in place of the model's own template."
+        None, "A Jinja file, or `chatml`, in place of the model's own template."
     )
     chat_template_kwargs: dict[str, Any] = _setting(
-        {}, "data", "Variables for the template, such as `{enable_thinking: false}`. A row's win."
+        {}, "Variables for the template, such as `{enable_thinking: false}`. A row's win."
     )
     system_prompt: str | None = _setting(
-        None, "data", "The system message of every chat that has none of its own."
+        None, "The system message of every chat that has none of its own."
     )
-    text_feature: str = _setting(_FEATURES.text_feature, "data", "The field that holds plain text.")
-    prompt_feature: str = _setting(
-        _FEATURES.prompt_feature, "data", "The field that holds a prompt."
-    )
+    text_feature: str = _setting(_FEATURES.text_feature, "The field that holds plain text.")
+    prompt_feature: str = _setting(_FEATURES.prompt_feature, "The field that holds a prompt.")
     completion_feature: str = _setting(
-        _FEATURES.completion_feature, "data", "The field that holds its answer."
+        _FEATURES.completion_feature, "The field that holds its answer."
     )
-    chat_feature: str = _setting(_FEATURES.chat_feature, "data", "The field that holds a chat.")
+    chat_feature: str = _setting(_FEATURES.chat_feature, "The field that holds a chat.")
 
-    train: bool | None = _setting(None, "training", "Train. Implied unless `test` is set.")
+    @property
+    def trained_turns(self) -> str:
+        return self.train_on or ("last" if self.mask_prompt else "all")
+
+    @property
+    def features(self) -> Features:
+        return _features(self)
+
+    @property
+    def data_sets(self) -> tuple[DataSet, ...]:
+        return (DataSet(path=self.data),) if isinstance(self.data, str) else self.data
+
+    @property
+    def names_data(self) -> bool:
+        return "data" in self.model_fields_set or bool(self.hf_dataset)
+
+
+class TrainingSettings(_Settings):
+    """The objective, the optimizer and the length of the run."""
+
+    train: bool | None = _setting(None, "Train. Implied unless `test` is set.")
     objective: Literal["sft", "dpo", "orpo"] = _setting(
-        "sft", "training", "Learn each next token, or with `dpo` or `orpo` from preference pairs."
+        "sft", "Learn each next token, or with `dpo` or `orpo` from preference pairs."
     )
     beta: Annotated[Number, Field(gt=0)] = _setting(
-        0.1, "training", "For `dpo`, how near to stay to the start. For `orpo`, the odds' weight."
+        0.1,
+        "With `dpo`, higher values keep the model closer to the one it started from. With `orpo`,"
+        " the weight of the odds ratio.",
     )
-    iters: Count = _setting(1000, "training", "Batches to train on.")
+    iters: Count = _setting(1000, "Batches to train on.")
     epochs: Annotated[Number, Field(gt=0, le=1e6)] | None = _setting(
-        None, "training", "Passes over the training set, in place of `iters`."
+        None, "Passes over the training set, in place of `iters`."
     )
-    batch_size: Count = _setting(4, "training", "Rows in a batch, over all ranks.")
-    grad_accumulation_steps: Count = _setting(1, "training", "Batches in an update.")
+    batch_size: Count = _setting(4, "Rows in a batch, over all ranks.")
+    grad_accumulation_steps: Count = _setting(1, "Batches in an update.")
     seed: Whole = _setting(
-        0, "training", "Fixes the adapters' start, the row order and dropout.", ge=0, lt=2**63
+        0, "Fixes the adapters' start, the row order and dropout.", ge=0, lt=2**63
     )
     optimizer: Literal["adam", "adamw", "muon", "sgd", "adafactor"] = _setting(
-        "adam", "training", "The optimizer."
+        "adam", "The optimizer."
     )
     optimizer_config: dict[str, dict[str, Any] | None] = _setting(
-        {}, "training", "Arguments by optimizer, such as `adamw: {weight_decay: 0.05}`."
+        {}, "Arguments by optimizer, such as `adamw: {weight_decay: 0.05}`."
     )
-    learning_rate: Number = _setting(1e-5, "training", "The rate, or a schedule's peak.", ge=0)
+    learning_rate: Number = _setting(1e-5, "The rate, or a schedule's peak.", ge=0)
     lr_schedule: AnySchedule | None = _setting(
         None,
-        "training",
         "`cosine` or `linear`, which fall from `learning_rate` to zero over the whole run, or"
         " `constant`. Or `name` and `arguments` of an MLX schedule, `warmup`, `warmup_init`.",
     )
     warmup_ratio: Annotated[Number, Field(ge=0, lt=1)] | None = _setting(
-        None, "training", "The share of the run's updates over which the rate rises from zero."
+        None, "The share of the run's updates over which the rate rises from zero."
     )
     warmup_steps: Annotated[Whole, Field(ge=0, le=10**9)] | None = _setting(
-        None, "training", "The same as a number of updates, in place of `warmup_ratio`."
+        None, "The same as a number of updates, in place of `warmup_ratio`."
     )
     weight_decay: Annotated[Number, Field(ge=0)] | None = _setting(
-        None, "training", "The optimizer's weight decay. If no optimizer is named, it is `adamw`."
+        None, "The optimizer's weight decay. If no optimizer is named, it is `adamw`."
     )
     max_grad_norm: Annotated[Number, Field(gt=0)] | None = _setting(
-        None, "training", "Scale an update's gradient down to at most this norm."
+        None, "Scale an update's gradient down to at most this norm."
     )
     neftune_alpha: Number = _setting(
-        0.0, "training", "Add NEFTune's noise to the embeddings; 5 is usual.", ge=0
+        0.0, "Add NEFTune's noise to the embeddings; 5 is usual.", ge=0
     )
     early_stopping_patience: Count | None = _setting(
-        None, "training", "Stop after this many validations in a row without a new best loss."
+        None, "Stop after this many validations in a row without a new best loss."
     )
     rank_timeout: Annotated[Number, Field(gt=0, le=1e6)] = _setting(
-        1800, "training", "Seconds to wait for another rank before saving and stopping."
+        1800, "Seconds to wait for another rank before saving and stopping."
     )
 
+    @property
+    def updates(self) -> int:
+        """The last update may have fewer batches than the others."""
+        return -(-self.iters // self.grad_accumulation_steps)
+
+
+class MemorySettings(_Settings):
+    """How much memory a run may use, and how it saves some."""
+
     memory_budget: Budget | None = _setting(
-        None, "memory", "The whole process's limit, such as `12GB`. By default the machine's."
+        None, "The whole process's limit, such as `12GB`. By default the machine's."
     )
     on_leak: Literal["stop", "warn", "restart"] = _setting(
-        "stop", "memory", "What to do when a leak is about to pass the budget."
+        "stop", "What to do when a leak is about to pass the budget."
     )
     grad_checkpoint: bool = _setting(
-        False, "memory", "Always recompute activations, and not only when they would not fit."
+        False, "Always recompute activations, and not only when they would not fit."
     )
     offload: Literal["auto", "none", "activations", "all"] = _setting(
         "auto",
-        "memory",
         "Keep block inputs (`activations`), or weights too (`all`), on disk; `auto` if need be;"
         " or `none`.",
     )
     tile_tokens: Count | None = _setting(
-        None, "memory", "Tokens in a tile, over all rows. By default just enough for the device."
+        None, "Tokens in a tile, over all rows. By default just enough for the device."
     )
     clear_cache_threshold: Size = _setting(
-        0, "memory", "The bound on MLX's buffer cache, such as `1GB`; 0 chooses one."
+        0, "The bound on MLX's buffer cache, such as `1GB`; 0 chooses one."
     )
     wired_limit: Wired = _setting(
-        "auto", "memory", "A size that macOS may not swap out. `auto` and `off` wire nothing."
+        "auto", "A size that macOS may not swap out. `auto` and `off` wire nothing."
     )
 
-    steps_per_eval: Count = _setting(200, "evaluation", "Iterations between validations.")
-    val_batches: Whole = _setting(
-        25, "evaluation", "Batches in a validation; -1 for all, 0 for none.", ge=-1
-    )
-    test: bool = _setting(False, "evaluation", "Score the test set, after training or alone.")
-    test_batches: Batches = _setting(500, "evaluation", "Batches in a test; -1 for all.")
+
+class EvaluationSettings(_Settings):
+    """Validation and the test."""
+
+    steps_per_eval: Count = _setting(200, "Iterations between validations.")
+    val_batches: Whole = _setting(25, "Batches in a validation; -1 for all, 0 for none.", ge=-1)
+    test: bool = _setting(False, "Score the test set, after training or alone.")
+    test_batches: Batches = _setting(500, "Batches in a test; -1 for all.")
+
+
+class OutputSettings(_Settings):
+    """The run's folder, and what is reported."""
 
     adapter_path: Location = _setting(
         "adapters",
-        "output",
         "The run's folder. With `test` alone, also its `best`, a numbered save, or empty for the"
         " base model.",
     )
     resume: bool = _setting(
-        False, "output", "Continue the run in `adapter_path` exactly, with its own settings."
+        False, "Continue the run in `adapter_path` exactly, with its own settings."
     )
-    overwrite: bool = _setting(False, "output", "Start again over an unfinished run.")
-    save_total_limit: Count | None = _setting(None, "output", "Numbered adapters to keep.")
-    save_every: Count = _setting(100, "output", "Iterations between saves.")
-    steps_per_report: Count = _setting(10, "output", "Iterations between printed lines.")
+    overwrite: bool = _setting(False, "Start again over an unfinished run.")
+    save_total_limit: Count | None = _setting(None, "Numbered adapters to keep.")
+    save_every: Count = _setting(100, "Iterations between saves.")
+    steps_per_report: Count = _setting(10, "Iterations between printed lines.")
     report_to: Names | None = _setting(
-        None, "output", "Any of `tensorboard`, `wandb` and `swanlab`, with commas between."
+        None, "Any of `tensorboard`, `wandb` and `swanlab`, with commas between."
     )
-    project_name: str | None = _setting(None, "output", "The project in `wandb` or `swanlab`.")
+    project_name: str | None = _setting(None, "The project in `wandb` or `swanlab`.")
+
+
+class Config(
+    OutputSettings,
+    EvaluationSettings,
+    MemorySettings,
+    TrainingSettings,
+    DataSettings,
+    AdapterSettings,
+    ModelSettings,
+):
+    """The settings of a run. Those that `mlx_lm.lora` has keep their names and defaults.
+
+    A part of the program that needs one group of them takes that group's class.
+    """
 
     @model_validator(mode="before")
     @classmethod
@@ -293,26 +345,5 @@ class Config(_Settings):
 
     @property
     def sides(self) -> int:
-        """The sequences in a row."""
+        """The examples in a row. It is here for programs that were written against it."""
         return 1 if self.objective == "sft" else 2
-
-    @property
-    def trained_turns(self) -> str:
-        return self.train_on or ("last" if self.mask_prompt else "all")
-
-    @property
-    def features(self) -> Features:
-        return _features(self)
-
-    @property
-    def data_sets(self) -> tuple[DataSet, ...]:
-        return (DataSet(path=self.data),) if isinstance(self.data, str) else self.data
-
-    @property
-    def names_data(self) -> bool:
-        return "data" in self.model_fields_set or bool(self.hf_dataset)
-
-    @property
-    def updates(self) -> int:
-        """The last update may have fewer batches than the others."""
-        return -(-self.iters // self.grad_accumulation_steps)

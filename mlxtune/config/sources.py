@@ -63,6 +63,11 @@ def load_config(source: ConfigSource, flags: Mapping[str, Any] | None = None) ->
     return config
 
 
+def with_default_data(config: Config) -> Config:
+    """Name the default data set, unless the config names another."""
+    return config if config.names_data else config.model_copy(update={"data": config.data})
+
+
 def overlaid(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
     """A key above also wins over another key below that decides the same thing."""
     beaten = {_RIVALS.get(key) for key, value in above.items() if value is not None}

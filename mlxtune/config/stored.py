@@ -71,6 +71,8 @@ def _settings(stored: dict[str, Any], path: Path) -> dict[str, Any]:
         ]
     if hub:
         values["hf_dataset"] = hub
+    if is_ours:
+        values.setdefault("group_by_length", False)  # Older runs keep their order of rows.
     if values.get("optimizer") == "adafactor" and "weight_decay" not in stored:
         # Runs from before that setting existed let Adafactor choose its own rate.
         arguments = values.setdefault("optimizer_config", {})
@@ -90,7 +92,7 @@ def _located(values: dict[str, Any], stored: dict[str, Any], run: Path) -> dict[
         return name if found is None or same_place(str(found), name) else str(found)
 
     for key in ("model", "data", "chat_template", "resume_adapter_file"):
-        if isinstance(values.get(key), str):
+        if values.get(key) and isinstance(values[key], str):
             values[key] = locate(values[key])
     for key in ("data", "hf_dataset"):
         if isinstance(values.get(key), list):

@@ -17,16 +17,16 @@ from rich.console import Console
 from mlxtune.data.encode.tokenize import Encoder
 from mlxtune.data.pipeline import Place, one_pass
 from mlxtune.data.read.sources import Part
-from mlxtune.data.rows import Row
 from mlxtune.data.store import DamagedStoreError, Store, write_store
 from mlxtune.data.summary import Summary
 from mlxtune.errors import InputError, MlxtuneError
 from mlxtune.places import cache_folder
+from mlxtune.rows import Row
 from mlxtune.text import printable
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 3  # Part of the key, so raise it with any change to the store or to encoding.
+FORMAT_VERSION = 4  # Part of the key, so raise it with any change to the store or to encoding.
 _VERSIONS_KEPT = 4
 _ABANDONED_SECONDS = 86400
 _LINE_EVERY_SECONDS = 30

@@ -10,9 +10,9 @@ from mlxtune.config.flags import groups
 from mlxtune.config.stored import same_place
 from mlxtune.data.read.files import SPLIT_NAMES
 from mlxtune.data.read.sources import Part, Source, training_sources
-from mlxtune.data.rows import Row
 from mlxtune.data.sets import RowSet
 from mlxtune.errors import InputError, first_line, some
+from mlxtune.rows import Row
 
 log = logging.getLogger(__name__)
 

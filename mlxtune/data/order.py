@@ -8,15 +8,12 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from mlxtune.data.demand import BATCHES_LAID_OUT, Demand, Share, everything, measure, shape_of
 from mlxtune.data.lengths import by_length, window_rows
-from mlxtune.data.rows import Row
 from mlxtune.data.sets import RowSet
 from mlxtune.data.stream import Stream
-from mlxtune.memory.climb import Shape
+from mlxtune.rows import Row
 
 _MIX_PERIOD = 10_000
-_ROWS_LOOKED_AHEAD = 20_000
 
 
 class Epochs:
@@ -44,7 +41,7 @@ class Epochs:
         if self._sorted[0] != (epoch, start):
             window = self._order(epoch)[start : min(end, start + self._window)].tolist()
             draw = random.Random(f"{self._seed} {epoch} {start}").random
-            rows = by_length(window, lambda index: self.rows.sizes(index)[0], group, draw)
+            rows = by_length(window, self.rows.size, group, draw)
             self._sorted = (epoch, start), rows
         return self._sorted[1][position - start]
 
@@ -61,7 +58,7 @@ class Training:
     def __init__(
         self, feeds: Sequence[Epochs | Stream], weights: Sequence[float], size: int
     ) -> None:
-        self.feeds, self._size = feeds, size
+        self.feeds, self.size = feeds, size
         self._shares = [max(1, round(_MIX_PERIOD * weight / sum(weights))) for weight in weights]
         turns = ((k + 0.5) / n for n in self._shares for k in range(n))
         owners = np.repeat(np.arange(len(feeds)), self._shares)
@@ -85,7 +82,7 @@ class Training:
 
     def fingerprint(self, done: int) -> str:
         if done not in self._fingerprints:
-            taken = (self._taken(feed, done * self._size) for feed in range(len(self.feeds)))
+            taken = (self._taken(feed, done * self.size) for feed in range(len(self.feeds)))
             facts = [feed.fingerprint(n) for feed, n in zip(self.feeds, taken, strict=True)]
             digest = hashlib.sha256(repr([facts, self._shares]).encode())
             self._fingerprints[done] = digest.hexdigest()
@@ -94,34 +91,17 @@ class Training:
     def finish_reading(self) -> None:
         wait(self._ahead.values())
 
-    def demand(self, done: int, iters: int, share: Share = everything) -> Demand | None:
-        """Exact for a short run. A long one is sure to meet the longest row. None for streams."""
-        feeds = [feed for feed in self.feeds if isinstance(feed, Epochs)]
-        if len(feeds) < len(self.feeds):
-            return None
-        left = max(1, iters - done)
-        batches = []
-        for later in range(done, done + min(left, _ROWS_LOOKED_AHEAD // self._size + 1)):
-            rows = [(feeds[feed].rows, feeds[feed].index(n)) for feed, n in self._places(later)]
-            sizes = [among.sizes(index)[0] for among, index in rows]
-            batches.append([(sizes[k], *rows[k]) for k in share(sizes) or [0]])
-        demand = measure(batches, left)
-        summary = max((feed.rows.store.summary for feed in feeds), key=lambda s: s.longest)
-        assert demand.train
-        if len(batches) < left and summary.longest - 1 > (seen := demand.train).width:
-            rows_at_once = max(map(len, batches)) * len(feeds[0].rows.stored(0).sides)
-            positions = seen.positions + rows_at_once * (summary.longest - 1 - seen.width)
-            shape = Shape.holding(rows_at_once, summary.longest - 1, seen.targets, positions)
-            work = demand.longest_batches * seen.positions / shape.positions
-            return Demand(shape, None, (summary.longest_origin,), work, demand.sizes)
-        return demand
+    def upcoming(self, done: int) -> list[tuple[RowSet, int]]:
+        """Where the stored rows of the iteration that follows `done` are, without reading them."""
+        places = ((self.feeds[feed], place) for feed, place in self._places(done))
+        return [(feed.rows, feed.index(n)) for feed, n in places if isinstance(feed, Epochs)]
 
     def _read(self, done: int) -> list[Row]:
         self.fingerprint(done)  # Reading moves a stream on, and the iteration may never finish.
         return [self.feeds[feed].take(place) for feed, place in self._places(done)]
 
     def _places(self, done: int) -> Iterator[tuple[int, int]]:
-        return map(self._locate, range(done * self._size, (done + 1) * self._size))
+        return map(self._locate, range(done * self.size, (done + 1) * self.size))
 
     def _locate(self, place: int) -> tuple[int, int]:
         """Whose turn a place is, and the place in that feed's own sequence."""
@@ -142,8 +122,8 @@ class Evaluation:
         chosen = _shuffle(int(starts[-1]), seed, 0)[: None if limit < 0 else limit * size]
         owners = np.searchsorted(starts, chosen, "right") - 1
         rows = [(sets[n], index - starts[n]) for n, index in zip(owners, chosen, strict=True)]
-        self._rows = sorted(rows, key=lambda row: -row[0].sizes(row[1])[0])
-        self._sizes = np.array([among.sizes(index) for among, index in self._rows]).reshape(-1, 2)
+        self._rows = sorted(rows, key=lambda row: -row[0].size(row[1]))
+        self.tokens = sum(among.size(index) for among, index in self._rows)
 
     def __len__(self) -> int:
         return -(-len(self._rows) // self._size)
@@ -152,21 +132,10 @@ class Evaluation:
         for start in range(0, len(self._rows), self._size):
             yield [among[index] for among, index in self._rows[start : start + self._size]]
 
-    @property
-    def tokens(self) -> int:
-        return int(self._sizes[:, 0].sum())
-
-    def shape(self, share: Share = everything) -> Shape | None:
-        """Covers every batch: the longest as they will be laid out, the rest as rectangles."""
-        shapes = []
-        for number, start in enumerate(range(0, len(self._rows), self._size)):
-            batch = [among.stored(index) for among, index in self._rows[start : start + self._size]]
-            shapes.append(
-                shape := shape_of([batch[k] for k in share([r.size for r in batch]) or [0]])
-            )
-            if number == BATCHES_LAID_OUT:
-                return Shape.covering([*shapes, shape.unshared()])
-        return Shape.covering(shapes) if shapes else None
+    def stored(self) -> Iterator[list[Row]]:
+        """The batches as they were at the start, without asking a caller's sequence again."""
+        for start in range(0, len(self._rows), self._size):
+            yield [among.stored(index) for among, index in self._rows[start : start + self._size]]
 
 
 def _shuffle(count: int, seed: int, epoch: int) -> np.ndarray:

@@ -10,9 +10,9 @@ from mlxtune.data.encode.errors import RecordError
 from mlxtune.data.encode.tokenize import Encoded, Encoder
 from mlxtune.data.read.files import Opener
 from mlxtune.data.read.sources import Part
-from mlxtune.data.rows import Row
 from mlxtune.data.summary import Summary
 from mlxtune.errors import InputError
+from mlxtune.rows import Example, Row
 
 Place = tuple[int, int]
 """The number of a part, and a line in it."""
@@ -29,17 +29,19 @@ def encode(record: Any, part: Part, line: int, encoder: Encoder) -> Encoded:
         raise InputError(f"{part.origin(line)}: {error}") from None
 
 
-def as_row(found: Encoded, limit: int, origin: str) -> Row:
-    weights = found.trained[:limit].astype(np.float32)
-    weights[:1] = 0
-    rejected = as_row(found.rejected, limit, origin) if found.rejected else None
-    return Row(found.tokens[:limit].copy(), weights, origin, rejected, found.scores_prompt)
+def as_row(found: Encoded, encoder: Encoder, origin: str) -> Row:
+    sides = (side for side in (found, found.rejected) if side)
+    examples = (Example(side.tokens, side.trained, **side.extras) for side in sides)
+    cut = (e.cut(encoder.limit) if len(e.tokens) > encoder.limit else e for e in examples)
+    return Row(tuple(cut), origin, encoder.objective.scores_prompt)
 
 
-def teaches(row: Row) -> bool:
-    """A pair needs two answers that differ."""
-    alike = row.rejected and np.array_equal(row.tokens, row.rejected.tokens)
-    return all(side.targets for side in row.sides) and not alike
+def why_useless(row: Row) -> str | None:
+    """Why a row teaches nothing, as a key of the summary's counts. None if it does teach."""
+    first, *others = row.examples
+    if not all(example.weights.any() for example in row.examples):
+        return "skipped"
+    return "alike" if any(np.array_equal(first.tokens, e.tokens) for e in others) else None
 
 
 def one_pass(
@@ -48,17 +50,14 @@ def one_pass(
     pieces = _encoded(parts, encoder, summary, opener)
     counts, limit = summary.counts, encoder.limit
     for place, found in _packed(pieces, limit, summary) if encoder.packing else pieces:
-        row = as_row(found, limit, parts[place[0]].origin(place[1]))
+        row = as_row(found, encoder, parts[place[0]].origin(place[1]))
         lengths = [len(side.tokens) for side in (found, found.rejected) if side]
         if max(lengths) > limit:
             summary.note("cut", row.origin)
             counts["tokens_lost"] += sum(max(0, length - limit) for length in lengths)
             counts["longest_uncut"] = max(counts["longest_uncut"], *lengths)
-        if not teaches(row):
-            summary.note(
-                "alike" if row.rejected and row.weight and row.rejected.weight else "skipped",
-                row.origin,
-            )
+        if reason := why_useless(row):
+            summary.note(reason, row.origin)
             continue
         if row.length > summary.longest:
             summary.longest, summary.longest_origin = row.length, row.origin

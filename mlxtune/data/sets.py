@@ -10,10 +10,10 @@ from math import ceil
 import numpy as np
 
 from mlxtune.data.encode.tokenize import Encoder
-from mlxtune.data.pipeline import as_row, encode, teaches
-from mlxtune.data.rows import Row
+from mlxtune.data.pipeline import as_row, encode, why_useless
 from mlxtune.data.store import Store
 from mlxtune.errors import InputError
+from mlxtune.rows import Row
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,8 @@ class RowSet:
         if part.sequence is None or self.encoder.packing:
             return self.stored(index)
         found = encode(part.sequence[line], part, line, self.encoder)
-        row = as_row(found, self.encoder.limit, part.origin(line))
-        if not teaches(row):
+        row = as_row(found, self.encoder, part.origin(line))
+        if why_useless(row):
             raise InputError(f"{row.origin} now has no token to learn. Return another row.")
         return row
 
@@ -45,8 +45,8 @@ class RowSet:
         """As it was at the start."""
         return self.store[self._place(index)]
 
-    def sizes(self, index: int) -> tuple[int, int]:
-        return self.store.sizes(self._place(index))
+    def size(self, index: int) -> int:
+        return self.store.size(self._place(index))
 
     def origin(self, index: int) -> str:
         part, line = self.store.place(self._place(index))

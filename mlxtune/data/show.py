@@ -12,14 +12,15 @@ from rich.console import Console
 from rich.text import Text
 
 from mlxtune.config import Config
+from mlxtune.config.sources import with_default_data
 from mlxtune.data.encode.forms import SIDES
 from mlxtune.data.order import Epochs
-from mlxtune.data.rows import Row
 from mlxtune.data.splits import Splits, load_splits
 from mlxtune.data.stream import Stream
 from mlxtune.data.summary import Summary
 from mlxtune.errors import some
 from mlxtune.model.files import ModelFiles
+from mlxtune.rows import Example, Row
 from mlxtune.text import printable
 
 _BINS, _BAR = 8, 40
@@ -29,11 +30,8 @@ _LONGEST_PIECE = 600
 def print_jsonl(config: Config) -> None:
     data = _load(config)
     for row in (row for feed in data.train.feeds for row in _in_file_order(feed)):
-        sides = [
-            {"tokens": side.tokens.tolist(), "trained": side.weights.astype(int).tolist()}
-            for side in row.sides
-        ]
-        print(json.dumps(dict(zip(SIDES, sides, strict=True)) if row.rejected else sides[0]))
+        sides = [_as_json(example) for example in row.examples]
+        print(json.dumps(dict(zip(SIDES, sides, strict=True)) if sides[1:] else sides[0]))
     data.report_streams()
 
 
@@ -56,11 +54,11 @@ def print_report(config: Config, samples: int) -> None:
             say(f"  Rows also in the validation set: {tally.shared:,}{places}")
         for row in tally.samples:
             say(f"\n{row.origin}, with trained tokens \u27e6like this\u27e7:")
-            for name, side in zip(SIDES, row.sides, strict=False):
-                label = Text(f"{name.capitalize()}: " * bool(row.rejected), "bold")
+            for name, side in zip(SIDES, row.examples, strict=False):
+                label = Text(f"{name.capitalize()}: " * (len(row.examples) > 1), "bold")
                 console.print(label, _marked(side, data.encoder.tokenizer), sep="")
             if row.scores_prompt:
-                say("ORPO also learns the chosen side's prompt.")
+                say("This objective also learns the chosen side's prompt.")
         say()
     for title, sets in (("Validation", data.valid.sets), ("Test", data.test.sets)):
         for rows in filter(len, sets):
@@ -82,7 +80,7 @@ class _Tally:
         self.shared_origins: list[str] = []
         for row in rows:
             self.lengths[row.length] += 1
-            self.tokens += sum(len(side.tokens) for side in row.sides)
+            self.tokens += sum(len(side.tokens) for side in row.examples)
             self.trained += row.targets
             if len(self.samples) < samples:
                 self.samples.append(row)
@@ -118,7 +116,16 @@ class _Tally:
             yield f"  {start:>8,} to {min(high, start + step - 1):<8,}{bar} {bins[number]:,}"
 
 
+def _as_json(example: Example) -> dict[str, list[float]]:
+    trained = example.weights != 0
+    fields = {"tokens": example.tokens, "trained": trained.astype(int)}
+    if (example.weights != trained).any():
+        fields["weights"] = example.weights
+    return {name: values.tolist() for name, values in fields.items()}
+
+
 def _load(config: Config) -> Splits:
+    config = with_default_data(config)
     return load_splits(config, ModelFiles.find(config.model, config.trust_remote_code))
 
 
@@ -130,21 +137,21 @@ def _in_file_order(feed: Epochs | Stream) -> Iterable[Row]:
 
 def _digest(row: Row) -> bytes:
     return hashlib.blake2b(
-        b"".join(side.tokens.tobytes() for side in row.sides), digest_size=12
+        b"".join(side.tokens.tobytes() for side in row.examples), digest_size=12
     ).digest()
 
 
-def _marked(row: Row, tokenizer: Any) -> Text:
+def _marked(example: Example, tokenizer: Any) -> Text:
     text, decoded = Text(), ""
-    edges = [0, *(np.flatnonzero(np.diff(row.weights > 0)) + 1), len(row.tokens)]
+    edges = [0, *(np.flatnonzero(np.diff(example.weights != 0)) + 1), len(example.tokens)]
     for start, stop in itertools.pairwise(edges):
         # Decoding a piece alone would lose the space that it starts with.
-        before, decoded = decoded, tokenizer.decode(row.tokens[:stop].tolist())
+        before, decoded = decoded, tokenizer.decode(example.tokens[:stop].tolist())
         piece = decoded[len(before.rstrip("\ufffd")) :]
         if len(piece) > _LONGEST_PIECE:
             half = _LONGEST_PIECE // 2
             piece = f"{piece[:half]} [{len(piece) - 2 * half:,} more characters] {piece[-half:]}"
-        if row.weights[start]:
+        if example.weights[start]:
             text.append(f"\u27e6{printable(piece)}\u27e7", "green")
         else:
             text.append(printable(piece), "dim")

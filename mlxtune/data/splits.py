@@ -3,12 +3,11 @@
 import itertools
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import ceil
 
 from mlxtune.config import Config
 from mlxtune.data.cache import temporary, tokenized
-from mlxtune.data.demand import Demand, Share, everything
 from mlxtune.data.encode.tokenize import Encoder
 from mlxtune.data.held_out import (
     in_place_of_a_test_set,
@@ -22,53 +21,32 @@ from mlxtune.data.sets import RowSet
 from mlxtune.data.stream import Stream, nothing_to_learn
 from mlxtune.data.summary import Summary
 from mlxtune.errors import InputError
-from mlxtune.memory.climb import Shape
-from mlxtune.model.files import ModelFiles
+from mlxtune.model.source import ModelSource
+from mlxtune.objectives import Objective, objective_of
 
 log = logging.getLogger(__name__)
 
 _MOST_HELD_OUT_OF_A_STREAM = 1000
-_ROWS_SAMPLED_OF_A_STREAM = 256
 
 
 @dataclass(frozen=True)
 class Splits:
-    """A set that the run does not need is empty. `config` has `epochs` turned into `iters`."""
+    """The three sets, and the encoder that made their rows. One that is not needed is empty."""
 
-    config: Config
     encoder: Encoder
     sources: list[Source]
     train: Training
     valid: Evaluation
     test: Evaluation
 
-    def demand(self, done: int = 0, share: Share = everything) -> Demand:
-        config = self.config
-        shapes = [shape for shape in (self.valid.shape(share), self.test.shape(share)) if shape]
-        score = Shape.covering(shapes) if shapes else None
-        if not config.trains:
-            return Demand(None, score)
-        demand = self.train.demand(done, config.iters, share)
-        demand = demand or self._demand_of_streams(done, share)
-        assert demand.train
-        validations = 2 + (config.iters - done) // config.steps_per_eval
-        # Scoring a token takes less than half as long as training on it.
-        scoring = 0.4 * (validations * self.valid.tokens + self.test.tokens)
-        work = demand.longest_batches + scoring / demand.train.positions
-        return replace(demand, score=score, longest_batches=work)
-
-    def _demand_of_streams(self, done: int, share: Share) -> Demand:
-        """Going by their first rows. The run makes a new plan when a longer one comes."""
-        config, streams = self.config, [f for f in self.train.feeds if isinstance(f, Stream)]
-        count = min(config.shuffle_buffer, _ROWS_SAMPLED_OF_A_STREAM)
-        samples = (itertools.islice(stream.in_file_order(Summary()), count) for stream in streams)
-        lengths = [(row.length, row.origin) for sample in samples for _, row in sample]
-        longest, origin = max(lengths, default=(2, ""))
-        if longest < self.encoder.limit:
-            log.info("The plan goes by the stream's first rows. A longer row gets a new plan.")
-        work = (config.iters - done) * sum(n for n, _ in lengths) / longest / max(1, len(lengths))
-        demand = Demand.at_most(config, longest, share)
-        return replace(demand, longest_rows=(origin,), longest_batches=work)
+    def with_iters(self, config: Config) -> Config:
+        """The config with its `epochs` as `iters`, which takes the number of rows."""
+        if not config.epochs or not self.train.feeds:
+            return config
+        count = sum(len(feed.rows) for feed in self.train.feeds if isinstance(feed, Epochs))
+        iters = ceil(round(config.epochs * count / config.batch_size, 6))
+        log.info("%g epochs of %s rows are %d iterations.", config.epochs, f"{count:,}", iters)
+        return config.model_copy(update={"iters": iters})
 
     def report_streams(self) -> None:
         """What a stored set says before training, a stream can only say afterwards."""
@@ -79,11 +57,18 @@ class Splits:
 
 
 def load_splits(
-    config: Config, model: ModelFiles, given: GivenData | None = None, tested: Config | None = None
+    config: Config,
+    model: ModelSource,
+    given: GivenData | None = None,
+    tested: Config | None = None,
+    objective: Objective | None = None,
 ) -> Splits:
-    """For a test alone, `tested` has the settings that the adapter was trained with."""
+    """Without any data there is no training set, as for a trainer that is handed its batches.
+
+    For a test alone, `tested` has the settings that the adapter was trained with.
+    """
     sources = find_sources(config, given or {})
-    encoder = Encoder(config, model)
+    encoder = Encoder(config, model, objective or objective_of(config))
 
     def stored(parts: Sequence[Part]) -> RowSet:
         return RowSet(tokenized(parts, encoder), encoder)
@@ -95,12 +80,13 @@ def load_splits(
     valid = [stored(s.parts["valid"]) for s in sources if s.parts.get("valid")]
     test = [stored(s.parts["test"]) for s in sources if s.parts.get("test")]
     summaries = [rows.store.summary for rows in valid + test]
-    for source in sources if config.trains else []:
+    for source in (source for source in sources if "train" in source.parts):
         if not (parts := source.parts["train"]):
             raise _missing(source.name, "train")
         hold_out = share_held_out(config, source)
         if config.streaming:
-            feeds.append(stream := Stream(parts, encoder, config, hold_out, group))
+            stream = Stream(parts, encoder, config.seed, config.shuffle_buffer, hold_out, group)
+            feeds.append(stream)
             valid += [_held_out_of(stream, parts, encoder, config)] if hold_out else []
             continue
         rows = stored(parts)
@@ -122,14 +108,7 @@ def load_splits(
     _check_evaluation(config, sources, sum(map(len, valid)), sum(map(len, test)))
 
     size, seed = config.batch_size, config.seed
-    if config.epochs and config.trains:
-        count = sum(len(feed.rows) for feed in feeds if isinstance(feed, Epochs))
-        config = config.model_copy(update={"iters": ceil(round(config.epochs * count / size, 6))})
-        log.info(
-            "%g epochs of %s rows are %d iterations.", config.epochs, f"{count:,}", config.iters
-        )
     return Splits(
-        config,
         encoder,
         sources,
         Training(feeds, [source.weight for source in sources][: len(feeds)], size),
@@ -161,7 +140,7 @@ def _check_evaluation(config: Config, sources: list[Source], valid: int, test: i
         offer = "There are too few rows to hold any out; raise valid_fraction."
     if config.early_stopping_patience:
         raise InputError(f"early_stopping_patience needs a validation set. {offer}")
-    if config.val_batches:
+    if config.val_batches and any("train" in source.parts for source in sources):
         log.warning("There is no validation set, so the run will not be validated. %s", offer)
 
 

@@ -18,13 +18,13 @@ from typing import IO
 
 from mlxtune.data.pipeline import Place
 from mlxtune.data.read.sources import Part
-from mlxtune.data.rows import Row
 from mlxtune.data.summary import Summary
-from mlxtune.errors import MlxtuneError
+from mlxtune.errors import MlxtuneError, switch
+from mlxtune.rows import Row
 
 # A file is the rows' tokens, an entry for each row, a JSON trailer, the trailer's length, and a
 # checksum of all that. Each entry is followed by a checksum of its own.
-_ENTRY = struct.Struct("<QIIIQI")  # Offset, length, targets, part, line, the row's checksum.
+_ENTRY = struct.Struct("<QIIIQI")  # Offset, bytes, size, part, line, the row's checksum.
 _LENGTH = struct.Struct("<Q")
 _CHECKSUM_BYTES = 4
 _CHUNK_BYTES = 2**16
@@ -35,8 +35,9 @@ class DamagedStoreError(MlxtuneError):
 
     def __init__(self) -> None:
         super().__init__(
-            "The token cache was damaged while it was in use. Run the command again, with --resume"
-            " if it was training, and the cache is rebuilt. If this recurs, check the disk."
+            "The token cache was damaged while it was in use. Start again, with"
+            f" {switch('resume')} if it was training, and the cache is rebuilt. If this recurs,"
+            " check the disk."
         )
 
 
@@ -55,7 +56,7 @@ def _pieces(rows: Iterable[tuple[Place, Row]], summary: Summary) -> Iterator[byt
         for place, row in rows:
             stored = row.to_bytes()
             digest.update(_LENGTH.pack(len(stored)) + stored)
-            entry = _ENTRY.pack(offset, row.size, row.targets, *place, zlib.crc32(stored))
+            entry = _ENTRY.pack(offset, len(stored), row.size, *place, zlib.crc32(stored))
             entries.write(entry + zlib.crc32(entry).to_bytes(_CHECKSUM_BYTES))
             offset, count = offset + len(stored), count + 1
             yield stored
@@ -91,13 +92,13 @@ class Store:
 
     def __getitem__(self, index: int) -> Row:
         offset, length, _, part, line, checksum = self._entry(index)
-        if zlib.crc32(stored := self._read(4 * length, offset)) != checksum:
+        if zlib.crc32(stored := self._read(length, offset)) != checksum:
             raise DamagedStoreError
         return Row.from_bytes(stored, self.parts[part].origin(line))
 
-    def sizes(self, index: int) -> tuple[int, int]:
-        """A row's size and targets, without reading it."""
-        return self._entry(index)[1:3]
+    def size(self, index: int) -> int:
+        """A row's size, without reading it."""
+        return self._entry(index)[2]
 
     def place(self, index: int) -> tuple[Part, int]:
         part, line = self._entry(index)[3:5]

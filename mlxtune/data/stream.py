@@ -8,18 +8,17 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from mlxtune.config import Config
 from mlxtune.data.encode.tokenize import Encoder
 from mlxtune.data.lengths import by_length, window_rows
 from mlxtune.data.pipeline import Place, one_pass
 from mlxtune.data.read.files import Opener
 from mlxtune.data.read.sources import Part
 from mlxtune.data.read.text import Records
-from mlxtune.data.rows import Row
 from mlxtune.data.sets import held_out
 from mlxtune.data.summary import Summary
-from mlxtune.errors import InputError
+from mlxtune.errors import InputError, switch
 from mlxtune.model.watched import WatchedFile
+from mlxtune.rows import Row
 
 
 class Stream:
@@ -30,11 +29,18 @@ class Stream:
     """
 
     def __init__(
-        self, parts: Sequence[Part], encoder: Encoder, config: Config, hold_out: float, group: int
+        self,
+        parts: Sequence[Part],
+        encoder: Encoder,
+        seed: int,
+        buffer_rows: int,
+        hold_out: float,
+        group: int,
     ) -> None:
         self.summary = Summary()  # Of the first pass, as far as it has come.
         self._parts = [_of_one_version(part) for part in parts]
-        self._encoder, self._config, self._hold_out = encoder, config, hold_out
+        self._encoder, self._seed, self._hold_out = encoder, seed, hold_out
+        self.buffer_rows = buffer_rows
         self._rows = self._shuffled(group)
         self._taken = 0
         self._digest = hashlib.sha256()
@@ -51,7 +57,7 @@ class Stream:
 
     def in_file_order(self, summary: Summary, held: bool = False) -> Iterator[tuple[Place, Row]]:
         """One pass over the training rows, or over those that are held out."""
-        picks = held_out(self._hold_out, self._config.seed) if self._hold_out else iter([-1])
+        picks = held_out(self._hold_out, self._seed) if self._hold_out else iter([-1])
         pick = next(picks)
         for index, item in enumerate(one_pass(self._parts, self._encoder, summary)):
             if (index == pick) == held:
@@ -66,7 +72,7 @@ class Stream:
 
     def _shuffled(self, group: int) -> Iterator[Row]:
         """The buffer is emptied at the end of each pass, so every row trains once in each."""
-        draw = random.Random(self._config.seed).random  # Python promises that this never changes.
+        draw = random.Random(self._seed).random  # Python promises that this never changes.
         buffer: list[Row] = []
         given = 0
 
@@ -86,7 +92,7 @@ class Stream:
             fullest = 0
             for _, row in self.in_file_order(Summary() if epoch else self.summary):
                 self._digest.update(row.to_bytes())
-                if len(buffer) == self._config.shuffle_buffer:
+                if len(buffer) == self.buffer_rows:
                     yield from pop_some(window_rows(fullest, group))
                 buffer.append(row)
                 fullest = max(fullest, len(buffer))
@@ -109,8 +115,8 @@ def _of_one_version(part: Part) -> Part:
         if watched and watched.has_changed():
             raise InputError(
                 f"{part.name} changed while the run was streaming it. No row of the new version"
-                " was trained on. Put the old version back and use --resume. The new one resumes"
-                " too, if it differs only after the rows that were read."
+                f" was trained on. Put the old version back and use {switch('resume')}. The new one"
+                " resumes too, if it differs only after the rows that were read."
             )
 
     def records(opener: Opener) -> Records:

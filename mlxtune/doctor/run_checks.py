@@ -12,8 +12,8 @@ from mlxtune import events
 from mlxtune.doctor import specimen
 from mlxtune.doctor.device_checks import Finding, largest_error
 from mlxtune.model.adapters import WEIGHTS_FILE, StoredWeights
-from mlxtune.run.train import train
 from mlxtune.text import size
+from mlxtune.training.trainer import train
 
 _PLAN_ERROR = 0.1  # The plan's margin is an eighth.
 _RESUME_ERROR = 1e-3  # A GPU may add in another order each time.

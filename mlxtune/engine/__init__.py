@@ -4,7 +4,7 @@ from mlxtune.engine.batch import Batch
 from mlxtune.engine.check import engine_for
 from mlxtune.engine.head import Loss
 from mlxtune.engine.schedule import Plan
-from mlxtune.engine.step import Engine, Step, Support
-from mlxtune.engine.sweep import Weights
+from mlxtune.engine.step import Engine, Gradient, Support
+from mlxtune.engine.sweep import WeightLoader
 
-__all__ = ["Batch", "Engine", "Loss", "Plan", "Step", "Support", "Weights", "engine_for"]
+__all__ = ["Batch", "Engine", "Gradient", "Loss", "Plan", "Support", "WeightLoader", "engine_for"]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 from typing import Self
 
@@ -10,22 +11,22 @@ import numpy as np
 
 # Metal's attention has no backward for 8 queries or fewer, and one token is the decoding path.
 MIN_WIDTH = 9
-_BY_POSITION = ("inputs", "targets", "weights", "needed")
+_BY_POSITION = ("inputs", "targets", "wanted", "needed")
 
 
 @dataclass(frozen=True, eq=False)
 class Tile:
-    """Position t reads `inputs` and predicts `targets`, both of shape (lines, width).
+    """A rectangle of positions that run through a block together.
 
-    It has a line for each row that it serves, or one that all of them share. The log-probabilities
-    go into the batch's sums `owners`, by a line of `weights` for each; those take the tile's
-    lines in turn. `needed` marks the positions whose output is used.
-    Tiles that were cut from one piece have the same `segment`.
+    Each position reads `inputs` and predicts `targets`, both of shape (lines, width). The tile has
+    a line for each of the rows that are its `owners`, or one line that all of them share. `wanted`
+    has a line for each owner, and marks the log-probabilities that the loss reads. `needed` marks
+    the positions whose output is used. Tiles that were cut from one piece have the same `segment`.
     """
 
     inputs: np.ndarray
     targets: np.ndarray
-    weights: np.ndarray
+    wanted: np.ndarray
     needed: np.ndarray
     owners: np.ndarray
     number: int = 0
@@ -40,9 +41,9 @@ class Tile:
     ) -> Self:
         """Join lines of any lengths. Padding is on the right, so a causal model needs no mask."""
         length = max(MIN_WIDTH + 1, *map(len, tokens))
-        ids, scales = _padded(tokens, length, np.int32), _padded(weights, length, np.float32)[:, 1:]
-        needed = (scales != 0).reshape(-1, len(ids), length - 1).any(axis=0)
-        return cls(ids[:, :-1], ids[:, 1:], scales, needed, np.array(owners))
+        ids, wanted = padded(tokens, length, np.int32), padded(weights, length, bool)[:, 1:]
+        needed = wanted.reshape(-1, len(ids), length - 1).any(axis=0)
+        return cls(ids[:, :-1], ids[:, 1:], wanted, needed, np.array(owners))
 
     @property
     def lines(self) -> int:
@@ -70,25 +71,35 @@ class Tile:
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """A tile's `number` is its place in `tiles`, where it comes after its parent.
+    """Rows of tokens, laid out as tiles.
 
-    Each row has so many `readings`: sums, under weights of their own. Sum k of row r is number
-    k * rows + r. `noise` has a bound for each row, if its embeddings are to get NEFTune's noise.
+    A tile's `number` is its place in `tiles`, where it comes after its parent. `noise` has a bound
+    for each row, if its embeddings are to get NEFTune's noise.
     """
 
     tiles: Sequence[Tile]
     rows: int
-    readings: int = 1
     noise: np.ndarray | None = None
 
     @classmethod
     def pad(cls, tokens: Sequence[np.ndarray], weights: Sequence[np.ndarray]) -> Self:
         """One rectangle. `layout.arrange` finds cheaper ways."""
-        lines, owners = readings_of(weights, range(len(tokens)))
-        return cls([Tile.of(tokens, lines, owners)], len(tokens), len(owners) // len(tokens))
+        return cls([Tile.of(tokens, weights, range(len(tokens)))], len(tokens))
 
-    def no_sums(self) -> mx.array:
-        return mx.zeros(self.readings * self.rows)
+    def by_row(self, by_tile: Sequence[mx.array]) -> mx.array:
+        """Gather a value for each position of each tile into (rows, width), with 0 if unwanted."""
+        # Unwanted places read a 0 of their own. Under `mx.where`, a NaN in their gradient spreads.
+        flat = mx.concatenate([mx.zeros(1), *(values.flatten() for values in by_tile)])
+        return flat[mx.array(self._places)]
+
+    @cached_property
+    def _places(self) -> np.ndarray:
+        places, start = np.zeros((self.rows, self.width), np.int32), 1
+        for tile in self.tiles:
+            own = start + np.arange(tile.inputs.size).reshape(tile.inputs.shape)
+            places[tile.owners, tile.offset : tile.end] = np.where(tile.wanted, own, 0)
+            start += tile.inputs.size
+        return places
 
     @property
     def width(self) -> int:
@@ -124,23 +135,13 @@ class Batch:
         return replace(self, tiles=pieces)
 
 
-def readings_of(
-    weights: Sequence[np.ndarray], rows: Sequence[int]
-) -> tuple[list[np.ndarray], list[int]]:
-    """A tile's weights and their owners. A row's weights are (length,) or (readings, length)."""
-    tables = [np.atleast_2d(weights[row]) for row in rows]
-    readings = range(len(tables[0]))
-    lines = [table[reading] for reading in readings for table in tables]
-    return lines, [reading * len(weights) + row for reading in readings for row in rows]
-
-
 def tile_edges(lines: int, width: int, tile_tokens: int) -> list[int]:
     """A tile spans all lines, and a remainder too short to run joins the last."""
     stride = max(MIN_WIDTH, tile_tokens // lines)
     return [*range(0, width - MIN_WIDTH + 1, stride), width]
 
 
-def _padded(lines: Sequence[np.ndarray], length: int, dtype: type) -> np.ndarray:
+def padded(lines: Sequence[np.ndarray], length: int, dtype: type) -> np.ndarray:
     table: np.ndarray = np.zeros((len(lines), length), dtype)
     for number, line in enumerate(lines):
         table[number, : len(line)] = line

@@ -16,8 +16,8 @@ from mlxtune.engine.layout import arrange
 from mlxtune.engine.schedule import Plan
 from mlxtune.engine.split import Split
 from mlxtune.engine.state import UnsupportedError
-from mlxtune.engine.step import Engine, Step, Support
-from mlxtune.engine.sweep import NotStreamableError, Weights
+from mlxtune.engine.step import Engine, Gradient, Support
+from mlxtune.engine.sweep import NotStreamableError, WeightLoader
 from mlxtune.engine.trees import trainable
 from mlxtune.errors import InputError, MlxtuneError, first_line
 
@@ -54,24 +54,24 @@ _CONSEQUENCE = {
 }
 
 
-def engine_for(model: nn.Module, weights: Weights | None = None) -> Engine:
+def engine_for(model: nn.Module, loader: WeightLoader | None = None) -> Engine:
     """The leanest engine that gives this model's exact gradients. Attach adapters first."""
     package, _, name = type(model).__module__.rpartition(".")
     if _stem_feeds_blocks(model):
-        if weights:
+        if loader:
             raise NotStreamableError("its embedding or head has adapters")
     elif package == "mlx_lm.models" and name in PROVEN:
-        return Engine(model, Support.TILES, weights)
-    support, reason = check(model, weights)
+        return Engine(model, Support.TILES, loader)
+    support, reason = check(model, loader)
     if support is not Support.TILES:
         log.warning("%s cannot run in tiles: %s. %s", name, reason, _CONSEQUENCE[support])
-    return Engine(model, support, weights)
+    return Engine(model, support, loader)
 
 
-def check(model: nn.Module, weights: Weights | None = None) -> tuple[Support, str]:
+def check(model: nn.Module, loader: WeightLoader | None = None) -> tuple[Support, str]:
     """The finest support that matches plain autodiff, and why the next finer one does not.
 
-    Plain autodiff would load all of streamed `weights`, so whole blocks stand in for it there.
+    Plain autodiff would load all weights that a `loader` streams, so whole blocks stand in for it.
     """
     # Two rows that part ways, with untrained positions, so that every saving is put to the test.
     tokens = np.random.default_rng(0).integers(1, 30, (2, 3 * MIN_WIDTH + 1))
@@ -80,22 +80,22 @@ def check(model: nn.Module, weights: Weights | None = None) -> tuple[Support, st
     parameters = tree_flatten(model.parameters())
     tolerance = max(_TOLERANCES.get(p.dtype, _FLOAT32_TOLERANCE) for _, p in parameters)
     suspect = type(model).__module__.rpartition(".")[2] in _SLIGHTLY_WRONG_IN_TILES
-    plainest = Support.BLOCKS if weights else Support.WHOLE
+    plainest = Support.BLOCKS if loader else Support.WHOLE
 
-    def run(support: Support) -> Step:
-        engine = Engine(model, support, weights)
+    def run(support: Support) -> Gradient:
+        engine = Engine(model, support, loader)
         batch = arrange(list(tokens), trained, 0, share=support is Support.TILES)
         if not trainable(model):
-            sums = engine.score(batch, MIN_WIDTH)
-            return Step(sums.sum(), sums, {"sums": sums})
-        step = engine.step(batch, lambda sums: -sums.mean(), Plan(True, MIN_WIDTH))
+            scores = engine.score(batch, MIN_WIDTH)
+            return Gradient(scores.sum(), scores, {"sums": scores.sum(axis=1)})
+        step = engine.step(batch, lambda scores: -scores.sum() / 2, Plan(True, MIN_WIDTH))
         mx.synchronize()  # So that a failure is raised here, and does not pass for a difference.
         return step
 
     reason = ""
     # An M5 multiplies float32 in TF32, whose rounding alone comes near the tolerance.
     with training(model, dropout=False), mx.config.scoped_update(MLX_ENABLE_TF32=0):
-        expected = _reference(partial(run, plainest), streamed=bool(weights))
+        expected = _reference(partial(run, plainest), streamed=bool(loader))
         for support in (Support.TILES, Support.BLOCKS):
             try:
                 error = _relative_error(run(support), expected)
@@ -124,7 +124,7 @@ def _stem_feeds_blocks(model: nn.Module) -> bool:
     return any(isinstance(v, mx.array) and mx.issubdtype(v.dtype, mx.floating) for v in leaves)
 
 
-def _reference(run: Callable[[], Step], streamed: bool) -> Step:
+def _reference(run: Callable[[], Gradient], streamed: bool) -> Gradient:
     try:
         step = run()
     except MlxtuneError:
@@ -155,7 +155,7 @@ def _why(failure: Exception) -> str:
     return f"its forward pass raised {type(failure).__name__} when taken apart"
 
 
-def _relative_error(found: Step, expected: Step) -> float:
+def _relative_error(found: Gradient, expected: Gradient) -> float:
     """NaN, which passes no comparison, if the expected gradient is zero or not finite."""
     pairs = [(found.grads[name], grad) for name, grad in expected.grads.items()]
     difference = mx.stack([mx.square(a - b).sum() for a, b in pairs]).sum()

@@ -17,7 +17,7 @@ from mlxtune.engine.split import Split, derive
 from mlxtune.engine.trees import Arrays, add, with_cotangents
 
 Loss = Callable[[mx.array], mx.array]
-"""Turns a batch's weighted sums of log-probabilities into a scalar loss."""
+"""Turns a batch's log-probabilities, of shape (rows, width), into a scalar."""
 
 
 def piece_positions() -> int:
@@ -57,23 +57,6 @@ def _with_gradient(logits: mx.array, targets: mx.array) -> tuple[mx.array, mx.ar
 
 
 @dataclass(frozen=True)
-class _Positions:
-    """Some trained positions of one tile, as arrays of shape (n,).
-
-    `owners` and `weights` are (k, n): a position counts for k sums.
-    """
-
-    lines: mx.array
-    columns: mx.array
-    targets: mx.array
-    owners: mx.array
-    weights: mx.array
-
-    def credit(self, sums: mx.array, scores: mx.array) -> mx.array:
-        return sums.at[self.owners].add(scores * self.weights)
-
-
-@dataclass(frozen=True)
 class Head:
     """Scores the tiles of one batch, given the last block's output for each."""
 
@@ -82,66 +65,62 @@ class Head:
     tile_tokens: int
     seed: int
 
-    def sums(self, hidden: list[mx.array], pace: Pace | Deferred) -> mx.array:
-        """Each row's weighted sum of log-probabilities."""
-        sums = self.batch.no_sums()
-        for tile, output in zip(self.batch.tiles, hidden, strict=True):
-            for at in self._positions(tile):
-                logits = self.split.tail(output[at.lines, at.columns])
-                sums = at.credit(sums, log_probs(logits, at.targets))
+    def scores(self, hidden: list[mx.array], pace: Pace | Deferred) -> list[mx.array]:
+        """The log-probabilities of each tile."""
+        scores = [mx.zeros(tile.inputs.shape) for tile in self.batch.tiles]
+        for number, tile in enumerate(self.batch.tiles):
+            for at, targets in self._pieces(tile):
+                logits = self.split.tail(hidden[number][at])
+                scores[number] = scores[number].at[at].add(log_probs(logits, targets))
                 del logits
-                pace.launch(sums)  # Frees these logits.
-        return sums
+                pace.launch(scores[number])  # Frees these logits.
+        return scores
 
     def backward(
         self, hidden: list[mx.array], loss: Loss, pace: Pace | Deferred
     ) -> tuple[mx.array, Arrays]:
-        """The rows' sums, and the loss's gradient for the tail's parameters.
+        """The rows' log-probabilities, and the loss's gradient for the tail's parameters.
 
         Replaces each of `hidden` with the loss's gradient for it.
 
         The loss just scales each position's gradient, and that is done afterwards. A
         parameter's gradient mixes the positions, so it needs the scales first, from one more pass.
         """
-        by_row = mx.grad(loss)(self.sums(hidden, pace)) if self.split.outer else None
-        sums, grads = self.batch.no_sums(), Arrays()
+        scales_of = mx.grad(lambda scores: -loss(self.batch.by_row(scores)))
+        known = scales_of(self.scores(hidden, pace)) if self.split.outer else None
+        scores, grads = [mx.zeros(tile.inputs.shape) for tile in self.batch.tiles], Arrays()
         for number, tile in enumerate(self.batch.tiles):
             cotangent = mx.zeros_like(hidden[number])
-            for at in self._positions(tile):
-                picked = hidden[number][at.lines, at.columns]
-                scale = None if by_row is None else -_scales(tile, by_row)[at.lines, at.columns]
-                scores, d_picked, more = self._differentiate(picked, at, scale)
-                sums, grads = at.credit(sums, scores), add(grads, more)
-                cotangent = cotangent.at[at.lines, at.columns].add(d_picked)
-                del picked, scores, d_picked, more
-                pace.launch(sums, cotangent, grads)  # Frees these logits and their gradient.
+            for at, targets in self._pieces(tile):
+                scale = known[number][at] if known else None
+                found, d_picked, more = self._differentiate(hidden[number][at], targets, scale)
+                scores[number], grads = scores[number].at[at].add(found), add(grads, more)
+                cotangent = cotangent.at[at].add(d_picked)
+                del found, d_picked, more
+                pace.launch(scores[number], cotangent, grads)  # Frees the logits and the gradient.
             hidden[number] = cotangent
-        if by_row is None:
-            by_row = -mx.grad(loss)(sums)
-            for number, (tile, unscaled) in enumerate(zip(self.batch.tiles, hidden, strict=True)):
-                scales = mx.expand_dims(_scales(tile, by_row), list(range(2, unscaled.ndim)))
-                hidden[number] = (unscaled * scales).astype(unscaled.dtype)
+        for number, scales in enumerate([] if known else scales_of(scores)):
+            scales = mx.expand_dims(scales, list(range(2, hidden[number].ndim)))
+            hidden[number] = (hidden[number] * scales).astype(hidden[number].dtype)
         pace.finish(Stage("head"))
-        return sums, grads
+        return self.batch.by_row(scores), grads
 
-    def _positions(self, tile: Tile) -> Iterator[_Positions]:
-        weights = tile.weights.reshape(-1, *tile.inputs.shape)
-        owners = tile.owners.reshape(-1, tile.lines)
-        all_lines, all_columns = np.nonzero(weights.any(axis=0))
+    def _pieces(self, tile: Tile) -> Iterator[tuple[tuple[mx.array, mx.array], mx.array]]:
+        """A few wanted positions at a time: their lines and columns, and their targets."""
+        lines, columns = np.nonzero(tile.wanted.reshape(-1, *tile.inputs.shape).any(axis=0))
         size = min(self.tile_tokens, piece_positions())
-        for start in range(0, len(all_lines), size):
-            at = lines, columns = all_lines[start : start + size], all_columns[start : start + size]
+        for start in range(0, len(lines), size):
+            at = lines[start : start + size], columns[start : start + size]
             mx.random.seed(derive(self.seed, -2, tile.number, start))  # Both passes, same dropout.
-            arrays = *at, tile.targets[at], owners[:, lines], weights[:, lines, columns]
-            yield _Positions(*map(mx.array, arrays))
+            yield (mx.array(at[0]), mx.array(at[1])), mx.array(tile.targets[at])
 
     def _differentiate(
-        self, picked: mx.array, at: _Positions, scale: mx.array | None
+        self, picked: mx.array, targets: mx.array, scale: mx.array | None
     ) -> tuple[mx.array, mx.array, Arrays]:
         def total(picked: mx.array, parameters: Arrays) -> tuple[mx.array, mx.array]:
             self.split.outer.put(parameters)
             logits = self.split.tail(picked)
-            scores, descent = _with_gradient(mx.stop_gradient(logits), at.targets)
+            scores, descent = _with_gradient(mx.stop_gradient(logits), targets)
             if scale is not None:
                 descent = (descent * scale[:, None]).astype(logits.dtype)
             return with_cotangents([logits], [descent]), scores
@@ -149,9 +128,3 @@ class Head:
         with self.split.outer.restored() as parameters:
             (_, scores), grads = mx.value_and_grad(total, argnums=(0, 1))(picked, parameters)
         return scores, grads[0], grads[1]
-
-
-def _scales(tile: Tile, by_row: mx.array) -> mx.array:
-    """The loss's gradient for each position's log-probability, (lines, width)."""
-    scales = by_row[mx.array(tile.owners)][:, None] * mx.array(tile.weights)
-    return scales.reshape(-1, *tile.inputs.shape).sum(axis=0)

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from mlxtune.engine.batch import MIN_WIDTH, Batch, Tile, readings_of
+from mlxtune.engine.batch import MIN_WIDTH, Batch, Tile
 
 
 def arrange(
@@ -25,8 +25,7 @@ def arrange(
         start = parent.end if parent else 0
         span = slice(start, end and end + 1)
         lines = [tokens[row][span] for row in (rows[:1] if end else rows)]
-        readings, owners = readings_of(weights, rows)
-        tile = Tile.of(lines, [reading[span] for reading in readings], owners)
+        tile = Tile.of(lines, [weights[row][span] for row in rows], rows)
         tile = replace(tile, parent=parent, offset=start, is_continued=bool(end))
         tiles.append(replace(tile, number=len(tiles), segment=len(tiles)))
         return tiles[-1]
@@ -43,7 +42,7 @@ def arrange(
         widths = np.array([max(MIN_WIDTH, len(tokens[row]) - 1 - start) for row in loose])
         for a, b in pairwise(_groups(widths, tile_cost)):
             add(loose[a:b], parent)
-    return Batch(tiles, len(order), len(np.atleast_2d(weights[0])))
+    return Batch(tiles, len(order))
 
 
 def _common(a: np.ndarray, b: np.ndarray) -> int:

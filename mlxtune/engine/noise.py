@@ -20,7 +20,7 @@ def with_noise(batch: Batch, alpha: float, lengths: Sequence[int]) -> Batch:
 def noisy_embeddings(model: nn.Module, batch: Batch, tile: Tile) -> AbstractContextManager[None]:
     if batch.noise is None:
         return nullcontext()
-    bounds = batch.noise[tile.owners % batch.rows].reshape(-1, tile.lines).mean(axis=0)
+    bounds = batch.noise[tile.owners].reshape(-1, tile.lines).mean(axis=0)
 
     def embed(table: nn.Module, tokens: mx.array) -> mx.array:
         found = original(table, tokens)

@@ -24,7 +24,7 @@ from mlxtune.engine.call import HIDDEN, Call, Link
 from mlxtune.engine.noise import noisy_embeddings
 from mlxtune.engine.patches import intercept, original
 from mlxtune.engine.state import Carrier, KeysValues, UnsupportedError, blank_carriers
-from mlxtune.engine.trees import Parameters
+from mlxtune.engine.trees import Parameters, trainable
 
 _CONSTANT = mx.array | Carrier | Link | str | int | float | None
 _OUT_OF_ORDER = "it does not call each block once, in order"
@@ -50,6 +50,11 @@ class Split:
     def find_parameters(self) -> None:
         """Call again when other parameters have been frozen or unfrozen."""
         self._choose(Parameters(self.model))
+
+    def is_current(self) -> bool:
+        """Whether the model still trains the parameters that were found in it."""
+        known, now = self.parameters.get(), trainable(self.model)
+        return known.keys() == now.keys() and all(now[name] is known[name] for name in now)
 
     def only(self, indices: Sequence[int]) -> "Split":
         """The model with just these blocks, and those whose keys they share."""

@@ -22,7 +22,7 @@ from mlxtune.engine.schedule import Plan, Schedule
 from mlxtune.engine.split import Split, derive
 from mlxtune.engine.spool import Spool, spool_in
 from mlxtune.engine.state import blank_carriers
-from mlxtune.engine.sweep import Sweep, Weights
+from mlxtune.engine.sweep import Sweep, WeightLoader
 from mlxtune.engine.trees import Arrays, add
 from mlxtune.places import cache_folder
 
@@ -39,21 +39,23 @@ class Support(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Step:
-    """An evaluated step: the loss, the rows' sums, and float32 gradients by parameter path."""
+class Gradient:
+    """The result of a step: the loss, what it was given, and float32 gradients by parameter."""
 
     loss: mx.array
-    sums: mx.array
+    logprobs: mx.array
     grads: Arrays
 
 
 class Engine:
     """Runs steps of one model. `engine_for` finds the `support` that is right for it."""
 
-    def __init__(self, model: nn.Module, support: Support, weights: Weights | None = None) -> None:
+    def __init__(
+        self, model: nn.Module, support: Support, loader: WeightLoader | None = None
+    ) -> None:
         self.model = model
         self.support = support
-        self.weights = weights or Weights()
+        self.loader = loader or WeightLoader()
         self.split = Split(model, skips=support is Support.TILES)
         self._observer: Observer | None = None
         # Past its trained length a dynamic RoPE depends on the row's length, which no tile knows.
@@ -70,28 +72,28 @@ class Engine:
             part.split = self.split.only(blocks)
         return part
 
-    def step(self, batch: Batch, loss: Loss, plan: Plan) -> Step:
+    def step(self, batch: Batch, loss: Loss, plan: Plan) -> Gradient:
         with self._running() as seed:
             if self.support is Support.WHOLE:
-                sums, grads = self._plain(batch, loss)
+                logprobs, grads = self._plain(batch, loss)
             else:
                 schedule = self.schedule(plan, batch.positions)
                 sweep = self._sweep(self.tiled(batch, plan), plan.tile_tokens, seed)
                 with _on_disk() if plan.inputs_on_disk else nullcontext() as spool:
-                    sums, grads = sweep.gradients(loss, schedule, spool)
-            step = Step(loss(sums), sums, grads)
-            mx.eval(step.loss, step.sums, step.grads)  # No graph leaves the engine.
-        return step
+                    logprobs, grads = sweep.gradients(loss, schedule, spool)
+            found = Gradient(loss(logprobs), logprobs, grads)
+            mx.eval(found.loss, logprobs, grads)  # No graph leaves the engine.
+        return found
 
     def score(self, batch: Batch, tile_tokens: int) -> mx.array:
-        """Each row's weighted sum of log-probabilities, holding one block's input at a time."""
+        """Log-probabilities of shape (rows, width), holding one block's input at a time."""
         with self._running() as seed:
             if self.support is Support.WHOLE:
-                sums = self._plain_sums(batch)
+                logprobs = self._plain_logprobs(batch)
             else:
-                sums = self._sweep(self.cut(batch, tile_tokens), tile_tokens, seed).sums()
-            mx.eval(sums)
-        return sums
+                logprobs = self._sweep(self.cut(batch, tile_tokens), tile_tokens, seed).logprobs()
+            mx.eval(logprobs)
+        return logprobs
 
     def schedule(self, plan: Plan, positions: int) -> Schedule:
         """For a batch of so many `positions`."""
@@ -127,31 +129,29 @@ class Engine:
                 yield seed
         finally:
             mx.random.seed(derive(seed))
-            self.weights.release()
+            self.loader.release()
 
     def _sweep(self, batch: Batch, tile_tokens: int, seed: int) -> Sweep:
-        return Sweep(self.split, self.weights, batch, tile_tokens, seed, Pace(self._observer))
+        return Sweep(self.split, self.loader, batch, tile_tokens, seed, Pace(self._observer))
 
     def _plain(self, batch: Batch, loss: Loss) -> tuple[mx.array, Arrays]:
         def run(parameters: Arrays) -> tuple[mx.array, mx.array]:
             self.split.parameters.put(parameters)
-            sums = self._plain_sums(batch)
-            return loss(sums), sums
+            logprobs = self._plain_logprobs(batch)
+            return loss(logprobs), logprobs
 
         with self.split.parameters.restored() as parameters:
-            (_, sums), grads = mx.value_and_grad(run)(parameters)
-        return sums, add({}, grads)
+            (_, logprobs), grads = mx.value_and_grad(run)(parameters)
+        return logprobs, add({}, grads)
 
-    def _plain_sums(self, batch: Batch) -> mx.array:
-        model, sums = self.model, batch.no_sums()
+    def _plain_logprobs(self, batch: Batch) -> mx.array:
+        model, scores = self.model, []
         for tile in batch.tiles:
             cache = blank_carriers(model, 0) if type(model).__module__ == _NEEDS_A_CACHE else None
             with noisy_embeddings(model, batch, tile):
                 logits = model(mx.array(tile.inputs), cache=cache).flatten(0, 1)
-            scores = log_probs(logits, mx.array(tile.targets).flatten()).reshape(tile.inputs.shape)
-            weighted = scores * mx.array(tile.weights).reshape(-1, *scores.shape)
-            sums = sums.at[mx.array(tile.owners)].add(weighted.sum(axis=-1).flatten())
-        return sums
+            scores.append(log_probs(logits, mx.array(tile.targets).flatten()))
+        return batch.by_row(scores)
 
 
 @contextmanager

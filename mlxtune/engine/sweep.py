@@ -22,8 +22,8 @@ class NotStreamableError(InputError):
         super().__init__(f"This model's weights cannot be streamed from disk: {reason}.")
 
 
-class Weights:
-    """Told which weights are needed when. These are all in memory, so there is nothing to do."""
+class WeightLoader:
+    """Makes weights available when they are needed. This one has them all in memory."""
 
     streamed = False
 
@@ -35,22 +35,28 @@ class Weights:
 
 
 class Sweep:
-    """One batch, which is cut into tiles already."""
+    """One pass over a batch that is cut into tiles already."""
 
     def __init__(
-        self, split: Split, weights: Weights, batch: Batch, tile_tokens: int, seed: int, pace: Pace
+        self,
+        split: Split,
+        loader: WeightLoader,
+        batch: Batch,
+        tile_tokens: int,
+        seed: int,
+        pace: Pace,
     ) -> None:
-        self._split, self._weights, self._batch, self._seed = split, weights, batch, seed
+        self._split, self._loader, self._batch, self._seed = split, loader, batch, seed
         self._blocks, self._pace = split.blocks, pace
         self._head = Head(split, batch, tile_tokens, seed)
         self._shared = block.Shared()
         self._grid: list[Sequence[Call]] = []  # By block, then by tile.
 
-    def sums(self) -> mx.array:
+    def logprobs(self) -> mx.array:
         hidden = self._stem()
         self._climb(hidden, range(len(self._blocks)), self._pace)
-        self._weights.need(None)
-        return self._head.sums(hidden, self._pace)
+        self._loader.need(None)
+        return self._batch.by_row(self._head.scores(hidden, self._pace))
 
     def gradients(
         self, loss: Loss, schedule: Schedule, spool: Spool | None
@@ -60,24 +66,24 @@ class Sweep:
         every = 1 if schedule.recomputed else (len(self._blocks) - schedule.lowest_kept) // 4
         pace = Pace(self._pace.observer, every)
         inputs = self._climb(hidden, range(schedule.lowest_kept), pace, schedule.stored, spool)
-        self._weights.need(None)
-        sums, grads = self._top(hidden, loss, schedule.lowest_kept)
+        self._loader.need(None)
+        logprobs, grads = self._top(hidden, loss, schedule.lowest_kept)
         cotangents = hidden
         for index in reversed(schedule.recomputed):
             if index not in inputs:
                 inputs = self._rebuild(inputs.pop(schedule.first), schedule.first, index)
             below = self._blocks[index - 1] if index > schedule.first else None
-            self._weights.need(self._blocks[index], below)
+            self._loader.need(self._blocks[index], below)
             grads |= self._backward(index, inputs.pop(index), cotangents)
         if self._split.outer:
-            self._weights.need(None)
+            self._loader.need(None)
             grads = add(grads, self._stem_backward(cotangents))
-        return sums, grads
+        return logprobs, grads
 
     def _stem(self) -> list[mx.array]:
-        self._weights.need(None)
+        self._loader.need(None)
         hidden, self._grid = self._split.trace(self._batch, self._seed)
-        if self._weights.streamed or self._pace.observer:
+        if self._loader.streamed or self._pace.observer:
             # So that the embedding can go, and no block is charged for what all of them take.
             for number, tile in enumerate(hidden):
                 self._pace.launch(tile, [calls[number].arguments for calls in self._grid])
@@ -96,7 +102,7 @@ class Sweep:
         inputs: dict[int, Tiles] = {}
         for index in blocks:
             above = self._blocks[index + 1] if index + 1 in blocks else None
-            self._weights.need(self._blocks[index], above)
+            self._loader.need(self._blocks[index], above)
             if index in stored:
                 inputs[index] = spool.keep(hidden) if spool else hidden.copy()
             block.forward(self._grid[index], hidden, self._shared, pace)
@@ -125,8 +131,8 @@ class Sweep:
                 self._has_gradient_below(lowest),
             )
         later.catch_up(self._pace)
-        [(sums, tail_grads)] = found
-        return sums, tail_grads | grads
+        [(logprobs, tail_grads)] = found
+        return logprobs, tail_grads | grads
 
     def _backward(self, index: int, inputs: Tiles, cotangents: list[mx.array]) -> Arrays:
         calls, trained = self._grid[index], self._split.by_block[index]

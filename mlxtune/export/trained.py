@@ -12,10 +12,9 @@ from mlxtune.config import Config
 from mlxtune.engine.trees import Arrays
 from mlxtune.errors import InputError
 from mlxtune.model import adapters
-from mlxtune.model.attach import attach
+from mlxtune.model.attach import adapted_layers, attach
 from mlxtune.model.files import WEIGHTS, ModelFiles
 from mlxtune.model.lora import Adapter
-from mlxtune.model.weights import load_model
 from mlxtune.places import BEST_FOLDER, SETTINGS_FILE, TEMPLATE_FILE
 
 
@@ -35,7 +34,7 @@ class Trained:
         if not (run / SETTINGS_FILE).is_file():
             raise InputError(f"{run} has no {SETTINGS_FILE}. Name a run's adapter_path.")
         shape, stored = adapters.read_config(run), adapters.StoredWeights.open(place)
-        if not model and "model" not in shape.model_fields_set:
+        if not model and not (shape.model and "model" in shape.model_fields_set):
             raise InputError(f"{run / SETTINGS_FILE} names no model. Give it in --model.")
         try:
             files = ModelFiles.find(model or shape.model, trust_remote_code)
@@ -47,7 +46,7 @@ class Trained:
         return cls(files, shape, stored, template.read_text("utf-8") if template.exists() else None)
 
     def base(self) -> nn.Module:
-        return load_model(self.files.fetch_weights(), self.files.trust_remote_code)
+        return self.files.load()[0]
 
     def adapted(self, model: nn.Module) -> nn.Module:
         """Put the adapter on a `base`."""
@@ -75,7 +74,7 @@ class Trained:
 
 
 def adapter_layers(model: nn.Module) -> dict[str, Adapter]:
-    found = {path: layer for path, layer in model.named_modules() if "lora_a" in layer}
+    found = adapted_layers(model)
     if foreign := [path for path, layer in found.items() if not isinstance(layer, Adapter)]:
         raise InputError(f"{foreign[0]} has an adapter of its own kind. Use mlx_lm.fuse for it.")
     return dict(sorted(found.items()))

@@ -21,7 +21,7 @@ def longest_that_fits(forecast: Forecast, up_to: int, stretch: bool = False) -> 
 
     def fits(length: int) -> bool:
         whole = forecast.planner
-        planner = replace(whole, train=cut(whole.train, length), score=cut(whole.score, length))
+        planner = whole.with_batches(cut(whole.train, length), cut(whole.score, length))
         return _with_doubt(planner.leanest(forecast.room)) <= forecast.room
 
     return _largest(fits, MIN_WIDTH + 1, up_to)

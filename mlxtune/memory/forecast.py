@@ -1,15 +1,17 @@
 """The plan of a run as people read it: where the memory goes, and what that costs."""
 
 import dataclasses
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from mlxtune.engine import Plan
-from mlxtune.errors import some
+from mlxtune.errors import DoesNotFitError, some
 from mlxtune.memory.climb import Shape
 from mlxtune.memory.limits import Budget
 from mlxtune.memory.planner import Need, Planner
+from mlxtune.places import cache_folder
 from mlxtune.text import count, duration, size
 
 FORMAT_VERSION = 1
@@ -18,8 +20,9 @@ _DISK_BYTES_PER_SECOND = 2e9
 
 @dataclass(frozen=True)
 class Forecast:
-    """`host_bytes` is the process apart from MLX. `estimated` means that nothing was measured.
+    """The plan of a run, with all that it is expected to need.
 
+    `host_bytes` is the process apart from MLX. `estimated` means that nothing was measured.
     `steps` is the whole run's work, as a multiple of the longest step.
     """
 
@@ -69,6 +72,17 @@ class Forecast:
         """What the limit leaves for an iteration, with no more cache than must be."""
         fixed = self.planner.ledger.resident + self.host_bytes + self.least_cache_bytes
         return self.budget.limit - fixed
+
+    def check(self) -> None:
+        """Refuse a run that does not fit, in memory or on the disk."""
+        if self.estimated or not self.fits:
+            raise DoesNotFitError(self.as_text())
+        folder, needed = cache_folder(), self.scratch_bytes
+        if needed and needed > (free := shutil.disk_usage(folder).free):
+            raise DoesNotFitError(
+                f"Block inputs need {size(needed)} on disk, but {folder} has {size(free)} free."
+                " Make room, name another folder in MLXTUNE_CACHE, or lower max_seq_length."
+            )
 
     def parts(self) -> dict[str, int]:
         ledger, need = self.planner.ledger, self.need

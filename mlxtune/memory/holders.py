@@ -15,7 +15,7 @@ import mlx.nn as nn
 import mlx.optimizers as optim
 
 from mlxtune.memory import heap
-from mlxtune.memory.naming import Names, Step
+from mlxtune.memory.naming import Name, Names
 from mlxtune.text import count, size
 
 _MOST_NAMED = 3
@@ -174,7 +174,7 @@ class _Tree:
         return [(value, self._holders[each]) for value, each in zip(way, indices, strict=True)]
 
     def _part(self, parent: Holder, way: list[Any]) -> Holder:
-        step = self._names.step(way) if len(way) > 1 else Step(way[0].prefix, way[0].place)
+        step = self._names.of(way) if len(way) > 1 else Name(way[0].prefix, way[0].place)
         kind = mx.array if issubclass(type(way[-1]), mx.array) else type(way[-1])
         if not step.text and step.place is None and kind is not mx.array:
             return parent  # Python makes an instance's `__dict__` only when it is asked for.

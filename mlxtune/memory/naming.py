@@ -14,7 +14,7 @@ from mlxtune.memory import heap
 _LONGEST_KEY = 40
 
 
-class Step(NamedTuple):
+class Name(NamedTuple):
     """`text` goes on from the parent's name. With a `place`, it starts a name of its own.
 
     There is no text for an object that a program never names, such as an instance's `__dict__`.
@@ -30,26 +30,26 @@ class Names:
     def __init__(self) -> None:
         self._keys: dict[int, dict[int, str]] = {}
 
-    def step(self, way: Sequence[Any]) -> Step:
+    def of(self, way: Sequence[Any]) -> Name:
         """The last step of a way that begins with a `Scope`."""
         *_, parent, child = way
         if type(parent) is CellType and len(way) > 4 and type(function := way[-4]) is FunctionType:
             number = [*map(id, function.__closure__ or ())].index(id(parent))
             variable = function.__code__.co_freevars[number]
-            return Step(variable, f" in the closure of {function.__name__}()")
+            return Name(variable, f" in the closure of {function.__name__}()")
         if type(parent) is GeneratorType:
-            return Step("a variable", f" of the generator {parent.__name__}()")
-        if type(parent) is dict and len(way) > 2 and not self.step(way[:-1]).text:
+            return Name("a variable", f" of the generator {parent.__name__}()")
+        if type(parent) is dict and len(way) > 2 and not self.of(way[:-1]).text:
             parent = way[-3]
         if id(parent) not in self._keys:
             self._keys[id(parent)] = _keys(parent)
         key = self._keys[id(parent)].get(id(child), "")
         owner = parent if issubclass(type(parent), type) else type(parent)
         if type(parent) is heap.Scope:
-            return Step(parent.prefix + key, parent.place)
+            return Name(parent.prefix + key, parent.place)
         if key.startswith(".") and not _is_generic(owner):
-            return Step(owner.__name__ + key, "")
-        return Step(key)
+            return Name(owner.__name__ + key, "")
+        return Name(key)
 
 
 def _is_generic(owner: type) -> bool:

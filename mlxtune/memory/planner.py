@@ -1,6 +1,5 @@
 """Choose the fastest way to run a step in the room that there is."""
 
-import sys
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -113,8 +112,9 @@ class Need:
 
 @dataclass(frozen=True)
 class Planner:
-    """`train` and `score` are the largest batches that training and evaluation will bring.
+    """Finds what each plan needs, and chooses one.
 
+    `train` and `score` are the largest batches that training and evaluation will bring.
     `sizes` are the positions of its rows and batches in rising order, as far as they are known.
     A row's `sides` always run together. The backward pass goes through so many `blocks`.
     """
@@ -122,24 +122,26 @@ class Planner:
     costs: Costs
     ledger: Ledger
     support: Support
-    train: Shape | None
-    score: Shape | None
     accumulates: bool
     always_recompute: bool
     tile_tokens: int
     tile_is_fixed: bool
     offload: str
     blocks: int
-    sizes: Sequence[int] = ()
-    sides: int = 1
-    has_reference: bool = False
-    max_tiled_width: int = sys.maxsize
+    sizes: Sequence[int]
+    sides: int
+    has_reference: bool
+    max_tiled_width: int
+    train: Shape | None = None
+    score: Shape | None = None
 
-    def __post_init__(self) -> None:
-        """Where tiles cannot continue each other, a batch may be a full rectangle."""
-        for name, shape in (("train", self.train), ("score", self.score)):
-            if shape and (self.support is not Support.TILES or shape.width > self.max_tiled_width):
-                object.__setattr__(self, name, shape.unshared())
+    def with_batches(self, train: Shape | None, score: Shape | None) -> "Planner":
+        def laid_out(shape: Shape) -> Shape:
+            """Where tiles cannot continue each other, a batch may be a full rectangle."""
+            can_share = self.support is Support.TILES and shape.width <= self.max_tiled_width
+            return shape if can_share else shape.unshared()
+
+        return replace(self, train=train and laid_out(train), score=score and laid_out(score))
 
     def choose(self, room: int, fastest: Plan | None = None) -> Need:
         """The first plan from `fastest` down that fits, or else the leanest."""
@@ -200,6 +202,13 @@ class Planner:
                 high - 1, int(guess * (room - found.margin_bytes) / max(1, found.kept_bytes))
             )
         return best
+
+    def scoring_bytes(self, plan: Plan, length: int, room: int) -> int:
+        """What reading one row of this length takes, with the margin."""
+        cost = self.costs.score(
+            plan.tile_tokens, Shape(1, max(MIN_WIDTH, length), 1), self._limits(room)
+        )
+        return Need(plan, cost, 0, 0).bytes
 
     def leanest(self, room: int) -> Need:
         return self.need(list(self._ladder())[-1], room, only_if_it_fits=True)

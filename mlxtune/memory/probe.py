@@ -14,7 +14,7 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
 
-from mlxtune.engine import Batch, Engine, Plan, Support, Weights
+from mlxtune.engine import Batch, Engine, Plan, Support, WeightLoader
 from mlxtune.engine.batch import MIN_WIDTH, Tile
 from mlxtune.engine.head import piece_positions
 from mlxtune.engine.pace import Stage
@@ -39,15 +39,15 @@ class _Profile:
 class _Recorder:
     """Measures each stage as it ends."""
 
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, loader: WeightLoader) -> None:
         self.costs: dict[Stage, StageCost] = {}
         self.peak_bytes, self.seconds = 0, 0.0
-        self._weights = weights
+        self._loader = loader
         self._floor = self._level = meter.active_bytes()
         self._begin()
 
     def __call__(self, stage: Stage) -> None:
-        self._weights.release()  # Streamed weights are no part of what a stage leaves behind.
+        self._loader.release()  # Streamed weights are no part of what a stage leaves behind.
         level, seconds = meter.active_bytes(), time.perf_counter() - self._began
         peak = max(level, self._level, mx.get_peak_memory())
         self.costs[stage] = StageCost(peak - self._level, level - self._level, seconds)
@@ -142,7 +142,7 @@ class Probe:
     def _run(
         self, profile: _Profile, blocks: Sequence[int], work: Callable[[Engine], object]
     ) -> dict[Stage, StageCost]:
-        recorder = _Recorder(self._engine.weights)
+        recorder = _Recorder(self._engine.loader)
         work(self._engine.only(blocks, recorder))
         recorder(Stage("stem"))
         profile.peak_bytes = max(profile.peak_bytes, recorder.peak_bytes)
@@ -179,7 +179,7 @@ def _with_few_targets(batch: Batch) -> tuple[Batch, float]:
     tiles = []
     for tile, count in zip(batch.tiles, scored, strict=True):
         wanted = tile.needed & (tile.needed.cumsum().reshape(tile.needed.shape) <= count)
-        tiles.append(replace(tile, weights=tile.weights * np.resize(wanted, tile.weights.shape)))
+        tiles.append(replace(tile, wanted=tile.wanted & np.resize(wanted, tile.wanted.shape)))
     before, after = (np.maximum(n, _FEWEST_TIMED).sum(where=n > 0) for n in (counts, scored))
     return replace(batch, tiles=tiles), after / before if before else 1
 

@@ -14,11 +14,11 @@ from mlxtune.config import Config
 from mlxtune.config.remembered import Reader, stored_config
 from mlxtune.config.stored import FORMAT_VERSION, read_stored, settings_file
 from mlxtune.errors import InputError, first_line
-from mlxtune.places import SETTINGS_FILE
 
 log = logging.getLogger(__name__)
 
 WEIGHTS_FILE = "adapters.safetensors"
+METADATA = {"format": "mlx", "mlxtune_format_version": str(FORMAT_VERSION)}
 
 
 @dataclass(frozen=True)
@@ -66,18 +66,13 @@ class StoredWeights:
 
 
 def save_weights(tensors: dict[str, mx.array], path: Path) -> None:
-    metadata = {"format": "mlx", "mlxtune_format_version": str(FORMAT_VERSION)}
-    save_tensors(path, tensors, metadata)
-
-
-def save_tensors(path: Path, tensors: dict[str, mx.array], metadata: dict[str, str]) -> None:
     """The file replaces an earlier one only once the device has confirmed all its work."""
     with replacing(path) as partial:
-        mx.save_safetensors(str(partial), tensors, metadata)
+        mx.save_safetensors(str(partial), tensors, METADATA)
         mx.synchronize()
 
 
-def save_config(config: Config, keys: list[str], folder: Path) -> None:
+def settings_text(config: Config, keys: list[str]) -> str:
     """All the run's settings, as mlx-lm stores them, with `keys` spelled out."""
     stored = config.model_dump(mode="json")
     stored["mlxtune_format_version"] = FORMAT_VERSION
@@ -85,8 +80,7 @@ def save_config(config: Config, keys: list[str], folder: Path) -> None:
     stored["lora_parameters"]["keys"] = keys or None
     if not config.names_data:  # The rows were passed from Python.
         stored["data"] = None
-    with replacing(folder / SETTINGS_FILE) as partial:
-        partial.write_text(json.dumps(stored, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+    return json.dumps(stored, indent=2, sort_keys=True) + "\n"
 
 
 def read_config(place: Path, read: Reader = read_stored) -> Config:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable
 
+import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_unflatten
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
@@ -27,27 +28,28 @@ _ADAPTERS: list[tuple[tuple[type, ...], dict[str, Callable[..., lora.Adapter]]]]
 _NOT_CALLED = ("altup.prediction_coefs", "altup.correction_coefs", "_res_proj")
 
 
-def attach(model: nn.Module, kind: str, num_layers: int, settings: LoraParameters) -> list[str]:
-    """Make a frozen model trainable. Returns the `keys` that describe the choice to mlx-lm."""
+def attach(model: nn.Module, kind: str, num_layers: int, settings: LoraParameters) -> None:
+    """Make a frozen model trainable."""
     blocks = model.layers[-max(num_layers, 0) :]
     if kind == "full":
         _unfreeze(blocks)
-        return []
+        return
     inner = {key for block in model.layers for key in _adaptable(block)}
     if settings.keys is None:
         keys = {key for key in inner if not key.endswith(_NOT_CALLED)}
     else:
         paths = set(_adaptable(model))
         keys = {found for key in settings.keys for found in _resolve(key, inner, paths)}
-    attached, unloadable = [], set()
+    unloadable = set()
     for parent in [*blocks, model]:
         layers = _adaptable(parent)
         adapters = [(k, _adapter(k, layers[k], kind, settings)) for k in layers if k in keys]
+        for key, adapter in adapters:
+            vars(adapter)["_key"] = key
         if adapters:
             parent.update_modules(tree_unflatten(adapters))
-        attached += [key for key, _ in adapters]
         unloadable |= {key for key, _ in adapters if not _mlx_lm_loads(kind, layers[key])}
-    if not attached:
+    if not adapted_layers(model):
         raise InputError(
             f"None of the last {len(blocks)} blocks has a layer that lora_parameters.keys names."
             " Raise num_layers, or name other layers."
@@ -59,7 +61,23 @@ def attach(model: nn.Module, kind: str, num_layers: int, settings: LoraParameter
             " turn the run into a model that mlx-lm loads with mlxtune export --format merged.",
             some(sorted(unloadable)),
         )
-    return sorted(set(attached))
+
+
+def adapted_layers(module: nn.Module) -> dict[str, nn.Module]:
+    """The adapters in a model or a block, ours or mlx-lm's, by their paths."""
+    return {path: layer for path, layer in module.named_modules() if "lora_a" in layer}
+
+
+def adapter_keys(model: nn.Module) -> list[str]:
+    """The `keys` that tell mlx-lm which layers `attach` gave adapters."""
+    return sorted({vars(layer)["_key"] for layer in adapted_layers(model).values()})
+
+
+def switched_off(model: nn.Module) -> dict[str, mx.array]:
+    """Values for the adapters' parameters with which they change nothing."""
+    layers = adapted_layers(model).items()
+    values = {f"{path}.lora_b": mx.zeros_like(layer.lora_b) for path, layer in layers}
+    return values | {f"{path}.m": mx.sqrt(x._squared_norms) for path, x in layers if "m" in x}
 
 
 def _mlx_lm_loads(kind: str, layer: nn.Module) -> bool:

@@ -6,12 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import mlx.nn as nn
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils import disable_progress_bars
 from mlx_lm import utils
 
 from mlxtune.errors import InputError, first_line
+from mlxtune.model.source import ModelSource
 from mlxtune.model.watched import samples
+from mlxtune.model.weights import hollow_model, load_model
 
 _UNTRAINABLE = {
     "bitnet": "its layers are a Metal kernel that has no gradient",
@@ -22,13 +25,17 @@ _TOKENIZER_SUFFIXES = (".json", ".jinja", ".model", ".txt", ".tiktoken", ".py")
 
 
 @dataclass(frozen=True)
-class ModelFiles:
-    """A model whose `config.json` is at hand. Its weights may still be on the Hub."""
+class ModelFiles(ModelSource):
+    """A model whose `config.json` is at hand. Its weights may still be on the Hub.
+
+    One that `is_hollow` loads without them, and has only their shapes.
+    """
 
     name: str
     folder: Path
     config: dict[str, Any]
     trust_remote_code: bool
+    is_hollow: bool = False
 
     @classmethod
     def find(cls, name: str, trust_remote_code: bool = False) -> "ModelFiles":
@@ -53,6 +60,11 @@ class ModelFiles:
             ) from None
         return cls(name, folder, config, trust_remote_code)
 
+    def load(self) -> tuple[nn.Module, Path | None]:
+        if self.is_hollow:
+            return hollow_model(self.config), None
+        return load_model(folder := self.fetch_weights(), self.trust_remote_code), folder
+
     def fetch_weights(self) -> Path:
         folder = _folder(self.name, utils.DEFAULT_ALLOW_PATTERNS)
         if not any(folder.glob(WEIGHTS)):
@@ -70,13 +82,13 @@ class ModelFiles:
     def has_tokenizer(self) -> bool:
         return any(self.folder.glob("tokenizer*"))
 
-    def fingerprint(self) -> str:
+    def identity(self) -> dict[str, str]:
         """Tells models apart, wherever they lie, by their config and samples of their weights."""
         digest = hashlib.sha256((self.folder / "config.json").read_bytes())
         for path in sorted(self.fetch_weights().glob(WEIGHTS)):
             for sample in samples(path):
                 digest.update(sample)
-        return digest.hexdigest()
+        return {"model": digest.hexdigest()}
 
     def tokenizer_fingerprint(self) -> str:
         digest = hashlib.sha256()
@@ -85,10 +97,6 @@ class ModelFiles:
                 with path.open("rb") as file:
                     digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()
-
-    def max_tokens(self, wanted: int) -> int:
-        """Learned position embeddings end somewhere, and MLX does not check an index."""
-        return min(wanted, self.setting("n_positions") or wanted)
 
     def tokenizer(self) -> Any:
         options = {"trust_remote_code": self.trust_remote_code}
@@ -100,10 +108,6 @@ class ModelFiles:
                 " tokenizer's files are complete."
             ) from None
 
-    def setting(self, key: str) -> Any:
-        """An entry of the text model's config, which vision models keep one level down."""
-        return (self.config.get("text_config") or {}).get(key, self.config.get(key))
-
 
 def check_trainable(model_type: Any) -> None:
     if reason := _UNTRAINABLE.get(model_type):
@@ -111,6 +115,11 @@ def check_trainable(model_type: Any) -> None:
 
 
 def _folder(name: str, patterns: list[str]) -> Path:
+    if not name:
+        raise InputError(
+            "No model is named, as in a run that was handed its model in Python. Name its folder"
+            " in model."
+        )
     path = Path(name)
     if path.is_dir():
         return path

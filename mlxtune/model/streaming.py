@@ -13,8 +13,8 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlxtune.engine.sweep import NotStreamableError, Weights
-from mlxtune.errors import InputError, first_line
+from mlxtune.engine.sweep import NotStreamableError, WeightLoader
+from mlxtune.errors import InputError, first_line, switch
 from mlxtune.model.files import WEIGHTS
 from mlxtune.model.watched import WatchedFile
 from mlxtune.model.weights import sanitized
@@ -33,8 +33,8 @@ class _Slot:
         return self.key in self.layer._no_grad
 
 
-class StreamedWeights(Weights):
-    """Make it before adapters are attached, and `start` it after."""
+class StreamedWeights(WeightLoader):
+    """Reads a model's weights as they are needed. Make it before adapters, and `start` it after."""
 
     streamed = True
 
@@ -112,7 +112,7 @@ class StreamedWeights(Weights):
                 raise InputError(
                     f"{file.name} was changed or removed while the run was reading weights from"
                     " it. Nothing was trained on the new contents. Put the original back, and"
-                    " use --resume."
+                    f" use {switch('resume')}."
                 ) from None
 
     def _release(self, groups: set[int]) -> None:

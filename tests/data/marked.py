@@ -8,6 +8,7 @@ from tokenizers import Tokenizer
 from mlxtune.config import Config, Features
 from mlxtune.data.encode.tokenize import Encoder
 from mlxtune.model.files import ModelFiles
+from mlxtune.objectives import objective_of
 from tests import tiny
 
 CONTROL = ["<|user|>", "<|bot|>", "<|result|>", "<|open|>", "<|close|>"]
@@ -23,7 +24,7 @@ def encoder(folder, template, stops=(), **settings):
     ends = [tiny.EOS, *map(tokenizer.token_to_id, stops)]
     (folder / "config.json").write_text(json.dumps(tiny.config("llama") | {"eos_token_id": ends}))
     config = Config(**{"model": str(folder), "train_on": "assistant"} | settings)
-    return Encoder(config, ModelFiles.find(str(folder)))
+    return Encoder(config, ModelFiles.find(str(folder)), objective_of(config))
 
 
 def encode(encoder, row):

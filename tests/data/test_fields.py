@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from mlxtune.config import Features
-from mlxtune.data.encode.forms import read_example
+from mlxtune.data.encode.forms import read_content
 from tests import tiny
 from tests.data.test_files import FORMS, as_csv
 
@@ -110,7 +110,7 @@ def test_unused_fields_are_named_once_and_shown(read, rows, cli, config_file, tm
 )
 def test_no_field_vanishes_unannounced(form, more, prefer_chat):
     record = {key: f"<{key}>" for key in more} | form("<asked>", "<answered>")
-    example = read_example(record, Features(), prefer_chat)
+    example = read_content(record, Features(), prefer_chat)
     seen, said = example.text + json.dumps(example.messages), " ".join(example.notices)
     unused = said.partition("not used")[0].lower()
     for key, value in record.items():

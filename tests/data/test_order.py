@@ -47,12 +47,12 @@ def test_batches_have_rows_of_like_length_and_differ_in_each_epoch(
 
     def batches(**settings):
         data = splits(**{"data": path, "batch_size": 4, "streaming": streaming} | settings)
-        found = [data.train.batch(done) for done in range(4 * count // data.config.batch_size)]
+        found = [data.train.batch(done) for done in range(4 * count // data.train.size)]
         data.train.finish_reading()
         return found
 
     def padding(found):
-        lengths = [[len(row.tokens) for row in batch] for batch in found]
+        lengths = [[row.length for row in batch] for batch in found]
         return sum(4 * max(batch) for batch in lengths) / sum(map(sum, lengths))
 
     found = batches()

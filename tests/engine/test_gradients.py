@@ -14,7 +14,7 @@ import mlxtune
 from mlxtune.engine import Plan, block, engine_for
 from mlxtune.engine.batch import MIN_WIDTH, tile_edges
 from mlxtune.engine.trees import Parameters, trainable
-from mlxtune.grad import token_mean
+from mlxtune.grad import of_logprobs
 from tests import tiny
 from tests.oracle import assert_same_step, branching, error, plain_step, ragged, trimmed
 
@@ -89,7 +89,7 @@ def test_the_top_blocks_keep_their_activations(family, keys, keep_blocks):
     model, batch = tiny.adapted(tiny.model(family), keys=keys), branching()
     engine = engine_for(model)
     layout = engine.arrange(*trimmed(*batch), tile_cost=0)
-    loss = token_mean(batch[1][:, 1:].sum())
+    loss = of_logprobs(batch[1])
     found = engine.step(layout, loss, Plan(True, 20, keep_blocks=keep_blocks))
     assert_same_step((found.loss, found.grads), plain_step(model, *batch))
 
@@ -193,12 +193,13 @@ def test_an_objective_that_couples_the_rows(keys, recompute):
     batch = engine.arrange(*trimmed(tokens, weights), tile_cost=0)
     assert batch.tiles[0].is_continued
 
-    def objective(sums):
+    def objective(logprobs):
+        sums = (logprobs * mx.array(weights[:, 1:])).sum(axis=1)
         return -nn.log_sigmoid(0.05 * (sums[0] - sums[1]))
 
     def loss():
         losses = nn.losses.cross_entropy(model(mx.array(tokens[:, :-1])), mx.array(tokens[:, 1:]))
-        return objective(-(losses * mx.array(weights[:, 1:])).sum(axis=1))
+        return objective(-losses)
 
     found = engine.step(batch, objective, Plan(recompute, 20))
     value, grads = nn.value_and_grad(model, loss)()

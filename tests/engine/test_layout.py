@@ -13,7 +13,7 @@ from mlxtune.engine import Plan, engine_for
 from mlxtune.engine.batch import MIN_WIDTH
 from mlxtune.engine.layout import arrange
 from mlxtune.engine.patches import intercept, original
-from mlxtune.grad import token_mean
+from mlxtune.grad import of_logprobs
 from tests import tiny
 from tests.oracle import assert_same_step, branching, plain_step, trimmed
 
@@ -36,7 +36,7 @@ def engine_of(family):
 def test_any_forest_has_the_gradients_of_its_rows(family, pairs, recompute, tile_tokens):
     engine, (tokens, weights) = engine_of(family), rows_of(pairs)
     batch = engine.arrange(*trimmed(tokens, weights), tile_cost=0)
-    step = engine.step(batch, token_mean(float(weights[:, 1:].sum())), Plan(recompute, tile_tokens))
+    step = engine.step(batch, of_logprobs(weights), Plan(recompute, tile_tokens))
     assert_same_step((step.loss, step.grads), plain_step(engine.model, tokens, weights))
 
 
@@ -96,7 +96,7 @@ def test_a_prefix_has_one_dropout_mask_for_all_rows():
     engine = engine_for(model)
     for tile_cost, same in ((0, True), (1000, False)):
         batch = engine.arrange(list(tokens), list(weights), tile_cost)
-        first, second = engine.step(batch, token_mean(1), Plan(False, 20)).sums.tolist()
+        first, second = engine.step(batch, of_logprobs(weights), Plan(False, 20)).logprobs.tolist()
         assert (first == second) == same
 
 

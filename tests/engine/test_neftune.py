@@ -7,7 +7,7 @@ import pytest
 
 from mlxtune.engine import Batch, Plan, engine_for
 from mlxtune.engine.noise import noisy_embeddings, with_noise
-from mlxtune.grad import token_mean
+from mlxtune.grad import of_logprobs
 from tests import tiny
 from tests.oracle import branching, trimmed
 from tests.runs import of_kind
@@ -34,7 +34,7 @@ def test_the_gradient_belongs_to_the_noisy_loss():
     def at(value):
         layer.lora_b = value
         mx.random.seed(0)
-        step = engine.step(batch, token_mean(50), Plan(True, 20))
+        step = engine.step(batch, of_logprobs(branching()[1]), Plan(True, 20))
         return step.loss, step.grads
 
     grad = at(start)[1]["model.layers.0.mlp.up_proj.lora_b"]

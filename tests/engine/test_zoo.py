@@ -123,4 +123,6 @@ def test_the_rules_of_metals_kernels(name, recompute, monkeypatch):
 def test_scoring_is_the_loss_of_a_step():
     engine = engine_for(tiny.adapted(zoo.model("gemma4_text")))
     batch = Batch.pad(*map(list, ragged([45, 20])))
-    assert mx.allclose(engine.score(batch, 20), engine.step(batch, mx.sum, Plan(False, 20)).sums)
+    assert mx.allclose(
+        engine.score(batch, 20), engine.step(batch, mx.sum, Plan(False, 20)).logprobs
+    )

@@ -16,9 +16,9 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import mlxtune
 from mlxtune.memory import system
-from mlxtune.report.history import History
-from mlxtune.report.verdict import judge
-from mlxtune.run import updates, worker
+from mlxtune.output.report.history import History
+from mlxtune.output.report.verdict import judge
+from mlxtune.training import policy, updates
 from tests import faults, tiny
 from tests.runs import metrics, of_kind
 
@@ -41,7 +41,7 @@ def test_a_leak_is_named(name, train, config, one_block):
 
 @pytest.mark.parametrize(
     ("phase", "owner", "name"),
-    [("step", worker.Worker, "gradient"), ("optimizer", updates.Updater, "apply")],
+    [("step", policy.Policy, "forward_backward"), ("optimizer", updates.Updater, "apply")],
 )
 def test_a_leak_inside_the_trainer_is_placed(train, monkeypatch, phase, owner, name):
     kept, original = [], getattr(owner, name)

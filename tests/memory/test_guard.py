@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 import mlxtune
-from mlxtune.memory import limits, system
-from mlxtune.run import guard
+from mlxtune.memory import guard, limits, system
 from tests import faults, tiny
 from tests.runs import metrics, of_kind
 

@@ -22,7 +22,7 @@ from mlxtune.memory.estimate import Estimate
 from mlxtune.memory.probe import Probe
 from mlxtune.model.attach import attach
 from mlxtune.model.weights import hollow_model, materialize
-from mlxtune.run.preview import preview
+from mlxtune.training.preview import preview
 from tests import tiny
 from tests.oracle import assert_same_step, peak, plain_step, ragged
 from tests.runs import of_kind

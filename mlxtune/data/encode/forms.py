@@ -29,7 +29,7 @@ _IS_A_PAIR = "this row is a preference pair. Set objective: dpo or objective: or
 
 
 @dataclass(frozen=True)
-class Example:
+class Content:
     """A record as plain `text`, as a chat of `messages`, or as `tokens` and which are `trained`.
 
     A message that is not to be trained has `weight` 0. `notices` are as in `Encoded`.
@@ -54,55 +54,55 @@ def as_record(written: Mapping[Any, Any], features: Features) -> Record:
     return Record(written, {*field_names(features), *ids.FIELDS, *marks.MARKS, *marks.VERDICTS})
 
 
-def read_example(
+def read_content(
     written: Any, features: Features, prefer_chat: bool, system_prompt: str | None = None
-) -> Example:
+) -> Content:
     """A row with both `text` and Alpaca's fields is text, as in mlx-lm, unless `prefer_chat`."""
     if not isinstance(written, Mapping):
         raise RecordError('a row should be an object, such as {"text": "..."}.')
     record = as_record(written, features)
-    example = _form(record, features, prefer_chat)
-    if example.messages:
-        if all(side in record for side in SIDES) and example.messages[-1]["role"] != "assistant":
+    content = _form(record, features, prefer_chat)
+    if content.messages:
+        if all(side in record for side in SIDES) and content.messages[-1]["role"] != "assistant":
             raise RecordError(_IS_A_PAIR)
-        example = in_its_setting(example, record, system_prompt, example.form != "messages")
+        content = in_its_setting(content, record, system_prompt, content.form != "messages")
     elif system_prompt:
         record.remarks.append("system_prompt is only for chats, so it is left out of {rows}.")
-    if is_left_out(record, marks.VERDICTS if example.messages else ()):
-        example = nothing(example.form)
-    return replace(example, notices=tuple(record.notices()))
+    if is_left_out(record, marks.VERDICTS if content.messages else ()):
+        content = nothing(content.form)
+    return replace(content, notices=tuple(record.notices()))
 
 
-def _form(record: Record, features: Features, prefer_chat: bool) -> Example:
+def _form(record: Record, features: Features, prefer_chat: bool) -> Content:
     text, chat = features.text_feature, features.chat_feature
     prompt, completion = features.prompt_feature, features.completion_feature
     wants_text = text in record and (text != "text" or not prefer_chat)
     if wants_text and text != "text":
-        return Example("text", text_of(record[text], text))
+        return Content("text", text_of(record[text], text))
     if prompt in record and completion in record:
         messages = turns(record, prompt, "user") + turns(record, completion, "assistant")
-        return Example("prompt/completion", "", messages)
+        return Content("prompt/completion", "", messages)
     if chat in record:
-        return Example("messages", "", read_messages(record[chat], chat, record.remarks))
+        return Content("messages", "", read_messages(record[chat], chat, record.remarks))
     if "conversations" in record and not wants_text:
         messages = read_messages(record["conversations"], "conversations", record.remarks)
-        return Example("ShareGPT", "", messages)
+        return Content("ShareGPT", "", messages)
     # Dolly calls the answer response. A row that has text as well has always been read as text.
     output = "output" if "output" in record or text in record else "response"
     if "instruction" in record and output in record and not wants_text:
         messages = [*alpaca_request(record), turn("assistant", text_of(record[output], output))]
-        return Example("Alpaca", "", messages)
+        return Content("Alpaca", "", messages)
     if text in record:
-        return Example("text", text_of(record[text], text))
+        return Content("text", text_of(record[text], text))
     if ids.has_ids(record):
         tokens, trained = ids.read_ids(record)
         if prefer_chat and trained[1:].all():
             record.remarks.append("train_on cannot mask the token ids of {rows}. Give labels too.")
-        return Example("token ids", tokens=tokens, trained=trained)
+        return Content("token ids", tokens=tokens, trained=trained)
     raise RecordError(_IS_A_PAIR if all(s in record for s in SIDES) else _explain(record, features))
 
 
-def in_its_setting(chat: Example, record: Record, system_prompt: str | None, wrap: bool) -> Example:
+def in_its_setting(chat: Content, record: Record, system_prompt: str | None, wrap: bool) -> Content:
     """With the row's system message, tools and template variables. `wrap` is `read_tools`'s."""
     messages, own = chat.messages, record.peek("system")
     if messages[0]["role"] not in ("system", "developer") or messages[0]["content"] == own:
@@ -139,9 +139,9 @@ def is_left_out(record: Record, verdicts: tuple[str, ...] = ()) -> bool:
     return False
 
 
-def nothing(form: str) -> Example:
+def nothing(form: str) -> Content:
     """In place of a row that is left out."""
-    return Example(form, tokens=np.zeros(0, np.int32), trained=np.zeros(0, bool))
+    return Content(form, tokens=np.zeros(0, np.int32), trained=np.zeros(0, bool))
 
 
 def turns(record: Record, key: str, role: str) -> Chat:

@@ -1,5 +1,6 @@
 """Rows that are tokenized already: as transformers and TRL store them, or as we print them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from mlxtune.data.encode.record import Record
 from mlxtune.data.read.text import MAX_ROW_CHARACTERS
 
 _MASKS = ("trained", "completion_mask", "assistant_masks", "loss_mask")
-FIELDS = ("input_ids", "tokens", "labels", "attention_mask", *_MASKS)
+FIELDS = ("input_ids", "tokens", "labels", "attention_mask", "weights", *_MASKS)
 _IGNORED = -100
 
 
@@ -20,14 +21,14 @@ def has_ids(record: Record) -> bool:
 
 
 def read_ids(record: Record) -> tuple[np.ndarray, np.ndarray]:
-    """The tokens without their padding, and which of them are trained."""
+    """The tokens without their padding, and a weight for each."""
     key = "input_ids" if "input_ids" in record else "tokens"
     tokens = _numbers(record[key], key)
     if not ((tokens >= 0) & (tokens < 2**31)).all():
         raise RecordError(f"{key} holds a number that is no token id. Only labels may be -100.")
 
-    def beside(name: str) -> np.ndarray:
-        if len(values := _numbers(record[name], name)) != len(tokens):
+    def beside(name: str, read: Callable[[Any, str], np.ndarray] = _numbers) -> np.ndarray:
+        if len(values := read(record[name], name)) != len(tokens):
             raise RecordError(
                 f"{name} has {len(values):,} entries, but {key} has {len(tokens):,}. Give one for"
                 " each token."
@@ -50,11 +51,22 @@ def read_ids(record: Record) -> tuple[np.ndarray, np.ndarray]:
                 f"labels differs from {key} at entry {wrong[0] + 1:,}. Each label is the token at"
                 " its own place, or -100 to leave it untrained. Do not shift them."
             )
+    if "weights" in record:
+        trained = trained * beside("weights", _weights)
     return tokens[real].astype(np.int32), trained[real]
 
 
 def _is_whole(value: Any) -> bool:
     return isinstance(value, int) or (isinstance(value, float) and value.is_integer())
+
+
+def _weights(value: Any, key: str) -> np.ndarray:
+    values = value.tolist() if hasattr(value, "tolist") else parsed(value, key)
+    if not isinstance(values, list | tuple) or not all(
+        isinstance(each, int | float) and abs(each) < 1e30 for each in values
+    ):
+        raise RecordError(f"{key} should be a list of finite numbers.")
+    return np.array(values, np.float32)
 
 
 def _numbers(value: Any, key: str) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any
 from mlxtune.config import Features
 from mlxtune.data.encode import forms, ids
 from mlxtune.data.encode.errors import RecordError
-from mlxtune.data.encode.forms import SIDES, Chat, Example
+from mlxtune.data.encode.forms import SIDES, Chat, Content
 from mlxtune.data.encode.messages import holds_messages, text_of
 from mlxtune.data.encode.record import Record
 from mlxtune.data.encode.template import shared_start
@@ -27,9 +27,9 @@ class Pair:
     The notices for the whole row are those of `chosen`.
     """
 
-    prompt: Example
-    chosen: Example
-    rejected: Example
+    prompt: Content
+    chosen: Content
+    rejected: Content
 
 
 def read_pair(written: Any, features: Features, system_prompt: str | None = None) -> Pair:
@@ -43,7 +43,7 @@ def read_pair(written: Any, features: Features, system_prompt: str | None = None
     has_chat_field = any(key in record.fields for key in (features.chat_feature, *_CHAT_FIELDS))
     if all(isinstance(side, Mapping) and ids.has_ids(Record(side, ())) for side in values[:2]):
         sides = (ids.read_ids(Record(record[key], ())) for key in SIDES)
-        found = (Example("preference ids", tokens=tokens, trained=mask) for tokens, mask in sides)
+        found = (Content("preference ids", tokens=tokens, trained=mask) for tokens, mask in sides)
         pair = Pair(forms.nothing("preference ids"), *found)
     elif has_chat_field or system_prompt or any(map(holds_messages, values)):
         pair = _chats(record, features, system_prompt)
@@ -60,7 +60,7 @@ def read_pair(written: Any, features: Features, system_prompt: str | None = None
     return replace(pair, chosen=replace(pair.chosen, notices=tuple(record.notices())))
 
 
-def _is_silent(side: Example, prompt: Example) -> bool:
+def _is_silent(side: Content, prompt: Content) -> bool:
     answers = side.messages[len(prompt.messages) :]
     said = [side.text[len(prompt.text) :], *(answer["content"] for answer in answers)]
     calls = any("tool_calls" in answer for answer in answers)
@@ -74,7 +74,7 @@ def _texts(record: Record, features: Features) -> Pair:
         chosen, rejected = prompt + chosen, prompt + rejected
     else:  # A space belongs to the word after it, as it does for most tokenizers.
         prompt = chosen[: shared_start(chosen, rejected)].removesuffix(" ")
-    return Pair(*(Example("preference texts", text) for text in (prompt, chosen, rejected)))
+    return Pair(*(Content("preference texts", text) for text in (prompt, chosen, rejected)))
 
 
 def _chats(record: Record, features: Features, system_prompt: str | None) -> Pair:
@@ -83,9 +83,9 @@ def _chats(record: Record, features: Features, system_prompt: str | None) -> Pai
         common = min(shared_start(chosen, rejected), len(chosen) - 1, len(rejected) - 1)
         prompt, chosen, rejected = chosen[:common], chosen[common:], rejected[common:]
         if any(record.peek(features.prompt_feature) == message["content"] for message in prompt):
-            _prompt(record, features)  # It only repeats the start of these whole chats.
+            read_prompt(record, features)  # It only repeats the start of these whole chats.
     else:
-        prompt = _prompt(record, features)
+        prompt = read_prompt(record, features)
     if not prompt:
         raise RecordError(
             f"chosen and rejected need a prompt. Add {features.prompt_feature}, or begin both with"
@@ -97,13 +97,13 @@ def _chats(record: Record, features: Features, system_prompt: str | None) -> Pai
                 f"{key} goes on from the prompt with a {answer[0]['role']} message. Give both sides"
                 " the same prompt, followed by the assistant's answer."
             )
-    request = Example("preference chats", "", prompt)
+    request = Content("preference chats", "", prompt)
     request = forms.in_its_setting(request, record, system_prompt, "conversations" in record)
     sides = (replace(request, messages=request.messages + side) for side in (chosen, rejected))
     return Pair(request, *sides)
 
 
-def _prompt(record: Record, features: Features) -> Chat:
+def read_prompt(record: Record, features: Features) -> Chat:
     for key in (features.prompt_feature, features.chat_feature, "conversations"):
         if key in record:
             return forms.turns(record, key, "user")
@@ -116,7 +116,7 @@ def _explain(record: Record, features: Features) -> str:
         [missing] = {*SIDES} - {*present}
         return f"the row has {present[0]} but no {missing}. Add it.{hint}"
     try:
-        form = forms.read_example(record.fields, features, prefer_chat=False).form
+        form = forms.read_content(record.fields, features, prefer_chat=False).form
     except RecordError:
         return (
             f"the row has the fields {record.names()}. A preference pair needs chosen and"

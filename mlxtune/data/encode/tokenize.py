@@ -1,9 +1,9 @@
-"""Turn one example into tokens, and say which of them are trained."""
+"""Turn one record into tokens, and say which of them are trained."""
 
 import bisect
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.metadata import version
@@ -11,20 +11,23 @@ from typing import Any
 
 import numpy as np
 
-from mlxtune.config import Config, Features
+from mlxtune.config import DataSettings, Features
 from mlxtune.data.encode.chats import render_chat
 from mlxtune.data.encode.errors import RecordError
-from mlxtune.data.encode.forms import Example, read_example
+from mlxtune.data.encode.forms import Content, read_content
 from mlxtune.data.encode.pairs import Pair, read_pair
 from mlxtune.data.encode.template import Renderer, Template, read_template, shared_start
 from mlxtune.data.read.text import MAX_ROW_CHARACTERS
-from mlxtune.model.files import ModelFiles
+from mlxtune.model.source import ModelSource
+from mlxtune.objectives import Objective
+from mlxtune.rows import Example
 
 
 @dataclass(frozen=True)
 class Encoded:
-    """A whole record. `remarks` are things to count, and to tell the user about.
+    """A whole record as tokens, with a mask or a weight for each that says if it is `trained`.
 
+    `remarks` are things to count, and to tell the user about.
     Each of the `notices` is a sentence for the set's summary. The rows that have it are counted,
     and named in place of its `{rows}`, as in "3 rows (train.jsonl:1, 5, 9)".
     """
@@ -34,12 +37,14 @@ class Encoded:
     trained: np.ndarray
     remarks: dict[str, int] = field(default_factory=dict)
     rejected: "Encoded | None" = None
-    scores_prompt: bool = False
     notices: tuple[str, ...] = ()
+    extras: dict[str, np.ndarray] = field(default_factory=dict)
 
 
 class Encoder:
-    def __init__(self, config: Config, model: ModelFiles) -> None:
+    """Tokenizes records for one model and one objective."""
+
+    def __init__(self, config: DataSettings, model: ModelSource, objective: Objective) -> None:
         self.limit = model.max_tokens(config.max_seq_length)
         self.packing = config.packing
         self.template_source = read_template(config.chat_template) if config.chat_template else None
@@ -48,9 +53,9 @@ class Encoder:
         self._memo: dict[Any, Any] = {}
         self._has_template = bool(self.template_source or tokenizer.has_chat_template)
         self._model, self._train_on = model, config.trained_turns
-        self._objective, self._system_prompt = config.objective, config.system_prompt
+        self.objective, self.system_prompt = objective, config.system_prompt
         self._template_kwargs = config.chat_template_kwargs
-        if config.sides > 1:
+        if objective.pairs:
             self._train_on = "all"  # A pair has an answer of its own.
         self._vocabulary = model.setting("vocab_size")
         self._bos, self._eos = tokenizer.bos_token_id, tokenizer.eos_token_id
@@ -61,26 +66,60 @@ class Encoder:
         """All that decides the rows, apart from the records."""
         libraries = [version(name) for name in ("mlxtune", "mlx-lm", "transformers")]
         settings = [self.limit, self.packing, self._train_on, self.template_source, libraries]
-        settings += [self._objective, self._system_prompt, repr(self._template_kwargs)]
+        settings += [self.system_prompt, repr(self._template_kwargs)]
+        settings += [self.objective.pairs, self.objective.scores_prompt, self.objective.appends_eos]
         text = json.dumps([*settings, self._model.tokenizer_fingerprint()])
         return hashlib.sha256(text.encode()).hexdigest()
 
     def __call__(self, record: Any, features: Features) -> Encoded:
-        if self._objective != "sft":
-            pair = read_pair(record, features, self._system_prompt)
-            found, example = self._pair(pair), pair.chosen
+        given = record if isinstance(record, tuple | list) else [record]
+        if given and all(isinstance(each, Example) for each in given):
+            return self._examples(given)
+        if self.objective.pairs:
+            pair = read_pair(record, features, self.system_prompt)
+            found, content = self._pair(pair), pair.chosen
         else:
-            example = read_example(record, features, self._train_on != "all", self._system_prompt)
-            found = self._whole(example)
-        return replace(found, notices=example.notices + found.notices)
+            content = read_content(record, features, self._train_on != "all", self.system_prompt)
+            found = self._whole(content)
+        return replace(found, notices=content.notices + found.notices)
+
+    def prompt(self, request: Content) -> list[int]:
+        """The tokens that an answer follows: a text as it is, or a chat under its template."""
+        if request.tokens is not None:
+            return self._whole(request).tokens.tolist()
+        if request.messages:
+            render = self._renderer(request)
+            tokens = self._encode(render(render.accepted(request.messages)[0], prompt=True))[0]
+        else:
+            tokens = self.tokenizer.encode(_checked(request.text), verbose=False)
+        return self._with_one_bos("", tokens, np.zeros(len(tokens), bool), {}).tokens.tolist()
+
+    def check_vocabulary(self, tokens: np.ndarray) -> None:
+        if self._vocabulary and (highest := tokens.max(initial=0)) >= self._vocabulary:
+            piece = self.tokenizer.decode([int(highest)])
+            raise RecordError(
+                f"token {highest} ({piece}) is beyond the model's vocabulary of {self._vocabulary}."
+                " Remove it, or use the tokenizer that belongs to the model."
+            )
+
+    def _examples(self, given: Sequence[Example]) -> Encoded:
+        if len(given) != 1 + self.objective.pairs:
+            wanted = "a pair of examples, (chosen, rejected)" * self.objective.pairs
+            raise RecordError(f"this objective takes {wanted or 'one example'} for each row.")
+        contents = (Content("examples", tokens=e.tokens, trained=e.weights) for e in given)
+        first, *second = (
+            replace(self._whole(content), extras=example.extras)
+            for content, example in zip(contents, given, strict=True)
+        )
+        return replace(first, rejected=next(iter(second), None))
 
     def _pair(self, pair: Pair) -> Encoded:
         """As in TRL, both answers start where the prompt's own tokens stop matching either side."""
         prompt_length = len(pair.prompt.messages)
         sides = [self._whole(side, prompt_length) for side in (pair.chosen, pair.rejected)]
         if pair.chosen.tokens is not None:
-            return replace(sides[0], rejected=sides[1], scores_prompt=self._objective == "orpo")
-        if self._objective == "orpo" and self._eos is not None:  # TRL does so for chats too.
+            return replace(sides[0], rejected=sides[1])
+        if self.objective.appends_eos and self._eos is not None:
             ends = ([] if side.tokens[-1] == self._eos else [self._eos] for side in sides)
             sides = [
                 replace(
@@ -90,13 +129,10 @@ class Encoder:
                 )
                 for s, end in zip(sides, ends, strict=True)
             ]
-        if (request := pair.prompt).messages:
-            render = self._renderer(pair.chosen)
-            chat = render.accepted(pair.chosen.messages)[0]
-            tokens = self._encode(render(chat[:prompt_length], prompt=True))[0]
-        else:
-            tokens = self.tokenizer.encode(request.text, verbose=False)
-        prompt = self._with_one_bos("", tokens, np.zeros(len(tokens), bool), {}).tokens.tolist()
+        if (request := pair.prompt).messages:  # With its calls as the whole chat needs them.
+            chat = self._renderer(pair.chosen).accepted(pair.chosen.messages)[0]
+            request = replace(request, messages=chat[:prompt_length])
+        prompt = self.prompt(request)
         start = min(shared_start(prompt, side.tokens.tolist()) for side in sides)
         if not request.messages:
             sides = [replace(s, trained=np.ones_like(s.trained)) for s in sides]
@@ -107,49 +143,41 @@ class Encoder:
         if not request.messages:
             unused, empty = int(self._has_template), int(not request.text.strip())
             remarks = remarks | {"template_unused": unused, "no_request": empty}
-        scores_prompt = self._objective == "orpo"
         notices = chosen.notices + rejected.notices
-        return Encoded(
-            request.form, chosen.tokens, chosen.trained, remarks, rejected, scores_prompt, notices
-        )
+        return Encoded(request.form, chosen.tokens, chosen.trained, remarks, rejected, notices)
 
-    def _whole(self, example: Example, prompt_length: int = 0) -> Encoded:
+    def _whole(self, content: Content, prompt_length: int = 0) -> Encoded:
         """A side of a pair has a `prompt_length`, in messages."""
-        if example.tokens is not None and example.trained is not None:
-            found = Encoded(example.form, example.tokens, example.trained)
+        if content.tokens is not None and content.trained is not None:
+            found = Encoded(content.form, content.tokens, content.trained)
         else:
-            found = self._chat(example, prompt_length) if example.messages else self._plain(example)
-        if self._vocabulary and (highest := found.tokens.max(initial=0)) >= self._vocabulary:
-            piece = self.tokenizer.decode([int(highest)])
-            raise RecordError(
-                f"token {highest} ({piece}) is beyond the model's vocabulary of {self._vocabulary}."
-                " Remove it, or use the tokenizer that belongs to the model."
-            )
+            found = self._chat(content, prompt_length) if content.messages else self._plain(content)
+        self.check_vocabulary(found.tokens)
         return found
 
-    def _plain(self, example: Example) -> Encoded:
-        tokens = self.tokenizer.encode(_checked(example.text), verbose=False)
-        has_ended = example.text.rstrip().endswith(self._template.stop_tokens)
+    def _plain(self, content: Content) -> Encoded:
+        tokens = self.tokenizer.encode(_checked(content.text), verbose=False)
+        has_ended = content.text.rstrip().endswith(self._template.stop_tokens)
         if self._eos is not None and tokens[-1:] != [self._eos] and not has_ended:
             tokens.append(self._eos)
         remarks = {"text_unmasked": int(self._train_on != "all")}
-        trained = np.full(len(tokens), bool(example.text.strip()))
+        trained = np.full(len(tokens), bool(content.text.strip()))
         return self._with_one_bos("text", tokens, trained, remarks)
 
-    def _renderer(self, example: Example) -> Renderer:
-        variables = (self._template_kwargs or {}) | example.template_kwargs
-        self._template.check_variables(variables)
-        return Renderer(self._template, example.tools, variables)
-
-    def _chat(self, example: Example, prompt_length: int) -> Encoded:
+    def _renderer(self, content: Content) -> Renderer:
         if not self._has_template:
             raise RecordError(
                 f"this row is a chat, but {self._model.name} has no chat template. Set"
                 " chat_template to chatml or to a Jinja file, or use an instruct model."
             )
-        chat, train_on = example.messages, "pair" if prompt_length else self._train_on
+        variables = (self._template_kwargs or {}) | content.template_kwargs
+        self._template.check_variables(variables)
+        return Renderer(self._template, content.tools, variables)
+
+    def _chat(self, content: Content, prompt_length: int) -> Encoded:
+        chat, train_on = content.messages, "pair" if prompt_length else self._train_on
         _checked("".join(message["content"] for message in chat))
-        found = render_chat(self._renderer(example), chat, train_on, prompt_length, self._memo)
+        found = render_chat(self._renderer(content), chat, train_on, prompt_length, self._memo)
         tokens, token_at = self._encode(_checked(found.text))
         if found.ends_open and self._eos is not None and tokens[-1:] != [self._eos]:
             tokens.append(self._eos)
@@ -170,7 +198,7 @@ class Encoder:
             "answers_masked": max(0, len(answers) - 1) * (train_on == "last"),
             "no_stop": int(found.has_other_marker),
         }
-        encoded = self._with_one_bos(example.form, tokens, trained, remarks)
+        encoded = self._with_one_bos(content.form, tokens, trained, remarks)
         return replace(encoded, notices=found.notices)
 
     def _encode(self, text: str) -> tuple[list[int], Callable[[int, bool], int]]:

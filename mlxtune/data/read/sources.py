@@ -76,7 +76,7 @@ def _sources(config: Config, given: GivenData) -> list[Source]:
     splits = [s for s, used in (wanted | {"test": config.test}).items() if used]
     own = {s: [_given(s, rows, config)] for s in splits if (rows := given.get(s)) is not None}
     splits = [split for split in splits if split not in own]
-    if "train" in own and not (config.names_data and splits):
+    if not config.names_data or ("train" in own and not splits):
         return [Source("train_data", 1, own)]
     if config.hf_dataset:
         found = [_configured_set(entry, splits) for entry in config.hf_dataset]

@@ -1,0 +1,169 @@
+"""Load a model in the way that fits the budget, and forecast its run."""
+
+import gc
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import mlx.core as mx
+import mlx.nn as nn
+import mlx.optimizers as optim
+
+from mlxtune import device
+from mlxtune.config import MemorySettings
+from mlxtune.engine import Engine, Plan, Support, engine_for
+from mlxtune.engine.sweep import NotStreamableError
+from mlxtune.engine.trees import trainable
+from mlxtune.memory import footprint, limits, meter, system
+from mlxtune.memory.advice import changes_that_fit
+from mlxtune.memory.demand import Demand
+from mlxtune.memory.estimate import Estimate
+from mlxtune.memory.forecast import Forecast
+from mlxtune.memory.limits import Budget
+from mlxtune.memory.planner import Costs, Ledger, Need, Planner
+from mlxtune.memory.probe import Probe
+from mlxtune.model.attach import adapted_layers
+from mlxtune.model.streaming import StreamedWeights
+from mlxtune.model.weights import is_quantized, materialize
+from mlxtune.objectives import Objective
+
+log = logging.getLogger(__name__)
+
+_MIN_CACHE_BYTES, _MAX_CACHE_BYTES = 8 * 2**20, 2**30
+_WORTH_COLLECTING_BYTES = 2**16  # A collection takes longer than a small model's whole plan.
+_WORTH_TIMING_STEPS = 20  # Timing takes up to half a step.
+_WARM_UP_BYTES = 24 * 2**20  # What the first step adds to the process: kernels and their buffers.
+
+Build = Callable[[int, bool], tuple[nn.Module, StreamedWeights | None]]
+"""Makes the lazy model, given the room that there is and whether its weights are to stream."""
+
+
+@dataclass(frozen=True)
+class Planning:
+    """Tries ways to load a model until its run fits.
+
+    `build` has to give `optimizer` its state. A model that `is_hollow` has no weights, so its needs
+    are estimated, and one that `is_given` is in memory already. `stored` is a resumed run's plan.
+    """
+
+    build: Build
+    optimizer: optim.Optimizer
+    objective: Objective
+    demand: Demand
+    batches_in_an_update: int
+    settings: MemorySettings
+    budget: Budget
+    stored: Plan | None = None
+    is_hollow: bool = False
+    is_given: bool = False
+
+    def load(self) -> tuple[Engine, Forecast]:
+        """Weights stay in memory if they can. If the forecast is `estimated`, none were read."""
+        offload, budget = self.settings.offload, self.budget
+        if offload != "auto" or self.is_given:
+            return self._advised(*self._try(offload == "all", budget.limit))
+        engine, forecast = self._try(False, budget.target)
+        resident, weights = forecast.process_bytes, forecast.planner.ledger.weights
+        is_light = not forecast.estimated and weights < min(resident - budget.target, resident / 10)
+        if resident <= budget.target or is_light:
+            return self._advised(engine, forecast)
+        del engine, forecast
+        try:
+            engine, forecast = self._try(True, budget.limit)
+            if forecast.process_bytes < resident:
+                return self._advised(engine, forecast)
+            del engine, forecast
+        except NotStreamableError as refusal:
+            log.warning("%s", refusal)
+        return self._advised(*self._try(False, budget.limit))
+
+    def _try(self, streamed: bool, limit: int) -> tuple[Engine, Forecast]:
+        if meter.active_bytes() > _WORTH_COLLECTING_BYTES:
+            gc.collect()  # An earlier model has to go first.
+        mx.clear_cache()
+        host, live = footprint.settled_bytes() + _WARM_UP_BYTES, meter.active_bytes()
+        model, loader = self.build(self.budget.target - system.process_bytes(), streamed)
+        on_disk, passing = (loader.arrays(), loader.largest_bytes()) if loader else ([], 0)
+        ledger = Ledger.of(model, self.optimizer, on_disk)
+        host += max(0, live - ledger.weights * self.is_given)
+        if self.is_hollow or host + ledger.resident + passing > limit:
+            engine = Engine(model, Support.TILES, loader)
+            planner = self._planner(engine, Estimate(model, passing), ledger)
+            return engine, self._forecast(planner, host)
+        with limits.holding(mx.set_cache_limit, _MIN_CACHE_BYTES):
+            materialize(model, but=on_disk)
+            del on_disk
+            model.train()
+            engine = engine_for(model, loader)
+            # This counts whatever else the program holds among the weights.
+            ledger = replace(ledger, weights=meter.active_bytes() - ledger.adapters)
+            return engine, self._forecast(self._planner(engine, Probe(engine), ledger), None)
+
+    def _planner(self, engine: Engine, costs: Costs, ledger: Ledger) -> Planner:
+        settings, train, streamed = self.settings, self.demand.train, engine.loader.streamed
+        if train and streamed:  # A whole update passes each block while it is loaded.
+            train = train.times(self.batches_in_an_update)
+        return Planner(
+            costs,
+            ledger,
+            engine.support,
+            accumulates=self.batches_in_an_update > 1,
+            always_recompute=settings.grad_checkpoint or streamed,
+            tile_tokens=settings.tile_tokens or device.default_tile_tokens(engine.model),
+            tile_is_fixed=bool(settings.tile_tokens),
+            offload=settings.offload,
+            blocks=len(engine.model.layers) - engine.split.first_trained,
+            sizes=self.demand.sizes,
+            sides=1 + self.objective.pairs,
+            has_reference=self.objective.needs_reference,
+            max_tiled_width=engine.max_tiled_width,
+        ).with_batches(train, self.demand.score)
+
+    def _forecast(self, planner: Planner, host: int | None) -> Forecast:
+        resident, cache = planner.ledger.resident, int(self.settings.clear_cache_threshold)
+        budget, demand, least_cache = self.budget, self.demand, cache or _MIN_CACHE_BYTES
+
+        def room(limit: int) -> int:
+            return limit - host_bytes - resident - least_cache
+
+        host_bytes = host or meter.read(trim=True).host_bytes
+        stored = self.stored if self.stored and planner.allows(self.stored) else None
+        need = planner.choose(room(budget.target), stored)
+        if not host:  # Probing has warmed up the host's libraries, and freed a lot.
+            if planner.is_fastest(need.plan) and 2 * need.bytes < room(budget.target):
+                host_bytes = min(meter.read(trim=True).host_bytes, host_bytes + _WARM_UP_BYTES)
+            else:
+                host_bytes = footprint.settled_bytes()
+                need = planner.choose(room(budget.target), stored)
+        if need.bytes > room(budget.target):
+            need = planner.need(need.plan, room(budget.limit))
+        if not stored:
+            need = planner.keeping_some(need, room(budget.target))
+        most_cache = cache or _cache_bytes(need, room(budget.target) - need.bytes)
+        steps = demand.longest_batches
+        if demand.train and planner.train:
+            steps *= demand.train.rows / planner.train.rows
+        if steps >= _WORTH_TIMING_STEPS and need.bytes <= room(budget.limit):
+            spare = max(most_cache, min(need.peak_bytes, room(budget.target) - need.bytes))
+            with limits.holding(mx.set_cache_limit, spare):
+                need = planner.timed(need, room(budget.limit))
+            mx.clear_cache()
+        details = most_cache, least_cache, bool(cache), bool(host), demand.longest_rows, steps
+        return Forecast(planner, need, budget, host_bytes, *details)
+
+    def _advised(self, engine: Engine, forecast: Forecast) -> tuple[Engine, Forecast]:
+        if forecast.fits:
+            return engine, forecast
+        model = engine.model
+        with limits.holding(mx.set_cache_limit, _MIN_CACHE_BYTES):
+            changes = changes_that_fit(forecast, sum(1 for b in model.layers if trainable(b)))
+        lighter = 0.7 * forecast.planner.ledger.weights > forecast.process_bytes - self.budget.limit
+        is_full = trainable(model) and not adapted_layers(model)
+        if lighter and not is_quantized(model) and not is_full:
+            changes.append("a 4-bit model" + ", with cpu_float32: false" * device.on_cpu())
+        return engine, replace(forecast, changes=tuple(changes))
+
+
+def _cache_bytes(need: Need, spare: int) -> int:
+    """Enough to reuse a step's buffers, if there is room. Unbounded, uneven batches fill it."""
+    return max(_MIN_CACHE_BYTES, min(2 * need.peak_bytes, spare // 4, _MAX_CACHE_BYTES))

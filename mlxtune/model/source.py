@@ -1,0 +1,36 @@
+"""Where a run's model comes from: its files, or a program that has loaded it already."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+import mlx.nn as nn
+
+
+class ModelSource(ABC):
+    """A model and its tokenizer. `config` has the entries of the model's `config.json`."""
+
+    name: str
+    config: dict[str, Any]
+
+    @abstractmethod
+    def load(self) -> tuple[nn.Module, Path | None]:
+        """The frozen model without adapters, and the folder that its weights are read from."""
+
+    @abstractmethod
+    def identity(self) -> dict[str, str]:
+        """What a checkpoint stores in order to notice another model."""
+
+    @abstractmethod
+    def tokenizer(self) -> Any: ...
+
+    @abstractmethod
+    def tokenizer_fingerprint(self) -> str: ...
+
+    def max_tokens(self, wanted: int) -> int:
+        """Learned position embeddings end somewhere, and MLX does not check an index."""
+        return min(wanted, self.setting("n_positions") or wanted)
+
+    def setting(self, key: str) -> Any:
+        """An entry of the text model's config, which vision models keep one level down."""
+        return (self.config.get("text_config") or {}).get(key, self.config.get(key))

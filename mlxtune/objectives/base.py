@@ -1,0 +1,68 @@
+"""The contract between an objective and the trainer."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import mlx.core as mx
+import numpy as np
+
+from mlxtune.rows import Row
+
+Losses = mx.array | tuple[mx.array, dict[str, mx.array]]
+"""A loss for each row, and perhaps metrics by name, which also have a value for each row."""
+
+
+class Objective:
+    """What training minimizes. A subclass needs only `loss`:
+
+        class Focal(Objective):
+            def loss(self, logprobs, weights):
+                return -(weights * (1 - logprobs.exp()) ** 2 * logprobs).sum(axis=1)
+
+    `logprobs` and `weights` have the shape (examples, length - 1), and are padded with 0. A
+    log-probability whose weight is 0 is not computed, and reads 0. The examples' extras arrive as
+    keyword arguments of the same shape, or of shape (examples, 1) if each has just one number.
+
+    The trainer may divide a batch between micro-batches and ranks. So `loss` returns one value for
+    each row, which must not depend on the other rows. The batch's loss is the sum of those values
+    over the sum of the rows' `count`, and so is each metric.
+    """
+
+    loss: Callable[..., Losses]
+
+    pairs: ClassVar[bool] = False
+    """Each row is two examples: the chosen one, and then the rejected one."""
+
+    needs_reference: ClassVar[bool] = False
+    """`loss` also gets `reference`: each example's weighted sum of log-probabilities under the
+    model as it was when the run began."""
+
+    scores_prompt: ClassVar[bool] = False
+    """All log-probabilities of a pair's chosen example are computed, whatever their weights."""
+
+    appends_eos: ClassVar[bool] = False
+    """Both examples of a pair end in the end-of-text token, even if the chat template has none."""
+
+    def count(self, row: Row) -> float:
+        """What a row adds to the denominator: 1 for a pair, and else the size of its weights."""
+        return 1.0 if self.pairs else float(np.abs(row.examples[0].weights).sum())
+
+    def total(self, rows: Sequence[Row]) -> float:
+        """A batch's denominator. One with nothing to learn has a loss of 0."""
+        return sum(map(self.count, rows)) or 1.0
+
+    def prepare(self, rows: Sequence[Row]) -> Sequence[Row]:
+        """Sees a whole batch before it is divided, and may add extras to its examples."""
+        return rows
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The plain fields of a dataclass. Losses compare only while these stay the same."""
+        fields = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
+        values = {field.name: getattr(self, field.name) for field in fields}
+        return {name: v for name, v in values.items() if isinstance(v, int | float | str)}

@@ -1,0 +1,155 @@
+"""The report's charts. However long the run, each has a few hundred points."""
+
+import io
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from mlxtune.output import charts
+from mlxtune.output.charts import BLUE, GREEN, GREY, ORANGE, PURPLE, RED
+from mlxtune.output.report.history import History
+
+log = logging.getLogger(__name__)
+
+_POINTS, _MOST_METRICS = 400, 24
+_GRID = 90  # Of the scattered points, one is drawn for each cell of such a square.
+
+
+@dataclass(frozen=True)
+class Plot:
+    title: str
+    caption: str
+    svg: str
+
+
+def plots(history: History) -> Iterator[Plot]:
+    if not history.done:
+        return
+    draw = partial(_plot, history)
+    bands = "A line is the mean of neighbouring iterations, and its band spans them all."
+    yield draw("Loss", bands * (history.done > _POINTS), _loss)
+    for name in list(history.metrics)[:_MOST_METRICS]:
+        yield draw(name.replace("_", " ").capitalize(), "", partial(_metric, name))
+    if len(history.metrics) > _MOST_METRICS:
+        log.warning("The report draws only the first %d metrics.", _MOST_METRICS)
+    caption = "The floor is what stays live between steps. If it climbs, something leaks."
+    yield draw("Memory", caption, _memory, 3.8)
+    caption = (
+        "Points along one curve are a healthy run, and a high one on the right is a long row."
+        " Later points above earlier ones of the same length are a leak, or a change of plan."
+    )
+    yield draw("Peak against batch length", caption, _peaks, 3.8, "Tokens in the longest row")
+    yield draw("Learning rate", "", _rate, 2)
+    yield draw("Speed", "Trained tokens a second.", _speed, 2)
+
+
+def _plot(
+    history: History,
+    title: str,
+    caption: str,
+    draw: Callable[[Axes, History], None],
+    height: float = 3,
+    x_label: str = "Iteration",
+) -> Plot:
+    with charts.chart(x_label, height=height) as axes:
+        draw(axes, history)
+        if len(axes.get_legend_handles_labels()[0]) > 1:
+            axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=7, columnspacing=1.2)
+        charts.save(axes, text := io.StringIO(), "svg")
+    return Plot(title, caption, "<svg" + text.getvalue().partition("<svg")[2])
+
+
+def _loss(axes: Axes, history: History) -> None:
+    _series(axes, history.steps["iter"], history.steps["loss"], BLUE, "training")
+    _validations(axes, history, *(history.column("validation", key) for key in ("iter", "loss")))
+
+
+def _metric(name: str, axes: Axes, history: History) -> None:
+    def columns(kind: str) -> np.ndarray:
+        return np.array(history.metrics[name][kind], float).reshape(-1, 2).T
+
+    _series(axes, *columns("step"), colour=BLUE, label="training")
+    _series(axes, *columns("log"), colour=GREEN, label="logged")
+    _validations(axes, history, *columns("validation"))
+
+
+def _validations(axes: Axes, history: History, iters: np.ndarray, values: np.ndarray) -> None:
+    if len(iters):
+        marker = "o" if len(iters) < 100 else ""
+        axes.plot(iters, values, color=ORANGE, marker=marker, markersize=4, label="validation")
+    _mark(axes, [start["iter"] for start in history.of("start")[1:]], GREY, "resumed")
+
+
+def _memory(axes: Axes, history: History) -> None:
+    lines = {"process": PURPLE, "peak": BLUE, "active": GREEN, "cache": ORANGE}
+    for name, colour in lines.items():
+        label = "floor" if name == "active" else name
+        _series(axes, history.steps["iter"], history.steps[f"{name}_bytes"], colour, label)
+    if history.of("plan"):
+        iters, budgets = (history.column("plan", key) for key in ("iter", "budget_bytes"))
+        line = [*iters, history.done], [*budgets, budgets[-1]]
+        axes.step(*line, where="post", color="black", linewidth=1, label="budget")
+        # A budget far above the run would flatten all else, but it has to be seen.
+        if budgets[-1] > 4 * np.fmax.reduce(history.steps["process_bytes"]):
+            axes.set_yscale("log")
+    if axes.get_yscale() == "linear":
+        axes.set_ylim(bottom=0)
+    charts.in_bytes(axes)
+    _mark(axes, [alarm["iter"] for alarm in history.standing_alarms()], RED, "alarm")
+    _mark(axes, [start["iter"] for start in history.of("start")[1:]], GREY, "resumed")
+
+
+def _peaks(axes: Axes, history: History) -> None:
+    points = np.stack([history.steps[name] for name in ("seq_len", "peak_bytes", "iter")], axis=1)
+    points = points[np.isfinite(points).all(axis=1)]
+    if len(points):
+        cells = _GRID * (points[:, :2] - points[:, :2].min(0)) // (np.ptp(points[:, :2], 0) + 1)
+        latest = np.unique((cells @ [_GRID, 1])[::-1], return_index=True)[1]
+        lengths, peaks, iters = points[np.sort(len(points) - 1 - latest)].T
+        dots = axes.scatter(lengths, peaks, 14, iters, linewidths=0, vmin=0, vmax=history.done)
+        axes.figure.colorbar(dots, label="Iteration", format="{x:,.0f}", ticks=charts.whole_ticks())
+    charts.in_bytes(axes)
+
+
+def _rate(axes: Axes, history: History) -> None:
+    _series(axes, history.steps["iter"], history.steps["learning_rate"], BLUE)
+    axes.yaxis.set_major_formatter("{x:.2g}")
+    axes.set_ylim(bottom=0)
+
+
+def _speed(axes: Axes, history: History) -> None:
+    seconds = history.steps["seconds"]
+    _series(
+        axes,
+        history.steps["iter"],
+        history.steps["tokens"] / np.where(seconds > 0, seconds, np.nan),
+        BLUE,
+    )
+    axes.set_ylim(bottom=0)
+
+
+def _series(
+    axes: Axes, iters: np.ndarray, values: np.ndarray, colour: str, label: str = ""
+) -> None:
+    """A line through the means of neighbouring iterations, in a band that loses no spike."""
+    known = np.isfinite(values)
+    iters, values = iters[known], values[known]
+    if not len(values):
+        return
+    starts = np.arange(0, len(values), -(-len(values) // _POINTS))
+    counts = np.diff(starts, append=len(values))
+    middles, means = (np.add.reduceat(column, starts) / counts for column in (iters, values))
+    if len(starts) < len(values):
+        low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
+        axes.fill_between(middles, low, high, color=colour, alpha=0.25, linewidth=0.6)
+    axes.plot(middles, means, color=colour, marker="." if len(values) < 30 else "", label=label)
+
+
+def _mark(axes: Axes, iters: list[int], colour: str, label: str) -> None:
+    if iters:
+        place = axes.get_xaxis_transform()
+        axes.vlines(iters, 0, 1, colour, "dashed", label=label, transform=place, linewidth=1)

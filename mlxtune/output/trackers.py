@@ -1,0 +1,168 @@
+"""`report_to`: send a run's figures to TensorBoard, Weights & Biases or SwanLab."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Protocol, Self
+
+from mlxtune import events
+from mlxtune.config import Config
+from mlxtune.errors import MlxtuneError, first_line, near_miss
+from mlxtune.places import TENSORBOARD_FOLDER
+
+log = logging.getLogger(__name__)
+
+
+class _Client(Protocol):
+    def start(self, config: Config, done: int) -> None: ...
+    def log(self, figures: dict[str, float], iteration: int) -> None: ...
+    def finish(self, failed: bool) -> None: ...
+
+
+class _TensorBoard:
+    def __init__(self) -> None:
+        self._files = import_module("tensorboard.summary.writer.event_file_writer")
+        self._messages = import_module("tensorboard.compat.proto.event_pb2")
+
+    def start(self, config: Config, done: int) -> None:
+        folder = Path(config.adapter_path, TENSORBOARD_FOLDER)
+        self._writer = self._files.EventFileWriter(str(folder), flush_secs=10)
+        if done:  # This has TensorBoard forget what came after the checkpoint.
+            restart = self._messages.SessionLog(status=self._messages.SessionLog.START)
+            self._add(step=done + 1, session_log=restart)
+
+    def log(self, figures: dict[str, float], iteration: int) -> None:
+        values = [{"tag": name, "simple_value": value} for name, value in figures.items()]
+        self._add(step=iteration, summary={"value": values})
+
+    def finish(self, failed: bool) -> None:
+        self._writer.close()
+
+    def _add(self, **fields: Any) -> None:
+        self._writer.add_event(self._messages.Event(wall_time=time.time(), **fields))
+
+
+class _WandB:
+    def __init__(self) -> None:
+        self._library = import_module("wandb")
+
+    def start(self, config: Config, done: int) -> None:
+        # It would otherwise take over the terminal, and a run that the program has of its own.
+        settings = self._library.Settings(console="off", reinit="create_new")
+        self._run = self._library.init(dir=config.adapter_path, settings=settings, **_about(config))
+
+    def log(self, figures: dict[str, float], iteration: int) -> None:
+        self._run.log(figures, step=iteration)
+
+    def finish(self, failed: bool) -> None:
+        self._run.finish(int(failed))
+
+
+class _SwanLab:
+    def __init__(self) -> None:
+        self._library = import_module("swanlab")
+
+    def start(self, config: Config, done: int) -> None:
+        folder = Path(config.adapter_path, "swanlog")
+        # It would otherwise ask for a key, and take over the terminal.
+        settings = self._library.Settings(interactive=False, terminal={"proxy_type": "none"})
+        self._run = self._library.init(log_dir=str(folder), settings=settings, **_about(config))
+
+    def log(self, figures: dict[str, float], iteration: int) -> None:
+        self._run.log(figures, step=iteration)
+
+    def finish(self, failed: bool) -> None:
+        self._run.finish("crashed" if failed else "success")
+
+
+_CLIENTS: dict[str, type[_Client]] = {
+    "tensorboard": _TensorBoard,
+    "wandb": _WandB,
+    "swanlab": _SwanLab,
+}
+
+
+class Trackers:
+    """A callback. A tracker that fails is dropped with a notice, and the run goes on."""
+
+    def __init__(self, config: Config) -> None:
+        """The libraries are imported now, so that the plan counts their memory."""
+        self._config = config
+        self._clients: dict[str, _Client] = {}
+        self._started: set[str] = set()
+        for name in dict.fromkeys((config.report_to or "").lower().replace(",", " ").split()):
+            if name in _CLIENTS:
+                with self._guarded(name):
+                    self._clients[name] = _CLIENTS[name]()
+            elif name != "none":
+                choice = near_miss(name, _CLIENTS) or ", ".join(_CLIENTS)
+                log.warning(
+                    "report_to: %s is not a tracker, and is left out. Try %s.", name, choice
+                )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        self.finish(failed=kind is not None)
+
+    def finish(self, failed: bool = False) -> None:
+        started, self._started = self._started, set()
+        for name in started:
+            with self._guarded(name):
+                self._clients[name].finish(failed)
+
+    def __call__(self, event: events.Event) -> None:
+        for name, client in list(self._clients.items()):
+            with self._guarded(name):
+                if isinstance(event, events.Start) and name not in self._started:
+                    client.start(self._config, event.iter)
+                    self._started = self._started | {name}
+                elif name in self._started and (found := _figures(event)):
+                    client.log(found, event.iter)
+
+    @contextmanager
+    def _guarded(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except MlxtuneError:  # A signal that came meanwhile.
+            raise
+        except (Exception, SystemExit) as error:
+            missing = isinstance(error, ModuleNotFoundError)
+            remedy = f" Install it: pip install 'mlxtune[{name}]'." * missing
+            log.warning("The run goes on without %s: %s.%s", name, first_line(error), remedy)
+            self._clients.pop(name, None)
+            self._started = self._started - {name}
+
+
+def _about(config: Config) -> dict[str, Any]:
+    name, settings = Path(config.adapter_path).resolve().name, config.model_dump(mode="json")
+    return {"project": config.project_name, "name": name, "config": settings}
+
+
+def _figures(event: events.Event) -> dict[str, float]:
+    """Under mlx-lm's names where it has the figure, so that dashboards carry over."""
+    found: dict[str, float | None] = {}
+    match event:
+        case events.Step():
+            found = {"train_loss": event.loss, "peak_memory": event.peak_bytes / 1e9}
+            found |= {"tokens_per_second": event.tokens / event.seconds}
+            names = "learning_rate", "grad_norm", "seq_len"
+            found |= {name: getattr(event, name) for name in names} | event.metrics
+            for name in ("peak_bytes", "active_bytes", "cache_bytes", "process_bytes"):
+                found[f"memory/{name}"] = getattr(event, name)
+        case events.Validation():
+            start = "test" if isinstance(event, events.Test) else "val"
+            found = {f"{start}_{k}": v for k, v in (event.metrics | {"loss": event.loss}).items()}
+        case events.Log():
+            found = dict(event.metrics)
+        case events.Planned():
+            found = {"memory/budget_bytes": event.budget_bytes}
+        case events.Alarm():
+            found = {f"memory/alarm_{event.cause}": event.bytes_per_iter}
+        case events.AllClear():
+            found = {f"memory/alarm_{event.cause}": 0}
+    return {name: value for name, value in found.items() if value is not None}

@@ -1,0 +1,154 @@
+"""What a model trains on: examples, and the rows that hold one of them or a pair."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from mlxtune.errors import InputError
+
+# What stands between the two sides of a stored pair, by `scores_prompt`, and what begins a row
+# that is stored in full. No token is stored as one of these.
+_SEPARATORS = (-(2**31), 1 - 2**31)
+_IN_FULL = np.array(2 - 2**31, "<i4").tobytes()
+
+
+class Example:
+    """A sequence of tokens, a weight for each, and whatever else the loss needs.
+
+    `weights[t]` is how much predicting `tokens[t]` counts. It may be any float, and is 1 by
+    default. Nothing predicts the first token, so its weight is taken as 0. Each of the `extras` is
+    a number for each token, or one number for the whole example. The loss gets it by its name.
+
+        Example([1, 52, 907, 2], weights=[0, 0, 1, 1], advantage=-0.5)
+    """
+
+    def __init__(self, tokens: Any, weights: Any = None, **extras: Any) -> None:
+        ids = _numbers("tokens", tokens)
+        if ids.ndim != 1 or (ids.size and (ids.dtype.kind == "f" or ids.min() < 0)):
+            raise InputError("tokens should be a list of token ids, which are whole numbers.")
+        if ids.max(initial=0) >= 2**31 - len(_IN_FULL):
+            raise InputError(f"tokens holds {ids.max()}, which is too large for a token id.")
+        self.tokens = ids.astype(np.int32)
+        self.weights = np.ones(len(ids), np.float32)
+        self.weights *= 1 if weights is None else self._beside_tokens("weights", weights)
+        self.weights[:1] = 0
+        self.extras = {name: self._beside_tokens(name, value) for name, value in extras.items()}
+
+    def __repr__(self) -> str:
+        names = "".join(f", {name}" for name in self.extras)
+        trained = np.count_nonzero(self.weights)
+        return f"<{type(self).__name__} of {len(self.tokens)} tokens, {trained} trained{names}>"
+
+    def cut(self, length: int) -> "Example":
+        extras = {name: x[:length] if x.ndim else x for name, x in self.extras.items()}
+        return Example(self.tokens[:length], self.weights[:length], **extras)
+
+    def with_extras(self, **extras: Any) -> "Example":
+        return Example(self.tokens, self.weights, **self.extras | extras)
+
+    def _beside_tokens(self, name: str, given: Any) -> np.ndarray:
+        values = _numbers(name, given).astype(np.float32)
+        if values.shape not in ((), self.tokens.shape):
+            raise InputError(
+                f"{name} has the shape {values.shape}, but there are {len(self.tokens):,} tokens."
+                " Give one number for each token, the first included, or one for all."
+            )
+        return values
+
+
+@dataclass(frozen=True)
+class Row:
+    """One example, or the chosen and the rejected one of a pair. They always run together.
+
+    If a pair `scores_prompt`, the loss gets the log-probabilities of all its chosen tokens, and not
+    only of those that have a weight.
+    """
+
+    examples: tuple[Example, ...]
+    origin: str
+    scores_prompt: bool = False
+
+    @property
+    def length(self) -> int:
+        """The number of tokens in its longest example."""
+        return max(len(example.tokens) for example in self.examples)
+
+    @property
+    def size(self) -> int:
+        """The number of its tokens, counting one for the separator of a pair."""
+        return sum(len(example.tokens) + 1 for example in self.examples) - 1
+
+    @property
+    def targets(self) -> int:
+        """The number of log-probabilities that the loss gets."""
+        return sum(int(np.count_nonzero(mask[1:])) for mask in self.wanted())
+
+    def wanted(self) -> list[np.ndarray]:
+        """For each example, the tokens whose log-probabilities the loss gets."""
+        first, *others = (example.weights != 0 for example in self.examples)
+        return [first | self.scores_prompt, *others]
+
+    def with_extras(self, **extras: Any) -> "Row":
+        """The same row, with these extras added to each of its examples."""
+        return replace(self, examples=tuple(e.with_extras(**extras) for e in self.examples))
+
+    def to_bytes(self) -> bytes:
+        """Checkpoints hold fingerprints of these bytes, so a form must never change.
+
+        If all weights are 0 or 1, a token takes four bytes: its id if it is trained, and else the
+        complement of that. Any other row is stored in full, as safetensors.
+        """
+        if any(e.extras or (e.weights != e.weights.astype(bool)).any() for e in self.examples):
+            arrays = {"scores_prompt": np.array(self.scores_prompt)}
+            for number, example in enumerate(self.examples):
+                fields = {"tokens": example.tokens, "weights": example.weights, **example.extras}
+                arrays |= {f"{number}/{name}": value for name, value in fields.items()}
+            return _IN_FULL + safetensors.numpy.save(arrays)
+        signed = (np.where(e.weights, e.tokens, ~e.tokens) for e in self.examples)
+        separator = np.array(_SEPARATORS[self.scores_prompt], "<i4").tobytes()
+        return separator.join(side.astype("<i4").tobytes() for side in signed)
+
+    @classmethod
+    def from_bytes(cls, stored: bytes, origin: str) -> "Row":
+        if stored.startswith(_IN_FULL):
+            arrays = safetensors.numpy.load(stored.removeprefix(_IN_FULL))
+            sides = filter(None, (_starting_with(start, arrays) for start in ("0/", "1/")))
+            return cls(tuple(Example(**s) for s in sides), origin, bool(arrays["scores_prompt"]))
+        signed = np.frombuffer(stored, "<i4")
+        at = int(signed.argmin())
+        pieces = [signed[:at], signed[at + 1 :]] if signed[at] in _SEPARATORS else [signed]
+        examples = tuple(Example(np.where(x < 0, ~x, x), x >= 0) for x in pieces)
+        return cls(examples, origin, bool(signed[at] == _SEPARATORS[True]))
+
+
+def sequences(rows: Sequence[Row]) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """The tokens of all their examples and which of those are wanted, for the engine."""
+    tokens = [example.tokens for row in rows for example in row.examples]
+    return tokens, [mask for row in rows for mask in row.wanted()]
+
+
+def fingerprint(rows: Iterable[Row]) -> str:
+    digest = hashlib.blake2b(digest_size=16)
+    for row in rows:
+        digest.update(hashlib.blake2b(row.to_bytes()).digest())
+    return digest.hexdigest()
+
+
+def _starting_with(start: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {name.removeprefix(start): x for name, x in arrays.items() if name.startswith(start)}
+
+
+def _numbers(name: str, given: Any) -> np.ndarray:
+    if hasattr(given, "tolist") and not isinstance(given, np.ndarray):
+        given = given.tolist()  # NumPy cannot read MLX's bfloat16.
+    try:
+        values = np.asarray(given)
+        if values.dtype.kind in "biu" or (values.dtype.kind == "f" and np.isfinite(values).all()):
+            return values
+    except ValueError:
+        pass
+    raise InputError(f"{name} should hold only numbers, and neither NaN nor infinity.")

@@ -1,0 +1,150 @@
+"""The model that is being trained: its log-probabilities, losses and gradients for some rows."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import mlx.core as mx
+import numpy as np
+
+from mlxtune.engine import Engine, Plan
+from mlxtune.engine.batch import padded
+from mlxtune.engine.noise import with_noise
+from mlxtune.engine.trees import Arrays, add
+from mlxtune.errors import InputError, some
+from mlxtune.memory.micro_batches import micro_batches
+from mlxtune.objectives import Objective
+from mlxtune.rows import Example, Row
+from mlxtune.training.reference import Reference
+
+Metrics = dict[str, float]
+"""A row's `loss`, and the objective's other metrics."""
+
+
+@dataclass
+class Policy:
+    """Runs rows through the engine under a plan.
+
+    It changes nothing, so an attempt that fails can be repeated under another plan.
+    """
+
+    engine: Engine
+    objective: Objective
+    neftune_alpha: float
+    reference: Reference | None = None
+
+    def forward_backward(
+        self, rows: Sequence[Row], count: float, seed: int, plan: Plan
+    ) -> tuple[list[Metrics], Arrays]:
+        """Each row's metrics, and the gradient of the sum of their losses over `count`."""
+        rows = self._with_reference(rows, plan)
+        self.set_mode(training=True)
+        mx.random.seed(seed)  # Only now, since scoring rows for the reference may draw numbers.
+        metrics: dict[int, Metrics] = {}
+        grads: Arrays = {}
+        for micro in micro_batches(self.engine, rows, plan):
+            batch = with_noise(micro.batch, self.neftune_alpha, _lengths(micro.rows))
+            found = self.engine.step(batch, partial(self._loss, micro.rows, count), micro.plan)
+            metrics |= zip(micro.indices, self._metrics(micro.rows, found.logprobs), strict=True)
+            grads = add(grads, found.grads) if grads else found.grads
+            del found
+            mx.eval(grads)  # Frees this micro-batch's gradients.
+        if not rows:
+            grads = {k: mx.zeros(v.shape) for k, v in self.engine.split.parameters.get().items()}
+        mx.synchronize()  # So that a failure is raised before the caller holds the gradients.
+        return [metrics[index] for index in range(len(rows))], grads
+
+    def evaluate(self, rows: Sequence[Row], plan: Plan) -> list[Metrics]:
+        """Each row's metrics, without dropout. They come in no particular order."""
+        rows = self._with_reference(rows, plan)
+        scored = self._scored(rows, plan)
+        return [m for at, found in scored for m in self._metrics([rows[i] for i in at], found)]
+
+    def logprobs(self, rows: Sequence[Row], plan: Plan) -> list[np.ndarray]:
+        """For each example, the log-probability of each token that is wanted, and else 0."""
+        by_row: dict[int, np.ndarray] = {}
+        for indices, logprobs in self._scored(rows, plan):
+            table = np.pad(np.array(logprobs), [(0, 0), (1, 0)])
+            by_row |= zip(indices, np.split(table, len(indices)), strict=True)
+        mx.synchronize()  # A reference's sums are stored, so the device has to confirm them.
+        lines = (line for index in range(len(rows)) for line in by_row[index])
+        return [line[:length] for line, length in zip(lines, _lengths(rows), strict=True)]
+
+    def set_mode(self, training: bool) -> None:
+        if self.engine.model.training != training:  # Setting it walks through every module.
+            self.engine.model.train(training)
+
+    def _scored(self, rows: Sequence[Row], plan: Plan) -> Iterator[tuple[list[int], mx.array]]:
+        self.set_mode(training=False)
+        for micro in micro_batches(self.engine, rows, replace(plan, keep_tokens=0)):
+            yield micro.indices, self.engine.score(micro.batch, plan.tile_tokens)
+
+    def _with_reference(self, rows: Sequence[Row], plan: Plan) -> Sequence[Row]:
+        if not self.reference:
+            return rows
+        return self.reference.added_to(rows, partial(self.logprobs, plan=plan))
+
+    def _loss(self, rows: Sequence[Row], count: float, logprobs: mx.array) -> mx.array:
+        return self._by_row(rows, logprobs)["loss"].sum() / count
+
+    def _metrics(self, rows: Sequence[Row], logprobs: mx.array) -> list[Metrics]:
+        columns = self._by_row(rows, logprobs)
+        table = np.array(mx.stack(list(columns.values()), axis=1).astype(mx.float32))
+        return [dict(zip(columns, line, strict=True)) for line in table.tolist()]
+
+    def _by_row(self, rows: Sequence[Row], logprobs: mx.array) -> Arrays:
+        """Call the objective as its contract says, and hold it to that."""
+        objective, examples = self.objective, [e for row in rows for e in row.examples]
+        inputs = _inputs(examples, logprobs.shape[1], rows[0].origin)
+        try:
+            found = objective.loss(logprobs, inputs.pop("weights"), **inputs)
+        except TypeError:
+            _check_extras(objective, inputs, rows[0].origin)
+            raise
+        losses, metrics = found if isinstance(found, tuple) else (found, {})
+        for name, values in (columns := {**metrics, "loss": losses}).items():
+            if (shape := getattr(values, "shape", ())) != (len(rows),):
+                raise InputError(
+                    f"{type(objective).__name__}.loss gave {name} the shape {shape}, but it should"
+                    f" be ({len(rows)},), with one value for each row. Sum over axis 1 only. The"
+                    " trainer takes the mean, because it may divide a batch."
+                )
+        return columns
+
+
+def means(metrics: Sequence[Metrics], count: float) -> Metrics:
+    return {name: sum(row[name] for row in metrics) / count for name in metrics[0]}
+
+
+def _lengths(rows: Sequence[Row]) -> list[int]:
+    return [len(example.tokens) for row in rows for example in row.examples]
+
+
+def _inputs(examples: Sequence[Example], width: int, origin: str) -> Arrays:
+    """The weights and the extras, in line with the log-probabilities."""
+    names = examples[0].extras.keys()
+    if any(example.extras.keys() != names for example in examples):
+        raise InputError(
+            f"The examples in the batch of {origin} differ in their extras. Give each the same."
+        )
+    columns = {name: [example.extras[name] for example in examples] for name in names}
+    inputs = {}
+    for name, values in (columns | {"weights": [e.weights for e in examples]}).items():
+        if any(value.ndim for value in values):
+            pairs = zip(values, examples, strict=True)
+            lines = [np.broadcast_to(value, e.tokens.shape)[1:] for value, e in pairs]
+            inputs[name] = mx.array(padded(lines, width, np.float32))
+        else:
+            inputs[name] = mx.array(np.array(values)[:, None])
+    return inputs
+
+
+def _check_extras(objective: Objective, extras: Arrays, origin: str) -> None:
+    try:
+        inspect.signature(objective.loss).bind(None, None, **extras)
+    except TypeError as error:
+        raise InputError(
+            f"{origin} has the extras ({some(list(extras))}), which {type(objective).__name__}.loss"
+            f" cannot take ({error}). It needs logprobs, weights and an argument for each extra."
+        ) from None

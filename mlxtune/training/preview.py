@@ -1,0 +1,52 @@
+"""`mlxtune plan`: say whether and how a run fits, without starting it."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from mlxtune.config import Config
+from mlxtune.config.remembered import remembered
+from mlxtune.data.splits import load_splits
+from mlxtune.memory.advice import longest_that_fits
+from mlxtune.memory.demand import Demand, demand_of, rectangle
+from mlxtune.memory.forecast import Forecast
+from mlxtune.model.adapters import read_config
+from mlxtune.model.files import ModelFiles
+from mlxtune.model.loading import announce
+from mlxtune.objectives import objective_of
+from mlxtune.training.optimizer import build_optimizer, with_optimizer_chosen
+from mlxtune.training.setup import planning
+
+_LONGEST_CONTEXT = 2**20
+
+
+def preview(config: Config) -> Forecast:
+    """Measured if the weights are on this machine, and otherwise estimated without them."""
+    config = with_optimizer_chosen(remembered(config))
+    shape: Config | None = config
+    if not config.trains:
+        shape = read_config(Path(config.adapter_path)) if config.adapter_path else None
+    files, objective = ModelFiles.find(config.model, config.trust_remote_code), objective_of(config)
+    files = replace(files, is_hollow=not files.has_weights)
+    if config.names_data and (files.has_weights or files.has_tokenizer):
+        data = load_splits(config, files, tested=shape)  # It stays alive, as in a run.
+        config = data.with_iters(config)
+        iterations, share = range(config.iters), lambda sizes: range(len(sizes))
+        demand = demand_of(data, iterations, config.steps_per_eval, share)
+    else:
+        examples = config.batch_size * (1 + objective.pairs)
+        largest = rectangle(examples, files.max_tokens(config.max_seq_length))
+        demand = Demand(largest if config.trains else None, largest, (), config.iters)
+    optimizer = build_optimizer(config)
+    engine, forecast = planning(config, files, shape, optimizer, objective, demand).load()
+    if shape:
+        announce(engine.model, shape)
+    if files.has_weights:
+        return forecast
+    context = files.max_tokens(files.setting("max_position_embeddings") or _LONGEST_CONTEXT)
+    longest = in_memory = longest_that_fits(forecast, context, stretch=True)
+    if forecast.planner.ledger.streamed:
+        in_memory = None
+    elif config.offload != "none":
+        without = replace(forecast, planner=replace(forecast.planner, offload="none"))
+        in_memory = longest_that_fits(without, context, stretch=True)
+    return replace(forecast, max_seq_length=longest, max_seq_length_in_memory=in_memory)

@@ -1,0 +1,203 @@
+"""Hand a run's events to all who listen, and sum them up in its `Result`."""
+
+import dataclasses
+import logging
+import weakref
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mlxtune import events
+from mlxtune.config import Config
+from mlxtune.errors import MlxtuneError, some
+from mlxtune.memory.meter import Reading
+from mlxtune.objectives import Objective
+from mlxtune.output import metrics
+from mlxtune.output.terminal import Display
+from mlxtune.output.trackers import Trackers
+from mlxtune.places import BEST_FOLDER
+from mlxtune.rows import Row
+from mlxtune.training.distributed import Ranks
+from mlxtune.training.folder import RunFolder
+from mlxtune.training.policy import Metrics, means
+from mlxtune.training.progress import Progress
+
+log = logging.getLogger(__name__)
+
+_MAX_SKIPS_IN_A_ROW = 3
+
+
+@dataclass
+class Result:
+    """How a run ended. A loss is the last of its kind, or None if there was none.
+
+    `history` has all the run's events as they are in `metrics.jsonl`, also those before a resume.
+    """
+
+    adapter_path: Path
+    iters: int = 0
+    train_loss: float | None = None
+    valid_loss: float | None = None
+    test_loss: float | None = None
+    peak_bytes: int = 0
+    history: list[dict[str, Any]] = field(default_factory=list, repr=False, compare=False)
+
+
+class Reporter:
+    """Sends events to the run's folder, the terminal, the trackers and the callbacks.
+
+    Only rank 0 has the first three. While the reporter is entered, a progress bar shows.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        ranks: Ranks,
+        folder: RunFolder | None,
+        callbacks: Iterable[events.Callback],
+        quiet: bool,
+    ) -> None:
+        self._result, self._ranks, self._folder = Result(Path(config.adapter_path)), ranks, folder
+        # The history is kept on disk, because in memory it would grow with every iteration.
+        self._history = (folder.path if folder else ranks.scratch) / metrics.FILE
+        self._callbacks = list(callbacks)
+        self._outputs: list[Display | Trackers] = []
+        if ranks.leads and not quiet:
+            self._outputs.append(Display(config.steps_per_report))
+        if folder:
+            self._outputs.append(trackers := Trackers(config))
+            weakref.finalize(self, trackers.finish)  # A loop of `step` calls has no other end.
+
+    def __enter__(self) -> None:
+        self._entered = ExitStack()
+        for output in self._outputs:
+            self._entered.enter_context(output)
+
+    def __exit__(self, *error: Any) -> None:
+        self._entered.__exit__(*error)
+
+    @property
+    def iters(self) -> int:
+        return self._result.iters
+
+    def start(
+        self, progress: Progress, change: str | None, iters: int, model: str, parameters: int
+    ) -> None:
+        """`change` is what makes the losses of a resumed run no longer compare, if anything."""
+        if change:
+            aside = self._folder and self._folder.set_best_aside()
+            self._warn(
+                f"{change} has changed, so the best loss and early stopping start again."
+                + f" The best adapter so far was moved to {aside}." * bool(aside)
+            )
+        start = events.Start(progress.done, iters, model, parameters, ranks=self._ranks.size)
+        measured_with = {"validation_set", "objective_settings"}
+        self.emit(dataclasses.replace(start, **{k: getattr(progress, k) for k in measured_with}))
+
+    def steps(self, progress: Progress, steps: list[events.Step], skipped: tuple[str, ...]) -> None:
+        """Raises if updates keep being skipped."""
+        news = [progress.divergence.note_step(s.iter, s.loss, s.tokens) for s in steps]
+        self.emit(*steps, *[events.Skip(progress.done, skipped)] * bool(skipped))
+        self._warn(*news)
+        if skipped and progress.skips_in_a_row >= _MAX_SKIPS_IN_A_ROW:
+            raise MlxtuneError(
+                f"Stopped: {_MAX_SKIPS_IN_A_ROW} updates in a row had a gradient that is not"
+                f" finite, the last from {some(skipped)}. None reached the weights. Lower"
+                " learning_rate, set max_grad_norm, or use bfloat16 rather than float16."
+            )
+
+    def validation(self, progress: Progress, score: events.Validation) -> None:
+        news = progress.divergence.note_validation(score.iter, score.loss)
+        self.emit(score)
+        self._warn(news)
+
+    def finish(self, progress: Progress, iters: int, was_stopped: bool) -> None:
+        if progress.done < iters and was_stopped:
+            log.info("Stopped after iteration %d, as a callback asked.", progress.done)
+        elif progress.done < iters:
+            log.warning("Stopped early: the validation loss no longer improves.")
+        if progress.divergence.findings:
+            self._warn("The run has diverged, so its last adapter is probably of no use.")
+        if self._folder and progress.best_iter not in (None, progress.done):
+            best = self._folder.path / BEST_FOLDER
+            log.info("The best adapter, of iteration %d, is in %s.", progress.best_iter, best)
+        self.emit(events.End(progress.done))
+
+    def emit(self, *news: events.Event) -> None:
+        """Every listener gets every event before an exception is passed on, as none comes again."""
+        errors: list[BaseException] = []
+        for event in map(self._shared, news):
+            # A callback that logs at every event must not be called for what it logs.
+            callbacks = [] if isinstance(event, events.Log) else self._callbacks
+            for listener in (self._record, *self._outputs, *callbacks):
+                try:
+                    listener(event)
+                except BaseException as error:
+                    errors = errors or [error]
+        if errors:
+            raise errors.pop()  # A reference left here would keep the traceback's arrays alive.
+
+    def alarms_of_other_ranks(self) -> list[events.Event]:
+        alarms: list[events.Event] = []
+        for rank, fields in self._ranks.take("alarm"):
+            fields["message"] = f"On rank {rank}: {fields['message']}"
+            kind = events.Alarm if fields.pop("event") == "alarm" else events.AllClear
+            alarms.append(kind(**fields))
+        return alarms
+
+    def result(self) -> Result:
+        return dataclasses.replace(self._result, history=metrics.read(self._history))
+
+    def _warn(self, *messages: str | None) -> None:
+        """For what all ranks find alike, so that it is said once."""
+        for message in filter(None, messages) if self._ranks.leads else []:
+            log.warning("%s", message)
+
+    def _shared(self, event: events.Event) -> events.Event:
+        """Rank 0 keeps the record, so the others tell it of their alarms."""
+        ranks = self._ranks
+        if isinstance(event, events.Alarm | events.AllClear) and not event.rank and not ranks.leads:
+            event = dataclasses.replace(event, rank=ranks.rank)
+            ranks.post("alarm", dataclasses.asdict(event))
+        return event
+
+    def _record(self, event: events.Event) -> None:
+        result = self._result
+        result.iters = event.iter
+        if isinstance(event, events.Step | events.Validation):
+            name = {"step": "train", "validation": "valid", "test": "test"}[event.event]
+            setattr(result, f"{name}_loss", event.loss)
+            result.peak_bytes = max(result.peak_bytes, event.peak_bytes)
+        self._folder.record(event) if self._folder else metrics.append(self._history, event)
+
+
+def step_events(
+    done: int,
+    objective: Objective,
+    batches: Sequence[Sequence[Row]],
+    by_row: Iterable[Metrics],
+    learning_rate: float,
+    grad_norm: float | None,
+    seconds: float,
+    reading: Reading,
+) -> list[events.Step]:
+    """One for each of the batches that ran together, up to iteration `done`."""
+    steps, remaining = [], iter(by_row)
+    for iteration, batch in enumerate(batches, done - len(batches) + 1):
+        found = means([next(remaining) for _ in batch], count := objective.total(batch))
+        step = events.Step(
+            iteration,
+            found.pop("loss"),
+            learning_rate,
+            grad_norm if iteration == done else None,
+            tokens=sum(row.targets for row in batch),
+            seq_len=max(row.length for row in batch),
+            seconds=seconds / len(batches),
+            count=count,
+            metrics=found,
+            **dataclasses.asdict(reading),
+        )
+        steps.append(step)
+    return steps

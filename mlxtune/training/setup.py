@@ -1,0 +1,249 @@
+"""The steps of setting a trainer up. All that can be refused is, before the weights are read."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import mlx.optimizers as optim
+
+from mlxtune import device, events
+from mlxtune.config import Config
+from mlxtune.config.flags import groups
+from mlxtune.config.remembered import Reader, continuing, remembered, stored_config
+from mlxtune.config.sources import with_default_data
+from mlxtune.config.stored import read_stored
+from mlxtune.data.read.sources import GivenData
+from mlxtune.data.splits import Splits, load_splits
+from mlxtune.engine import Plan
+from mlxtune.errors import InputError
+from mlxtune.memory.demand import Demand, demand_of, rectangle
+from mlxtune.memory.guard import Guard
+from mlxtune.memory.limits import Budget
+from mlxtune.memory.planning import Planning
+from mlxtune.memory.setbacks import Setbacks
+from mlxtune.model.adapters import WEIGHTS_FILE, StoredWeights, read_config, settings_text
+from mlxtune.model.attach import adapter_keys
+from mlxtune.model.files import ModelFiles
+from mlxtune.model.given import GivenModel
+from mlxtune.model.loading import announce, build_model
+from mlxtune.model.source import ModelSource
+from mlxtune.model.streaming import StreamedWeights
+from mlxtune.model.weights import materialize
+from mlxtune.objectives import Objective, objective_of
+from mlxtune.training import checkpoint
+from mlxtune.training.checkpoint import Checkpoint
+from mlxtune.training.distributed import Ranks
+from mlxtune.training.folder import RunFolder
+from mlxtune.training.optimizer import (
+    build_optimizer,
+    learning_rate,
+    warn_of_surprises,
+    with_optimizer_chosen,
+)
+from mlxtune.training.policy import Policy
+from mlxtune.training.progress import Progress
+from mlxtune.training.reference import reference_for
+from mlxtune.training.updates import Updater, init_optimizer
+
+log = logging.getLogger(__name__)
+
+_SHARED_GROUPS = ("adapter", "training", "evaluation")
+_LOCAL_SETTINGS = {"resume_adapter_file", "rank_timeout"}
+
+
+def resolve(config: Config, ranks: Ranks, has_rows: bool, needs_data: bool) -> Config:
+    """The config with all that follows from a stored run, an adapter and the number of ranks."""
+    config = with_optimizer_chosen(remembered(config, _reader(ranks)))
+    if config.on_leak == "restart" and ranks.size > 1:
+        log.warning("Several ranks cannot restart by themselves, so on_leak is stop.")
+        config = config.model_copy(update={"on_leak": "stop"})
+    if config.names_data or (config.trains and (has_rows or not needs_data)):
+        return config
+    if config.adapter_path and (config.resume or not config.trains):
+        if stored_config(Path(config.adapter_path), _reader(ranks)):
+            raise InputError(
+                f"{config.adapter_path} does not name its data, as when rows are passed from"
+                " Python. Pass them again, or name them in data."
+            )
+        if config.resume and config.trains and "model" not in config.model_fields_set:
+            raise InputError(
+                f"There is no run to resume in {config.adapter_path}. Check adapter_path, or name a"
+                " model and data to start one."
+            )
+    return with_default_data(config)
+
+
+def find_model(config: Config, model: Any, tokenizer: Any) -> tuple[Config, ModelSource]:
+    """What the caller has not passed comes from the files that the config names."""
+    if model is None and tokenizer is None:
+        return config, ModelFiles.find(config.model, config.trust_remote_code)
+    if "model" not in config.model_fields_set:
+        config = config.model_copy(update={"model": ""})
+    if model is None or tokenizer is None:
+        if not config.model:
+            raise InputError("Pass both model and tokenizer, or name their folder in the config.")
+        files = ModelFiles.find(config.model, config.trust_remote_code)
+        model = files.load()[0] if model is None else model
+        tokenizer = files.tokenizer() if tokenizer is None else tokenizer
+    if config.offload == "all":
+        raise InputError(
+            "offload: all reads weights from their files as it goes, so it cannot take a model or a"
+            " tokenizer that is loaded already. Name the model in the config instead."
+        )
+    given = GivenModel(model, tokenizer, config.model)
+    if given.adapter_settings and config.trains and not config.resume_adapter_file:
+        config = continuing(config, given.adapter_settings, "the adapter on the model")
+    return config, given
+
+
+def choose_objective(objective: Any, config: Config) -> Objective:
+    if objective is None:
+        return objective_of(config)
+    if not isinstance(objective, Objective) or not hasattr(objective, "loss"):
+        raise InputError(
+            "objective should be an instance of a subclass of mlxtune.Objective that has a method"
+            " loss(logprobs, weights). The name of a built-in one goes into the config."
+        )
+    if config.objective != Config.model_fields["objective"].default:
+        raise InputError(f"An objective is passed, but the config names {config.objective} too.")
+    return objective
+
+
+def load(
+    config: Config,
+    source: ModelSource,
+    objective: Objective,
+    given: GivenData,
+    ranks: Ranks,
+    folder: RunFolder | None,
+    setbacks: Setbacks,
+    emit: events.Callback,
+) -> tuple[Config, Splits, Policy, Updater, Guard, Progress]:
+    """Read the data, load the model under a plan that fits, and put its adapter in place."""
+    device.warn_if_slow()
+    place = Path(config.adapter_path)
+    earlier = _to_resume(place, ranks, folder)
+    progress = earlier.progress(config.grad_accumulation_steps) if earlier else Progress()
+    build_optimizer(config)
+    shape, start = (config, None) if earlier else _adapter_to_load(config, source, ranks)
+    tested = shape if config.adapter_path and not config.trains else None
+    data = load_splits(config, source, given, tested, objective)
+    config = data.with_iters(config)
+
+    run = checkpoint.description(config, objective.name, source.identity(), ranks.size)
+    if config.trains:
+        warn_of_surprises(config)
+    if earlier:
+        earlier.check(run, config.iters if data.train.feeds else None, data.train.fingerprint)
+    _check_ranks_agree(ranks, config, data, objective, source, progress.done)
+
+    demand = demand_of(data, range(progress.done, config.iters), config.steps_per_eval, ranks.share)
+    if config.trains and not demand.train:  # The first batch that `step` gets has its own plan.
+        demand = replace(demand, train=rectangle(1 + objective.pairs, 0))
+    stored = earlier.plan(run) if earlier and ranks.leads else None
+    saved, optimizer = earlier or start, build_optimizer(config)
+    verify = saved.check_shapes if saved else None
+    engine, forecast = planning(
+        config, source, shape, optimizer, objective, demand, verify, stored
+    ).load()
+    forecast.check()
+
+    model, updater = (
+        engine.model,
+        Updater(engine.model, optimizer, learning_rate(config), config.max_grad_norm),
+    )
+    reference = None
+    if objective.needs_reference:  # Before a test loads its adapter, the model is still the base.
+        reference = reference_for(place, engine, ranks, config.trains, resumed=bool(earlier))
+    if earlier:
+        earlier.restore(updater)
+    elif start:
+        start.load_into(model)
+    materialize(model.trainable_parameters(), optimizer.state, updater.grads)
+    mx.synchronize()  # Metal reports a failure only now, and nothing is written until it has.
+    if shape:
+        announce(model, shape)
+    guard = Guard(forecast, config, lambda: updater.grads, emit, setbacks)
+    guard.explain(f"Rank {ranks.rank}. " * (ranks.size > 1))
+    if folder:
+        folder.describe(
+            settings_text(config, adapter_keys(model)), data.encoder.template_source, run
+        )
+    policy = Policy(engine, objective, config.neftune_alpha, reference)
+    return config, data, policy, updater, guard, progress
+
+
+def planning(
+    config: Config,
+    source: ModelSource,
+    shape: Config | None,
+    optimizer: optim.Optimizer,
+    objective: Objective,
+    demand: Demand,
+    verify: Callable[[nn.Module], None] | None = None,
+    stored: Plan | None = None,
+) -> Planning:
+    """`shape` describes the adapters. `verify` may refuse the model before its weights are read."""
+
+    def build(room: int, streamed: bool) -> tuple[nn.Module, StreamedWeights | None]:
+        model, loader = build_model(source, shape, config.seed, config.cpu_float32, room, streamed)
+        if verify:
+            verify(model)
+        if config.trains:
+            init_optimizer(optimizer, model)
+        return model, loader
+
+    budget, is_hollow = Budget.of(config.memory_budget), getattr(source, "is_hollow", False)
+    if config.memory_budget and is_hollow:  # The question may be about another Mac.
+        budget = Budget(config.memory_budget, config.memory_budget, False)
+    batches, is_given = (
+        min(config.grad_accumulation_steps, config.iters),
+        isinstance(source, GivenModel),
+    )
+    return Planning(
+        build, optimizer, objective, demand, batches, config, budget, stored, is_hollow, is_given
+    )
+
+
+def _to_resume(path: Path, ranks: Ranks, folder: RunFolder | None) -> Checkpoint | None:
+    found = folder.to_resume() if folder else None
+    if not any(ranks.gather(bool(found))):
+        return None
+    copy = ranks.from_leader(path / checkpoint.FILE)
+    return found or Checkpoint.open(copy)
+
+
+def _adapter_to_load(
+    config: Config, source: ModelSource, ranks: Ranks
+) -> tuple[Config | None, StoredWeights | None]:
+    """The settings of the adapter that trains or is tested, and its weights unless it is new."""
+    shape: Config | None = config
+    if not (place := config.resume_adapter_file if config.trains else config.adapter_path):
+        given = source if isinstance(source, GivenModel) else None
+        shape = config if config.trains else given and given.adapter_settings
+        return shape, given and given.adapter
+    if not config.trains:
+        shape = read_config(Path(place), _reader(ranks))
+    file = Path(place, WEIGHTS_FILE) if Path(place).is_dir() else Path(place)
+    return shape, StoredWeights.open(ranks.from_leader(file))
+
+
+def _check_ranks_agree(
+    ranks: Ranks, config: Config, data: Splits, objective: Objective, source: ModelSource, done: int
+) -> None:
+    """Ranks with other rows or settings would drift apart in silence."""
+    fields = {name for group in _SHARED_GROUPS for name in groups()[group]} - _LOCAL_SETTINGS
+    shared = config.model_dump(mode="json", include={*fields, "save_every"})
+    shared |= {"objective": objective.name, **objective.settings, "the model": source.identity()}
+    shared["the training data"] = data.train.fingerprint(done)
+    shared["the data for evaluation"] = [data.valid.tokens, data.test.tokens]
+    ranks.check_agree(shared)
+
+
+def _reader(ranks: Ranks) -> Reader:
+    """Only the first rank need have the run's folder."""
+    return lambda place: ranks.gather(read_stored(place) if ranks.leads else None)[0]

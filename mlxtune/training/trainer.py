@@ -1,0 +1,456 @@
+"""The trainer: batch, gradient, update, validate, save, watch."""
+
+import gc
+import logging
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlxtune import events, failures
+from mlxtune.config import ConfigSource, load_config
+from mlxtune.data.given import BatchReader
+from mlxtune.data.order import Evaluation
+from mlxtune.engine.split import derive
+from mlxtune.engine.trees import Arrays
+from mlxtune.errors import InputError, MlxtuneError, switch
+from mlxtune.memory import meter, system
+from mlxtune.memory.setbacks import Setbacks, explained, stop_for
+from mlxtune.model.sampling import Sample, Sampling
+from mlxtune.objectives import Objective
+from mlxtune.output.terminal import notices
+from mlxtune.rows import Row, fingerprint
+from mlxtune.training import inference, setup
+from mlxtune.training.distributed import Ranks
+from mlxtune.training.evaluation import evaluate
+from mlxtune.training.folder import RunFolder
+from mlxtune.training.policy import Metrics
+from mlxtune.training.reporter import Reporter, Result, step_events
+from mlxtune.training.rescue import rescue
+from mlxtune.training.signals import Signals
+
+log = logging.getLogger(__name__)
+
+_DEFAULT_DATA: Sequence[Any] = range(0)  # How `train` asks for the data that the config implies.
+
+
+def train(
+    config: ConfigSource,
+    callbacks: Iterable[events.Callback] = (),
+    *,
+    train_data: Sequence[Any] | None = None,
+    valid_data: Sequence[Any] | None = None,
+    quiet: bool = False,
+    model: nn.Module | None = None,
+    tokenizer: Any = None,
+    objective: Objective | None = None,
+) -> Result:
+    """Do what `mlxtune lora` does: make a `Trainer` with these arguments, and `fit` it."""
+    return Trainer(
+        config,
+        model,
+        tokenizer,
+        objective=objective,
+        callbacks=callbacks,
+        train_data=_DEFAULT_DATA if train_data is None else train_data,
+        valid_data=valid_data,
+        quiet=quiet,
+    ).fit()
+
+
+class Trainer:
+    """A model with its adapters, optimizer and memory plan, and the folder that it saves to.
+
+    `fit` trains on the data. A loop of one's own calls `step`, and needs no data.
+
+    Args:
+        config: The path of a YAML file, a mapping or a `Config`.
+        model: A loaded mlx-lm model, which then trains in place of the one that the config names.
+        tokenizer: Its tokenizer.
+        objective: An `Objective` of one's own, in place of the one that the config names.
+        callbacks: Each is called with every event, as it happens.
+        train_data: Records such as `{"text": ...}` or `Example`s, in place of the config's `data`.
+        valid_data: The same for validation.
+        quiet: Print nothing. Notices still go to the `mlxtune` logger.
+
+    Raises:
+        InputError: A setting, a row, the model or an adapter is wrong.
+        OutOfMemoryError: The run cannot fit, or it was saved and stopped for lack of memory.
+        MlxtuneError: The run could not go on for another reason.
+    """
+
+    def __init__(
+        self,
+        config: ConfigSource,
+        model: nn.Module | None = None,
+        tokenizer: Any = None,
+        *,
+        objective: Objective | None = None,
+        callbacks: Iterable[events.Callback] = (),
+        train_data: Sequence[Any] | None = None,
+        valid_data: Sequence[Any] | None = None,
+        quiet: bool = False,
+    ) -> None:
+        self._notices = nullcontext if quiet else notices
+        needs_data = train_data is _DEFAULT_DATA
+        self._given = {"train": None if needs_data else train_data, "valid": valid_data}
+        self._call: str | None = None  # The name of `fit` or `step`, while one of them runs.
+        self._is_loaded = self._has_started = self._wants_to_stop = False
+        self._signals, self._samplings = Signals(), 0
+        with self._notices():
+            config = load_config(config)
+            self._ranks = ranks = Ranks(config.rank_timeout)
+            with ranks.together():
+                config = setup.resolve(config, ranks, self._given["train"] is not None, needs_data)
+                self._objective = setup.choose_objective(objective, config)
+                self._folder = RunFolder(config) if config.trains and ranks.leads else None
+                with self._folder.in_use(release_on_error=True) if self._folder else nullcontext():
+                    self.config, self._source = setup.find_model(config, model, tokenizer)
+                    self._reporter = Reporter(self.config, ranks, self._folder, callbacks, quiet)
+                    self._setbacks = Setbacks(ranks.size)
+                    self._recovering(lambda: None)
+
+    @property
+    def model(self) -> nn.Module:
+        """The model as it stands, with its adapters."""
+        return self._policy.engine.model
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._data.encoder.tokenizer
+
+    @property
+    def iter(self) -> int:
+        """How many iterations are done, those before a resume included."""
+        return self._progress.done
+
+    def fit(self) -> Result:
+        """Train until the config's `iters` are done, and score the test set if it asks for that."""
+        if self.config.trains and not self._data.train.feeds:
+            raise InputError("There is no data to fit. Name it in data, or pass train_data.")
+        with self._working("fit"), self._folder or nullcontext(), self._reporter, system.awake():
+            self._recovering(self._fit)
+            return self._reporter.result()
+
+    def step(self, rows: Sequence[Any]) -> events.Step:
+        """Train on one batch, and then validate, save and watch memory as `fit` would.
+
+        Each row is a record as in a data file, an `Example`, or a pair of those. With several
+        ranks, each passes the same rows.
+        """
+        self._check_trains("step")
+        with self._working("step"):
+            batch = self._reader.rows(rows)
+            self._ranks.check_agree({"the rows of a step": fingerprint(batch)})
+            with explained(self.iter), self._guard.limits(), self._saved_on_error():
+                if not self._has_started:
+                    self._start()
+                return self._iterate(lambda: [batch])
+
+    def logprobs(self, rows: Sequence[Any], *, adapter: bool = True) -> list[mx.array]:
+        """For each example, the log-probability of each token whose weight is not 0, and else 0.
+
+        Rows are as for `step`, or lists of token ids. Without the `adapter`, the base model scores.
+        """
+        with self._between_steps():
+            return inference.logprobs(rows, adapter, self._reader, self._policy, self._guard)
+
+    def generate(
+        self,
+        prompts: Sequence[Any],
+        *,
+        max_tokens: int = 256,
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        top_k: int = 0,
+        seed: int | None = None,
+    ) -> list[Sample]:
+        """Sample an answer to each prompt, as many at once as the memory budget allows.
+
+        A prompt is a text, a list of messages, a record that has a prompt, or token ids. A
+        temperature of 0 takes the likeliest token. Without a `seed`, each call draws anew.
+        """
+        if seed is None:
+            self._samplings += 1
+            seed = derive(self.config.seed, self.iter, 2, self._samplings)
+        sampling = Sampling(max_tokens, temperature, top_p, top_k, seed)
+        with self._between_steps():
+            return inference.generate(prompts, sampling, self._reader, self._policy, self._guard)
+
+    def save(self, path: str | Path | None = None) -> Path:
+        """Save the adapter and a checkpoint, or with a `path`, only the adapter into that folder.
+
+        Returns the folder, which mlx-lm loads as `adapter_path`. Only rank 0 writes.
+        """
+        self._check_trains("save")
+        with self._between_steps():
+            self._updater.start()
+            if path is None:
+                self._open()
+                self._save()
+            elif self._folder:
+                self._folder.save_copy(self._updater.trained, Path(path).expanduser())
+        return Path(self.config.adapter_path if path is None else path).expanduser()
+
+    def log(self, **metrics: float) -> None:
+        """Record figures of one's own, for the terminal, trackers, history and report."""
+        with self._notices():
+            event = events.Log.of(self.iter, metrics)
+            if self.config.trains:
+                self._open()
+            self._reporter.emit(event)
+
+    def stop(self) -> None:
+        """Have `fit` end after this iteration, as if it were the last. It is for callbacks."""
+        self._wants_to_stop = True
+
+    def _fit(self) -> None:
+        self._wants_to_stop = False
+        with self._guard.limits():
+            if self.config.trains:
+                with self._saved_on_error():
+                    self._start()
+                    while not self._is_over():
+                        self._iterate(self._next_batches)
+                    self._progress.finished = True
+                    self._save()
+                self._reporter.finish(self._progress, self.config.iters, self._wants_to_stop)
+            if self.config.test:
+                self._reporter.emit(self._evaluate(events.Test, self._data.test))
+
+    def _iterate(self, read: Callable[[], list[list[Row]]]) -> events.Step:
+        """One turn of the loop, on the batches that `read` gives."""
+        self._guard.make_room(self._save)
+        started, rate = time.perf_counter(), self._updater.rate
+        with self._phase("data"):
+            batches = [self._objective.prepare(batch) for batch in read()]
+        rows, done = [row for batch in batches for row in batch], self.iter + len(batches)
+        own_metrics, grads = self._gradient(rows)
+        with self._signals.held():
+            metrics, norm, skipped = self._update(rows, own_metrics, grads, done)
+            with self._phase("callback"):
+                reading = meter.read()  # This waits for the device, which so confirms the update.
+                self._progress.done, self._is_whole, self._samplings = done, True, 0
+                outcome = metrics, rate, norm, time.perf_counter() - started, reading
+                steps = step_events(done, self._objective, batches, *outcome)
+                self._reporter.steps(self._progress, steps, skipped)
+        self._validate_if_due()
+        if done % self.config.save_every == 0 and not self._is_over():
+            self._save()
+        self._watch()
+        return steps[-1]
+
+    def _next_batches(self) -> list[list[Row]]:
+        """One batch. Streamed weights are read once for an update, so then all of that update's."""
+        config, done, count = self.config, self.iter, 1
+        if self._streams_weights:
+            periods = config.grad_accumulation_steps, config.save_every, config.steps_per_eval
+            count = min(config.iters - done, *(period - done % period for period in periods))
+        rows, size = self._data.train.batch(done, count), config.batch_size
+        return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+    def _gradient(self, rows: list[Row]) -> tuple[list[tuple[int, Metrics]], Arrays]:
+        """This rank's share: the numbers of its rows with their metrics, and their gradient."""
+        mine, count = self._ranks.share([row.size for row in rows]), self._objective.total(rows)
+        own, seed = (
+            [rows[i] for i in mine],
+            derive(self.config.seed, self.iter, 0, self._ranks.rank),
+        )
+        self._guard.admit(own)
+        with self._phase("step"):
+            for attempt in self._guard.attempts():
+                with attempt as plan:
+                    metrics, grads = self._policy.forward_backward(own, count, seed, plan)
+            self._guard.clear_full_cache()
+            mx.random.seed(derive(self.config.seed, self.iter, 1))  # This also renews its key.
+        return list(zip(mine, metrics, strict=True)), grads
+
+    def _update(
+        self, rows: list[Row], own_metrics: list[tuple[int, Metrics]], grads: Arrays, done: int
+    ) -> tuple[list[Metrics], float | None, tuple[str, ...]]:
+        """Returns all rows' metrics, and an update's gradient norm or the rows that spoiled it."""
+        updater, progress = self._updater, self._progress
+        with self._phase("optimizer"):
+            by_row = dict(pair for own in self._ranks.reduce(own_metrics, grads) for pair in own)
+            metrics = [by_row[index] for index in range(len(rows))]
+            broken = [rows[i] for i in sorted(by_row) if not math.isfinite(by_row[i]["loss"])]
+            self._is_whole = False  # An update works in place, so one that fails spoils the state.
+            updater.accumulate(
+                grads, self._objective.total(rows), [r.origin for r in broken or rows]
+            )
+            if done % self.config.grad_accumulation_steps and done != self.config.iters:
+                return metrics, None, ()
+            skipped = updater.discard() if updater.culprits else ()
+            progress.skips_in_a_row = progress.skips_in_a_row + 1 if skipped else 0
+            return metrics, None if skipped else updater.apply(), skipped
+
+    def _validate_if_due(self) -> None:
+        progress, valid, config = self._progress, self._data.valid, self.config
+        if not valid or not progress.validation_is_due(config.steps_per_eval, config.iters):
+            return
+        with self._phase("validation", rare=True):
+            score = self._evaluate(events.Validation, valid)
+        with self._signals.held():
+            updates = int(self._updater.optimizer.step)
+            if self._folder and progress.is_best(score.loss):
+                self._folder.save_best(self._updater.trained)
+            with self._phase("callback", rare=True):  # The device cannot fail from here on.
+                progress.note_validation(score.loss, updates)
+                self._reporter.validation(progress, score)
+
+    def _evaluate(self, kind: type[events.Validation], batches: Evaluation) -> events.Validation:
+        parts = self._policy, self._guard, self._ranks, self._signals
+        return evaluate(kind, self.iter, batches, *parts)
+
+    def _save(self) -> None:
+        if self._folder:
+            with self._signals.held():
+                with self._phase("save", rare=True):
+                    numbered = self.iter if self.iter % self.config.save_every == 0 else None
+                    path = self._folder.save(self._updater.trained, numbered)
+                    self._checkpoint()  # Last: until then a resumed run would write the rest again.
+                with self._phase("callback", rare=True):
+                    self._reporter.emit(events.Save(self.iter, str(path)))
+
+    def _checkpoint(self) -> None:
+        if self._folder:
+            self._folder.check()
+            if self._policy.reference:
+                self._policy.reference.listen()
+            data = self._data.train.fingerprint(self.iter)
+            self._folder.save_checkpoint(self._updater, self._progress, data, self._guard.home)
+
+    def _watch(self) -> None:
+        self._guard.observe(self.iter)
+        for alarm in self._reporter.alarms_of_other_ranks():
+            with self._phase("callback", rare=True):
+                self._reporter.emit(alarm)
+
+    def _is_over(self) -> bool:
+        """A loop of `step` calls has no end that the trainer knows of."""
+        if self._call != "fit":
+            return False
+        with self._signals.held():
+            self._wants_to_stop = any(self._ranks.gather(self._wants_to_stop))
+        patience = self.config.early_stopping_patience or math.inf
+        is_stale = self._progress.validations_since_best >= patience
+        return self.iter >= self.config.iters or is_stale or self._wants_to_stop
+
+    def _start(self) -> None:
+        progress, valid = self._progress, self._data.valid
+        self._open()
+        # Only a run that `fit` has left unfinished is kept from being started again by accident.
+        self._has_started, progress.finished = True, self._call != "fit"
+        if self._folder:
+            self._folder.rewind(progress)
+        rows = (row for batch in valid.stored() for row in batch)
+        change = progress.measure_with(
+            fingerprint(rows) if valid else None, self._objective.settings
+        )
+        trained = sum(tensor.size for tensor in self._updater.trained.values())
+        self._reporter.start(progress, change, self.config.iters, self._source.name, trained)
+        self._checkpoint()
+        self._guard.start(self.iter)
+        self._validate_if_due()
+
+    def _open(self) -> None:
+        """Until this is called, nothing is written."""
+        if self._folder:
+            self._folder.open()
+        if self._policy.reference:
+            self._policy.reference.start()
+
+    def _recovering(self, work: Callable[[], None]) -> None:
+        """Wherever MLX or the GPU fails in `work`, load the run again from its last checkpoint."""
+        while True:
+            try:
+                if not self._is_loaded:
+                    self._load()
+                return work()
+            except (RuntimeError, MemoryError) as error:
+                if not (failure := failures.recognize(error)):
+                    raise
+            finally:
+                self._rest()
+            if self._ranks.size > 1:  # The other ranks have gone on, and cannot be called back.
+                raise stop_for(failure, self._reporter.iters)
+            self._setbacks.note(failure, self._reporter.iters)
+            log.warning("Loading the run again, because %s.", failure.what)
+            if self._is_loaded:
+                self._is_loaded = False
+                del self._data, self._reader, self._policy, self._updater, self._guard
+            gc.collect()  # The old model has to go before it is loaded again.
+            meter.recover()
+
+    def _load(self) -> None:
+        parts = self._ranks, self._folder, self._setbacks, self._reporter.emit
+        loaded = setup.load(self.config, self._source, self._objective, self._given, *parts)
+        self.config, self._data, self._policy, self._updater, self._guard, self._progress = loaded
+        self._reader = BatchReader(self._data.encoder, self.config.features)
+        self._is_loaded = self._is_whole = True
+        self._streams_weights = any(self._ranks.gather(self._policy.engine.loader.streamed))
+
+    def _rest(self) -> None:
+        """End what goes on in the background of training."""
+        if self._has_started:
+            self._has_started = False
+            self._guard.watcher.close()
+            self._data.report_streams()
+            self._policy.set_mode(training=False)
+
+    @contextmanager
+    def _saved_on_error(self) -> Iterator[None]:
+        """Whatever ends the run in here, a signal included, the run is saved first."""
+        self._signals = Signals()
+        with self._signals:
+            try:
+                self._updater.start()
+                yield
+            except BaseException as error:
+                self._signals.ignore()
+                if self._is_whole:
+                    self._updater.restore_model()
+                if self._folder and self._folder.is_open:
+                    save = self._save if self._is_whole else None
+                    rescue(error, self._folder, self.iter, save, self._policy.reference)
+                raise
+
+    @contextmanager
+    def _working(self, call: str) -> Iterator[None]:
+        """For `fit` and `step`, which all ranks call together."""
+        if self._call:
+            raise InputError(f"A callback cannot call {call}, since a step is under way.")
+        with self._between_steps(), self._ranks.together():
+            try:
+                self._call = call
+                with self._folder.in_use() if self._folder else nullcontext():
+                    yield
+            finally:
+                self._call = None
+
+    def _between_steps(self) -> AbstractContextManager[None]:
+        if not self._is_loaded or not self._is_whole:
+            raise MlxtuneError(
+                "This trainer's state was lost in a failure. Make a new one with"
+                f" {switch('resume')} to go on from the last save."
+            )
+        if not self._policy.engine.split.is_current():
+            raise InputError(
+                "What trains in the model has changed since this trainer was made, as when another"
+                " trainer takes the model. Make a new trainer."
+            )
+        return self._notices()
+
+    def _check_trains(self, method: str) -> None:
+        if not self.config.trains:
+            raise InputError(
+                f"{method} needs a trainer that trains. Set train: true in its config."
+            )
+
+    def _phase(self, name: str, rare: bool = False) -> AbstractContextManager[None]:
+        return self._guard.watcher.phase(name, rare)

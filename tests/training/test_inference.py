@@ -1,0 +1,127 @@
+"""`Trainer.logprobs` and `Trainer.generate`, against the model's own forward pass and mlx-lm."""
+
+from collections import Counter
+
+import mlx.core as mx
+import mlx_lm
+import numpy as np
+import pytest
+from mlx_lm.generate import generate_step
+
+import mlxtune
+from mlxtune.memory import guard
+from mlxtune.model.sampling import SequenceCost
+from tests import tiny
+from tests.failing_gpu import NO_MEMORY, WATCHDOG, FailingGpu
+from tests.oracle import branching, peak, trimmed
+from tests.training.test_objective import plain_logprobs
+
+PROMPTS = ["abc", "a" * 70, [{"role": "user", "content": "Hello"}], [7, 8, 9]]
+
+
+@pytest.fixture
+def trained(config):
+    """A trainer after two large steps, and its adapter as mlx-lm loads it."""
+
+    def make(**changes):
+        settings = config | {"data": None, "learning_rate": 0.02, "tile_tokens": 32} | changes
+        trainer = mlxtune.Trainer(settings | {"lora_parameters": {"dropout": 0.5}}, quiet=True)
+        for _ in range(2):
+            trainer.step(tiny.texts(2))
+        return trainer, mlx_lm.load(settings["model"], adapter_path=str(trainer.save()))[0]
+
+    return make
+
+
+@pytest.mark.parametrize("kind", ["lora", "dora"])
+def test_logprobs_are_the_models_with_and_without_the_adapter(trained, kind):
+    (trainer, tuned), batch = trained(fine_tune_type=kind), branching()
+    examples = [mlxtune.Example(*pair) for pair in zip(*trimmed(*batch), strict=True)]
+    for model, adapter in ((tiny.model(), False), (tuned, True)):
+        expected = np.pad(np.array(plain_logprobs(model, *batch)), [(0, 0), (1, 0)])
+        found = trainer.logprobs(examples, adapter=adapter)
+        for line, wanted, example in zip(found, expected, examples, strict=True):
+            np.testing.assert_allclose(line, wanted[: len(example.tokens)], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "offload"),
+    [("llama", "none"), ("llama", "all"), ("qwen3_5", "none"), ("gemma4_text", "none")],
+)
+def test_greedy_answers_are_mlx_lms(trained, tmp_path, family, offload):
+    trainer, tuned = trained(model=tiny.save(tmp_path / "model", family), offload=offload)
+    tokenizer, live = trainer.tokenizer, mx.get_active_memory()
+    samples = trainer.generate(PROMPTS, max_tokens=6, temperature=0)
+    assert mx.get_active_memory() < live + 1000
+    prompts = [*map(tokenizer.encode, PROMPTS[:2])]
+    prompts += [tokenizer.apply_chat_template(PROMPTS[2], add_generation_prompt=True), [7, 8, 9]]
+    for sample, prompt in zip(samples, prompts, strict=True):
+        answer = [token for token, _ in generate_step(mx.array(prompt), tuned, max_tokens=6)]
+        written = answer[: [*answer, tiny.EOS].index(tiny.EOS)]
+        answer = answer[: len(written) + 1]
+        assert sample.tokens.tolist() == prompt + answer
+        assert sample.weights.tolist() == [0] * len(prompt) + [1] * len(answer)
+        assert sample.text == tokenizer.decode(written)
+        assert sample.finish_reason == ("length" if written == answer else "stop")
+
+
+def test_a_sample_keeps_its_stop_token_and_ends_at_the_limit(config):
+    settings = config | {"data": None, "learning_rate": 0.003, "max_seq_length": 12}
+    trainer = mlxtune.Trainer(settings, quiet=True)
+    assert len(trainer.generate(["abc"], temperature=0)[0].tokens) == 12
+    for _ in range(30):
+        trainer.step([{"text": "abcde"}])
+    [sample] = trainer.generate(["abc"], temperature=0)
+    assert (sample.text, sample.finish_reason, sample.tokens[-1]) == ("de", "stop", tiny.EOS)
+
+
+def test_tokens_are_drawn_as_likely_as_the_temperature_makes_them(trained):
+    trainer, tuned = trained()
+    likely = np.array(mx.softmax(tuned(mx.array([[7, 8]]))[0, -1] / 0.4))
+    drawn = Counter(
+        s.tokens[-1] for s in trainer.generate([[7, 8]] * 400, max_tokens=1, temperature=0.4)
+    )
+    assert drawn[likely.argmax()] / 400 == pytest.approx(likely.max(), abs=0.08)
+    assert 0.15 < likely.max() < 0.9
+
+
+def test_calls_draw_anew_and_leave_the_random_stream_alone(trained):
+    def texts(**options):
+        return [sample.text for sample in trainer.generate(["a", "a"], max_tokens=5, **options)]
+
+    trainer, _ = trained()
+    mx.random.seed(2**40 + 5)
+    expected = mx.random.uniform().item()
+    mx.random.seed(2**40 + 5)
+    assert len({*texts(), *texts()}) == 4
+    assert texts(seed=1) == texts(seed=1)
+    trainer.logprobs([[5, 6]])
+    assert mx.random.uniform().item() == expected
+
+
+def test_sampling_stays_within_the_budget(config, monkeypatch):
+    def generate():
+        found = trainer.generate(["a" * 300] * 12, max_tokens=20, temperature=0)
+        texts.append([sample.text for sample in found])
+
+    trainer, texts = mlxtune.Trainer(config | {"data": None, "tile_tokens": 64}, quiet=True), []
+    each, unbounded = SequenceCost.of(trainer.model).at(321), peak(generate)
+    assert 12 * each / 4 < unbounded < 12 * each
+
+    reading = trainer._guard._planner.scoring_bytes(trainer._guard.plan, 512, 10**9)
+    monkeypatch.setattr(guard.Guard, "_room", lambda *_: reading + 2 * each)
+    assert peak(generate) < 2 * each < unbounded
+    assert texts[0] == texts[1]
+    monkeypatch.setattr(guard.Guard, "_room", lambda *_: reading)
+    with pytest.raises(mlxtune.OutOfMemoryError, match="Lower max_tokens"):
+        generate()
+
+
+@pytest.mark.parametrize("message", [WATCHDOG, NO_MEMORY])
+def test_sampling_survives_a_failure_and_keeps_the_plan(trained, monkeypatch, message):
+    trainer, _ = trained()
+    expected, plan = trainer.generate(PROMPTS, max_tokens=4, temperature=0), trainer._guard.plan
+    (gpu := FailingGpu(monkeypatch, (2).__eq__, message, names=["async_eval"])).is_armed = True
+    found = trainer.generate(PROMPTS, max_tokens=4, temperature=0)
+    assert [s.text for s in found] == [s.text for s in expected]
+    assert (gpu.failures, trainer._guard.plan) == (1, plan)
