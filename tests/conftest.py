@@ -1,4 +1,3 @@
-import gc
 import os
 import sys
 
@@ -9,8 +8,9 @@ from hypothesis import settings
 import mlxtune
 from mlxtune.cli import main
 from mlxtune.memory import footprint, setbacks
-from mlxtune.training.folder import RunFolder
 from tests import tiny
+
+pytest_plugins = ["tests.speed"]
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["MLX_ENABLE_TF32"] = "0"  # On a GPU, float32 has to mean float32.
@@ -25,17 +25,6 @@ def caches(tmp_path_factory):
     os.environ["HF_DATASETS_CACHE"] = str(tmp_path_factory.mktemp("datasets"))
 
 
-@pytest.fixture(scope="session", autouse=True)
-def without_the_oracles_weight(tmp_path_factory):
-    """Users have no PyTorch. It would slow the start of each process, and every collection here."""
-    site = tmp_path_factory.mktemp("site")
-    (site / "sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")
-    paths = [str(site), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    gc.collect()
-    gc.freeze()
-
-
 @pytest.fixture(autouse=True)
 def without_waiting(monkeypatch):
     """Linux's footprint does not lag, and no GPU here has to recover."""
@@ -43,20 +32,9 @@ def without_waiting(monkeypatch):
     monkeypatch.setattr(setbacks, "PAUSE_SECONDS", 0)
 
 
-@pytest.fixture
-def reports():
-    """Ask for this to have a run in this process write its report, which takes two seconds."""
-
-
-@pytest.fixture(autouse=True)
-def without_reports(request, monkeypatch):
-    if "reports" not in request.fixturenames:
-        monkeypatch.setattr(RunFolder, "_write_report", lambda _: None)
-
-
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
-    return tiny.save(tmp_path_factory.mktemp("models") / "llama")
+    return tiny.save(tmp_path_factory.mktemp("models") / "llama", num_hidden_layers=2)
 
 
 @pytest.fixture(scope="session")

@@ -18,7 +18,7 @@ from tests import faults
 
 
 @pytest.fixture
-def checks(tmp_path, monkeypatch):
+def checks(tmp_path, monkeypatch, fresh_probes):
     monkeypatch.setattr(run_checks, "_HEALTHY_ITERS", 30)
     return command.checks(tmp_path)
 

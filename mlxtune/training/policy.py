@@ -13,9 +13,9 @@ from mlxtune.engine.batch import padded
 from mlxtune.engine.noise import with_noise
 from mlxtune.engine.trees import Arrays, add
 from mlxtune.errors import InputError, some
-from mlxtune.memory.micro_batches import micro_batches
+from mlxtune.memory.micro_batches import MicroBatch, micro_batches
 from mlxtune.objectives import Objective
-from mlxtune.rows import Example, Row
+from mlxtune.rows import Row
 from mlxtune.training.reference import Reference
 
 Metrics = dict[str, float]
@@ -44,7 +44,8 @@ class Policy:
         metrics: dict[int, Metrics] = {}
         grads: Arrays = {}
         for micro in micro_batches(self.engine, rows, plan):
-            batch = with_noise(micro.batch, self.neftune_alpha, _lengths(micro.rows))
+            lengths = [len(example.tokens) for row in micro.rows for example in row.examples]
+            batch = with_noise(micro.batch, self.neftune_alpha, lengths)
             found = self.engine.step(batch, partial(self._loss, micro.rows, count), micro.plan)
             metrics |= zip(micro.indices, self._metrics(micro.rows, found.logprobs), strict=True)
             grads = add(grads, found.grads) if grads else found.grads
@@ -59,31 +60,37 @@ class Policy:
         """Each row's metrics, without dropout. They come in no particular order."""
         rows = self._with_reference(rows, plan)
         scored = self._scored(rows, plan)
-        return [m for at, found in scored for m in self._metrics([rows[i] for i in at], found)]
+        return [row for micro, found in scored for row in self._metrics(micro.rows, found)]
 
     def logprobs(self, rows: Sequence[Row], plan: Plan) -> list[np.ndarray]:
-        """For each example, the log-probability of each token that is wanted, and else 0."""
-        by_row: dict[int, np.ndarray] = {}
-        for indices, logprobs in self._scored(rows, plan):
-            table = np.pad(np.array(logprobs), [(0, 0), (1, 0)])
-            by_row |= zip(indices, np.split(table, len(indices)), strict=True)
-        mx.synchronize()  # A reference's sums are stored, so the device has to confirm them.
-        lines = (line for index in range(len(rows)) for line in by_row[index])
-        return [line[:length] for line, length in zip(lines, _lengths(rows), strict=True)]
+        """For rows of one example: the log-probability of each token that is wanted, or else 0."""
+        found: dict[int, np.ndarray] = {}
+        for micro, logprobs in self._scored(rows, plan):
+            found |= zip(micro.indices, np.pad(np.array(logprobs), [(0, 0), (1, 0)]), strict=True)
+        return [found[index][: row.length] for index, row in enumerate(rows)]
 
     def set_mode(self, training: bool) -> None:
         if self.engine.model.training != training:  # Setting it walks through every module.
             self.engine.model.train(training)
 
-    def _scored(self, rows: Sequence[Row], plan: Plan) -> Iterator[tuple[list[int], mx.array]]:
+    def _scored(self, rows: Sequence[Row], plan: Plan) -> Iterator[tuple[MicroBatch, mx.array]]:
         self.set_mode(training=False)
         for micro in micro_batches(self.engine, rows, replace(plan, keep_tokens=0)):
-            yield micro.indices, self.engine.score(micro.batch, plan.tile_tokens)
+            yield micro, self.engine.score(micro.batch, plan.tile_tokens)
 
     def _with_reference(self, rows: Sequence[Row], plan: Plan) -> Sequence[Row]:
-        if not self.reference:
-            return rows
-        return self.reference.added_to(rows, partial(self.logprobs, plan=plan))
+        return self.reference.added_to(rows, partial(self._sums, plan)) if self.reference else rows
+
+    def _sums(self, plan: Plan, rows: Sequence[Row]) -> list[list[float]]:
+        """Summed as a loss would, so that a model ties exactly with itself as its reference."""
+        found: dict[int, list[float]] = {}
+        for micro, logprobs in self._scored(rows, plan):
+            sums = (_inputs(micro.rows, logprobs.shape[1])["weights"] * logprobs).sum(axis=1)
+            found |= zip(
+                micro.indices, np.array(sums).reshape(len(micro.rows), -1).tolist(), strict=True
+            )
+        mx.synchronize()  # They are stored, so the device has to confirm them.
+        return [found[index] for index in range(len(rows))]
 
     def _loss(self, rows: Sequence[Row], count: float, logprobs: mx.array) -> mx.array:
         return self._by_row(rows, logprobs)["loss"].sum() / count
@@ -95,8 +102,7 @@ class Policy:
 
     def _by_row(self, rows: Sequence[Row], logprobs: mx.array) -> Arrays:
         """Call the objective as its contract says, and hold it to that."""
-        objective, examples = self.objective, [e for row in rows for e in row.examples]
-        inputs = _inputs(examples, logprobs.shape[1], rows[0].origin)
+        objective, inputs = self.objective, _inputs(rows, logprobs.shape[1])
         try:
             found = objective.loss(logprobs, inputs.pop("weights"), **inputs)
         except TypeError:
@@ -117,13 +123,10 @@ def means(metrics: Sequence[Metrics], count: float) -> Metrics:
     return {name: sum(row[name] for row in metrics) / count for name in metrics[0]}
 
 
-def _lengths(rows: Sequence[Row]) -> list[int]:
-    return [len(example.tokens) for row in rows for example in row.examples]
-
-
-def _inputs(examples: Sequence[Example], width: int, origin: str) -> Arrays:
+def _inputs(rows: Sequence[Row], width: int) -> Arrays:
     """The weights and the extras, in line with the log-probabilities."""
-    names = examples[0].extras.keys()
+    examples = [example for row in rows for example in row.examples]
+    names, origin = examples[0].extras.keys(), rows[0].origin
     if any(example.extras.keys() != names for example in examples):
         raise InputError(
             f"The examples in the batch of {origin} differ in their extras. Give each the same."

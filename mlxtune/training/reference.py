@@ -49,20 +49,16 @@ class Reference:
         self._is_new = False
 
     def added_to(
-        self, rows: Sequence[Row], logprobs: Callable[[list[Row]], list[np.ndarray]]
+        self, rows: Sequence[Row], score: Callable[[list[Row]], list[list[float]]]
     ) -> list[Row]:
-        """The rows with the extra `reference`. `logprobs` is asked for those not yet known."""
+        """The rows with the extra `reference`. `score` is asked for those not yet known."""
         self.listen()
         keys = [_key(row) for row in rows]
         known = self._table.get(keys)
         if missing := {key: row for key, row in zip(keys, rows, strict=True) if key not in known}:
             with self._parameters.restored():
                 self._parameters.put(self.first_values())
-                lines = iter(logprobs(list(missing.values())))
-            fresh = {
-                key: [float(example.weights @ next(lines)) for example in row.examples]
-                for key, row in missing.items()
-            }
+                fresh = dict(zip(missing, score(list(missing.values())), strict=True))
             self._table.add(fresh)
             self._ranks.post("reference", fresh)
             known |= fresh

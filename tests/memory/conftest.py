@@ -7,7 +7,7 @@ from mlxtune.memory import meter, system
 
 
 @pytest.fixture(autouse=True)
-def without_garbage():
+def without_garbage(fresh_probes):
     """Or an earlier test's arrays would go in the middle of this one."""
     gc.collect()
 

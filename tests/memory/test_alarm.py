@@ -114,7 +114,7 @@ def test_memory_watch_in_anyones_loop(caplog):
 
 
 @pytest.mark.parametrize("leaks", [True, False])
-def test_memory_watch_in_mlx_lms_trainer(one_block, tmp_path, leaks):
+def test_memory_watch_in_mlx_lms_trainer(one_block, tmp_path, leaks, whole_heap):
     model, tokenizer = load(one_block)
     model.freeze()
     linear_to_lora_layers(model, 1, {"rank": 2, "scale": 1, "dropout": 0})

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from pathlib import Path
 
 import mlx.core as mx
@@ -26,6 +27,13 @@ LLAMA_8B = tiny.config(
     max_position_embeddings=131072,
     quantization={"group_size": 64, "bits": 4},
 )
+
+
+@pytest.fixture(autouse=True)
+def without_arithmetic(request):
+    """Under the twin, a dry run has the same peaks. Only a test of losses needs real numbers."""
+    if "losses" not in request.keywords and "twin.plugin" in sys.modules:
+        request.getfixturevalue("mac")(dry=True)
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +85,7 @@ def test_validation_is_covered(train, wide):
     )
 
 
+@pytest.mark.losses
 def test_smaller_budgets_give_leaner_plans_and_the_same_run(train, wide, host):
     plans, losses, rows = [], [], tiny.texts(2, 300, 300)
     for room in (400e6, 100e6, 68e6, 54e6):
@@ -91,6 +100,7 @@ def test_smaller_budgets_give_leaner_plans_and_the_same_run(train, wide, host):
     assert all(found == pytest.approx(losses[0], rel=1e-4) for found in losses)
 
 
+@pytest.mark.losses
 def test_only_rows_that_would_not_fit_are_recomputed(train, wide, late_long_row, host, monkeypatch):
     ran, step = [], Engine.step
 

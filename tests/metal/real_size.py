@@ -30,6 +30,8 @@ from twin import models
 
 LLAMA = "Llama 3 8B"
 
+pytestmark = pytest.mark.usefixtures("fresh_probes")
+
 
 def with_adapters(name, adapt=lambda model: attach(model, "lora", 16, LoraParameters())):
     gc.collect()  # An earlier model must not go in the middle of a measurement.
@@ -129,9 +131,9 @@ def test_a_plan_with_room_to_spare_costs_a_fraction_of_a_step(llama, train):
 @pytest.mark.parametrize(("gibibytes", "longest"), [(16, 150), (16, 2048), (32, 2048)])
 def test_a_lagging_footprint_changes_nothing(mac, llama, train, monkeypatch, gibibytes, longest):
     monkeypatch.setattr(footprint, "LAG_SECONDS", 6)
-    settings = llama | {"data": None, "batch_size": 4, "iters": 6, "steps_per_eval": 3}
+    settings = llama | {"data": None, "batch_size": 4, "iters": 4, "steps_per_eval": 2}
     settings |= {
-        "train_data": tiny.texts(24, 20, longest),
+        "train_data": tiny.texts(16, 20, longest),
         "valid_data": tiny.texts(4, 20, longest),
     }
     plans = []

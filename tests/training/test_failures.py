@@ -52,7 +52,8 @@ def plans(events):
 def test_a_failure_anywhere_in_an_iteration(train, tmp_path, one_block, message, late):
     """The iteration accumulates, updates, validates and saves."""
     settings = {"model": one_block, "iters": 3, "grad_accumulation_steps": 2, "val_batches": 1}
-    settings |= {"steps_per_eval": 2, "save_every": 2, "lora_parameters": {"dropout": 0.1}}
+    settings |= {"steps_per_eval": 2, "save_every": 2}
+    settings |= {"lora_parameters": {"dropout": 0.1, "keys": ["q_proj", "up_proj"]}}
     for (folder, events), calm in each_call_in_turn(train, tmp_path, settings, 1, 3, message, late):
         assert [step["iter"] for step in metrics(folder, "step")] == [1, 2, 3], folder
         assert [score["iter"] for score in metrics(folder, "validation")] == [0, 2, 3], folder
@@ -67,7 +68,7 @@ def test_a_failure_anywhere_in_an_iteration(train, tmp_path, one_block, message,
                 assert error(found, expected) == 0, folder
 
 
-def test_a_failure_anywhere_in_loading_and_planning(train, tmp_path, one_block):
+def test_a_failure_anywhere_in_loading_and_planning(train, tmp_path, one_block, fresh_probes):
     settings = {"model": one_block, "iters": 1, "val_batches": 0}
     settings |= {"lora_parameters": {"keys": ["q_proj"]}}
     for (folder, events), calm in each_call_in_turn(
@@ -77,7 +78,7 @@ def test_a_failure_anywhere_in_loading_and_planning(train, tmp_path, one_block):
         assert error(weights(folder), weights(calm[0])) == 0, folder
 
 
-def test_a_test_never_scores_weights_that_have_failed_to_load(train, one_block):
+def test_a_test_never_scores_weights_that_have_failed_to_load(train, one_block, fresh_probes):
     settings = {"model": one_block, "lora_parameters": {"keys": ["q_proj"]}, "test_batches": 1}
     train(iters=1, **settings)
     losses = set()

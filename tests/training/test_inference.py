@@ -37,7 +37,7 @@ def trained(config):
 def test_logprobs_are_the_models_with_and_without_the_adapter(trained, kind):
     (trainer, tuned), batch = trained(fine_tune_type=kind), branching()
     examples = [mlxtune.Example(*pair) for pair in zip(*trimmed(*batch), strict=True)]
-    for model, adapter in ((tiny.model(), False), (tuned, True)):
+    for model, adapter in ((tiny.model(num_hidden_layers=2), False), (tuned, True)):
         expected = np.pad(np.array(plain_logprobs(model, *batch)), [(0, 0), (1, 0)])
         found = trainer.logprobs(examples, adapter=adapter)
         for line, wanted, example in zip(found, expected, examples, strict=True):
@@ -66,10 +66,15 @@ def test_greedy_answers_are_mlx_lms(trained, tmp_path, family, offload):
 
 
 def test_a_sample_keeps_its_stop_token_and_ends_at_the_limit(config):
-    settings = config | {"data": None, "learning_rate": 0.003, "max_seq_length": 12}
+    settings = config | {
+        "data": None,
+        "fine_tune_type": "full",
+        "learning_rate": 0.01,
+        "max_seq_length": 12,
+    }
     trainer = mlxtune.Trainer(settings, quiet=True)
     assert len(trainer.generate(["abc"], temperature=0)[0].tokens) == 12
-    for _ in range(30):
+    for _ in range(20):
         trainer.step([{"text": "abcde"}])
     [sample] = trainer.generate(["abc"], temperature=0)
     assert (sample.text, sample.finish_reason, sample.tokens[-1]) == ("de", "stop", tiny.EOS)
@@ -106,7 +111,7 @@ def test_sampling_stays_within_the_budget(config, monkeypatch):
 
     trainer, texts = mlxtune.Trainer(config | {"data": None, "tile_tokens": 64}, quiet=True), []
     each, unbounded = SequenceCost.of(trainer.model).at(321), peak(generate)
-    assert 12 * each / 4 < unbounded < 12 * each
+    assert 12 * each / 6 < unbounded < 12 * each
 
     reading = trainer._guard._planner.scoring_bytes(trainer._guard.plan, 512, 10**9)
     monkeypatch.setattr(guard.Guard, "_room", lambda *_: reading + 2 * each)

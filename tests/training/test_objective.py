@@ -99,7 +99,7 @@ def test_a_loss_for_each_token_has_plain_autodiffs_gradient_under_every_plan(fam
 @pytest.mark.parametrize("offload", ["none", "activations", "all"])
 def test_a_step_applies_that_gradient(config, offload):
     settings = {"optimizer": "sgd", "learning_rate": 1.0, "offload": offload, "tile_tokens": 20}
-    model = tiny.adapted(tiny.model())
+    model = tiny.adapted(tiny.model(num_hidden_layers=2))
     examples, (loss, grads) = clipped_case(model)
     mx.save_safetensors(start := config["adapter_path"] + ".safetensors", trainable(model))
     settings |= {"resume_adapter_file": start, "lora_parameters": {"rank": 2, "scale": 2.0}}
@@ -181,7 +181,9 @@ def test_float_weights_and_extras_come_through_a_data_set(config, train, tmp_pat
     file = tiny.write_jsonl(tmp_path / "rows.jsonl", records)
     [step] = of_kind(train(data=file, **settings), "step")
     padded_tokens, padded_masks = branching()
-    sums = mx.array(padded_masks[:, 1:]) * plain_logprobs(tiny.model(), padded_tokens, padded_masks)
+    sums = mx.array(padded_masks[:, 1:]) * plain_logprobs(
+        tiny.model(num_hidden_layers=2), padded_tokens, padded_masks
+    )
     assert step.loss == pytest.approx(-sums.sum().item() / padded_masks[:, 1:].sum(), rel=1e-5)
 
     printed = cli("data", "--model", config["model"], "--data", file, "--jsonl")[1]

@@ -267,6 +267,7 @@ def test_offloading_and_ranks_make_the_same_run(train, config_file, tmp_path, ob
 
 
 @both
+@pytest.mark.usefixtures("fresh_probes")
 def test_the_plan_holds_and_the_floor_is_flat(train, tmp_path, objective):
     model = tiny.save(tmp_path / "wide", intermediate_size=512, vocab_size=4000)
     events = train(model=model, objective=objective, iters=12, grad_checkpoint=True)
@@ -285,7 +286,7 @@ def test_a_test_alone_uses_the_runs_reference(train, cli, config_file, config, t
     assert (first.reward_margin, first.reward_accuracy) == (0, 0)
     shutil.rmtree(tmp_path / "a")
     said = cli("lora", "-c", config_file(test=True))[1]
-    assert f"Test loss {test.loss:.3f}, reward margin {test.reward_margin:.3f}, accuracy" in said
+    assert f"Test loss {test.loss:.3f}, reward margin {test.reward_margin:.3f}, reward acc" in said
     (Path(config["adapter_path"]) / "reference.safetensors").unlink()
     assert of_kind(train(test=True), "test")[0].reward_margin != pytest.approx(test.reward_margin)
     with pytest.raises(mlxtune.InputError, match=r"reference\.safetensors is missing"):

@@ -103,13 +103,13 @@ def test_a_run_resumes_with_other_ranks_and_only_the_first_writes(
         (1, signal.SIGTERM, [143, 143], "Rank 1 stopped the run"),
         (0, signal.SIGINT, [130, 130], "saved at iteration"),
         (1, signal.SIGKILL, [1, -9], "has died"),
-        (1, signal.SIGSTOP, [1], "has not answered for 15 seconds"),
+        (1, signal.SIGSTOP, [1], "has not answered for 8 seconds"),
     ],
 )
 def test_one_rank_ends_the_others_at_a_checkpoint(
     train, launch, config_file, config, rank, number, codes, words
 ):
-    timeout = {"rank_timeout": 15} if number == signal.SIGSTOP else {}
+    timeout = {"rank_timeout": 8} if number == signal.SIGSTOP else {}
     processes = under_way(launch(2, config_file(**ENDLESS, **timeout)))
     processes[rank].send_signal(number)
     found, said = finish(processes[: len(codes)])

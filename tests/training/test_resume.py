@@ -74,9 +74,9 @@ def unfinished(train):
     ],
     ids=str,
 )
-def test_an_exception_saves_the_run_and_it_resumes_exactly(train, tmp_path, settings):
-    settings = INTRICATE | {"iters": 11, "save_every": 100} | settings
-    if dtype := settings.get("model"):
+def test_an_exception_saves_the_run_and_it_resumes_exactly(train, tmp_path, one_block, settings):
+    settings = INTRICATE | {"iters": 11, "save_every": 100, "model": one_block} | settings
+    if isinstance(dtype := settings["model"], mx.Dtype):
         settings["model"] = tiny.save(tmp_path / "half", dtype=dtype, num_hidden_layers=1)
     train(adapter_path=str(tmp_path / "calm"), **settings)
     for stop in (fail_at(4), fail_at(5), fail_at(10, "validation")):

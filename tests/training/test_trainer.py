@@ -43,7 +43,9 @@ def test_steps_by_hand_are_those_of_fit_and_resume_exactly(alone, tmp_path):
         assert trainer.save() == tmp_path / "run"
     assert error(weights(tmp_path / "run"), weights(tmp_path / "calm")) <= TOLERANCE
     for kind in ("step", "validation"):
-        found, expected = ([e["loss"] for e in metrics(tmp_path / n, kind)] for n in ("run", "calm"))
+        found, expected = (
+            [e["loss"] for e in metrics(tmp_path / n, kind)] for n in ("run", "calm")
+        )
         assert found == pytest.approx(expected, rel=TOLERANCE, abs=0)
 
 
@@ -210,7 +212,7 @@ def test_a_loaded_model_resumes_and_another_does_not(config, model_folder, tmp_p
     with pytest.raises(mlxtune.InputError, match=r"it with resume=True, or .* overwrite=True"):
         run()
     with pytest.raises(mlxtune.InputError, match="the model has changed"):
-        run(tiny.model(dtype=mx.bfloat16), resume=True)
+        run(tiny.model(dtype=mx.bfloat16, num_hidden_layers=2), resume=True)
     code, _, said = cli("lora", "--resume", "--adapter-path", tmp_path / "run")
     assert (code, "handed its model in Python" in said) == (2, True)
     run(resume=True)
