@@ -196,8 +196,8 @@ def test_dialects(read, caplog, written, meant, notice):
         ),
         ({"warmup_steps": 100}, "the warm-up takes 100 updates, and the run makes 4"),
         ({"optimizer_config": {"adamw": {"eps": 1}}}, "optimizer_config.adamw has no effect"),
-        ({"num_layers": 16}, "the model has 3 blocks"),
-        ({"lora_parameters": {"keys": ["q_proj"]}}, "self_attn.q_proj in 3 of 3 blocks: 1,536 par"),
+        ({"num_layers": 16}, "the model has 2 blocks"),
+        ({"lora_parameters": {"keys": ["q_proj"]}}, "self_attn.q_proj in 2 of 2 blocks: 1,024 par"),
     ],
 )
 def test_notices_of_a_run(cli, config_file, settings, notice):

@@ -40,7 +40,8 @@ def test_the_focal_loss_falls(config, config_file, monkeypatch):
 
 def test_the_policy_gradient_raises_its_reward(config):
     settings = {key: config[key] for key in ("model", "adapter_path")}
-    folder = policy_gradient.train(settings | {"learning_rate": 3e-3}, steps=20)
+    settings["lora_parameters"] = {"keys": ["lm_head"]}  # A tiny random head allows little else.
+    folder = policy_gradient.train(settings | {"learning_rate": 1e-2}, steps=20)
     rewards = [event["metrics"]["reward"] for event in metrics(folder, "log")]
-    assert sum(rewards[-5:]) > 2 * sum(rewards[:5])
+    assert rewards[0] < 0.1 < 0.9 < min(rewards[-5:])
     assert len(Path(policy_gradient.__file__).read_text().splitlines()) < 50

@@ -84,7 +84,7 @@ def test_full_tuning_of_a_quantized_model_is_refused(train, config, tmp_path, cp
 @pytest.mark.parametrize(("name", "offload"), [("a[1]", "none"), ("a[1]", "all"), ("a*", "none")])
 def test_a_name_is_not_a_pattern(train, cli, tmp_path, caplog, name, offload):
     tiny.save(tmp_path / "a1" / "model", num_hidden_layers=4)  # What the pattern would match.
-    model, run = tiny.save(tmp_path / name / "model"), tmp_path / name / "run"
+    model, run = tiny.save(tmp_path / name / "model", num_hidden_layers=2), tmp_path / name / "run"
     data = tiny.write_jsonl(tmp_path / name / "data" / "train.jsonl", tiny.texts(4))
     settings = {"data": str(Path(data).parent), "iters": 1}
     [expected] = of_kind(train(**settings), "step")

@@ -41,7 +41,7 @@ class BatchReader:
 
     def examples(self, given: Sequence[Any]) -> list[Row]:
         """Like `rows`, with each example as a row of its own, whatever the objective."""
-        rows = []
+        rows: list[Row] = []
         for origin, record in _numbered("rows", given):
             with _named(origin):
                 if isinstance(record, Example) or _is_ids(record):

@@ -99,7 +99,8 @@ class Head:
                 del found, d_picked, more
                 pace.launch(scores[number], cotangent, grads)  # Frees the logits and the gradient.
             hidden[number] = cotangent
-        for number, scales in enumerate([] if known else scales_of(scores)):
+        pace.launch(late := [] if known else scales_of(scores))  # So no later stage sees the loss.
+        for number, scales in enumerate(late):
             scales = mx.expand_dims(scales, list(range(2, hidden[number].ndim)))
             hidden[number] = (hidden[number] * scales).astype(hidden[number].dtype)
         pace.finish(Stage("head"))

@@ -1,6 +1,5 @@
 """The contract between an objective and the trainer."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -63,6 +62,5 @@ class Objective:
     @property
     def settings(self) -> dict[str, Any]:
         """The plain fields of a dataclass. Losses compare only while these stay the same."""
-        fields = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
-        values = {field.name: getattr(self, field.name) for field in fields}
+        values = {name: getattr(self, name) for name in getattr(self, "__dataclass_fields__", ())}
         return {name: v for name, v in values.items() if isinstance(v, int | float | str)}

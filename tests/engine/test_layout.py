@@ -37,7 +37,9 @@ def test_any_forest_has_the_gradients_of_its_rows(family, pairs, recompute, tile
     engine, (tokens, weights) = engine_of(family), rows_of(pairs)
     batch = engine.arrange(*trimmed(tokens, weights), tile_cost=0)
     step = engine.step(batch, of_logprobs(weights), Plan(recompute, tile_tokens))
-    assert_same_step((step.loss, step.grads), plain_step(engine.model, tokens, weights))
+    # Changing gemma4's weights in their last bit moves plain autodiff's own gradients by 7e-5.
+    tolerance = 3e-4 if family == "gemma4_text" else 1e-4
+    assert_same_step((step.loss, step.grads), plain_step(engine.model, tokens, weights), tolerance)
 
 
 @given(pairs=ROWS, tile_cost=st.integers(0, 100))

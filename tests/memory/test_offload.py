@@ -167,7 +167,7 @@ def test_an_update_reads_each_block_twice(train, monkeypatch):
     )
     start = [lambda event: event.event == "plan" and loads.clear()]
     train(start, offload="all", iters=4, grad_accumulation_steps=4, val_batches=0)
-    assert sum(block is not None for block in loads) == 2 * 3
+    assert sum(block is not None for block in loads) == 2 * 2
 
 
 def test_the_planner_turns_it_on_only_when_needed(cli, config_file, heavy, host):

@@ -82,9 +82,9 @@ def test_a_sample_keeps_its_stop_token_and_ends_at_the_limit(config):
 
 def test_tokens_are_drawn_as_likely_as_the_temperature_makes_them(trained):
     trainer, tuned = trained()
-    likely = np.array(mx.softmax(tuned(mx.array([[7, 8]]))[0, -1] / 0.4))
+    likely = np.array(mx.softmax(tuned(mx.array([[7, 8]]))[0, -1] / 0.2))
     drawn = Counter(
-        s.tokens[-1] for s in trainer.generate([[7, 8]] * 400, max_tokens=1, temperature=0.4)
+        s.tokens[-1] for s in trainer.generate([[7, 8]] * 400, max_tokens=1, temperature=0.2)
     )
     assert drawn[likely.argmax()] / 400 == pytest.approx(likely.max(), abs=0.08)
     assert 0.15 < likely.max() < 0.9

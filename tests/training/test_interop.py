@@ -84,7 +84,7 @@ def test_we_continue_and_test_an_adapter_of_mlx_lm(train, config_file, tmp_path,
 
 @pytest.mark.parametrize("kind", ["lora", "dora"])
 def test_peft_gives_the_same_loss_and_gradients(model_folder, kind):
-    model = tiny.adapted(tiny.model(), kind)
+    model = tiny.adapted(tiny.model(num_hidden_layers=2), kind)
     batch = ragged([35, 20])
     peer = peft_oracle.Peer(model_folder, model, dora=kind == "dora")
     loss, grads = peer.step(*batch)

@@ -17,7 +17,7 @@ from mlxtune.text import printable
 def write_report(folder: Path) -> Path:
     history = History.read(folder)
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("mlxtune", "report"),
+        loader=jinja2.PackageLoader("mlxtune.output", "report"),
         autoescape=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )

@@ -69,8 +69,9 @@ def _loss(axes: Axes, history: History) -> None:
 
 
 def _metric(name: str, axes: Axes, history: History) -> None:
-    def columns(kind: str) -> np.ndarray:
-        return np.array(history.metrics[name][kind], float).reshape(-1, 2).T
+    def columns(kind: str) -> tuple[np.ndarray, np.ndarray]:
+        iters, values = np.array(history.metrics[name][kind], float).reshape(-1, 2).T
+        return iters, values
 
     _series(axes, *columns("step"), colour=BLUE, label="training")
     _series(axes, *columns("log"), colour=GREEN, label="logged")
