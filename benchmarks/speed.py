@@ -83,7 +83,7 @@ def _untrained():
 ABLATIONS = {
     "keeping activations": lambda: ({"grad_checkpoint": True}, contextlib.nullcontext()),
     "avoiding padding": _padding,
-    "sharing a prefix": lambda: ({}, mock.patch.object(layout, "_common", lambda *_: 0)),
+    "sharing a prefix": lambda: ({}, mock.patch.object(layout, "in_common", lambda *_: 0)),
     "skipping untrained positions": _untrained,
 }
 

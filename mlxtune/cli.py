@@ -168,6 +168,12 @@ def _export(arguments: argparse.Namespace) -> None:
     export(arguments)
 
 
+def _cache(arguments: argparse.Namespace) -> None:
+    from mlxtune.caches import clear_cache, show_cache
+
+    clear_cache() if arguments.clear else show_cache()
+
+
 def _bench_checkpointing(arguments: argparse.Namespace) -> None:
     from mlxtune.bench.command import bench_checkpointing
 
@@ -218,6 +224,9 @@ def _parser(
 
     usage = "RUN --format FORMAT --output PATH [flags]"
     add_export_flags(add("export", _export, "Write the result for other tools.", usage))
+
+    cache = add("cache", _cache, "Show what is kept on disk between runs.", "[--clear]")
+    cache.add_argument("--clear", action="store_true", help="Delete it. No run's result is in it.")
 
     summary = "Compare ways to run a step."
     add_bench_flags(add("bench-checkpointing", _bench_checkpointing, summary, "[flags]"))

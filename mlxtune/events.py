@@ -39,7 +39,10 @@ class Start(Event):
 
 @dataclass(frozen=True)
 class Planned(Event):
-    """How steps run from here on, and the peaks to expect: MLX's and the process's."""
+    """How steps run from here on, and the peaks to expect: MLX's and the process's.
+
+    `cached_blocks` is the number of blocks that the frozen cache stands in for.
+    """
 
     event: str = field(default="plan", init=False)
     recompute: bool
@@ -52,6 +55,7 @@ class Planned(Event):
     budget_bytes: int
     keep_tokens: int = 0
     keep_blocks: int = 0
+    cached_blocks: int = 0
 
 
 @dataclass(frozen=True)

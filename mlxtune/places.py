@@ -8,9 +8,10 @@ TEMPLATE_FILE = "trained_template.jinja"
 REPORT_FILE = "report.html"
 BEST_FOLDER = "best"
 TENSORBOARD_FOLDER = "tensorboard"
+FROZEN_FOLDER = "frozen"  # In the cache.
 
 
 def cache_folder() -> Path:
-    """For tokenized rows and scratch files. The temporary folder may be in RAM, so not there."""
+    """For all that is kept between runs, and scratch files. The temporary folder may be in RAM."""
     base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return Path(os.environ.get("MLXTUNE_CACHE") or base / "mlxtune")

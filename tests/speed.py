@@ -98,7 +98,13 @@ def without_what_is_not_asked_for(request, monkeypatch):
 def _measured_once(measure):
     def remembered(probe, plan, shape, room):
         engine = probe._engine
-        model = probe._kinds, probe._input_bytes, engine.support, engine.loader.streamed
+        model = (
+            probe._kinds,
+            probe._input_bytes,
+            engine.support,
+            engine.loader.streamed,
+            engine.boundary,
+        )
         key = repr(
             [model, list(engine.split.outer.get()), plan, shape.rows, shape.width, shape.shared]
         )

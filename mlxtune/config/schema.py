@@ -12,6 +12,7 @@ from pydantic import (
 )
 
 from mlxtune.config.values import (
+    AutoOrNot,
     Batches,
     Budget,
     Count,
@@ -269,6 +270,14 @@ class MemorySettings(_Settings):
         "auto",
         "Keep block inputs (`activations`), or weights too (`all`), on disk; `auto` if need be;"
         " or `none`.",
+    )
+    cache_frozen: AutoOrNot = _setting(
+        "auto",
+        "Compute the blocks below the trained ones once for each row, and keep the result on disk:"
+        " `true`, `false`, or `auto` if that is faster or makes the run fit.",
+    )
+    cache_limit: Budget = _setting(
+        50 * 10**9, "The most that the frozen cache takes on disk, for all models together."
     )
     tile_tokens: Count | None = _setting(
         None, "Tokens in a tile, over all rows. By default just enough for the device."

@@ -50,6 +50,13 @@ def _wired(value: Any) -> str | int:
         raise ValueError("it should be auto, off, or a size such as 8GB") from None
 
 
+def _auto_or_not(value: Any) -> str | bool:
+    try:
+        return "auto" if value == "auto" else TypeAdapter(bool).validate_python(value)
+    except ValueError:
+        raise ValueError("it should be auto, true or false") from None
+
+
 def _joined(value: Any) -> Any:
     return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
 
@@ -61,5 +68,6 @@ Batches = Annotated[Whole, AfterValidator(_all_or_some)]
 Size = Annotated[ByteSize, BeforeValidator(_not_a_truth_value), Field(ge=0)]
 Budget = Annotated[Size, AfterValidator(_with_a_unit)]
 Wired = Annotated[Literal["auto", "off"] | int, BeforeValidator(_wired)]
+AutoOrNot = Annotated[Literal["auto"] | bool, BeforeValidator(_auto_or_not)]
 Location = Annotated[str, BeforeValidator(_expand_home)]
 Names = Annotated[str, BeforeValidator(_joined)]

@@ -3,16 +3,11 @@
 import hashlib
 import logging
 import os
-import sys
 import tempfile
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import IO
-
-from rich import progress
-from rich.console import Console
 
 from mlxtune.data.encode.tokenize import Encoder
 from mlxtune.data.pipeline import Place, one_pass
@@ -20,16 +15,15 @@ from mlxtune.data.read.sources import Part
 from mlxtune.data.store import DamagedStoreError, Store, write_store
 from mlxtune.data.summary import Summary
 from mlxtune.errors import InputError, MlxtuneError
+from mlxtune.output.chore import Chore
 from mlxtune.places import cache_folder
 from mlxtune.rows import Row
-from mlxtune.text import printable
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 4  # Part of the key, so raise it with any change to the store or to encoding.
 _VERSIONS_KEPT = 4
 _ABANDONED_SECONDS = 86400
-_LINE_EVERY_SECONDS = 30
 
 
 def tokenized(parts: Sequence[Part], encoder: Encoder) -> Store:
@@ -109,33 +103,9 @@ def _tidy(folder: Path, family: str) -> None:
 def _with_progress(
     parts: Sequence[Part], encoder: Encoder, summary: Summary
 ) -> Iterator[tuple[Place, Row]]:
-    """A bar on a terminal; in a pipe, a line now and then."""
-    shown = sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
-    title = progress.TextColumn("{task.description}", markup=False)
-    columns = (
-        title,
-        progress.BarColumn(),
-        progress.TaskProgressColumn(),
-        progress.TimeRemainingColumn(),
-    )
-    bar = progress.Progress(
-        *columns,
-        console=Console(stderr=True),
-        transient=True,
-        disable=not shown,
-        redirect_stdout=False,
-    )
-    task = bar.add_task(printable(f"Tokenizing {parts[0].name}"), total=None)
-
-    def opener(path: Path) -> IO[bytes]:
-        return bar.open(path, "rb", task_id=task) if shown else path.open("rb")
-
-    said_at = time.monotonic()
-    with bar if shown else nullcontext():
-        for count, item in enumerate(one_pass(parts, encoder, summary, opener), 1):
-            if not shown and time.monotonic() > said_at + _LINE_EVERY_SECONDS:
-                log.info("Tokenizing %s: %s rows so far.", parts[0].name, f"{count:,}")
-                said_at = time.monotonic()
+    with Chore(f"Tokenizing {parts[0].name}", "rows") as chore:
+        for count, item in enumerate(one_pass(parts, encoder, summary, chore.open), 1):
+            chore.note(count)
             yield item
 
 

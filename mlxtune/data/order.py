@@ -5,6 +5,7 @@ import random
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import lru_cache, partial
+from itertools import groupby
 
 import numpy as np
 
@@ -95,6 +96,11 @@ class Training:
         """Where the stored rows of the iteration that follows `done` are, without reading them."""
         places = ((self.feeds[feed], place) for feed, place in self._places(done))
         return [(feed.rows, feed.index(n)) for feed, n in places if isinstance(feed, Epochs)]
+
+    def batches(self, iterations: range, span: int) -> Iterator[list[tuple[RowSet, int]]]:
+        """`upcoming` for these iterations, of which up to `span` are joined."""
+        for _, joined in groupby(iterations, lambda done: done // span):
+            yield [place for done in joined for place in self.upcoming(done)]
 
     def _read(self, done: int) -> list[Row]:
         self.fingerprint(done)  # Reading moves a stream on, and the iteration may never finish.

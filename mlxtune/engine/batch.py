@@ -1,6 +1,6 @@
 """A batch as the engine runs it: a forest of tiles, each of which continues its parent."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
@@ -42,7 +42,7 @@ class Tile:
         """Join lines of any lengths. Padding is on the right, so a causal model needs no mask."""
         length = max(MIN_WIDTH + 1, *map(len, tokens))
         ids, wanted = padded(tokens, length, np.int32), padded(weights, length, bool)[:, 1:]
-        needed = wanted.reshape(-1, len(ids), length - 1).any(axis=0)
+        needed = wanted.reshape(-1, len(ids), length - 1).max(axis=0)
         return cls(ids[:, :-1], ids[:, 1:], wanted, needed, np.array(owners))
 
     @property
@@ -74,12 +74,14 @@ class Batch:
     """Rows of tokens, laid out as tiles.
 
     A tile's `number` is its place in `tiles`, where it comes after its parent. `noise` has a bound
-    for each row, if its embeddings are to get NEFTune's noise.
+    for each row, if its embeddings are to get NEFTune's noise. For an engine that starts above the
+    first block, `hidden` gives the input there, for the tiles that the batch is finally cut into.
     """
 
     tiles: Sequence[Tile]
     rows: int
     noise: np.ndarray | None = None
+    hidden: Callable[[Sequence[Tile]], list[mx.array]] | None = None
 
     @classmethod
     def pad(cls, tokens: Sequence[np.ndarray], weights: Sequence[np.ndarray]) -> Self:

@@ -76,6 +76,12 @@ class Call:
         given = {link.name(self.tile.number): self._piece(link, outputs) for link in self.gives}
         return outputs[0], {name: value for part in carried for name, value in part.items()}, given
 
+    @property
+    def reads_stem(self) -> bool:
+        """Whether it may take more from the embedding than the hidden state, as gemma4's do."""
+        arrays = (leaf for _, leaf in tree_flatten(self.arguments) if isinstance(leaf, mx.array))
+        return any(mx.issubdtype(array.dtype, mx.floating) for array in arrays)
+
     def taken(self) -> list[str]:
         """The pieces of `shared` that it reads."""
         return [link.name(tile) for link in self.takes for tile in self._tiles(link)]

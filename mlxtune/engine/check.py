@@ -56,16 +56,22 @@ _CONSEQUENCE = {
 
 def engine_for(model: nn.Module, loader: WeightLoader | None = None) -> Engine:
     """The leanest engine that gives this model's exact gradients. Attach adapters first."""
+    support, reason = support_of(model, loader)
+    if support is not Support.TILES:
+        name = type(model).__module__.rpartition(".")[2]
+        log.warning("%s cannot run in tiles: %s. %s", name, reason, _CONSEQUENCE[support])
+    return Engine(model, support, loader)
+
+
+def support_of(model: nn.Module, loader: WeightLoader | None) -> tuple[Support, str]:
+    """Like `check`, which a proven model is spared."""
     package, _, name = type(model).__module__.rpartition(".")
     if _stem_feeds_blocks(model):
         if loader:
             raise NotStreamableError("its embedding or head has adapters")
     elif package == "mlx_lm.models" and name in PROVEN:
-        return Engine(model, Support.TILES, loader)
-    support, reason = check(model, loader)
-    if support is not Support.TILES:
-        log.warning("%s cannot run in tiles: %s. %s", name, reason, _CONSEQUENCE[support])
-    return Engine(model, support, loader)
+        return Support.TILES, ""
+    return check(model, loader)
 
 
 def check(model: nn.Module, loader: WeightLoader | None = None) -> tuple[Support, str]:
@@ -120,8 +126,7 @@ def _stem_feeds_blocks(model: nn.Module) -> bool:
     except Exception as failure:
         _pass_on(failure)
         return True
-    leaves = (leaf for call in calls for _, leaf in tree_flatten(call.arguments))
-    return any(isinstance(v, mx.array) and mx.issubdtype(v.dtype, mx.floating) for v in leaves)
+    return any(call.reads_stem for call in calls)
 
 
 def _reference(run: Callable[[], Gradient], streamed: bool) -> Gradient:

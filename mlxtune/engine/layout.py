@@ -17,7 +17,7 @@ def arrange(
 ) -> Batch:
     """Without `share`, every tile holds whole rows."""
     order = sorted(range(len(tokens)), key=lambda row: tokens[row].tobytes())
-    common = np.array([share * _common(tokens[a], tokens[b]) for a, b in pairwise(order)])
+    common = np.array([share * in_common(tokens[a], tokens[b]) for a, b in pairwise(order)])
     tiles: list[Tile] = []
 
     def add(rows: list[int], parent: Tile | None, end: int | None = None) -> Tile:
@@ -45,7 +45,7 @@ def arrange(
     return Batch(tiles, len(order))
 
 
-def _common(a: np.ndarray, b: np.ndarray) -> int:
+def in_common(a: np.ndarray, b: np.ndarray) -> int:
     """The positions that read and predict the same in both, leaving each enough for a tile."""
     length = max(0, min(len(a), len(b)) - MIN_WIDTH)
     differences = np.flatnonzero(a[:length] != b[:length])

@@ -48,14 +48,19 @@ class Gradient:
 
 
 class Engine:
-    """Runs steps of one model. `engine_for` finds the `support` that is right for it."""
+    """Runs steps of one model. `engine_for` finds the `support` that is right for it.
+
+    A step leaves out the blocks below the `boundary`, whose output comes with its batch.
+    `whole_loader` serves work that does run them.
+    """
 
     def __init__(
         self, model: nn.Module, support: Support, loader: WeightLoader | None = None
     ) -> None:
         self.model = model
         self.support = support
-        self.loader = loader or WeightLoader()
+        self.loader = self.whole_loader = loader or WeightLoader()
+        self.boundary = 0
         self.split = Split(model, skips=support is Support.TILES)
         self._observer: Observer | None = None
         # Past its trained length a dynamic RoPE depends on the row's length, which no tile knows.
@@ -95,6 +100,16 @@ class Engine:
             mx.eval(logprobs)
         return logprobs
 
+    def hidden_states(self, batch: Batch) -> list[mx.array]:
+        """Each tile's hidden state at the boundary. It stays in tiles as they are given."""
+        try:
+            with suited_kernels():
+                sweep = Sweep(self.split, self.whole_loader, batch, batch.positions, 0, Pace(None))
+                mx.eval(hidden := sweep.hidden_states(self.boundary))
+        finally:
+            self.whole_loader.release()
+        return hidden
+
     def schedule(self, plan: Plan, positions: int) -> Schedule:
         """For a batch of so many `positions`."""
         first, chosen = self.split.first_trained, self.split.chosen
@@ -132,7 +147,9 @@ class Engine:
             self.loader.release()
 
     def _sweep(self, batch: Batch, tile_tokens: int, seed: int) -> Sweep:
-        return Sweep(self.split, self.loader, batch, tile_tokens, seed, Pace(self._observer))
+        assert bool(batch.hidden) == bool(self.boundary)
+        pace, start = Pace(self._observer), bisect_left(self.split.chosen, self.boundary)
+        return Sweep(self.split, self.loader, batch, tile_tokens, seed, pace, start)
 
     def _plain(self, batch: Batch, loss: Loss) -> tuple[mx.array, Arrays]:
         def run(parameters: Arrays) -> tuple[mx.array, mx.array]:

@@ -33,9 +33,12 @@ class WeightLoader:
     def release(self) -> None:
         """None are needed for now."""
 
+    def drop(self) -> None:
+        """Let go of those too that were read without being asked for, by a call of the model."""
+
 
 class Sweep:
-    """One pass over a batch that is cut into tiles already."""
+    """One pass over a batch that is cut into tiles already, from the block `start` up."""
 
     def __init__(
         self,
@@ -45,16 +48,22 @@ class Sweep:
         tile_tokens: int,
         seed: int,
         pace: Pace,
+        start: int = 0,
     ) -> None:
         self._split, self._loader, self._batch, self._seed = split, loader, batch, seed
-        self._blocks, self._pace = split.blocks, pace
+        self._blocks, self._pace, self._start = split.blocks, pace, start
         self._head = Head(split, batch, tile_tokens, seed)
         self._shared = block.Shared()
         self._grid: list[Sequence[Call]] = []  # By block, then by tile.
 
-    def logprobs(self) -> mx.array:
+    def hidden_states(self, blocks: int) -> list[mx.array]:
+        """Each tile's output of the lowest `blocks`."""
         hidden = self._stem()
-        self._climb(hidden, range(len(self._blocks)), self._pace)
+        self._climb(hidden, range(self._start, blocks), self._pace)
+        return hidden
+
+    def logprobs(self) -> mx.array:
+        hidden = self.hidden_states(len(self._blocks))
         self._loader.need(None)
         return self._batch.by_row(self._head.scores(hidden, self._pace))
 
@@ -64,8 +73,8 @@ class Sweep:
         hidden = self._stem()
         # What the kept blocks will fill is still free, so the blocks below them wait less often.
         every = 1 if schedule.recomputed else (len(self._blocks) - schedule.lowest_kept) // 4
-        pace = Pace(self._pace.observer, every)
-        inputs = self._climb(hidden, range(schedule.lowest_kept), pace, schedule.stored, spool)
+        pace, lower = Pace(self._pace.observer, every), range(self._start, schedule.lowest_kept)
+        inputs = self._climb(hidden, lower, pace, schedule.stored, spool)
         self._loader.need(None)
         logprobs, grads = self._top(hidden, loss, schedule.lowest_kept)
         cotangents = hidden
@@ -81,12 +90,14 @@ class Sweep:
         return logprobs, grads
 
     def _stem(self) -> list[mx.array]:
+        given = self._batch.hidden and self._batch.hidden(self._batch.tiles)
         self._loader.need(None)
         hidden, self._grid = self._split.trace(self._batch, self._seed)
+        hidden = given or hidden  # The embedding is lazy, so it is not read then.
         if self._loader.streamed or self._pace.observer:
             # So that the embedding can go, and no block is charged for what all of them take.
             for number, tile in enumerate(hidden):
-                self._pace.launch(tile, [calls[number].arguments for calls in self._grid])
+                self._pace.launch(tile, [c[number].arguments for c in self._grid[self._start :]])
         self._pace.finish(Stage("embed"))
         return hidden
 

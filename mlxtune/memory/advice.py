@@ -28,7 +28,10 @@ def longest_that_fits(forecast: Forecast, up_to: int, stretch: bool = False) -> 
 
 
 def changes_that_fit(forecast: Forecast, trained_blocks: int) -> list[str]:
-    planner, need, changes = forecast.planner, forecast.need, []
+    planner, need, caching, changes = forecast.planner, forecast.need, forecast.caching, []
+    cached = _with_doubt(need) + 2 * caching.block_bytes - caching.freed_bytes  # Filling holds two.
+    if caching.remedy and not planner.ledger.streamed and cached <= forecast.room:
+        changes.append(caching.remedy)
     longest = max(shape.width for shape in (planner.train, planner.score) if shape)
     if length := longest_that_fits(forecast, longest):
         changes.append(f"max_seq_length: {length}")
@@ -45,6 +48,8 @@ def changes_that_fit(forecast: Forecast, trained_blocks: int) -> list[str]:
         lighter = replace(need, step=replace(need.step, bytes=need.step.bytes - int(tape)))
         lighter = replace(lighter, update_bytes=int(need.update_bytes * (1 - fewer / 2)))
         saved = fewer * (planner.ledger.adapters + planner.ledger.optimizer)
+        if caching.cache and not planner.ledger.streamed:
+            saved += (trained_blocks - blocks) * caching.block_bytes
         return _with_doubt(lighter) - saved <= forecast.room
 
     if planner.train and (blocks := _largest(fits_with, 1, trained_blocks - 1)):

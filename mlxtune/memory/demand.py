@@ -2,15 +2,15 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from mlxtune import device
 from mlxtune.data.order import Epochs, Evaluation, Training
 from mlxtune.data.sets import RowSet
-from mlxtune.data.splits import Splits
 from mlxtune.data.stream import Stream
 from mlxtune.data.summary import Summary
+from mlxtune.data.workload import Share, Workload
 from mlxtune.engine.batch import MIN_WIDTH
 from mlxtune.engine.layout import arrange
 from mlxtune.memory.climb import Shape
@@ -21,17 +21,17 @@ log = logging.getLogger(__name__)
 _BATCHES_LAID_OUT = 64
 _ROWS_LOOKED_AHEAD = 20_000
 _ROWS_SAMPLED_OF_A_STREAM = 256
+_WORTH_JOINING = 0.9  # Of the positions that an update's batches have apart.
+_UPDATES_SAMPLED = 4
 _SCORING_COSTS = 0.4  # Of the time that training on the same tokens takes.
-
-Share = Callable[[Sequence[int]], Sequence[int]]
-"""Which rows of a batch this process computes, given their sizes."""
 
 
 @dataclass(frozen=True)
 class Demand:
     """The largest batches, and the whole run's work as a multiple of the largest training one.
 
-    `sizes` are the positions that its rows and batches have, in rising order.
+    `sizes` are the positions that its rows and batches have, in rising order. `span` iterations run
+    as one batch. `positions` is how many the whole run computes, in training and in evaluation.
     """
 
     train: Shape | None
@@ -39,24 +39,52 @@ class Demand:
     longest_rows: tuple[str, ...] = ()
     longest_batches: float = 0
     sizes: Sequence[int] = ()
+    span: int = 1
+    positions: float = 0
 
 
-def demand_of(data: Splits, iterations: range, steps_per_eval: int, share: Share) -> Demand:
-    """For the `iterations` that are left. A run plans anew if a larger batch comes after all."""
-    shapes = [*_evaluation_shapes(data.valid, share), *_evaluation_shapes(data.test, share)]
-    score, feeds = Shape.covering(shapes) if shapes else None, data.train.feeds
+def demand_of(workload: Workload, steps_per_eval: int) -> Demand:
+    """A run plans anew if a larger batch comes after all."""
+    data, iterations, span, share = workload
+    valid, test = _evaluation_shapes(data.valid, share), _evaluation_shapes(data.test, share)
+    score, feeds = Shape.covering(valid + test) if valid or test else None, data.train.feeds
+    validations = 2 + len(iterations) // steps_per_eval
+    scored = validations * len(data.valid) * _mean_positions(valid)
+    scored += len(data.test) * _mean_positions(test)
     if not feeds:
-        return Demand(None, score)
+        return Demand(None, score, positions=scored)
     examples = 1 + data.encoder.objective.pairs
     if streams := [feed for feed in feeds if isinstance(feed, Stream)]:
-        rows = max(1, len(share([1] * data.train.size)))
-        demand = _of_streams(streams, rows * examples, len(iterations), data.encoder.limit)
+        rows = max(1, len(share([1] * data.train.size * span)))
+        demand = _of_streams(streams, rows * examples, len(iterations) / span, data.encoder.limit)
     else:
-        demand = _of_stored(data.train, iterations, share, examples)
+        demand = _of_stored(data.train, iterations, span, share, examples)
     assert demand.train
-    scored = (2 + len(iterations) // steps_per_eval) * data.valid.tokens + data.test.tokens
     work = demand.longest_batches + _SCORING_COSTS * scored / demand.train.positions
-    return replace(demand, score=score, longest_batches=work)
+    positions = demand.longest_batches * demand.train.positions + scored
+    return replace(demand, score=score, longest_batches=work, span=span, positions=positions)
+
+
+def span_of(train: Training, batches_in_an_update: int) -> int:
+    """How many iterations run as one batch: a whole update's, if its rows share enough.
+
+    It goes by the run's first rows, so a resumed run decides alike.
+    """
+    count, size = batches_in_an_update, train.size
+    if count == 1 or not train.feeds:
+        return 1
+    if streams := [feed for feed in train.feeds if isinstance(feed, Stream)]:
+        rows = _first_rows(streams[0])
+    else:
+        places = itertools.chain(*train.batches(range(_UPDATES_SAMPLED * count), 1))
+        rows = [among.stored(index) for among, index in places]
+
+    def positions(at_once: int) -> int:
+        """Without padding, which a cost of 0 for a tile leaves out."""
+        batches = (rows[start : start + at_once] for start in range(0, len(rows), at_once))
+        return sum(arrange(*sequences(batch), 0).positions for batch in batches)
+
+    return count if positions(count * size) < _WORTH_JOINING * positions(size) else 1
 
 
 def rectangle(examples: int, length: int) -> Shape:
@@ -69,12 +97,13 @@ def shape_of(rows: Sequence[Row]) -> Shape:
     return Shape.of(arrange(*sequences(rows), device.tile_cost()))
 
 
-def _of_streams(streams: Sequence[Stream], examples: int, iters: int, limit: int) -> Demand:
-    lengths: list[tuple[int, str]] = []
-    for stream in streams:
-        count = min(stream.buffer_rows, _ROWS_SAMPLED_OF_A_STREAM)
-        first = itertools.islice(stream.in_file_order(Summary()), count)
-        lengths += ((row.length, row.origin) for _, row in first)
+def _first_rows(stream: Stream) -> list[Row]:
+    count = min(stream.buffer_rows, _ROWS_SAMPLED_OF_A_STREAM)
+    return [row for _, row in itertools.islice(stream.in_file_order(Summary()), count)]
+
+
+def _of_streams(streams: Sequence[Stream], examples: int, iters: float, limit: int) -> Demand:
+    lengths = [(row.length, row.origin) for stream in streams for row in _first_rows(stream)]
     longest, origin = max(lengths, default=(2, ""))
     if longest < limit:
         log.info("The plan goes by the stream's first rows. A longer row gets a new plan.")
@@ -82,18 +111,20 @@ def _of_streams(streams: Sequence[Stream], examples: int, iters: int, limit: int
     return Demand(rectangle(examples, longest), None, (origin,), work)
 
 
-def _of_stored(train: Training, iterations: range, share: Share, examples: int) -> Demand:
+def _of_stored(
+    train: Training, iterations: range, span: int, share: Share, examples: int
+) -> Demand:
     """Exact for a short run. A long one is sure to meet the longest row."""
     iterations = iterations or range(iterations.start, iterations.start + 1)
-    batches = []
-    for done in iterations[: _ROWS_LOOKED_AHEAD // train.size + 1]:
-        rows = [(among.size(index), among, index) for among, index in train.upcoming(done)]
+    batches, ahead = [], iterations[: _ROWS_LOOKED_AHEAD // train.size + span]
+    for places in train.batches(ahead, span):
+        rows = [(among.size(index), among, index) for among, index in places]
         batches.append([rows[k] for k in share([size for size, _, _ in rows]) or [0]])
-    demand = _of_batches(batches, len(iterations))
+    demand = _of_batches(batches, len(batches) * len(iterations) / len(ahead))
     summaries = (feed.rows.store.summary for feed in train.feeds if isinstance(feed, Epochs))
     summary, seen = max(summaries, key=lambda summary: summary.longest), demand.train
     assert seen
-    if len(batches) == len(iterations) or (width := summary.longest - 1) <= seen.width:
+    if ahead == iterations or (width := summary.longest - 1) <= seen.width:
         return demand
     at_once = max(map(len, batches)) * examples
     positions = seen.positions + at_once * (width - seen.width)
@@ -102,7 +133,7 @@ def _of_stored(train: Training, iterations: range, share: Share, examples: int) 
     return Demand(shape, None, (summary.longest_origin,), work, demand.sizes)
 
 
-def _of_batches(batches: Sequence[Sequence[tuple[int, RowSet, int]]], iters: int) -> Demand:
+def _of_batches(batches: Sequence[Sequence[tuple[int, RowSet, int]]], iters: float) -> Demand:
     """Each lists its rows' sizes and where they are. Only the largest are read and laid out."""
     totals = [sum(size for size, _, _ in batch) for batch in batches]
     by_tokens = sorted(range(len(batches)), key=lambda n: -totals[n])
@@ -125,3 +156,7 @@ def _evaluation_shapes(batches: Evaluation, share: Share) -> list[Shape]:
     first = itertools.islice(batches.stored(), _BATCHES_LAID_OUT + 1)
     shapes = [shape_of([b[k] for k in share([row.size for row in b]) or [0]]) for b in first]
     return shapes + [shape.unshared() for shape in shapes[_BATCHES_LAID_OUT:]]
+
+
+def _mean_positions(shapes: Sequence[Shape]) -> float:
+    return sum(shape.positions for shape in shapes) / max(1, len(shapes))

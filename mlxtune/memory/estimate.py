@@ -25,11 +25,11 @@ _ATTENTION_TILE = 1024  # Of Metal's fused backward pass.
 
 
 class Estimate:
-    def __init__(self, model: nn.Module, passing_bytes: int) -> None:
-        """`passing_bytes` of streamed weights are in memory at a time."""
+    def __init__(self, model: nn.Module, passing_bytes: int, boundary: int = 0) -> None:
+        """`passing_bytes` of streamed weights are loaded at a time. Steps start at `boundary`."""
         split = Split(model)
         self._passing, self._first = passing_bytes, split.first_trained
-        self._blocks = anatomy_of(model)
+        self._blocks, self._running = anatomy_of(model), range(boundary, len(model.layers))
         trained = [*split.by_block, split.outer]  # A stage without a block has the index -1.
         self._gradients = [4 * sum(p.size for p in part.get().values()) for part in trained]
         table = dense_weight(embedding_table(model))
@@ -39,7 +39,7 @@ class Estimate:
     def step(self, plan: Plan, shape: Shape, room: Room) -> Cost:
         depth, inputs = len(self._blocks), shape.positions * self._input
         schedule = Schedule.of(plan, self._first, depth, shape.positions)
-        costs = {stage: self._cost(stage, plan, shape) for stage in stages(schedule, depth)}
+        costs = {stage: self._cost(stage, plan, shape) for stage in stages(schedule, self._running)}
         return add_up(costs, schedule, inputs, plan.inputs_on_disk)
 
     def score(self, tile_tokens: int, shape: Shape, room: Room) -> Cost:

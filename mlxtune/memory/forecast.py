@@ -8,6 +8,7 @@ from typing import Any
 
 from mlxtune.engine import Plan
 from mlxtune.errors import DoesNotFitError, some
+from mlxtune.memory.caching import Caching
 from mlxtune.memory.climb import Shape
 from mlxtune.memory.limits import Budget
 from mlxtune.memory.planner import Need, Planner
@@ -28,6 +29,7 @@ class Forecast:
 
     planner: Planner
     need: Need
+    caching: Caching
     budget: Budget
     host_bytes: int
     cache_bytes: int
@@ -46,11 +48,13 @@ class Forecast:
 
     @property
     def process_bytes(self) -> int:
-        return self.peak_bytes + self.host_bytes + self.cache_bytes + self.need.margin_bytes
+        return self.planner.ledger.resident + self.need.bytes + self.host_bytes + self.cache_bytes
 
     @property
     def seconds(self) -> float | None:
-        return self.need.step.seconds * self.steps or None if self.fits else None
+        """Filling the frozen cache is reckoned from its share of the arithmetic."""
+        steps = self.steps + self.caching.filling_tokens / self._longest.positions
+        return self.need.step.seconds * steps or None if self.fits else None
 
     @property
     def scratch_bytes(self) -> int:
@@ -96,7 +100,7 @@ class Forecast:
             held: need.step.held_bytes,
             "working set": need.peak_bytes - need.step.held_bytes,
             "host": self.host_bytes,
-            "cache and margin": self.cache_bytes + need.margin_bytes,
+            "cache and margin": self.cache_bytes + need.bytes - need.peak_bytes,
         }
 
     def as_json(self) -> dict[str, Any]:
@@ -111,6 +115,7 @@ class Forecast:
             "parts": {name.replace(" ", "_"): part for name, part in self.parts().items()},
             "plan": dataclasses.asdict(self.need.plan),
             "weights_on_disk": bool(self.planner.ledger.streamed),
+            "frozen_cache": self.caching.as_json(),
             "disk_bytes_per_step": dict(zip(("read", "written"), self.disk_traffic, strict=True)),
             "longest_batch": {
                 "rows": self._longest.rows,
@@ -137,7 +142,7 @@ class Forecast:
             + f", and holds {size(resident)} while saving.",
             f"Longest batch: {longest.rows} x {longest.width + 1:,} tokens{origins}.",
         ]
-        lines += self._disk_lines()
+        lines += [self.caching.as_text(), *self._disk_lines()]
         if self.seconds:
             lines.append(f"Time: roughly {duration(self.seconds)}.")
         if self.max_seq_length and self.fits:

@@ -11,7 +11,7 @@ import mlx.core as mx
 
 from mlxtune import events, failures
 from mlxtune.config import MemorySettings
-from mlxtune.engine import Engine, Plan, Support
+from mlxtune.engine import Engine, Plan, Support, WeightLoader
 from mlxtune.engine.patches import swapped
 from mlxtune.engine.trees import Arrays
 from mlxtune.errors import OutOfMemoryError
@@ -36,6 +36,7 @@ RESERVE_BYTES = 256 * 2**20  # Left free for the rest of the machine.
 LONGEST_WAIT_SECONDS = 900
 POLL_SECONDS = 1.0
 _FULL_WITHIN_BYTES = 2**16
+_LEAST_WEIGHT_BYTES = 2**15
 
 
 class Guard:
@@ -43,6 +44,7 @@ class Guard:
 
     def __init__(
         self,
+        engine: Engine,
         forecast: Forecast,
         settings: MemorySettings,
         pending: Callable[[], Arrays],
@@ -53,7 +55,8 @@ class Guard:
         self._budget = forecast.budget.target if fits_target else forecast.budget.limit
         self.watcher = Watcher(self._budget, pending)
         self.home = forecast.need.plan  # The plan for when other programs leave the memory free.
-        self._forecast = forecast
+        self.caching, self.joins_batches = forecast.caching, forecast.planner.joins_batches
+        self._engine, self._forecast = engine, forecast
         self._planner = forecast.planner
         self._settings, self._on_leak = settings, settings.on_leak
         self._has_limits = False
@@ -68,6 +71,7 @@ class Guard:
         self._may_wait = True
         self._minds_budget = True
         self._done = 0
+        self._floor_bytes = meter.active_bytes() - self._pending_bytes
 
     @property
     def plan(self) -> Plan:
@@ -82,6 +86,8 @@ class Guard:
             log.warning("Activations that would not fit are recomputed, which takes longer.")
         if planner.support is Support.WHOLE and settings.offload == "activations":
             log.warning("offload has no effect on a model that trains by plain autodiff.")
+        if settings.cache_frozen is True and not self.caching.cache:
+            log.warning("cache_frozen has no effect, because %s.", self.caching.reason)
         if settings.memory_budget and forecast.budget.is_default:
             log.warning("memory_budget is more than this machine has, so the default applies.")
         elif (recommended := limits.recommended_bytes()) and forecast.budget.target > recommended:
@@ -107,7 +113,7 @@ class Guard:
             yield
 
     def start(self, done: int) -> None:
-        self._done = done
+        self._done, self._seen_bytes = done, 0  # Filling the frozen cache was no iteration.
         self._announce()
         if (free := self._free()) < self._bytes:
             log.warning("Other programs leave only %s free. Closing some would help.", size(free))
@@ -126,7 +132,7 @@ class Guard:
         """
         while True:
             before = meter.active_bytes() - self._pending_bytes
-            yield self._attempt(self.plan, failed := [])
+            yield self._attempt(self.plan, failed := list[Failure]())
             if not failed:
                 self._seen_bytes = max(self._seen_bytes, mx.get_peak_memory() - before)
                 return
@@ -138,20 +144,30 @@ class Guard:
                 self._adopt(replace(self._need, plan=self.home))  # A probe might fail likewise.
 
     def sampling_attempts(
-        self, engine: Engine, count: int, length: int
-    ) -> Iterator[AbstractContextManager[int]]:
-        """Like `attempts`, with how many of `count` sequences of this length may decode at once."""
+        self, count: int, length: int
+    ) -> Iterator[AbstractContextManager[tuple[int, WeightLoader]]]:
+        """Like `attempts`, with how many of `count` sequences of this length may decode at once.
+
+        The weights that the frozen cache stands in for are read once if there is room for them,
+        and otherwise for each token.
+        """
+        engine, caching = self._engine, self.caching
         self._sequence_cost = self._sequence_cost or SequenceCost.of(engine.model)
         each, room = self._sequence_cost.at(length), self._room(self._budget)
         # Rounding the length up lets later calls reuse the probe.
         reading = self._planner.scoring_bytes(self.plan, 1 << (length - 1).bit_length(), room)
+        loader = engine.whole_loader
+        if not engine.loader.streamed and reading + each + caching.unread_bytes <= room:
+            loader, reading = engine.loader, reading + caching.unread_bytes
+        elif self._planner.fill:
+            reading += self._planner.fill.bytes
         if not (at_once := max(0, min(count, (room - reading) // each))):
             raise OutOfMemoryError(
                 f"Sampling {length:,} tokens needs {size(reading + each)}, but the budget leaves"
                 f" {size(max(0, room))}. Lower max_tokens, or raise memory_budget."
             )
         while True:
-            yield self._attempt(at_once, failed := [])
+            yield self._attempt((at_once, loader), failed := list[Failure]())
             if not failed:
                 return
             if self._is_lack_of_memory(failure := failed[0]):
@@ -184,11 +200,13 @@ class Guard:
 
     def observe(self, done: int) -> None:
         self._done = done
+        self._drop_weights()
         for news in self.watcher.observe(done, self._bytes):
             self._emit(news)
 
     def make_room(self, save: Callable[[], None]) -> None:
         """Before an iteration: see that it will fit, in the budget and beside other programs."""
+        self._drop_weights()
         self._mind_budget()
         self._mind_system(save)
 
@@ -211,6 +229,13 @@ class Guard:
             if not (failure := failures.recognize(error)):
                 raise
             failed.append(failure)
+
+    def _drop_weights(self) -> None:
+        """A program that calls the model itself reads weights that are meant to stay on disk."""
+        if self._engine.whole_loader.streamed:
+            if meter.active_bytes() - self._pending_bytes > self._floor_bytes + _LEAST_WEIGHT_BYTES:
+                self._engine.whole_loader.drop()
+            self._floor_bytes = meter.active_bytes() - self._pending_bytes
 
     def _is_lack_of_memory(self, failure: Failure) -> bool:
         """Clears up after a failure. Raises if one of another kind keeps coming."""
@@ -315,5 +340,6 @@ class Guard:
                 peak_bytes=forecast.peak_bytes,
                 process_bytes=forecast.process_bytes,
                 budget_bytes=self._budget,
+                cached_blocks=self.caching.blocks,
             )
         )

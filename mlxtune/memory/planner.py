@@ -40,7 +40,7 @@ class Ledger:
     """Bytes that follow from shapes alone. The first three are live all the time.
 
     `optimizer` includes the float32 master weights of half-precision tensors. `temporaries` are
-    the optimizer's, during an update.
+    the optimizer's, during an update. `streamed` weights are read from disk in every step.
     """
 
     weights: int
@@ -86,6 +86,15 @@ def _temporaries(optimizer: optim.Optimizer, shapes: list[tuple[int, ...]]) -> i
 
 
 @dataclass(frozen=True)
+class Fill:
+    """Filling the frozen cache is like scoring so many `rows` at once, and holds `bytes` too."""
+
+    tile_tokens: int
+    rows: int
+    bytes: int
+
+
+@dataclass(frozen=True)
 class Need:
     """What an iteration needs under a plan, above what is live between iterations."""
 
@@ -95,6 +104,7 @@ class Need:
     score_bytes: int
     parts: int = 1
     kept_bytes: int = 0  # Of a part that keeps its activations although the plan recomputes.
+    fill_bytes: int = 0  # With a margin of its own.
 
     @property
     def peak_bytes(self) -> int:
@@ -107,7 +117,7 @@ class Need:
 
     @property
     def bytes(self) -> int:
-        return self.peak_bytes + self.margin_bytes
+        return max(self.peak_bytes + self.margin_bytes, self.fill_bytes)
 
 
 @dataclass(frozen=True)
@@ -117,12 +127,14 @@ class Planner:
     `train` and `score` are the largest batches that training and evaluation will bring.
     `sizes` are the positions of its rows and batches in rising order, as far as they are known.
     A row's `sides` always run together. The backward pass goes through so many `blocks`.
+    If the run `joins_batches`, all those of an update are one batch here.
     """
 
     costs: Costs
     ledger: Ledger
     support: Support
     accumulates: bool
+    joins_batches: bool
     always_recompute: bool
     tile_tokens: int
     tile_is_fixed: bool
@@ -132,6 +144,7 @@ class Planner:
     sides: int
     has_reference: bool
     max_tiled_width: int
+    fill: Fill | None = None
     train: Shape | None = None
     score: Shape | None = None
 
@@ -153,7 +166,7 @@ class Planner:
 
     def keeping_some(self, need: Need, room: int) -> Need:
         """Where the longest batch is recomputed, use the room that is left to recompute less."""
-        if not self.train or not need.plan.recompute or not self._may_keep or need.bytes > room:
+        if not self.train or not need.plan.recompute or not self.may_keep or need.bytes > room:
             return need
         room = int(0.95 * room)
         return self._keeping_blocks(self._keeping_short_parts(need, room), room)
@@ -236,6 +249,8 @@ class Planner:
                 )
                 first_values = self.ledger.adapters * self.has_reference
                 need = replace(need, score_bytes=cost.bytes + pending + first_values)
+            if self.fill:
+                need = replace(need, fill_bytes=self._fill_bytes(self.fill, plan, room) + pending)
         except (RuntimeError, MemoryError) as error:
             failure = failures.recognize(error)
             if not failure or failure.kind != "memory" or not self.below(plan):
@@ -252,6 +267,12 @@ class Planner:
         safe = int(0.9 * (room - self._pending_bytes))
         return Room(safe, safe - int(0.9 * _MARGIN_BYTES) * only_if_it_fits)
 
+    def _fill_bytes(self, fill: Fill, plan: Plan, room: int) -> int:
+        width = max(shape.width for shape in (self.train, self.score) if shape)
+        shape = Shape(fill.rows, max(width, fill.tile_tokens), 1)
+        cost = self.costs.score(fill.rows * fill.tile_tokens, shape, self._limits(room))
+        return Need(plan, cost, 0, 0).bytes + fill.bytes
+
     def _training(self, shape: Shape, plan: Plan, limits: Room) -> Need:
         part, pending, kept = self._part(shape, plan), self._pending_bytes, 0
         sums = pending + self.ledger.gradients * bool(part != shape or plan.keep_tokens)
@@ -264,7 +285,7 @@ class Planner:
         return Need(plan, step, self.ledger.update + sums, pending, ceil(parts), kept)
 
     @property
-    def _may_keep(self) -> bool:
+    def may_keep(self) -> bool:
         return not self.always_recompute and self.offload in ("none", "auto")
 
     def _part(self, shape: Shape, plan: Plan) -> Shape:
@@ -307,7 +328,7 @@ class Planner:
             yield from (Plan(False, tile, part) for part in parts)
             return
         on_disk = {"none": [False], "auto": [False, True]}.get(self.offload, [True])
-        if self.train and self._may_keep:
+        if self.train and self.may_keep:
             yield from (Plan(False, tile, part) for part in self._free_parts())
         for inputs_on_disk in on_disk if self.train else [False]:
             yield from (Plan(True, tile, part, inputs_on_disk) for part in parts)

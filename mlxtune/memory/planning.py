@@ -3,6 +3,7 @@
 import gc
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
@@ -14,13 +15,15 @@ from mlxtune.config import MemorySettings
 from mlxtune.engine import Engine, Plan, Support, engine_for
 from mlxtune.engine.sweep import NotStreamableError
 from mlxtune.engine.trees import trainable
+from mlxtune.frozen.boundary import NO_TILES, ObstacleError, engine_above
 from mlxtune.memory import footprint, limits, meter, system
 from mlxtune.memory.advice import changes_that_fit
+from mlxtune.memory.caching import CacheChooser, Caching
 from mlxtune.memory.demand import Demand
 from mlxtune.memory.estimate import Estimate
 from mlxtune.memory.forecast import Forecast
 from mlxtune.memory.limits import Budget
-from mlxtune.memory.planner import Costs, Ledger, Need, Planner
+from mlxtune.memory.planner import Costs, Fill, Ledger, Need, Planner
 from mlxtune.memory.probe import Probe
 from mlxtune.model.attach import adapted_layers
 from mlxtune.model.streaming import StreamedWeights
@@ -31,6 +34,7 @@ log = logging.getLogger(__name__)
 
 _MIN_CACHE_BYTES, _MAX_CACHE_BYTES = 8 * 2**20, 2**30
 _WORTH_COLLECTING_BYTES = 2**16  # A collection takes longer than a small model's whole plan.
+_WORTH_FREEING = 0.1  # Of what a step needs.
 _WORTH_TIMING_STEPS = 20  # Timing takes up to half a step.
 _WARM_UP_BYTES = 24 * 2**20  # What the first step adds to the process: kernels and their buffers.
 
@@ -53,6 +57,7 @@ class Planning:
     batches_in_an_update: int
     settings: MemorySettings
     budget: Budget
+    chooser: CacheChooser
     stored: Plan | None = None
     is_hollow: bool = False
     is_given: bool = False
@@ -61,53 +66,83 @@ class Planning:
         """Weights stay in memory if they can. If the forecast is `estimated`, none were read."""
         offload, budget = self.settings.offload, self.budget
         if offload != "auto" or self.is_given:
-            return self._advised(*self._try(offload == "all", budget.limit))
-        engine, forecast = self._try(False, budget.target)
+            return self._advised(*self._fastest(offload == "all", budget.limit))
+        engine, forecast = self._fastest(False, budget.target)
         resident, weights = forecast.process_bytes, forecast.planner.ledger.weights
         is_light = not forecast.estimated and weights < min(resident - budget.target, resident / 10)
         if resident <= budget.target or is_light:
             return self._advised(engine, forecast)
         del engine, forecast
         try:
-            engine, forecast = self._try(True, budget.limit)
+            engine, forecast = self._fastest(True, budget.limit)
             if forecast.process_bytes < resident:
                 return self._advised(engine, forecast)
             del engine, forecast
         except NotStreamableError as refusal:
             log.warning("%s", refusal)
-        return self._advised(*self._try(False, budget.limit))
+        return self._advised(*self._fastest(False, budget.limit))
 
-    def _try(self, streamed: bool, limit: int) -> tuple[Engine, Forecast]:
+    def _fastest(self, streamed: bool, limit: int) -> tuple[Engine, Forecast]:
+        """Where the frozen cache saves no time by itself, the memory that it frees may."""
+        engine, forecast = self._try(streamed, limit, self.chooser)
+        caching, need = forecast.caching, forecast.need
+        is_slowed = need.plan.recompute and forecast.planner.may_keep and not self.stored
+        is_short = forecast.process_bytes > self.budget.target or (
+            is_slowed and caching.freed_bytes > _WORTH_FREEING * need.bytes
+        )
+        if streamed or not (is_short and caching.would_serve and engine.support is Support.TILES):
+            return engine, forecast
+        del engine, forecast
+        return self._try(streamed, limit, replace(self.chooser, is_short_of_memory=True))
+
+    def _try(self, streamed: bool, limit: int, chooser: CacheChooser) -> tuple[Engine, Forecast]:
+        """Only a model that is loaded shows whether it runs in tiles, as the frozen cache needs."""
+        with suppress(ObstacleError):
+            return self._load(streamed, limit, chooser)
+        return self._load(streamed, limit, replace(chooser, obstacle=NO_TILES))
+
+    def _load(self, streamed: bool, limit: int, chooser: CacheChooser) -> tuple[Engine, Forecast]:
         if meter.active_bytes() > _WORTH_COLLECTING_BYTES:
             gc.collect()  # An earlier model has to go first.
         mx.clear_cache()
         host, live = footprint.settled_bytes() + _WARM_UP_BYTES, meter.active_bytes()
         model, loader = self.build(self.budget.target - system.process_bytes(), streamed)
-        on_disk, passing = (loader.arrays(), loader.largest_bytes()) if loader else ([], 0)
+        caching, whole_loader = chooser.choose(model, loader)
+        on_disk = whole_loader.arrays() if whole_loader else []
+        passing = whole_loader.largest_bytes() if whole_loader else 0
         ledger = Ledger.of(model, self.optimizer, on_disk)
+        ledger = replace(ledger, streamed=(ledger.streamed - caching.unread_bytes) * streamed)
+        fill = caching.fill(0 if streamed else passing)  # What streams is in every cost already.
         host += max(0, live - ledger.weights * self.is_given)
         if self.is_hollow or host + ledger.resident + passing > limit:
             engine = Engine(model, Support.TILES, loader)
-            planner = self._planner(engine, Estimate(model, passing), ledger)
-            return engine, self._forecast(planner, host)
+            estimate = Estimate(model, passing * streamed, caching.blocks)
+            planner = self._planner(engine, estimate, ledger, fill)
+            return engine, self._forecast(planner, caching, host)
         with limits.holding(mx.set_cache_limit, _MIN_CACHE_BYTES):
             materialize(model, but=on_disk)
             del on_disk
             model.train()
-            engine = engine_for(model, loader)
+            if caching.cache:
+                holds_all = not streamed and host + ledger.resident + caching.unread_bytes <= limit
+                engine = engine_above(caching.blocks, model, loader, whole_loader, holds_all)
+            else:
+                engine = engine_for(model, loader)
             # This counts whatever else the program holds among the weights.
             ledger = replace(ledger, weights=meter.active_bytes() - ledger.adapters)
-            return engine, self._forecast(self._planner(engine, Probe(engine), ledger), None)
+            planner = self._planner(engine, Probe(engine), ledger, fill)
+            return engine, self._forecast(planner, caching, None)
 
-    def _planner(self, engine: Engine, costs: Costs, ledger: Ledger) -> Planner:
+    def _planner(self, engine: Engine, costs: Costs, ledger: Ledger, fill: Fill | None) -> Planner:
         settings, train, streamed = self.settings, self.demand.train, engine.loader.streamed
         if train and streamed:  # A whole update passes each block while it is loaded.
-            train = train.times(self.batches_in_an_update)
+            train = train.times(-(-self.batches_in_an_update // self.demand.span))
         return Planner(
             costs,
             ledger,
             engine.support,
             accumulates=self.batches_in_an_update > 1,
+            joins_batches=streamed or self.demand.span > 1,
             always_recompute=settings.grad_checkpoint or streamed,
             tile_tokens=settings.tile_tokens or device.default_tile_tokens(engine.model),
             tile_is_fixed=bool(settings.tile_tokens),
@@ -117,9 +152,10 @@ class Planning:
             sides=1 + self.objective.pairs,
             has_reference=self.objective.needs_reference,
             max_tiled_width=engine.max_tiled_width,
+            fill=fill,
         ).with_batches(train, self.demand.score)
 
-    def _forecast(self, planner: Planner, host: int | None) -> Forecast:
+    def _forecast(self, planner: Planner, caching: Caching, host: int | None) -> Forecast:
         resident, cache = planner.ledger.resident, int(self.settings.clear_cache_threshold)
         budget, demand, least_cache = self.budget, self.demand, cache or _MIN_CACHE_BYTES
 
@@ -149,7 +185,7 @@ class Planning:
                 need = planner.timed(need, room(budget.limit))
             mx.clear_cache()
         details = most_cache, least_cache, bool(cache), bool(host), demand.longest_rows, steps
-        return Forecast(planner, need, budget, host_bytes, *details)
+        return Forecast(planner, need, caching, budget, host_bytes, *details)
 
     def _advised(self, engine: Engine, forecast: Forecast) -> tuple[Engine, Forecast]:
         if forecast.fits:

@@ -66,10 +66,12 @@ class Probe:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._kinds = [_kind(block) for block in engine.split.blocks]
+        self._running = range(engine.boundary, len(self._kinds))
         self._input_bytes = 0  # For one position.
         if engine.support is not Support.WHOLE:
             hidden, calls = engine.split.sample()
             self._input_bytes = hidden.nbytes // MIN_WIDTH
+            self._position = mx.ones(hidden.shape[2:], hidden.dtype)
             links = ((bool(call.takes), bool(call.gives)) for call in calls)
             self._kinds = list(zip(self._kinds, links, strict=True))
         self._profiles: dict[Hashable, _Profile] = {}
@@ -87,7 +89,7 @@ class Probe:
         def work(engine: Engine, batch: Batch) -> None:
             engine.score(_with_few_targets(engine.cut(batch, tile_tokens))[0], tile_tokens)
 
-        blocks = {(kind, i + 1 == len(self._kinds)): i for i, kind in enumerate(self._kinds)}
+        blocks = {(self._kinds[i], i + 1 == len(self._kinds)): i for i in self._running}
         measure = partial(self._at_once, tile_tokens, list(blocks.values()), work)
         return climb(measure, shape, room, linear=self._engine.support is Support.TILES)
 
@@ -110,7 +112,7 @@ class Probe:
         """For work that holds no more with further blocks, or that cannot be taken apart."""
         profile = self._profiles.setdefault((key, shape), _Profile())
         if not profile.seconds or self._is_cold(profile):
-            self._run(profile, blocks, lambda engine: work(engine, _batch(shape)))
+            self._run(profile, blocks, lambda engine: work(engine, self._batch(shape)))
         return Point(profile.peak_bytes, Cost(profile.peak_bytes, profile.seconds))
 
     def _by_stage(self, plan: Plan, shape: Shape) -> Point:
@@ -124,17 +126,24 @@ class Probe:
 
         key = replace(plan, keep_blocks=min(1, plan.keep_blocks)), shape
         profile = self._profiles.setdefault(key, _Profile())
-        wanted = {role(stage): stage for stage in stages(schedule, depth)}
+        wanted = {role(stage): stage for stage in stages(schedule, self._running)}
         if not wanted.keys() <= profile.costs.keys() or self._is_cold(profile):
-            batch, scored = _with_few_targets(self._engine.tiled(_batch(shape), plan))
+            batch, scored = _with_few_targets(self._engine.tiled(self._batch(shape), plan))
             blocks = [stage.block for stage in wanted.values() if stage.work in ("forward", "keep")]
             costs = self._run(profile, blocks, lambda engine: engine.step(batch, mx.sum, plan))
             profile.costs |= {role(stage): cost for stage, cost in costs.items()}
             head = profile.costs["head"]
             profile.costs["head"] = replace(head, seconds=head.seconds / scored)
-        costs = {stage: profile.costs[role(stage)] for stage in stages(schedule, depth)}
+        costs = {stage: profile.costs[role(stage)] for stage in stages(schedule, self._running)}
         input_bytes = shape.positions * self._input_bytes
         return Point(profile.peak_bytes, add_up(costs, schedule, input_bytes, plan.inputs_on_disk))
+
+    def _batch(self, shape: Shape) -> Batch:
+        def blank(tiles: Sequence[Tile]) -> list[mx.array]:
+            shape, dtype = self._position.shape, self._position.dtype
+            return [mx.ones((*tile.inputs.shape, *shape), dtype) for tile in tiles]
+
+        return replace(_laid_out(shape), hidden=blank if self._engine.boundary else None)
 
     def _is_cold(self, profile: _Profile) -> bool:
         return self._is_retiming and profile.seconds < _COLD_BELOW_SECONDS
@@ -150,7 +159,7 @@ class Probe:
         return recorder.costs
 
 
-def _batch(shape: Shape) -> Batch:
+def _laid_out(shape: Shape) -> Batch:
     """The real one if it is known. Otherwise rows are trained at their ends."""
     if shape.batch:
         return shape.batch

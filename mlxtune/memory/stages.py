@@ -20,12 +20,12 @@ class StageCost:
     seconds: float = 0
 
 
-def stages(schedule: Schedule, depth: int) -> list[Stage]:
+def stages(schedule: Schedule, blocks: range) -> list[Stage]:
     """In order. Every recomputed block stores its input here, and none is rebuilt."""
-    kept = range(schedule.lowest_kept, depth)
+    kept = range(schedule.lowest_kept, blocks.stop)
     return [
         Stage("embed"),
-        *(Stage("forward", index) for index in range(schedule.lowest_kept)),
+        *(Stage("forward", index) for index in range(blocks.start, schedule.lowest_kept)),
         *(Stage("keep", index) for index in kept),
         Stage("head"),
         *(Stage("release", index) for index in reversed(kept)),

@@ -90,6 +90,13 @@ class ModelFiles(ModelSource):
                 digest.update(sample)
         return {"model": digest.hexdigest()}
 
+    def version(self) -> str:
+        """Changes with any write to the files that the model is built from."""
+        paths = [*self.folder.glob(WEIGHTS), *self.folder.glob("*.py"), self.folder / "config.json"]
+        found = (path.stat() for path in sorted(paths))
+        stamps = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in found]
+        return repr([self.config if self.is_hollow else self.identity(), stamps])
+
     def tokenizer_fingerprint(self) -> str:
         digest = hashlib.sha256()
         for path in sorted(self.folder.iterdir()):

@@ -15,7 +15,7 @@ from mlx_lm.generate import BatchGenerator
 from mlx_lm.models.cache import KVCache, make_prompt_cache
 from mlx_lm.sample_utils import make_sampler
 
-from mlxtune.engine import Engine
+from mlxtune.engine import Engine, WeightLoader
 from mlxtune.engine.patches import intercept, original
 from mlxtune.errors import InputError
 from mlxtune.rows import Example
@@ -53,7 +53,10 @@ class Sampling:
 
     def __post_init__(self) -> None:
         for name, least in (("max_tokens", 1), ("top_k", 0), ("seed", 0)):
-            if not isinstance(value := getattr(self, name), Integral) or not least <= value < 2**63:
+            if (
+                not isinstance(value := getattr(self, name), Integral)
+                or not least <= int(value) < 2**63
+            ):
                 raise InputError(f"{name} is {value!r}, but should be a whole number from {least}.")
         if not isinstance(self.temperature, Real) or not 0 <= self.temperature < math.inf:
             raise InputError(f"temperature is {self.temperature!r}, but should be 0 or more.")
@@ -62,7 +65,7 @@ class Sampling:
 
     def run(
         self,
-        engine: Engine,
+        model: nn.Module,
         tokenizer: Any,
         prompts: list[list[int]],
         max_tokens: list[int],
@@ -72,7 +75,7 @@ class Sampling:
         """Decodes up to `at_once` sequences together, and reads prompts a tile at a time."""
         mx.random.seed(int(self.seed))
         generator = BatchGenerator(
-            engine.model,
+            model,
             stop_tokens=[[token] for token in tokenizer.eos_token_ids],
             sampler=make_sampler(float(self.temperature), self.top_p, top_k=self.top_k),
             completion_batch_size=at_once,
@@ -82,10 +85,9 @@ class Sampling:
         )
         generator.close()  # This only puts back the wired limit, which the generator has raised.
         answers: dict[int, list[int]] = {uid: [] for uid in generator.insert(prompts, max_tokens)}
-        with _block_by_block(engine):
-            while tokens := [(each.uid, each.token) for each in generator.next_generated()]:
-                for uid, token in tokens:
-                    answers[uid].append(token)
+        while tokens := [(each.uid, each.token) for each in generator.next_generated()]:
+            for uid, token in tokens:
+                answers[uid].append(token)
         return [Sample(*pair, tokenizer) for pair in zip(prompts, answers.values(), strict=True)]
 
 
@@ -112,9 +114,9 @@ class SequenceCost:
 
 
 @contextmanager
-def _block_by_block(engine: Engine) -> Iterator[None]:
+def block_by_block(engine: Engine, loader: WeightLoader) -> Iterator[None]:
     """Finish each block before the next begins, where that frees a prompt's arrays or weights."""
-    loader, blocks = engine.loader, list(engine.model.layers)
+    blocks = list(engine.model.layers)
     following = dict(zip(map(id, blocks), [*blocks[1:], None], strict=True))
 
     def run_model(model: nn.Module, tokens: mx.array, **options: Any) -> mx.array:
@@ -133,6 +135,7 @@ def _block_by_block(engine: Engine) -> Iterator[None]:
         return output
 
     with ExitStack() as stack:
-        stack.callback(loader.release)
+        stack.callback(engine.whole_loader.release)  # This raises if a file has changed.
+        stack.callback(engine.whole_loader.drop)
         stack.enter_context(intercept([engine.model], run_model))
         yield

@@ -4,9 +4,11 @@ MLX loads lazily, so a weight that is not in memory is simply an array that nobo
 Dropping one means putting a fresh such array in its place.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -34,23 +36,29 @@ class _Slot:
 
 
 class StreamedWeights(WeightLoader):
-    """Reads a model's weights as they are needed. Make it before adapters, and `start` it after."""
+    """Reads a model's weights as they are needed. Make it before adapters, and `start` it after.
+
+    Or it reads `only` those of some modules that have no adapters, and can be made at any time.
+    """
 
     streamed = True
 
-    def __init__(self, model: nn.Module, folder: Path | None) -> None:
+    def __init__(
+        self, model: nn.Module, folder: Path | None, only: Sequence[nn.Module] | None = None
+    ) -> None:
         """Without a `folder` it only tells sizes."""
         self._model, self._folder = model, folder
         self._paths = sorted(folder.glob(WEIGHTS)) if folder else []
         self._watched = [WatchedFile(path) for path in self._paths]
-        self._stream = mx.new_stream(mx.cpu)  # Reading then overlaps with the work on the default.
+        self._stream = _reading_stream(threading.current_thread())
         self._unread: dict[str, mx.array] = {}
         self._stored: dict[int, list[mx.array]] = {}
         self._in_use: set[int] = set()
         owners = {id(m): id(block) for block in model.layers for m in block.modules()}
         self._slots: dict[int, list[_Slot]] = {id(b): [] for b in (None, *model.layers)}
+        chosen = {id(layer) for module in only or [model] for layer in module.modules()}
         for path, layer in model.named_modules():
-            for key, value in layer.items():
+            for key, value in layer.items() if id(layer) in chosen else []:
                 if isinstance(value, mx.array) and not key.startswith("_"):
                     slot = _Slot(layer, key, f"{path}.{key}".lstrip("."))
                     self._slots[owners.get(id(layer), id(None))].append(slot)
@@ -99,6 +107,13 @@ class StreamedWeights(WeightLoader):
             self._release(self._in_use)
             self._in_use = set()
 
+    def drop(self) -> None:
+        """If the files have changed, what was read before that is all that there is."""
+        with suppress(InputError):
+            self._check_files()
+            self._in_use = set(self._slots)
+            self.release()
+
     @contextmanager
     def _reading(self) -> Iterator[None]:
         try:
@@ -140,3 +155,9 @@ class StreamedWeights(WeightLoader):
             except RuntimeError as error:
                 raise InputError(f"{self._folder}: {first_line(error)}. Put it back.") from None
             return sanitized(self._model, tensors)
+
+
+@cache
+def _reading_stream(thread: threading.Thread) -> mx.Stream:
+    """Reading on it overlaps with other work. A stream belongs to one `thread`, and never ends."""
+    return mx.new_stream(mx.cpu)

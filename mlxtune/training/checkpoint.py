@@ -47,11 +47,12 @@ def description(
     plan_settings = config.model_dump(include=_PLAN_SETTINGS) | (
         {"ranks": ranks} if ranks > 1 else {}
     )
+    plan_settings |= config.model_dump(include={"cache_frozen"}, exclude_defaults=True)
     return {"identity": identity, "plan_settings": plan_settings}
 
 
 def save(path: Path, updater: Updater, progress: Progress, run: dict[str, Any]) -> None:
-    """`run` has the `description`, the fingerprint of the `data`, and the `plan`."""
+    """`run` has the `description`, the `data`'s fingerprint, the `plan`, and if it `is_cached`."""
     tensors = {f"adapter/{name}": value for name, value in updater.trained.items()}
     tensors |= {f"gradient/{name}": value for name, value in updater.grads.items()}
     for name, entry in updater.optimizer.state.items():
@@ -102,7 +103,8 @@ class Checkpoint:
         stored.setdefault(
             "validated_updates", (stored["validated_at"] or 0) // batches_in_an_update
         )
-        return Progress(**stored | {"divergence": Divergence(**stored.get("divergence", {}))})
+        stored["divergence"] = Divergence(**stored.get("divergence", {}))
+        return Progress(**stored)
 
     @property
     def done(self) -> int:
@@ -133,6 +135,15 @@ class Checkpoint:
         """The plan that the run had, unless the settings behind it have changed."""
         stored, settings = self.state["plan"], self.state["plan_settings"]
         return Plan(**stored) if stored and settings == run["plan_settings"] else None
+
+    def was_cached(self, run: dict[str, Any]) -> bool | None:
+        """Whether it used the frozen cache, which rounds a little differently. None to choose anew.
+
+        A finished run that is extended may now be long enough to gain from it.
+        """
+        if not self.plan(run) or not self.done:
+            return None
+        return self.state.get("is_cached") or (False if self.is_unfinished else None)
 
     def check_shapes(self, model: nn.Module) -> None:
         wanted = {f"adapter/{name}": value.shape for name, value in trainable(model).items()}

@@ -98,8 +98,10 @@ class RunFolder:
     def to_resume(self) -> Checkpoint | None:
         """The checkpoint to continue from. Refuses to lose one by accident."""
         resumes, found = self._settings.resume or self._holds_this_run, None
-        if self._checkpoint_path.exists():
-            found = Checkpoint.open(self._checkpoint_path) if resumes else self._check_finished()
+        if self._checkpoint_path.exists() and resumes:
+            found = Checkpoint.open(self._checkpoint_path)
+        elif self._checkpoint_path.exists():
+            self._check_finished()
         elif resumes and (self.path / adapters.WEIGHTS_FILE).exists():
             raise InputError(
                 f"Cannot resume {self.path}: it has no {checkpoint.FILE}. To train its adapter"
@@ -195,8 +197,10 @@ class RunFolder:
                 file.unlink()
         return self.path / adapters.WEIGHTS_FILE
 
-    def save_checkpoint(self, updater: Updater, progress: Progress, data: str, plan: Plan) -> None:
-        run = self._run | {"data": data, "plan": dataclasses.asdict(plan)}
+    def save_checkpoint(
+        self, updater: Updater, progress: Progress, data: str, plan: Plan, is_cached: bool
+    ) -> None:
+        run = self._run | {"data": data, "plan": dataclasses.asdict(plan), "is_cached": is_cached}
         checkpoint.save(self._checkpoint_path, updater, progress, run)
         self.saved_at, self._holds_this_run = progress.done, True
 

@@ -10,7 +10,7 @@ from mlxtune.data.given import BatchReader
 from mlxtune.errors import InputError
 from mlxtune.memory.guard import Guard
 from mlxtune.model.attach import switched_off
-from mlxtune.model.sampling import Sample, Sampling
+from mlxtune.model.sampling import Sample, Sampling, block_by_block
 from mlxtune.training.policy import Policy
 
 
@@ -37,11 +37,11 @@ def generate(
     longest = max(len(prompt) + length for prompt, length in zip(tokens, lengths, strict=True))
     policy.set_mode(training=False)
     with _leaving_no_trace(guard):
-        for attempt in guard.sampling_attempts(engine, len(tokens), longest):
-            with attempt as at_once:
+        for attempt in guard.sampling_attempts(len(tokens), longest):
+            with attempt as (at_once, loader), block_by_block(engine, loader):
                 tile_tokens = guard.plan.tile_tokens
                 found = sampling.run(
-                    engine, encoder.tokenizer, tokens, lengths, at_once, tile_tokens
+                    engine.model, encoder.tokenizer, tokens, lengths, at_once, tile_tokens
                 )
     return found
 

@@ -13,6 +13,7 @@ from mlxtune.engine.batch import padded
 from mlxtune.engine.noise import with_noise
 from mlxtune.engine.trees import Arrays, add
 from mlxtune.errors import InputError, some
+from mlxtune.frozen.cache import FrozenCache
 from mlxtune.memory.micro_batches import MicroBatch, micro_batches
 from mlxtune.objectives import Objective
 from mlxtune.rows import Row
@@ -33,6 +34,7 @@ class Policy:
     objective: Objective
     neftune_alpha: float
     reference: Reference | None = None
+    cache: FrozenCache | None = None
 
     def forward_backward(
         self, rows: Sequence[Row], count: float, seed: int, plan: Plan
@@ -43,7 +45,7 @@ class Policy:
         mx.random.seed(seed)  # Only now, since scoring rows for the reference may draw numbers.
         metrics: dict[int, Metrics] = {}
         grads: Arrays = {}
-        for micro in micro_batches(self.engine, rows, plan):
+        for micro in self._micro_batches(rows, plan):
             lengths = [len(example.tokens) for row in micro.rows for example in row.examples]
             batch = with_noise(micro.batch, self.neftune_alpha, lengths)
             found = self.engine.step(batch, partial(self._loss, micro.rows, count), micro.plan)
@@ -73,9 +75,14 @@ class Policy:
         if self.engine.model.training != training:  # Setting it walks through every module.
             self.engine.model.train(training)
 
+    def _micro_batches(self, rows: Sequence[Row], plan: Plan) -> Iterator[MicroBatch]:
+        for micro in micro_batches(self.engine, rows, plan):
+            hidden = partial(self.cache.hidden, self.engine, micro.rows) if self.cache else None
+            yield replace(micro, batch=replace(micro.batch, hidden=hidden))
+
     def _scored(self, rows: Sequence[Row], plan: Plan) -> Iterator[tuple[MicroBatch, mx.array]]:
         self.set_mode(training=False)
-        for micro in micro_batches(self.engine, rows, replace(plan, keep_tokens=0)):
+        for micro in self._micro_batches(rows, replace(plan, keep_tokens=0)):
             yield micro, self.engine.score(micro.batch, plan.tile_tokens)
 
     def _with_reference(self, rows: Sequence[Row], plan: Plan) -> Sequence[Row]:

@@ -6,15 +6,16 @@ from pathlib import Path
 from mlxtune.config import Config
 from mlxtune.config.remembered import remembered
 from mlxtune.data.splits import load_splits
+from mlxtune.data.workload import Workload
 from mlxtune.memory.advice import longest_that_fits
-from mlxtune.memory.demand import Demand, demand_of, rectangle
+from mlxtune.memory.demand import Demand, demand_of, rectangle, span_of
 from mlxtune.memory.forecast import Forecast
 from mlxtune.model.adapters import read_config
 from mlxtune.model.files import ModelFiles
 from mlxtune.model.loading import announce
 from mlxtune.objectives import objective_of
 from mlxtune.training.optimizer import build_optimizer, with_optimizer_chosen
-from mlxtune.training.setup import planning
+from mlxtune.training.setup import cache_chooser, planning
 
 _LONGEST_CONTEXT = 2**20
 
@@ -27,17 +28,19 @@ def preview(config: Config) -> Forecast:
         shape = read_config(Path(config.adapter_path)) if config.adapter_path else None
     files, objective = ModelFiles.find(config.model, config.trust_remote_code), objective_of(config)
     files = replace(files, is_hollow=not files.has_weights)
+    workload = None
     if config.names_data and (files.has_weights or files.has_tokenizer):
         data = load_splits(config, files, tested=shape)  # It stays alive, as in a run.
         config = data.with_iters(config)
-        iterations, share = range(config.iters), lambda sizes: range(len(sizes))
-        demand = demand_of(data, iterations, config.steps_per_eval, share)
+        span = span_of(data.train, config.grad_accumulation_steps)
+        workload = Workload(data, range(config.iters), span, lambda sizes: range(len(sizes)))
+        demand = demand_of(workload, config.steps_per_eval)
     else:
         examples = config.batch_size * (1 + objective.pairs)
         largest = rectangle(examples, files.max_tokens(config.max_seq_length))
         demand = Demand(largest if config.trains else None, largest, (), config.iters)
-    optimizer = build_optimizer(config)
-    engine, forecast = planning(config, files, shape, optimizer, objective, demand).load()
+    optimizer, chooser = build_optimizer(config), cache_chooser(config, files, workload, demand)
+    engine, forecast = planning(config, files, shape, optimizer, objective, demand, chooser).load()
     if shape:
         announce(engine.model, shape)
     if files.has_weights:

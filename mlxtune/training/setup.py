@@ -18,9 +18,11 @@ from mlxtune.config.sources import with_default_data
 from mlxtune.config.stored import read_stored
 from mlxtune.data.read.sources import GivenData
 from mlxtune.data.splits import Splits, load_splits
+from mlxtune.data.workload import Workload
 from mlxtune.engine import Plan
 from mlxtune.errors import InputError
-from mlxtune.memory.demand import Demand, demand_of, rectangle
+from mlxtune.memory.caching import CacheChooser
+from mlxtune.memory.demand import Demand, demand_of, rectangle, span_of
 from mlxtune.memory.guard import Guard
 from mlxtune.memory.limits import Budget
 from mlxtune.memory.planning import Planning
@@ -141,21 +143,23 @@ def load(
         earlier.check(run, config.iters if data.train.feeds else None, data.train.fingerprint)
     _check_ranks_agree(ranks, config, data, objective, source, progress.done)
 
-    demand = demand_of(data, range(progress.done, config.iters), config.steps_per_eval, ranks.share)
+    span = max(ranks.gather(span_of(data.train, config.grad_accumulation_steps)))
+    workload = Workload(data, range(progress.done, config.iters), span, ranks.share)
+    demand = demand_of(workload, config.steps_per_eval)
     if config.trains and not demand.train:  # The first batch that `step` gets has its own plan.
         demand = replace(demand, train=rectangle(1 + objective.pairs, 0))
     stored = earlier.plan(run) if earlier and ranks.leads else None
+    was_cached = earlier.was_cached(run) if earlier else None
+    chooser = cache_chooser(config, source, workload, demand, was_cached)
     saved, optimizer = earlier or start, build_optimizer(config)
     verify = saved.check_shapes if saved else None
     engine, forecast = planning(
-        config, source, shape, optimizer, objective, demand, verify, stored
+        config, source, shape, optimizer, objective, demand, chooser, verify, stored
     ).load()
     forecast.check()
 
-    model, updater = (
-        engine.model,
-        Updater(engine.model, optimizer, learning_rate(config), config.max_grad_norm),
-    )
+    model = engine.model
+    updater = Updater(model, optimizer, learning_rate(config), config.max_grad_norm)
     reference = None
     if objective.needs_reference:  # Before a test loads its adapter, the model is still the base.
         reference = reference_for(place, engine, ranks, config.trains, resumed=bool(earlier))
@@ -167,13 +171,13 @@ def load(
     mx.synchronize()  # Metal reports a failure only now, and nothing is written until it has.
     if shape:
         announce(model, shape)
-    guard = Guard(forecast, config, lambda: updater.grads, emit, setbacks)
+    guard = Guard(engine, forecast, config, lambda: updater.grads, emit, setbacks)
     guard.explain(f"Rank {ranks.rank}. " * (ranks.size > 1))
     if folder:
         folder.describe(
             settings_text(config, adapter_keys(model)), data.encoder.template_source, run
         )
-    policy = Policy(engine, objective, config.neftune_alpha, reference)
+    policy = Policy(engine, objective, config.neftune_alpha, reference, forecast.caching.cache)
     return config, data, policy, updater, guard, progress
 
 
@@ -184,6 +188,7 @@ def planning(
     optimizer: optim.Optimizer,
     objective: Objective,
     demand: Demand,
+    chooser: CacheChooser,
     verify: Callable[[nn.Module], None] | None = None,
     stored: Plan | None = None,
 ) -> Planning:
@@ -200,13 +205,24 @@ def planning(
     budget, is_hollow = Budget.of(config.memory_budget), getattr(source, "is_hollow", False)
     if config.memory_budget and is_hollow:  # The question may be about another Mac.
         budget = Budget(config.memory_budget, config.memory_budget, False)
-    batches, is_given = (
-        min(config.grad_accumulation_steps, config.iters),
-        isinstance(source, GivenModel),
-    )
-    return Planning(
-        build, optimizer, objective, demand, batches, config, budget, stored, is_hollow, is_given
-    )
+    batches = min(config.grad_accumulation_steps, config.iters)
+    facts = demand, batches, config, budget, chooser, stored
+    return Planning(build, optimizer, objective, *facts, is_hollow, isinstance(source, GivenModel))
+
+
+def cache_chooser(
+    config: Config,
+    source: ModelSource,
+    workload: Workload | None,
+    demand: Demand,
+    stored: bool | None = None,
+) -> CacheChooser:
+    obstacle = None
+    if config.trains and config.neftune_alpha:
+        obstacle = "NEFTune changes the embeddings in every step"
+    elif config.trains and config.streaming:
+        obstacle = "a stream's rows are not known beforehand"
+    return CacheChooser(source, config, workload, demand.positions, obstacle, stored)
 
 
 def _to_resume(path: Path, ranks: Ranks, folder: RunFolder | None) -> Checkpoint | None:
@@ -223,9 +239,9 @@ def _adapter_to_load(
     """The settings of the adapter that trains or is tested, and its weights unless it is new."""
     shape: Config | None = config
     if not (place := config.resume_adapter_file if config.trains else config.adapter_path):
-        given = source if isinstance(source, GivenModel) else None
-        shape = config if config.trains else given and given.adapter_settings
-        return shape, given and given.adapter
+        if isinstance(source, GivenModel):
+            return config if config.trains else source.adapter_settings, source.adapter
+        return config if config.trains else None, None
     if not config.trains:
         shape = read_config(Path(place), _reader(ranks))
     file = Path(place, WEIGHTS_FILE) if Path(place).is_dir() else Path(place)

@@ -28,6 +28,7 @@ from mlxtune.rows import Row, fingerprint
 from mlxtune.training import inference, setup
 from mlxtune.training.distributed import Ranks
 from mlxtune.training.evaluation import evaluate
+from mlxtune.training.filling import fill
 from mlxtune.training.folder import RunFolder
 from mlxtune.training.policy import Metrics
 from mlxtune.training.reporter import Reporter, Result, step_events
@@ -212,6 +213,7 @@ class Trainer:
     def _fit(self) -> None:
         self._wants_to_stop = False
         with self._guard.limits():
+            fill(self._policy.engine, self._guard, self._ranks, self._signals)
             if self.config.trains:
                 with self._saved_on_error():
                     self._start()
@@ -246,9 +248,9 @@ class Trainer:
         return steps[-1]
 
     def _next_batches(self) -> list[list[Row]]:
-        """One batch. Streamed weights are read once for an update, so then all of that update's."""
+        """One batch, or all of an update's if they share a prefix or streamed weights."""
         config, done, count = self.config, self.iter, 1
-        if self._streams_weights:
+        if self._joins_batches:
             periods = config.grad_accumulation_steps, config.save_every, config.steps_per_eval
             count = min(config.iters - done, *(period - done % period for period in periods))
         rows, size = self._data.train.batch(done, count), config.batch_size
@@ -257,10 +259,8 @@ class Trainer:
     def _gradient(self, rows: list[Row]) -> tuple[list[tuple[int, Metrics]], Arrays]:
         """This rank's share: the numbers of its rows with their metrics, and their gradient."""
         mine, count = self._ranks.share([row.size for row in rows]), self._objective.total(rows)
-        own, seed = (
-            [rows[i] for i in mine],
-            derive(self.config.seed, self.iter, 0, self._ranks.rank),
-        )
+        own = [rows[index] for index in mine]
+        seed = derive(self.config.seed, self.iter, 0, self._ranks.rank)
         self._guard.admit(own)
         with self._phase("step"):
             for attempt in self._guard.attempts():
@@ -323,7 +323,8 @@ class Trainer:
             if self._policy.reference:
                 self._policy.reference.listen()
             data = self._data.train.fingerprint(self.iter)
-            self._folder.save_checkpoint(self._updater, self._progress, data, self._guard.home)
+            planned = self._guard.home, bool(self._policy.cache)
+            self._folder.save_checkpoint(self._updater, self._progress, data, *planned)
 
     def _watch(self) -> None:
         self._guard.observe(self.iter)
@@ -393,7 +394,7 @@ class Trainer:
         self.config, self._data, self._policy, self._updater, self._guard, self._progress = loaded
         self._reader = BatchReader(self._data.encoder, self.config.features)
         self._is_loaded = self._is_whole = True
-        self._streams_weights = any(self._ranks.gather(self._policy.engine.loader.streamed))
+        self._joins_batches = any(self._ranks.gather(self._guard.joins_batches))
 
     def _rest(self) -> None:
         """End what goes on in the background of training."""

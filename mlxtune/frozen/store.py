@@ -1,0 +1,140 @@
+"""Hidden states on disk: one checked file for each segment, in a folder for each model.
+
+A file appears whole or not at all, and its name says what it holds. So runs can share the folder
+without locks. Whatever goes wrong with it, the answer is that the entry is not there.
+"""
+
+import logging
+import math
+import os
+import shutil
+import tempfile
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from mlxtune.errors import first_line
+from mlxtune.places import FROZEN_FOLDER, cache_folder
+
+log = logging.getLogger(__name__)
+
+MODEL_FILE = "model.txt"  # Names the model, for `mlxtune cache`.
+_CHECKSUM_BYTES = 4
+_RECOUNT_SECONDS = 10  # Other runs take room too.
+
+
+class Store:
+    """All models' entries together take `limit` bytes at most, and half of the disk's room."""
+
+    def __init__(self, model_key: str, model_name: str, limit: int) -> None:
+        self.folder = cache_folder() / FROZEN_FOLDER / model_key
+        self._model_name, self._limit = model_name, limit
+        self.is_full = False
+        self._room, self._counted_at, self._opened_ns = 0, -math.inf, time.time_ns()
+        self._said: set[str] = set()
+
+    def allowed_bytes(self) -> int:
+        return self._allowed(sum(status.st_size for _, status in entries()))
+
+    def has(self, key: str) -> bool:
+        return os.access(self.folder / key, os.R_OK)
+
+    def touch(self, key: str) -> bool:
+        """Count an entry as just used, so that it is evicted last. False if there is none."""
+        try:
+            os.utime(self.folder / key)
+        except OSError:
+            return False
+        return True
+
+    def make_room(self, wanted: int, count: int) -> None:
+        """For `count` entries. It evicts what was used longest ago, but nothing of this run's."""
+        wanted += count * _CHECKSUM_BYTES
+        is_recent = time.monotonic() < self._counted_at + _RECOUNT_SECONDS
+        if is_recent and (self._room >= wanted or self.is_full):
+            return
+        self._counted_at = time.monotonic()
+        found = sorted(entries(), key=lambda entry: entry[1].st_mtime_ns)
+        used = sum(status.st_size for _, status in found)
+        self._room = self._allowed(used) - used
+        for path, status in found:
+            if self._room >= wanted or status.st_mtime_ns >= self._opened_ns:
+                break
+            with suppress(OSError):
+                path.unlink()
+                self._room += status.st_size
+
+    def read(self, key: str, size: int) -> memoryview | None:
+        try:
+            stored = memoryview((self.folder / key).read_bytes())
+        except OSError:
+            return None
+        if len(stored) == size + _CHECKSUM_BYTES and stored[size:] == _checksum(key, stored[:size]):
+            self.touch(key)
+            return stored[:size]
+        self._say("damage", f"An entry in {self.folder} is damaged, so it is computed again.")
+        with suppress(OSError):
+            (self.folder / key).unlink()
+            self._room += len(stored)
+        return None
+
+    def write(self, key: str, values: memoryview) -> None:
+        if self._room < (size := len(values) + _CHECKSUM_BYTES):
+            return self._refuse("it has reached cache_limit, or half of the disk's room")
+        try:
+            self._create_folder()
+            descriptor, partial = tempfile.mkstemp(".partial", dir=self.folder)
+            try:
+                with os.fdopen(descriptor, "wb") as file:
+                    file.writelines([values, _checksum(key, values)])
+                Path(partial).replace(self.folder / key)
+            finally:
+                Path(partial).unlink(missing_ok=True)
+        except FileNotFoundError:  # The cache is being cleared.
+            return None
+        except OSError as error:
+            return self._refuse(error.strerror or first_line(error))
+        self._room -= size
+
+    def _create_folder(self) -> None:
+        if not self.folder.is_dir():
+            for folder in (cache_folder(), self.folder.parent, self.folder):
+                folder.mkdir(0o700, parents=True, exist_ok=True)
+            (self.folder / MODEL_FILE).touch(0o600)
+            (self.folder / MODEL_FILE).write_bytes(os.fsencode(self._model_name))
+
+    def _allowed(self, used: int) -> int:
+        try:
+            nearest = next(p for p in (self.folder, *self.folder.absolute().parents) if p.exists())
+            return min(self._limit, (used + shutil.disk_usage(nearest).free) // 2)
+        except OSError:
+            return 0
+
+    def _refuse(self, reason: str) -> None:
+        self.is_full = True
+        self._say(
+            "refusal",
+            f"The frozen cache in {self.folder.parent} takes no more: {reason}. Rows that are not"
+            " in it are computed each time, which is slower.",
+        )
+
+    def _say(self, topic: str, message: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            log.warning("%s", message)
+
+
+def entries() -> Iterator[tuple[Path, os.stat_result]]:
+    """Those of all models, with any that a killed run has left unfinished."""
+    with suppress(OSError):
+        for path in (cache_folder() / FROZEN_FOLDER).glob("*/*"):
+            with suppress(OSError):  # Another run may have evicted it.
+                if path.name != MODEL_FILE:
+                    yield path, path.stat()
+
+
+def _checksum(key: str, values: memoryview) -> bytes:
+    """It covers the key too, so a file that was copied to another name does not pass."""
+    return zlib.crc32(values, zlib.crc32(key.encode())).to_bytes(_CHECKSUM_BYTES)

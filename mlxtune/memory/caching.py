@@ -1,0 +1,162 @@
+"""Decide whether a run uses the frozen cache, from what it would save and what it would take."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import mlx.nn as nn
+
+from mlxtune import device
+from mlxtune.config import MemorySettings
+from mlxtune.data.workload import Workload
+from mlxtune.engine.sweep import NotStreamableError
+from mlxtune.frozen.boundary import Boundary, ObstacleError
+from mlxtune.frozen.cache import GROUP_TOKENS, FrozenCache
+from mlxtune.memory import meter
+from mlxtune.memory.planner import Fill
+from mlxtune.model.files import ModelFiles
+from mlxtune.model.source import ModelSource
+from mlxtune.model.streaming import StreamedWeights
+from mlxtune.text import count, size
+
+_FILLING_COSTS = 1.15  # Times as long as the same blocks take within a step.
+_WORTH_SAVING = 0.03  # Of a run's arithmetic.
+
+
+@dataclass(frozen=True)
+class Caching:
+    """What the frozen cache does for a run, or the `reason` why it is not used.
+
+    If it `would_serve`, a lack of memory is cause enough to use it after all. `block_bytes` are
+    the weights of one block, and `freed_bytes` all those that can leave memory.
+    """
+
+    reason: str | None
+    would_serve: bool = False
+    remedy: str | None = None  # The setting that would let it be used.
+    cache: FrozenCache | None = None
+    workload: Workload | None = None
+    speedup: float = 1
+    block_bytes: int = 0
+    freed_bytes: int = 0
+    disk_bytes: int = 0
+    missing_bytes: int = 0
+
+    @property
+    def blocks(self) -> int:
+        return self.cache.blocks if self.cache else 0
+
+    @property
+    def unread_bytes(self) -> int:
+        """The weights that no step reads."""
+        return self.freed_bytes if self.cache else 0
+
+    @property
+    def filling_tokens(self) -> float:
+        """Training on so many tokens takes as long as filling does."""
+        tokens = self.missing_bytes / self.cache.bytes_for_a_token if self.cache else 0
+        return tokens * _FILLING_COSTS * (self.speedup - 1)
+
+    def fill(self, passing_bytes: int) -> Fill | None:
+        if not self.cache:
+            return None
+        held = passing_bytes + GROUP_TOKENS * self.cache.bytes_for_a_token
+        return Fill(self.cache.tile_tokens, 1 if device.on_cpu() else 2, held)
+
+    def as_json(self) -> dict[str, Any]:
+        figures = "blocks", "speedup", "freed_bytes", "disk_bytes", "missing_bytes"
+        used = self if self.cache else Caching(self.reason)
+        return {"reason_unused": self.reason} | {name: getattr(used, name) for name in figures}
+
+    def as_text(self) -> str:
+        if not self.cache:
+            return f"The frozen cache is not used, because {self.reason}."
+        freed = f", and {size(self.freed_bytes)} of weights leave memory" * bool(self.freed_bytes)
+        if not self.workload:
+            disk = f"{size(self.cache.bytes_for_a_token)} of disk for each token"
+        elif self.missing_bytes in (0, self.disk_bytes):
+            state = "is filled first" if self.missing_bytes else "is there already"
+            disk = f"{size(self.disk_bytes)} of disk, and {state}"
+        else:
+            disk = f"{size(self.disk_bytes)} of disk, of which {size(self.missing_bytes)} are new"
+        return (
+            f"The frozen cache stands in for {count(self.blocks, 'block')}: a step does"
+            f" {1 - 1 / self.speedup:.0%} less arithmetic{freed}. It takes {disk}."
+        )
+
+
+@dataclass(frozen=True)
+class CacheChooser:
+    """A run that would send so many `positions` through the frozen blocks without the cache.
+
+    Without a `workload`, its data is not at hand. `stored` is what a resumed run chose.
+    """
+
+    source: ModelSource
+    settings: MemorySettings
+    workload: Workload | None
+    positions: float
+    obstacle: str | None = None
+    stored: bool | None = None
+    is_short_of_memory: bool = False
+
+    def choose(
+        self, model: nn.Module, loader: StreamedWeights | None
+    ) -> tuple[Caching, StreamedWeights | None]:
+        """Also gives a loader for the weights that leave memory, unless all have a `loader`."""
+        try:
+            boundary, files = Boundary.of(model), self._files()
+        except ObstacleError as obstacle:
+            return Caching(str(obstacle)), loader
+        freed = [module.parameters() for module in boundary.unused]
+        unused = Caching(None, block_bytes=meter.tree_bytes(freed[0]))
+        unused = replace(unused, freed_bytes=meter.tree_bytes(freed))
+        if self.settings.cache_frozen is False:
+            off = replace(unused, reason="cache_frozen is false", remedy="cache_frozen: auto")
+            return off, loader
+        caching = self._weighed(unused, boundary, files)
+        if loader or not caching.cache:
+            return caching, loader
+        with suppress(NotStreamableError):  # Then they cannot be read again, and stay in memory.
+            folder = None if files.is_hollow else files.fetch_weights()
+            (loader := StreamedWeights(model, folder, boundary.unused)).start()
+            return caching, loader
+        return replace(caching, freed_bytes=0, block_bytes=0), None
+
+    def _files(self) -> ModelFiles:
+        if not isinstance(self.source, ModelFiles):
+            raise ObstacleError("a model that is passed in Python may differ from its files")
+        if reason := self.obstacle or (self.workload and self.workload.obstacle()):
+            raise ObstacleError(reason)
+        return self.source
+
+    def _weighed(self, unused: Caching, boundary: Boundary, files: ModelFiles) -> Caching:
+        workload, limit = self.workload, int(self.settings.cache_limit)
+        sample = workload.sample() if workload else []
+        cache = FrozenCache(
+            boundary.split, boundary.blocks, files.name, files.version(), sample, limit
+        )
+        allowed, each = cache.store.allowed_bytes(), cache.bytes_for_a_token
+        tokens = missing = 0
+        for segment in cache.segments(workload.rows() if workload else []):
+            tokens += segment.width
+            missing += segment.width * (not cache.store.has(segment.key))
+        used = replace(unused, cache=cache, workload=workload)
+        used = replace(used, disk_bytes=tokens * each, missing_bytes=missing * each)
+        used = replace(used, speedup=1 + boundary.lower / boundary.upper)
+        if self.settings.cache_frozen is True or self.stored:
+            return used
+        if used.disk_bytes > allowed:
+            bound = "cache_limit" if allowed == limit else "half of the disk's room"
+            reason = f"the rows would take more than {size(allowed)}, which is {bound}"
+            remedy = "a higher cache_limit" if allowed == limit else "more room on the disk"
+            return replace(unused, reason=reason, remedy=remedy)
+        saved = boundary.lower * (self.positions - _FILLING_COSTS * missing)
+        is_faster = saved > _WORTH_SAVING * self.positions * (boundary.lower + boundary.upper)
+        if self.is_short_of_memory or (is_faster and workload and self.stored is None):
+            return used
+        reason = (
+            "the run meets its rows too seldom to gain time" if workload else "no data is named"
+        )
+        reason = reason if self.stored is None else "the run began without it"
+        return replace(unused, reason=reason, would_serve=True)

@@ -1,0 +1,59 @@
+"""Show the progress of work that comes before training, such as tokenizing."""
+
+import logging
+import sys
+import time
+from pathlib import Path
+from typing import IO, Self
+
+from rich import progress
+from rich.console import Console
+
+from mlxtune.text import printable
+
+log = logging.getLogger(__name__)
+
+_LINE_EVERY_SECONDS = 30
+
+
+class Chore:
+    """A bar on a terminal, and in a pipe a line now and then.
+
+    The bar follows the count of `things` up to a `total`, or else the file that is being read.
+    """
+
+    def __init__(self, title: str, things: str, total: int | None = None) -> None:
+        self._title, self._things, self._total = title, things, total
+        self._is_shown = bool(sys.stderr and sys.stderr.isatty()) and log.isEnabledFor(logging.INFO)
+        self._bar = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.TaskProgressColumn(),
+            progress.TimeRemainingColumn(),
+            console=Console(stderr=True),
+            speed_estimate_period=3600,
+            transient=True,
+            redirect_stdout=False,
+        )
+        self._task = self._bar.add_task(printable(title), total=total)
+        self._said_at = time.monotonic()
+
+    def __enter__(self) -> Self:
+        if self._is_shown:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._is_shown:
+            self._bar.stop()
+
+    def open(self, path: Path) -> IO[bytes]:
+        return self._bar.open(path, "rb", task_id=self._task) if self._is_shown else path.open("rb")
+
+    def note(self, done: int) -> None:
+        if self._is_shown and self._total:
+            self._bar.update(self._task, completed=done)
+        elif not self._is_shown and time.monotonic() > self._said_at + _LINE_EVERY_SECONDS:
+            of_total = f" of {self._total:,}" if self._total else ""
+            log.info("%s: %s%s %s so far.", self._title, f"{done:,}", of_total, self._things)
+            self._said_at = time.monotonic()
