@@ -6,7 +6,7 @@ import sys
 NAMES = [
     *("speed", "feeding", "ranks", "step", "offload", "contexts", "convergence", "peft_match"),
     *("zoo", "real_data", "function_calling", "preference", "plan", "alarm", "leak", "data_scale"),
-    *("answering", "metal", "half_precision", "overnight", "templates"),
+    *("answering", "metal", "frozen", "half_precision", "overnight", "templates"),
 ]
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import mlxtune
 from mlxtune.config import LoraParameters
+from mlxtune.training import checksums
 from mlxtune.training.folder import RunFolder
 
 WARM_ITERS = 4  # By the last, each trainer has compiled what it needs and filled its cache.
@@ -54,12 +55,13 @@ def without_files():
     """The adapters of a dry run are zeros, which are not worth a gigabyte of writing."""
     with (
         mock.patch.object(mx, "save_safetensors", lambda file, *_: Path(file).touch()),
+        mock.patch.object(checksums, "save", lambda file, *_: file.touch()),
         mock.patch.object(RunFolder, "_write_report", lambda _: None),
     ):
         yield
 
 
-def ours(scratch, settings, records=None):
+def ours(scratch, settings, records=None, valid=None, listeners=()):
     """The figures of each iteration, and all events."""
     iterations, events = Iterations(), []
 
@@ -70,7 +72,8 @@ def ours(scratch, settings, records=None):
 
     config = {"adapter_path": tempfile.mkdtemp(dir=scratch), "iters": WARM_ITERS, "val_batches": 0}
     with twin.modelled_time(), without_files():
-        mlxtune.train(config | settings, [note], train_data=records, quiet=True)
+        data = {"train_data": records, "valid_data": valid}
+        mlxtune.train(config | settings, [note, *listeners], quiet=True, **data)
     return iterations.all, events
 
 

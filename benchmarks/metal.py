@@ -49,6 +49,7 @@ def our_steps(scratch, name, in_flight, recompute):
         data = tiny.write_jsonl(scratch / "train.jsonl", rows_of(rows, tokens))
         config = {"model": folder, "data": data, "batch_size": rows, "val_batches": 0}
         config |= {"max_seq_length": tokens + 1, "grad_checkpoint": recompute}
+        config["cache_frozen"] = False  # Both trainers are to run all blocks.
         with twin.modelled_time():
             plan, estimate = (preview(load_config(config | {"model": m})) for m in (folder, bare))
         predicted = {"plan": plan.need.peak_bytes, "estimate": estimate.need.peak_bytes}
@@ -119,6 +120,7 @@ def under_budgets(scratch, budgets):
     folder = models.save(scratch / "model", models.CONFIGS[LLAMA])
     for budget in budgets:
         config = {"model": folder, "batch_size": 1, "max_seq_length": 4097, "memory_budget": budget}
+        config["cache_frozen"] = False
         iterations, events = dry_runs.ours(scratch, config, rows_of(1, 4096))
         [plan] = (event for event in events if event.event == "plan")
         how = describe(Plan(plan.recompute, plan.tile_tokens, keep_blocks=plan.keep_blocks))

@@ -33,6 +33,7 @@ from mlxtune.rows import Row
 from tests import tiny
 
 GPU_TILE_COST = 256
+ROWS_ABLATED = 16  # Counts of arithmetic have no noise, so few will do.
 
 
 def theirs(scratch, config):
@@ -48,18 +49,26 @@ def theirs(scratch, config):
     return sum(1 / rate for rate in rates), flops.so_far()
 
 
-def ours(scratch, config, without=None):
-    """The same from our start to the last step, with reading rows and watching memory."""
+def ours(scratch, config, epochs=1, without=None):
+    """The same for each epoch, with reading rows and watching memory. The first has any fill."""
     marks = []
 
+    def mark():
+        marks.append((time.perf_counter(), flops.so_far()))
+
     def note(event):
-        if event.event in ("start", "step"):
-            marks.append((time.perf_counter(), flops.so_far()))
+        if event.event == "step" and event.iter % config["iters"] == 0:
+            mark()
 
     settings, patch = ABLATIONS[without]() if without else ({}, contextlib.nullcontext())
+    settings |= {"adapter_path": str(scratch), "iters": epochs * config["iters"]}
     with patch:
-        mlxtune.train(config | settings | {"adapter_path": str(scratch)}, [note], quiet=True)
-    return np.subtract(marks[-1], marks[0])
+        trainer = mlxtune.Trainer(
+            config | settings | {"save_every": 10**6}, callbacks=[note], quiet=True
+        )
+        mark()
+        trainer.fit()
+    return np.diff(marks, axis=0)
 
 
 def _padding():
@@ -116,16 +125,22 @@ def compare(name, model, scratch, ablate):
     config["iters"] = work.sample // config["batch_size"]
     tokens = sum(row.length for row in data.train.feeds[0].rows)
 
-    (peer, peer_flops), (seconds, own_flops) = alone(theirs, config), alone(ours, config)
+    (peer, peer_flops), [(seconds, own_flops)] = alone(theirs, config), alone(ours, config)
+    (first, _), (second, second_flops) = alone(ours, config, 2)
     targets.figure(f"{name}: tokens in a row", tokens / work.sample)
     targets.figure(f"{name}: tokens a second, mlx-lm", tokens / peer)
-    targets.figure(f"{name}: tokens a second, ours", tokens / seconds)
-    targets.figure(f"{name}: arithmetic, mlx-lm / ours", peer_flops / own_flops)
-    targets.at_least(f"{name}: speed, ours / mlx-lm", peer / seconds, work.target)
-    for saving in ABLATIONS if ablate else []:
-        slower, more_flops = alone(ours, config, saving)
-        targets.figure(f"{name}: time without {saving}", slower / seconds)
-        targets.figure(f"{name}: arithmetic without {saving}", more_flops / own_flops)
+    targets.at_least(f"{name}: speed of a single epoch, ours / mlx-lm", peer / seconds, work.target)
+    targets.figure(f"{name}: its arithmetic, mlx-lm / ours", peer_flops / own_flops)
+    targets.figure(f"{name}: speed of the first of two epochs, with the fill", peer / first)
+    targets.at_least(f"{name}: speed of the second", peer / second, max(1.25, work.target))
+    targets.figure(f"{name}: its arithmetic, mlx-lm / ours", peer_flops / second_flops)
+    if ablate:
+        config, _ = stored(config, records[:ROWS_ABLATED], scratch / f"few-{name}")
+        config |= {"iters": ROWS_ABLATED // config["batch_size"], "cache_frozen": False}
+        [(_, least)] = alone(ours, config)
+        for saving in ABLATIONS:
+            [(_, more)] = alone(ours, config, 1, saving)
+            targets.figure(f"{name}: arithmetic without {saving}", more / least)
 
 
 def warm_up(model, scratch):

@@ -10,10 +10,11 @@ import os
 import shutil
 import tempfile
 import time
-import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+
+import xxhash
 
 from mlxtune.errors import first_line
 from mlxtune.places import FROZEN_FOLDER, cache_folder
@@ -21,7 +22,7 @@ from mlxtune.places import FROZEN_FOLDER, cache_folder
 log = logging.getLogger(__name__)
 
 MODEL_FILE = "model.txt"  # Names the model, for `mlxtune cache`.
-_CHECKSUM_BYTES = 4
+_CHECKSUM_BYTES = 8
 _RECOUNT_SECONDS = 10  # Other runs take room too.
 
 
@@ -137,4 +138,4 @@ def entries() -> Iterator[tuple[Path, os.stat_result]]:
 
 def _checksum(key: str, values: memoryview) -> bytes:
     """It covers the key too, so a file that was copied to another name does not pass."""
-    return zlib.crc32(values, zlib.crc32(key.encode())).to_bytes(_CHECKSUM_BYTES)
+    return xxhash.xxh3_64_digest(values, seed=int(key[:16], 16))
