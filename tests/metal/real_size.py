@@ -21,6 +21,7 @@ from mlxtune.memory.climb import Room, Shape
 from mlxtune.memory.estimate import Estimate
 from mlxtune.memory.probe import Probe
 from mlxtune.model.attach import attach
+from mlxtune.model.streaming import StreamedWeights
 from mlxtune.model.weights import hollow_model, materialize
 from mlxtune.training.preview import preview
 from tests import tiny
@@ -53,7 +54,8 @@ def llama(mac, tmp_path):
     mac(dry=True)
     data = tiny.write_jsonl(tmp_path / "train.jsonl", tiny.texts(1, 4097, 4097))
     folder = models.save(tmp_path / "model", models.CONFIGS[LLAMA])
-    return {"model": folder, "data": data, "batch_size": 1, "max_seq_length": 4097}
+    sizes = {"batch_size": 1, "max_seq_length": 4097}
+    return {"model": folder, "data": data, "cache_frozen": False} | sizes
 
 
 @pytest.mark.parametrize("name", [LLAMA, "Qwen3-0.6B", "Qwen3-30B-A3B", "Gemma 3 4B", "Qwen3.5-9B"])
@@ -102,6 +104,23 @@ def test_fewer_blocks_keep_their_activations_as_the_budget_shrinks(llama, train)
         assert step.process_bytes < gigabytes * 1e9
         kept.append(plan.keep_blocks)
     assert 16 > kept[0] > kept[1] > 0
+
+
+def test_the_frozen_cache_comes_before_streaming_and_is_advised(llama, train, monkeypatch):
+    def noting(loader, block, *following):
+        reads.append(block)
+        need(loader, block, *following)
+
+    reads, need = [], StreamedWeights.need
+    monkeypatch.setattr(StreamedWeights, "need", noting)
+    settings = llama | {"memory_budget": "4GB", "iters": 1, "val_batches": 0}
+    assert "cache_frozen: auto" in preview(load_config(settings | {"offload": "none"})).changes
+    start = [lambda event: event.event == "start" and reads.clear()]
+    events = train(start, **settings | {"cache_frozen": "auto"})
+    [plan], [step] = of_kind(events, "plan"), of_kind(events, "step")
+    assert (plan.cached_blocks, plan.weights_on_disk, reads) == (16, False, [])
+    assert step.peak_bytes == pytest.approx(plan.peak_bytes, rel=0.01)
+    assert step.process_bytes < 4e9
 
 
 def test_the_plans_time_leaves_out_a_cold_start(llama, train, monkeypatch):
