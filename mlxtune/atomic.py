@@ -39,7 +39,7 @@ def write_json(path: Path, value: object) -> None:
 
 def writable(flag: str, name: str) -> Path:
     """The file that a flag names, checked before the work whose result goes there."""
-    if (path := Path(name)).is_dir() or not path.parent.is_dir():
+    if (path := Path(name).expanduser()).is_dir() or not path.parent.is_dir():
         raise InputError(f"{flag}: cannot write {path}. Name a file in a folder that exists.")
     return path
 

@@ -11,14 +11,12 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout, suppress
-from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mlxtune import errors
-from mlxtune.bench.flags import add_bench_flags
+from mlxtune.arguments import parse
 from mlxtune.errors import MlxtuneError, OutOfMemoryError, first_line
-from mlxtune.export.flags import add_export_flags
 from mlxtune.text import printable
 
 if TYPE_CHECKING:
@@ -29,7 +27,7 @@ log = logging.getLogger(__name__)
 
 def main(argv: Sequence[str] | None = None) -> int:
     _make_output_safe()
-    arguments = _parse(sys.argv[1:] if argv is None else argv)
+    arguments = parse(sys.argv[1:] if argv is None else argv)
     arguments.command_line = sys.orig_argv[1:] if argv is None else ["-m", "mlxtune", *argv]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It misses PyTorch; we do not.
     from mlxtune.output.terminal import notices
@@ -39,8 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         with notices():
             for short, flag in arguments.abbreviations.items():
                 log.warning("%s is read as %s.", short, flag)
-            code = arguments.command(arguments) or 0
-        if arguments.command is not _lora:  # A run's result is its folder, whatever was printed.
+            code = _COMMANDS[arguments.command](arguments) or 0
+        if arguments.command != "lora":  # A run's result is its folder, whatever was printed.
             sys.stdout.flush()
         return code
     except MlxtuneError as error:
@@ -58,45 +56,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         errors.on_command_line = False
         _let_go_of_closed_output()
-
-
-def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser, commands = _parser(argv)
-    abbreviations: dict[str, str] = {}
-    if argv and argv[0] in commands:
-        argv, abbreviations = _spelled_out(argv, commands[argv[0]])
-    arguments, unknown = parser.parse_known_args(argv)
-    arguments.abbreviations = abbreviations
-    if unknown:
-        is_config = "config" in arguments and unknown[0].endswith((".yaml", ".yml"))
-        hint = ". Put -c before a config." * is_config
-        parser.error(f"unrecognized arguments: {printable(' '.join(unknown))}{hint}")
-    return arguments
-
-
-def _spelled_out(
-    argv: Sequence[str], parser: argparse.ArgumentParser
-) -> tuple[list[str], dict[str, str]]:
-    """The arguments with each flag in full, and the abbreviations that were found."""
-    actions = parser._option_string_actions
-    words, found = list(argv), {}
-    for index, word in enumerate(takewhile("--".__ne__, argv)):
-        written, equals, value = word.partition("=")
-        if not written.startswith("--") or written in actions:
-            continue
-        start = written.replace("_", "-")
-        fits = [f for f in actions if f.startswith(start) and actions[f].help != argparse.SUPPRESS]
-        if start in actions:
-            fits = [start]
-        elif "--config" in actions:
-            from mlxtune.config.flags import is_later
-
-            fits = [flag for flag in fits if not is_later(flag)] or fits
-        if len(fits) > 1:
-            parser.error(f"{printable(written)} could be {', '.join(fits)}. Write it in full.")
-        if fits:
-            found[written], words[index] = fits[0], fits[0] + equals + value
-    return words, found
 
 
 def _make_output_safe() -> None:
@@ -156,10 +115,45 @@ def _data(arguments: argparse.Namespace) -> None:
     show.print_jsonl(config) if arguments.jsonl else show.print_report(config, arguments.samples)
 
 
-def _report(arguments: argparse.Namespace) -> None:
-    from mlxtune.output.report.page import write_report
+def _init(arguments: argparse.Namespace) -> None:
+    config = _config(arguments)
+    from mlxtune.init import init
 
-    print(printable(str(write_report(Path(arguments.run).expanduser()))))
+    with redirect_stdout(sys.stderr):
+        init(config, arguments.output)
+
+
+def _eval(arguments: argparse.Namespace) -> None:
+    config = _config(arguments)
+    from mlxtune.eval.command import evaluate
+
+    evaluate(arguments, config)
+
+
+def _chat(arguments: argparse.Namespace) -> None:
+    config = _config(arguments)
+    from mlxtune.chat import chat
+
+    chat(arguments, config)
+
+
+def _sweep(arguments: argparse.Namespace) -> None:
+    from mlxtune.config.flags import read_flags
+    from mlxtune.sweep.command import sweep
+
+    sweep(arguments.config or {}, read_flags(arguments), arguments.grid)
+
+
+def _report(arguments: argparse.Namespace) -> None:
+    from mlxtune.atomic import writable
+    from mlxtune.config.stored import run_folder
+    from mlxtune.output.report.page import write_comparison, write_report
+
+    places = (Path(run).expanduser() for run in arguments.runs)
+    runs = [p if run_folder(p) == p.resolve() else run_folder(p) for p in places]
+    output = writable("--output", arguments.output) if arguments.output else None
+    page = write_comparison(runs, output) if runs[1:] else write_report(runs[0], output)
+    print(printable(str(page)))
 
 
 def _export(arguments: argparse.Namespace) -> None:
@@ -186,53 +180,17 @@ def _doctor(arguments: argparse.Namespace) -> int:
     return doctor(arguments.json)
 
 
-def _parser(
-    argv: Sequence[str],
-) -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
-    """The program's parser, and each command's."""
-    parser = argparse.ArgumentParser(
-        prog="mlxtune", description="LoRA fine-tuning on MLX that fits in memory and finishes."
-    )
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
-    def add(
-        name: str, command: Callable[..., int | None], summary: str, usage: str | None = None
-    ) -> argparse.ArgumentParser:
-        """Without a `usage`, the command takes the settings."""
-        line = f"%(prog)s {usage or '[-c FILE] [flags]'}"
-        sub = commands.add_parser(
-            name, help=summary, description=summary, usage=line, allow_abbrev=False
-        )
-        sub.set_defaults(command=command)
-        if not usage and name in argv:
-            from mlxtune.config.flags import add_flags
-
-            add_flags(sub)
-        return sub
-
-    add("lora", _lora, "Train or test an adapter.")
-
-    plan = add("plan", _plan, "Say whether and how a run fits in memory.")
-    plan.add_argument("--json", action="store_true", help="Print the plan as a JSON object.")
-
-    data = add("data", _data, "Show exactly what will be trained on.")
-    data.add_argument("--jsonl", action="store_true", help="Print every row's tokens instead.")
-    data.add_argument("--samples", type=int, default=2, metavar="N", help="Rows to show: 2.")
-
-    report = add("report", _report, "Write a run's report.html, also while it runs.", "RUN")
-    report.add_argument("run", metavar="RUN", help="The run's folder, which is its adapter_path.")
-
-    usage = "RUN --format FORMAT --output PATH [flags]"
-    add_export_flags(add("export", _export, "Write the result for other tools.", usage))
-
-    cache = add("cache", _cache, "Show what is kept on disk between runs.", "[--clear]")
-    cache.add_argument("--clear", action="store_true", help="Delete it. No run's result is in it.")
-
-    summary = "Compare ways to run a step."
-    add_bench_flags(add("bench-checkpointing", _bench_checkpointing, summary, "[flags]"))
-
-    summary = "Check that mlxtune works right on this machine. It takes about two minutes."
-    doctor = add("doctor", _doctor, summary, "[--json FILE]")
-    meaning = "Also write the results here; - for standard output alone."
-    doctor.add_argument("--json", metavar="FILE", help=meaning)
-    return parser, commands.choices
+_COMMANDS: dict[str, Callable[[argparse.Namespace], int | None]] = {
+    "init": _init,
+    "data": _data,
+    "plan": _plan,
+    "lora": _lora,
+    "eval": _eval,
+    "chat": _chat,
+    "sweep": _sweep,
+    "report": _report,
+    "export": _export,
+    "cache": _cache,
+    "bench-checkpointing": _bench_checkpointing,
+    "doctor": _doctor,
+}

@@ -142,6 +142,17 @@ class Test(Validation):
 
 
 @dataclass(frozen=True)
+class Sample(Event):
+    """The model's likeliest `answer` to the prompt of this `number` in `sample_prompts`."""
+
+    event: str = field(default="sample", init=False)
+    number: int
+    prompt: str
+    answer: str
+    expected: str | None = None
+
+
+@dataclass(frozen=True)
 class Log(Event):
     """Figures that a program has given to `Trainer.log`."""
 

@@ -6,6 +6,8 @@ from pathlib import Path
 SETTINGS_FILE = "adapter_config.json"
 TEMPLATE_FILE = "trained_template.jinja"
 REPORT_FILE = "report.html"
+COMPARISON_FILE = "comparison.html"
+EVALUATION_FILE = "evaluation.json"
 BEST_FOLDER = "best"
 TENSORBOARD_FOLDER = "tensorboard"
 FROZEN_FOLDER = "frozen"  # In the cache.

@@ -1,6 +1,7 @@
 """Wording shared by everything that prints."""
 
 import re
+from collections.abc import Sequence
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -28,3 +29,17 @@ def duration(seconds: float) -> str:
 def printable(text: str) -> str:
     """Spell out control characters, so that users' text cannot drive the terminal."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def one_line(text: str, most: int | None = None) -> str:
+    """With its line breaks spelled out. It keeps `most` characters, the last ones if negative."""
+    if most and len(text) > abs(most):
+        text = text[:most] + "..." if most > 0 else "..." + text[most:]
+    return text.replace("\n", "\\n")
+
+
+def table(lines: Sequence[Sequence[str]]) -> str:
+    """Cells in columns, set to the left."""
+    lines = [[one_line(cell) for cell in line] for line in lines]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

@@ -6,7 +6,7 @@ import pytest
 from mlx_lm import lora
 
 from mlxtune import Config, InputError
-from mlxtune.cli import _parse
+from mlxtune.arguments import parse
 from mlxtune.config import load_config
 from mlxtune.config.flags import read_flags
 
@@ -22,7 +22,7 @@ def read(tmp_path):
 
 
 def from_flags(*flags, source=None):
-    return load_config(source or {}, read_flags(_parse(["lora", *flags])))
+    return load_config(source or {}, read_flags(parse(["lora", *flags])))
 
 
 def test_the_defaults_are_mlx_lms():
@@ -36,7 +36,7 @@ def test_every_flag_of_mlx_lm_is_accepted():
     for action in lora.build_parser()._actions[1:]:
         value = [] if action.nargs == 0 else [action.choices[0] if action.choices else "2"]
         for flag in action.option_strings:
-            assert hasattr(_parse(["lora", flag, *value]), action.dest)
+            assert hasattr(parse(["lora", flag, *value]), action.dest)
 
 
 def test_flags_win_over_the_file():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from mlxtune.cli import _parse
+from mlxtune.arguments import parse
 from tests import tiny
 
 PAGES = [Path("README.md"), *sorted(Path("docs").glob("*.md"))]
@@ -35,7 +35,7 @@ def test_commands_parse():
     lines = [line for block in blocks("sh") for line in block.splitlines()]
     commands = [shlex.split(line, comments=True) for line in lines if line.startswith("mlxtune")]
     assert commands
-    assert all(_parse(command[1:]).command for command in commands)
+    assert all(parse(command[1:]).command for command in commands)
 
 
 @pytest.mark.parametrize(("number", "objective"), [(0, "sft"), (1, "dpo")])

@@ -1,6 +1,7 @@
 """A command-line flag for every setting."""
 
 import argparse
+from collections.abc import Collection
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
@@ -32,7 +33,10 @@ _FIRST_RELEASED = """
 """
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(
+    parser: argparse.ArgumentParser, shown: Collection[str] | None = None, defaults: bool = True
+) -> None:
+    """All of them work, but the help can be limited to the settings and `[groups]` `shown`."""
     parser.add_argument("-c", "--config", metavar="FILE", help="A YAML file; flags win over it.")
     for title, fields in groups().items():
         group = parser.add_argument_group(title)
@@ -42,8 +46,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
                 options = {"action": argparse.BooleanOptionalAction}
             elif values := choices(field.annotation):
                 options = {"metavar": "|".join(values)}
-            default = f" Default: {default_text(field)}." if field.default else ""
+            default = f" Default: {default_text(field)}." if field.default and defaults else ""
             meaning = f"{field.description}{default}".replace("`", "")
+            if shown is not None and f"[{title}]" not in shown and name not in shown:
+                meaning = argparse.SUPPRESS
             group.add_argument(_flag(name), default=argparse.SUPPRESS, help=meaning, **options)
     for name in sorted(other_trainers.NAMES):
         hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
@@ -51,11 +57,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             parser.add_argument(_flag(name), nargs="?", const="true", **hidden)
 
 
-def is_later(flag: str) -> bool:
-    """Whether a flag gives way to the first released ones when an abbreviation fits both."""
-    name = flag.removeprefix("--").removeprefix("no-").replace("-", "_")
-    is_setting = name in Config.model_fields or name in other_trainers.NAMES
-    return is_setting and name not in _FIRST_RELEASED.split()
+def meant_by(start: str, flags: Collection[str]) -> list[str]:
+    """The flags that an abbreviation may stand for. Later ones give way to those first released."""
+    names = {f: f.removeprefix("--").removeprefix("no-").replace("-", "_") for f in flags}
+    fits = [f for f in flags if f.startswith(start) and names[f] not in other_trainers.NAMES]
+    later = {*Config.model_fields} - {*_FIRST_RELEASED.split()}
+    return [start] if start in flags else [f for f in fits if names[f] not in later] or fits
 
 
 def _is_abbreviation(flag: str) -> bool:
@@ -75,7 +82,8 @@ def _value(name: str, value: Any) -> Any:
     field = Config.model_fields.get(name)
     if value == "null" and field and field.default is None:
         return None
-    is_yaml = name in (*_NESTED, *other_trainers.REFUSED) or (not field and value.startswith("["))
+    may_be_list = not field or name == "sample_prompts"
+    is_yaml = name in (*_NESTED, *other_trainers.REFUSED) or (may_be_list and value.startswith("["))
     return parse_yaml(value, _flag(name))[0] if is_yaml else value
 
 

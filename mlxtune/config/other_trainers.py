@@ -80,8 +80,8 @@ VALUES: dict[str, dict[str, Any]] = {
 REFUSED: dict[str, str] = _each(
     {
         "load_in_4bit load_in_8bit quantization_bit quantization_config": (
-            "Remove it, and name a quantized model in model, such as one of mlx-community's or one"
-            " made with mlx_lm.convert -q."
+            "Write q_bits: 4 (or 8) in its place, or name a quantized model, such as one of"
+            " mlx-community's."
         ),
         "datasets dataset": "Write data: PATH, or a list of paths. The rows' format is detected.",
         "test_datasets eval_dataset": "Put the rows in valid.jsonl, in the folder that data names.",

@@ -95,7 +95,9 @@ def continuing(config: Config, adapter: Config, place: str) -> Config:
         raise InputError(
             f"Cannot continue {place}: {changes}. Leave that out, and the adapter brings its own."
         )
-    brought = adapter.model_dump(mode="json", include={*SHAPE, "model"}, exclude_defaults=True)
+    brought = adapter.model_dump(
+        mode="json", include={*SHAPE, "model", "q_bits"}, exclude_defaults=True
+    )
     brought.get("lora_parameters", {}).pop("dropout", None)
     values = overlaid(brought, config.model_dump(mode="json", exclude_unset=True))
     merged = validated(values, lambda *_: place)

@@ -14,11 +14,13 @@ from pydantic import (
 from mlxtune.config.values import (
     AutoOrNot,
     Batches,
+    Bits,
     Budget,
     Count,
     Location,
     Names,
     Number,
+    Prompts,
     Size,
     Whole,
     Wired,
@@ -108,6 +110,10 @@ class ModelSettings(_Settings):
 
     model: Location = _setting("Qwen/Qwen3-0.6b", "A folder, or a name on the Hub.")
     trust_remote_code: bool = _setting(False, "Run code that comes with the model.")
+    q_bits: Bits | None = _setting(
+        None,
+        "Quantize the model to so many bits as it loads. 4 is usual. Its files stay as they are.",
+    )
     cpu_float32: bool = _setting(
         True, "On the CPU, convert weights to float32, the only type that is fast there."
     )
@@ -295,6 +301,12 @@ class EvaluationSettings(_Settings):
 
     steps_per_eval: Count = _setting(200, "Iterations between validations.")
     val_batches: Whole = _setting(25, "Batches in a validation; -1 for all, 0 for none.", ge=-1)
+    sample_prompts: Prompts | None = _setting(
+        None,
+        "Prompts to answer before training and at each validation: a list, or how many to take from"
+        " the validation set.",
+    )
+    sample_max_tokens: Count = _setting(100, "The most tokens in each of those answers.")
     test: bool = _setting(False, "Score the test set, after training or alone.")
     test_batches: Batches = _setting(500, "Batches in a test; -1 for all.")
 

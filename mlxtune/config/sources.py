@@ -29,7 +29,7 @@ PAIRS = [
     ("data", "hf_dataset"),
     ("warmup_ratio", "warmup_steps"),
 ]
-_RIVALS = {**dict(PAIRS), **{b: a for a, b in PAIRS}}
+RIVALS = {**dict(PAIRS), **{b: a for a, b in PAIRS}}
 _OPPOSITES = {"resume": "overwrite", "overwrite": "resume"}
 
 
@@ -70,7 +70,7 @@ def with_default_data(config: Config) -> Config:
 
 def overlaid(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
     """A key above also wins over another key below that decides the same thing."""
-    beaten = {_RIVALS.get(key) for key, value in above.items() if value is not None}
+    beaten = {RIVALS.get(key) for key, value in above.items() if value is not None}
     beaten |= {_OPPOSITES.get(key) for key, value in above.items() if value}
     values = {key: value for key, value in below.items() if key not in beaten}
     for key, value in above.items():

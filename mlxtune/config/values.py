@@ -57,6 +57,25 @@ def _auto_or_not(value: Any) -> str | bool:
         raise ValueError("it should be auto, true or false") from None
 
 
+def _bits(value: int) -> int:
+    if value not in (2, 3, 4, 5, 6, 8):
+        raise ValueError("it should be 2, 3, 4, 5, 6 or 8")
+    return value
+
+
+def _prompts(value: Any) -> int | list[Any]:
+    if type(value) is int and value >= 0:
+        return value
+    if isinstance(value, str):
+        return int(value) if value.isdecimal() else [value]
+    if isinstance(value, list | tuple) and all(isinstance(each, str | list) for each in value):
+        return list(value)
+    raise ValueError(
+        "it should be a number, or a list in which each prompt is a text in quotes or a list of"
+        " messages"
+    )
+
+
 def _joined(value: Any) -> Any:
     return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
 
@@ -69,5 +88,7 @@ Size = Annotated[ByteSize, BeforeValidator(_not_a_truth_value), Field(ge=0)]
 Budget = Annotated[Size, AfterValidator(_with_a_unit)]
 Wired = Annotated[Literal["auto", "off"] | int, BeforeValidator(_wired)]
 AutoOrNot = Annotated[Literal["auto"] | bool, BeforeValidator(_auto_or_not)]
+Bits = Annotated[Whole, AfterValidator(_bits)]
+Prompts = Annotated[int | list[Any], BeforeValidator(_prompts)]
 Location = Annotated[str, BeforeValidator(_expand_home)]
 Names = Annotated[str, BeforeValidator(_joined)]

@@ -1,5 +1,6 @@
 """YAML with the line of every key, and limits that are checked before anything is built."""
 
+import math
 import re
 from pathlib import Path
 from typing import Any, ClassVar
@@ -24,9 +25,13 @@ class _Loader(yaml.SafeLoader):
     }
 
 
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
-)
+class _Dumper(yaml.SafeDumper):
+    """Quotes a text that `_Loader` would take for a number."""
+
+
+_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
+for _side in (_Loader, _Dumper):
+    _side.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, "-+.0123456789")
 
 
 def read_yaml(path: Path) -> tuple[Any, Lines]:
@@ -36,7 +41,10 @@ def read_yaml(path: Path) -> tuple[Any, Lines]:
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Check the path of the config.") from None
     if len(content) > MAX_BYTES:
-        raise InputError(f"{path}: a config may be {MAX_BYTES // 1024} KiB at most. Is this one?")
+        raise InputError(
+            f"{path}: a config may be {MAX_BYTES // 1024} KiB at most, and this file is larger."
+            " Did you mean to pass it as --data?"
+        )
     return parse_yaml(content, str(path))
 
 
@@ -52,6 +60,17 @@ def parse_yaml(content: bytes | str, name: str) -> tuple[Any, Lines]:
         raise InputError(f"{name}: {first_line(error)}. Save the file as UTF-8 text.") from None
     except ValueError as error:
         raise InputError(f"{name}: {first_line(error)}. Correct that value.") from None
+
+
+def yaml_value(value: Any) -> str:
+    """On one line, in a form that every YAML reader takes for the same value."""
+    style: dict[str, Any] = {"default_flow_style": True, "allow_unicode": True, "width": math.inf}
+    style["default_style"] = '"' if "\\" in repr(value) else None
+    return yaml.dump([value], Dumper=_Dumper, sort_keys=False, **style).strip()[1:-1]
+
+
+def yaml_line(key: str, value: Any) -> str:
+    return f"{key}: {yaml_value(value)}"
 
 
 def _explain(error: yaml.MarkedYAMLError, name: str) -> str:

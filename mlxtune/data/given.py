@@ -55,10 +55,10 @@ class BatchReader:
             rows += (Row((example,), origin) for example in examples)
         return rows
 
-    def prompts(self, given: Sequence[Any]) -> list[list[int]]:
+    def prompts(self, given: Sequence[Any], name: str = "prompts") -> list[list[int]]:
         """Each is a text, a list of messages, a record that has a prompt, or token ids."""
         prompts = []
-        for origin, prompt in _numbered("prompts", given):
+        for origin, prompt in _numbered(name, given):
             with _named(origin):
                 if not (tokens := self.encoder.prompt(self._request(prompt))):
                     raise RecordError("the prompt has no tokens. Give at least one.")

@@ -16,6 +16,8 @@ from mlxtune.rows import Row
 
 log = logging.getLogger(__name__)
 
+Tokenize = Callable[[Sequence[Part]], RowSet]
+
 # These settings of the data do not change which rows there are.
 _KEEP_THE_ROWS = {"data", "hf_dataset", "valid_fraction", "group_by_length", "streaming"}
 
@@ -29,7 +31,7 @@ def sets_of_a_test_alone(
     config: Config,
     run: Config | None,
     own: list[RowSet],
-    stored: Callable[[Sequence[Part]], RowSet],
+    stored: Tokenize,
 ) -> list[RowSet]:
     """`own` are the test sets that `data` names, and `run` is how the adapter was trained.
 
@@ -39,27 +41,14 @@ def sets_of_a_test_alone(
     if not run and (not config.valid_fraction or any(map(_is_for_evaluation, files))):
         return own
     training = run or config
-    sources = training_sources(training)
-    learned = [part.name for source in sources for part in source.parts["train"]]
+    learned = [part.name for source in training_sources(training) for part in source.parts["train"]]
     if files:
         is_same_data = any(same_place(a, b) for a in files for b in learned)
     else:
         is_same_data = _places(config) == _places(training)
     if training.streaming and not is_same_data:
         return own  # A stream may be too long to read through.
-    seen, held = [], []
-    try:
-        for source in sources:
-            rows = stored(source.parts["train"])
-            if (share := share_held_out(training, source)) and len(rows):
-                rows, rest = rows.divide(share, training.seed)
-                held += [rest] if len(rest) else []
-            seen.append(rows)
-    except InputError as error:
-        log.warning(
-            "The test rows could not be compared with those trained on: %s.", first_line(error)
-        )
-        return own
+    seen, held = divided(training, stored)
     if is_same_data and held:
         own = in_place_of_a_test_set(held, training)
         if run and (changed := _changes_of_rows(run, config)):
@@ -72,6 +61,24 @@ def sets_of_a_test_alone(
     return own
 
 
+def divided(run: Config, stored: Tokenize) -> tuple[list[RowSet], list[RowSet]]:
+    """The rows that a run trained on, and those that it held out. None if they cannot be read."""
+    seen, held = [], []
+    try:
+        for source in training_sources(run):
+            rows = stored(source.parts["train"])
+            if (share := share_held_out(run, source)) and len(rows):
+                rows, rest = rows.divide(share, run.seed)
+                held += [rest] if len(rest) else []
+            seen.append(rows)
+    except InputError as error:
+        log.warning(
+            "The test rows could not be compared with those trained on: %s.", first_line(error)
+        )
+        return [], []
+    return seen, held
+
+
 def in_place_of_a_test_set(held: list[RowSet], training: Config) -> list[RowSet]:
     log.warning(
         "There is no test set of its own, so the test scores the %s rows that valid_fraction: %g"
@@ -82,16 +89,17 @@ def in_place_of_a_test_set(held: list[RowSet], training: Config) -> list[RowSet]
     return held
 
 
-def warn_of_overlap(test: Sequence[RowSet], training: Sequence[RowSet]) -> None:
+def warn_of_overlap(test: Sequence[RowSet], training: Sequence[RowSet], run: str = "") -> None:
     tested = [(_digest(row), row.origin) for row in _rows(test)]
     wanted = {digest for digest, _ in tested}
     seen = wanted.intersection(map(_digest, _rows(training))) if wanted else set()
     if origins := [origin for digest, origin in tested if digest in seen]:
         log.warning(
-            "%s of the %s test rows are also training rows (%s), so the test loss says little about"
-            " new data. Name other rows in data, or train with valid_fraction to hold some out.",
+            "%s of the %s test rows are also training rows%s (%s), so the test loss says little"
+            " about new data. Name other rows in data, or hold some out with valid_fraction.",
             f"{len(origins):,}",
             f"{len(tested):,}",
+            f" of {run}" * bool(run),
             some(origins),
         )
 

@@ -60,6 +60,7 @@ class Training:
         self, feeds: Sequence[Epochs | Stream], weights: Sequence[float], size: int
     ) -> None:
         self.feeds, self.size = feeds, size
+        self.sets = [feed.rows for feed in feeds if isinstance(feed, Epochs)]
         self._shares = [max(1, round(_MIX_PERIOD * weight / sum(weights))) for weight in weights]
         turns = ((k + 0.5) / n for n in self._shares for k in range(n))
         owners = np.repeat(np.arange(len(feeds)), self._shares)
@@ -120,28 +121,31 @@ class Training:
 
 
 class Evaluation:
-    """At most `limit` batches, or all for -1. They are the same each time, so losses compare."""
+    """At most `limit` rows, or all if that is negative. They are the same each time.
+
+    `drawn` has the rows' places in a random order, and `places` in that of the batches.
+    """
 
     def __init__(self, sets: Sequence[RowSet], size: int, limit: int, seed: int) -> None:
         self.sets, self._size = sets, size
         starts = np.cumsum([0, *map(len, sets)])
-        chosen = _shuffle(int(starts[-1]), seed, 0)[: None if limit < 0 else limit * size]
+        chosen = _shuffle(int(starts[-1]), seed, 0)[: None if limit < 0 else limit]
         owners = np.searchsorted(starts, chosen, "right") - 1
-        rows = [(sets[n], index - starts[n]) for n, index in zip(owners, chosen, strict=True)]
-        self._rows = sorted(rows, key=lambda row: -row[0].size(row[1]))
-        self.tokens = sum(among.size(index) for among, index in self._rows)
+        self.drawn = [(sets[n], int(i - starts[n])) for n, i in zip(owners, chosen, strict=True)]
+        self.places = sorted(self.drawn, key=lambda row: -row[0].size(row[1]))
+        self.tokens = sum(among.size(index) for among, index in self.places)
 
     def __len__(self) -> int:
-        return -(-len(self._rows) // self._size)
+        return -(-len(self.places) // self._size)
 
     def __iter__(self) -> Iterator[list[Row]]:
-        for start in range(0, len(self._rows), self._size):
-            yield [among[index] for among, index in self._rows[start : start + self._size]]
+        for start in range(0, len(self.places), self._size):
+            yield [among[index] for among, index in self.places[start : start + self._size]]
 
     def stored(self) -> Iterator[list[Row]]:
         """The batches as they were at the start, without asking a caller's sequence again."""
-        for start in range(0, len(self._rows), self._size):
-            yield [among.stored(index) for among, index in self._rows[start : start + self._size]]
+        for start in range(0, len(self.places), self._size):
+            yield [among.stored(index) for among, index in self.places[start : start + self._size]]
 
 
 def _shuffle(count: int, seed: int, epoch: int) -> np.ndarray:

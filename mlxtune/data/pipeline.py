@@ -61,7 +61,7 @@ def one_pass(
             continue
         if row.length > summary.longest:
             summary.longest, summary.longest_origin = row.length, row.origin
-        counts["rows"] += 1
+        counts.update(rows=1, tokens=row.size, trained=row.targets)
         yield place, row
 
 

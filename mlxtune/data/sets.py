@@ -11,6 +11,7 @@ import numpy as np
 
 from mlxtune.data.encode.tokenize import Encoder
 from mlxtune.data.pipeline import as_row, encode, why_useless
+from mlxtune.data.read.sources import Part
 from mlxtune.data.store import Store
 from mlxtune.errors import InputError
 from mlxtune.rows import Row
@@ -32,7 +33,7 @@ class RowSet:
 
     def __getitem__(self, index: int) -> Row:
         """A caller's own sequence is asked again each time, as it may be a sampler."""
-        part, line = self.store.place(self._place(index))
+        part, line = self.place(index)
         if part.sequence is None or self.encoder.packing:
             return self.stored(index)
         found = encode(part.sequence[line], part, line, self.encoder)
@@ -48,8 +49,12 @@ class RowSet:
     def size(self, index: int) -> int:
         return self.store.size(self._place(index))
 
+    def place(self, index: int) -> tuple[Part, int]:
+        """Where its record is."""
+        return self.store.place(self._place(index))
+
     def origin(self, index: int) -> str:
-        part, line = self.store.place(self._place(index))
+        part, line = self.place(index)
         return part.origin(line)
 
     def divide(self, fraction: float, seed: int) -> tuple["RowSet", "RowSet"]:

@@ -2,31 +2,35 @@
 
 import itertools
 import logging
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil
 
 from mlxtune.config import Config
 from mlxtune.data.cache import temporary, tokenized
 from mlxtune.data.encode.tokenize import Encoder
 from mlxtune.data.held_out import (
+    divided,
     in_place_of_a_test_set,
     sets_of_a_test_alone,
     share_held_out,
     warn_of_overlap,
 )
 from mlxtune.data.order import Epochs, Evaluation, Training
-from mlxtune.data.read.sources import GivenData, Part, Source, find_sources
+from mlxtune.data.read.sources import GivenData, Part, Source, evaluation_parts, find_sources
 from mlxtune.data.sets import RowSet
 from mlxtune.data.stream import Stream, nothing_to_learn
 from mlxtune.data.summary import Summary
 from mlxtune.errors import InputError
 from mlxtune.model.source import ModelSource
 from mlxtune.objectives import Objective, objective_of
+from mlxtune.text import count
 
 log = logging.getLogger(__name__)
 
 _MOST_HELD_OUT_OF_A_STREAM = 1000
+_NOT_CHATS = ("text", "token ids", "examples", "preference texts", "preference ids")
 
 
 @dataclass(frozen=True)
@@ -39,14 +43,35 @@ class Splits:
     valid: Evaluation
     test: Evaluation
 
+    @property
+    def are_chats(self) -> bool:
+        """Whether most training rows are, or if that is not known, whether there is a template."""
+        forms = sum((rows.store.summary.forms for rows in self.train.sets), Counter[str]())
+        plain = sum(n for form, n in forms.items() if form in _NOT_CHATS)
+        return 2 * plain < forms.total() if forms else self.encoder.has_template
+
     def with_iters(self, config: Config) -> Config:
         """The config with its `epochs` as `iters`, which takes the number of rows."""
         if not config.epochs or not self.train.feeds:
             return config
-        count = sum(len(feed.rows) for feed in self.train.feeds if isinstance(feed, Epochs))
-        iters = ceil(round(config.epochs * count / config.batch_size, 6))
-        log.info("%g epochs of %s rows are %d iterations.", config.epochs, f"{count:,}", iters)
+        rows = sum(map(len, self.train.sets))
+        iters = ceil(round(config.epochs * rows / config.batch_size, 6))
         return config.model_copy(update={"iters": iters})
+
+    def announce(self, iters: int) -> None:
+        """Say how long the run is, and how much of its rows it learns."""
+        if not self.train.sets:
+            return
+        rows = sum(map(len, self.train.sets))
+        counts = sum((each.store.summary.counts for each in self.train.sets), Counter[str]())
+        epochs = float(f"{iters * self.train.size / rows:.3g}")
+        log.info(
+            "The run has %s, which is %s of %s. %.0f%% of their tokens are trained.",
+            count(iters, "iteration"),
+            f"{epochs:,g} epoch{'s' * (epochs != 1)}",
+            count(rows, "row"),
+            100 * counts["trained"] / counts["tokens"],
+        )
 
     def report_streams(self) -> None:
         """What a stored set says before training, a stream can only say afterwards."""
@@ -112,9 +137,49 @@ def load_splits(
         encoder,
         sources,
         Training(feeds, [source.weight for source in sources][: len(feeds)], size),
-        Evaluation(valid, size, config.val_batches, seed),
-        Evaluation(test, size, config.test_batches, seed),
+        Evaluation(valid, size, size * config.val_batches, seed),
+        Evaluation(test, size, size * config.test_batches, seed),
     )
+
+
+def load_held_out(
+    config: Config,
+    model: ModelSource,
+    run: Config,
+    most: int,
+    other: tuple[str, Config] | None = None,
+) -> Splits:
+    """As the test set: the config's own, or its validation set, or the rows that `run` held out.
+
+    It has up to `most` rows, or all for -1. A warning names those that the run trained on, and
+    those that an `other` run of this name and config did.
+    """
+    empty = without_rows(config, model)
+
+    def stored(parts: Sequence[Part]) -> RowSet:
+        return RowSet(tokenized(parts, empty.encoder), empty.encoder)
+
+    own = [stored(parts)] if (parts := evaluation_parts(config)) else []
+    report([rows.store.summary for rows in own], empty.encoder)
+    sets = sets_of_a_test_alone(config, run, own, stored)
+    if not any(map(len, sets)):
+        raise (
+            nothing_to_learn(parts)
+            if parts
+            else InputError(
+                "The run held no rows out, and its data has no test or validation set. Name rows to"
+                " score in --data."
+            )
+        )
+    if other and other[1] is not run and not other[1].streaming:
+        warn_of_overlap(sets, divided(other[1], stored)[0], other[0])
+    return replace(empty, test=Evaluation(sets, config.batch_size, most, config.seed))
+
+
+def without_rows(config: Config, model: ModelSource) -> Splits:
+    """For a model that only answers prompts."""
+    encoder, none = Encoder(config, model, objective_of(config)), Evaluation([], 1, 0, 0)
+    return Splits(encoder, [], Training([], [], config.batch_size), none, none)
 
 
 def report(summaries: Sequence[Summary], encoder: Encoder) -> None:
@@ -123,9 +188,9 @@ def report(summaries: Sequence[Summary], encoder: Encoder) -> None:
 
 
 def _held_out_of(stream: Stream, parts: Sequence[Part], encoder: Encoder, config: Config) -> RowSet:
-    count = max(0, config.val_batches) * config.batch_size or _MOST_HELD_OUT_OF_A_STREAM
+    wanted = max(0, config.val_batches) * config.batch_size or _MOST_HELD_OUT_OF_A_STREAM
     summary = Summary()
-    rows = itertools.islice(stream.in_file_order(summary, held=True), count)
+    rows = itertools.islice(stream.in_file_order(summary, held=True), wanted)
     return RowSet(temporary(parts, rows, summary), encoder)
 
 

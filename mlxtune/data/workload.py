@@ -4,8 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
-from mlxtune.data.order import Epochs
-from mlxtune.data.sets import RowSet
 from mlxtune.data.splits import Splits
 from mlxtune.rows import Row
 
@@ -23,7 +21,7 @@ class Workload(NamedTuple):
 
     def obstacle(self) -> str | None:
         """Why stored rows cannot be known beforehand, if they cannot."""
-        training, data = self._training_sets, self.data
+        training, data = self.data.train.sets, self.data
         if not training and not data.test:
             return "the rows that are passed to step are not known beforehand"
         sets = chain(training, data.valid.sets, data.test.sets)
@@ -34,14 +32,14 @@ class Workload(NamedTuple):
 
     def sample(self) -> Iterator[Row]:
         """The training set in its stored order, which is the same however the run is resumed."""
-        for rows in self._training_sets or self.data.test.sets:
+        for rows in self.data.train.sets or self.data.test.sets:
             yield from map(rows.stored, range(len(rows)))
 
     def rows(self) -> Iterator[Row]:
         """Each row that this rank will run, once."""
         for batch in chain(self.data.valid.stored(), self.data.test.stored()):
             yield from (batch[k] for k in self.share([row.size for row in batch]))
-        unseen = {id(rows): bytearray([1]) * len(rows) for rows in self._training_sets}
+        unseen = {id(rows): bytearray([1]) * len(rows) for rows in self.data.train.sets}
         left = sum(map(len, unseen.values()))
         for places in self.data.train.batches(self.iterations, self.span) if left else []:
             for k in self.share([rows.size(index) for rows, index in places]):
@@ -51,7 +49,3 @@ class Workload(NamedTuple):
                     yield rows.stored(index)
             if not left:
                 return
-
-    @property
-    def _training_sets(self) -> list[RowSet]:
-        return [feed.rows for feed in self.data.train.feeds if isinstance(feed, Epochs)]

@@ -5,6 +5,6 @@ from mlxtune.engine.check import engine_for
 from mlxtune.engine.head import Loss
 from mlxtune.engine.schedule import Plan
 from mlxtune.engine.step import Engine, Gradient, Support
-from mlxtune.engine.sweep import WeightLoader
+from mlxtune.engine.traversal import WeightLoader
 
 __all__ = ["Batch", "Engine", "Gradient", "Loss", "Plan", "Support", "WeightLoader", "engine_for"]

@@ -17,7 +17,7 @@ from mlxtune.engine.schedule import Plan
 from mlxtune.engine.split import Split
 from mlxtune.engine.state import UnsupportedError
 from mlxtune.engine.step import Engine, Gradient, Support
-from mlxtune.engine.sweep import NotStreamableError, WeightLoader
+from mlxtune.engine.traversal import NotStreamableError, WeightLoader
 from mlxtune.engine.trees import trainable
 from mlxtune.errors import InputError, MlxtuneError, first_line
 

@@ -22,7 +22,7 @@ from mlxtune.engine.schedule import Plan, Schedule
 from mlxtune.engine.split import Split, derive
 from mlxtune.engine.spool import Spool, spool_in
 from mlxtune.engine.state import blank_carriers
-from mlxtune.engine.sweep import Sweep, WeightLoader
+from mlxtune.engine.traversal import Traversal, WeightLoader
 from mlxtune.engine.trees import Arrays, add
 from mlxtune.places import cache_folder
 
@@ -83,9 +83,9 @@ class Engine:
                 logprobs, grads = self._plain(batch, loss)
             else:
                 schedule = self.schedule(plan, batch.positions)
-                sweep = self._sweep(self.tiled(batch, plan), plan.tile_tokens, seed)
+                traversal = self._traversal(self.tiled(batch, plan), plan.tile_tokens, seed)
                 with _on_disk() if plan.inputs_on_disk else nullcontext() as spool:
-                    logprobs, grads = sweep.gradients(loss, schedule, spool)
+                    logprobs, grads = traversal.gradients(loss, schedule, spool)
             found = Gradient(loss(logprobs), logprobs, grads)
             mx.eval(found.loss, logprobs, grads)  # No graph leaves the engine.
         return found
@@ -96,7 +96,9 @@ class Engine:
             if self.support is Support.WHOLE:
                 logprobs = self._plain_logprobs(batch)
             else:
-                logprobs = self._sweep(self.cut(batch, tile_tokens), tile_tokens, seed).logprobs()
+                logprobs = self._traversal(
+                    self.cut(batch, tile_tokens), tile_tokens, seed
+                ).logprobs()
             mx.eval(logprobs)
         return logprobs
 
@@ -104,8 +106,10 @@ class Engine:
         """Each tile's hidden state at the boundary. It stays in tiles as they are given."""
         try:
             with suited_kernels():
-                sweep = Sweep(self.split, self.whole_loader, batch, batch.positions, 0, Pace(None))
-                mx.eval(hidden := sweep.hidden_states(self.boundary))
+                traversal = Traversal(
+                    self.split, self.whole_loader, batch, batch.positions, 0, Pace(None)
+                )
+                mx.eval(hidden := traversal.hidden_states(self.boundary))
         finally:
             self.whole_loader.release()
         return hidden
@@ -146,10 +150,10 @@ class Engine:
             mx.random.seed(derive(seed))
             self.loader.release()
 
-    def _sweep(self, batch: Batch, tile_tokens: int, seed: int) -> Sweep:
+    def _traversal(self, batch: Batch, tile_tokens: int, seed: int) -> Traversal:
         assert bool(batch.hidden) == bool(self.boundary)
         pace, start = Pace(self._observer), bisect_left(self.split.chosen, self.boundary)
-        return Sweep(self.split, self.loader, batch, tile_tokens, seed, pace, start)
+        return Traversal(self.split, self.loader, batch, tile_tokens, seed, pace, start)
 
     def _plain(self, batch: Batch, loss: Loss) -> tuple[mx.array, Arrays]:
         def run(parameters: Arrays) -> tuple[mx.array, mx.array]:

@@ -3,16 +3,22 @@
 import argparse
 import logging
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import mlx.core as mx
 
 from mlxtune import failures
 from mlxtune.errors import InputError, MlxtuneError, first_line
+from mlxtune.export import held_out
+from mlxtune.export.card import model_card
 from mlxtune.export.gguf_adapter import gguf_writer
 from mlxtune.export.merged import merged_writer
+from mlxtune.export.modelfile import modelfile
 from mlxtune.export.peft_adapter import peft_writer
 from mlxtune.export.precision import Precision
+from mlxtune.export.rounding import Survival
 from mlxtune.export.staging import staged
 from mlxtune.export.trained import Trained
 from mlxtune.memory import limits
@@ -30,21 +36,44 @@ def export(arguments: argparse.Namespace) -> None:
     )
     if arguments.format != "merged" and (precision.dtype or precision.quantize):
         raise InputError("--dtype and --quantize are for --format merged. Leave them out.")
-    is_empty_folder = output.is_dir() and arguments.format != "gguf" and not any(output.iterdir())
-    if os.path.lexists(output) and not is_empty_folder:
-        raise InputError(f"--output: {output} exists already. Remove it, or name another place.")
+    is_gguf = arguments.format == "gguf"
+    places = [output, *(_beside(output) if is_gguf else [])]
+    for place in places:
+        if os.path.lexists(place) and (is_gguf or not place.is_dir() or any(place.iterdir())):
+            raise InputError(f"--output: {place} exists already. Remove it, or name another place.")
 
     trained = Trained.open(
         Path(arguments.run).expanduser(), arguments.model, arguments.trust_remote_code
     )
-    if arguments.format == "merged":
-        write = merged_writer(trained, precision)
-    else:
-        write = {"peft": peft_writer, "gguf": gguf_writer}[arguments.format](trained)
+    writers: dict[str, Callable[[Trained], Callable[[Path], Survival | None]]] = {
+        "merged": partial(merged_writer, precision=precision),
+        "peft": peft_writer,
+        "gguf": gguf_writer,
+    }
+    write = writers[arguments.format](trained)
+    for_ollama = modelfile(trained, output.name, arguments.base_gguf) if is_gguf else None
     try:
-        with staged(output.resolve()) as partial, limits.holding(mx.set_cache_limit, 0):
-            write(partial)
-            mx.synchronize()  # Metal may report a failure only now.
+        with staged(output.resolve()) as draft:
+            with limits.holding(mx.set_cache_limit, 0):
+                survival = write(draft)
+                mx.synchronize()  # Metal may report a failure only now.
+            findings = (
+                _judge(trained, draft, survival, precision, arguments.no_eval) if survival else []
+            )
+            card = model_card(
+                trained, arguments.format, output.stem if is_gguf else output.name, findings
+            )
+            texts = {draft / "README.md": card}
+            if for_ollama:
+                texts = dict(
+                    zip(
+                        (draft.with_name(p.name) for p in places[1:]),
+                        (for_ollama, card),
+                        strict=True,
+                    )
+                )
+            for path, text in texts.items():
+                path.write_text(text, "utf-8")
     except (OSError, RuntimeError) as error:  # MLX reports a failed write as the latter.
         if failure := failures.recognize(error):
             raise MlxtuneError(f"Nothing was written: {failure.what}. {failure.remedy}") from None
@@ -52,4 +81,24 @@ def export(arguments: argparse.Namespace) -> None:
             f"{output} could not be written: {first_line(error)}. Make room on the disk, or choose"
             " another place."
         ) from None
-    log.info("Wrote %s.", output)
+    log.info("Wrote %s.", ", ".join(map(str, places)))
+
+
+def _beside(adapter: Path) -> list[Path]:
+    """Where a GGUF file's Modelfile and model card go."""
+    usual, own = adapter.parent / "Modelfile", adapter.parent / f"{adapter.name}.Modelfile"
+    is_taken = os.path.lexists(usual) or usual == adapter
+    return [own if is_taken else usual, adapter.parent / f"{adapter.name}.md"]
+
+
+def _judge(
+    trained: Trained, merged: Path, survival: Survival, precision: Precision, skip: bool
+) -> list[str]:
+    """Say what is left of the tuning: by the loss if possible, and else by the weights alone."""
+    by_loss = None if skip else held_out.findings(trained, merged, precision.remedy)
+    findings = [*survival.findings(), *(by_loss or [])]
+    for finding in findings:
+        log.info("%s", finding)
+    if not by_loss and survival.is_poor:
+        log.warning("The model may seem to forget its tuning. If so, try %s.", precision.remedy)
+    return findings

@@ -12,6 +12,7 @@ import numpy as np
 from mlxtune.errors import InputError
 from mlxtune.export.trained import Trained
 from mlxtune.model import lora
+from mlxtune.model.files import ModelFiles
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +22,9 @@ _ARCHITECTURES = {
     "qwen2": gguf.MODEL_ARCH.QWEN2,
     "qwen3": gguf.MODEL_ARCH.QWEN3,
     "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE,
+    "gemma3": gguf.MODEL_ARCH.GEMMA3,
+    "gemma3_text": gguf.MODEL_ARCH.GEMMA3,
+    "qwen3_5": gguf.MODEL_ARCH.QWEN35,
 }
 _INSTEAD = "Use --format merged, and convert that with llama.cpp's convert_hf_to_gguf.py."
 
@@ -40,7 +44,7 @@ def gguf_writer(trained: Trained) -> Callable[[Path], None]:
     names = gguf.get_tensor_name_map(architecture, files.setting("num_hidden_layers"))
     tensors: dict[str, np.ndarray] = {}
     for path, layer in trained.layers("llama.cpp").items():
-        name = names.get_name(path.replace("switch_mlp", "experts"))
+        name = names.get_name(path.removeprefix("language_model.").replace("switch_mlp", "experts"))
         if not name or isinstance(layer, lora.LoRAEmbedding):
             raise InputError(f"llama.cpp has no place for the adapter of {path}. {_INSTEAD}")
         down, up = np.array(layer.lora_a), np.array(layer.lora_b)
@@ -52,9 +56,14 @@ def gguf_writer(trained: Trained) -> Callable[[Path], None]:
             up = _interleaved(
                 up, files.setting("head_dim") or files.setting("hidden_size") // heads
             )
+        if ".linear_attn." in path:
+            down, up = _in_tiled_order(path, down, up, files)
         tensors |= {f"{name}.weight.lora_a": down, f"{name}.weight.lora_b": up}
     if trained.template is not None:
-        log.warning("An adapter holds no chat template. Prompt it with trained_template.jinja.")
+        log.warning(
+            "An adapter holds no chat template. The Modelfile has it for Ollama. For llama.cpp,"
+            " pass the run's trained_template.jinja as --chat-template-file."
+        )
 
     def write(path: Path) -> None:
         writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
@@ -77,6 +86,21 @@ class _CheckedArray(np.ndarray):
 
     def tofile(self, file: Any, *_: Any, **__: Any) -> None:
         file.write(self.tobytes())
+
+
+def _in_tiled_order(
+    path: str, down: np.ndarray, up: np.ndarray, files: ModelFiles
+) -> tuple[np.ndarray, np.ndarray]:
+    """Qwen3.5 groups value heads by their key head. llama.cpp takes one of each group in turn."""
+    keys, values = (files.setting(f"linear_num_{kind}_heads") for kind in ("key", "value"))
+
+    def tiled(rows: np.ndarray) -> np.ndarray:
+        return rows.reshape(keys, values // keys, -1).swapaxes(0, 1).reshape(rows.shape)
+
+    if path.endswith("out_proj"):
+        return tiled(down.T).T, up
+    start = 2 * keys * files.setting("linear_key_head_dim") * path.endswith("in_proj_qkv")
+    return down, np.concatenate([up[:start], tiled(up[start:])])
 
 
 def _interleaved(rows: np.ndarray, head_size: int) -> np.ndarray:

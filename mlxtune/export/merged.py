@@ -19,17 +19,17 @@ _COMPANIONS = (".json", ".jinja", ".model", ".txt", ".tiktoken", ".py")
 _NOT_COMPANIONS = ("config.json", "hf_quant_config.json", "adapter_config.json")
 
 
-def merged_writer(trained: Trained, precision: Precision) -> Callable[[Path], None]:
+def merged_writer(trained: Trained, precision: Precision) -> Callable[[Path], Survival]:
     tensors, metadata = merged_tensors(trained, precision)
     config = _config(trained, precision, tensors)
 
-    def write(folder: Path) -> None:
+    def write(folder: Path) -> Survival:
         folder.mkdir()
         survival = Survival()
         _write_shards(folder, _shards(tensors, precision, survival), metadata)
         _write_json(folder / "config.json", config)
         _copy_tokenizer(trained, folder)
-        survival.report(precision)
+        return survival
 
     return write
 

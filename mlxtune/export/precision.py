@@ -11,3 +11,8 @@ class Precision:
     quantize: bool
     bits: int | None
     group_size: int | None
+
+    @property
+    def remedy(self) -> str:
+        """What would keep more of an update."""
+        return "more --q-bits, or no --quantize" if self.quantize else "--dtype float32"

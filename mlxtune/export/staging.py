@@ -21,7 +21,10 @@ _UNFINISHED = "mlxtune-unfinished-export-"
 
 @contextmanager
 def staged(place: Path) -> Iterator[Path]:
-    """Yields a path to write a file or a folder to, which is then renamed to `place`."""
+    """Yields a path to write a file or a folder to, which is then renamed to `place`.
+
+    What is written beside that path ends up beside `place`.
+    """
     place.parent.mkdir(parents=True, exist_ok=True)
     _remove_abandoned(place.parent)
     with _signals_raising(), _locked_scratch(place.parent) as scratch:
@@ -29,7 +32,8 @@ def staged(place: Path) -> Iterator[Path]:
         for path in scratch.rglob("*"):
             with _opened(path) as descriptor:
                 os.fsync(descriptor)  # Some file systems find only now that they are full.
-        (scratch / place.name).replace(place)
+        for path in sorted(scratch.iterdir(), key=lambda path: path.name != place.name):
+            path.replace(place.with_name(path.name))
 
 
 @contextmanager

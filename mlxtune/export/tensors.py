@@ -25,7 +25,7 @@ _OWN_NAMES = re.compile(r"switch_mlp|language_model|^model\.h\.")
 class Tensor:
     """`base` plus a float32 `update`, to be stored with these arguments of `mx.quantize`.
 
-    Where that changes nothing, `packed` has the tensors as they are.
+    If the base is stored like that already, `packed` has its tensors as they are.
     """
 
     name: str
@@ -105,7 +105,7 @@ def _in_mlx_layout(model: nn.Module, updates: Arrays, precision: Precision) -> l
             own = {"group_size": layer.group_size, "bits": layer.bits, "mode": layer.mode}
         wanted = _quantization(model, path, layer, own, precision) if requantizes else own
         wanted = wanted if precision.quantize else None
-        is_same = wanted == own and name not in updates
+        is_same = wanted == own
         tensors.append(Tensor(name, weight, updates.get(name), wanted, packed if is_same else None))
     if precision.quantize and not any(tensor.quantization for tensor in tensors):
         raise InputError("No layer's width is a multiple of the group. Lower --q-group-size.")

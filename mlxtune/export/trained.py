@@ -42,6 +42,7 @@ class Trained:
             raise InputError(
                 f"{error} --model names another place." if not model else str(error)
             ) from None
+        files = files.in_bits(None if files.quantization else shape.q_bits)
         template = (run.parent if run.name == BEST_FOLDER else run) / TEMPLATE_FILE
         return cls(files, shape, stored, template.read_text("utf-8") if template.exists() else None)
 

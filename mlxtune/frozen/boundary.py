@@ -10,7 +10,7 @@ from mlxtune.engine import Engine, Support, WeightLoader
 from mlxtune.engine.check import support_of
 from mlxtune.engine.noise import embedding_table
 from mlxtune.engine.split import Split
-from mlxtune.engine.sweep import NotStreamableError
+from mlxtune.engine.traversal import NotStreamableError
 from mlxtune.model.lora import dense_weight
 
 NO_TILES = "the model does not run in tiles"

@@ -9,7 +9,7 @@ import mlx.nn as nn
 from mlxtune import device
 from mlxtune.config import MemorySettings
 from mlxtune.data.workload import Workload
-from mlxtune.engine.sweep import NotStreamableError
+from mlxtune.engine.traversal import NotStreamableError
 from mlxtune.frozen.boundary import Boundary, ObstacleError
 from mlxtune.frozen.cache import GROUP_TOKENS, FrozenCache
 from mlxtune.memory import meter

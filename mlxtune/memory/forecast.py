@@ -153,6 +153,13 @@ class Forecast:
             lines += ["Any one of these would make it fit:", *(f"  {c}" for c in self.changes)]
         return "\n".join(lines)
 
+    def in_brief(self) -> str:
+        """For a run that has room to spare."""
+        fits = f"It fits, in {size(self.process_bytes)} of a budget of {size(self.budget.target)}"
+        fits += f", and will take roughly {duration(self.seconds)}." if self.seconds else "."
+        cache = [self.caching.as_text()] * bool(self.caching.cache)
+        return "\n".join([fits, *cache, *self._disk_lines()])
+
     def _disk_lines(self) -> Iterator[str]:
         read, written = self.disk_traffic
         if streamed := self.planner.ledger.streamed:

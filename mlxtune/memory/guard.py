@@ -35,6 +35,7 @@ T = TypeVar("T")
 RESERVE_BYTES = 256 * 2**20  # Left free for the rest of the machine.
 LONGEST_WAIT_SECONDS = 900
 POLL_SECONDS = 1.0
+_ROOMY_UP_TO = 0.8  # Of the budget.
 _FULL_WITHIN_BYTES = 2**16
 _LEAST_WEIGHT_BYTES = 2**15
 
@@ -80,9 +81,11 @@ class Guard:
     def explain(self, heading: str) -> None:
         """Show the plan, and say where it is not what the settings ask for."""
         forecast, settings, planner = self._forecast, self._settings, self._planner
-        log.info("%s%s", heading, forecast.as_text())
         asked = settings.grad_checkpoint or settings.offload in ("activations", "all")
-        if planner.train and self.plan.recompute and not asked:
+        is_slowed = planner.train and self.plan.recompute and not asked
+        is_tight = is_slowed or forecast.process_bytes > _ROOMY_UP_TO * forecast.budget.target
+        log.info("%s%s", heading, forecast.as_text() if is_tight else forecast.in_brief())
+        if is_slowed:
             log.warning("Activations that would not fit are recomputed, which takes longer.")
         if planner.support is Support.WHOLE and settings.offload == "activations":
             log.warning("offload has no effect on a model that trains by plain autodiff.")

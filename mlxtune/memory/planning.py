@@ -13,7 +13,7 @@ import mlx.optimizers as optim
 from mlxtune import device
 from mlxtune.config import MemorySettings
 from mlxtune.engine import Engine, Plan, Support, engine_for
-from mlxtune.engine.sweep import NotStreamableError
+from mlxtune.engine.traversal import NotStreamableError
 from mlxtune.engine.trees import trainable
 from mlxtune.frozen.boundary import NO_TILES, ObstacleError, engine_above
 from mlxtune.memory import footprint, limits, meter, system

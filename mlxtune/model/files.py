@@ -1,8 +1,9 @@
 """Find a model's files. Its description and tokenizer come first, so mistakes show early."""
 
 import hashlib
+import logging
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,13 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.utils import disable_progress_bars
 from mlx_lm import utils
 
+from mlxtune.config import ModelSettings
 from mlxtune.errors import InputError, first_line
 from mlxtune.model.source import ModelSource
 from mlxtune.model.watched import samples
-from mlxtune.model.weights import hollow_model, load_model
+from mlxtune.model.weights import hollow_model, load_model, quantized
+
+log = logging.getLogger(__name__)
 
 _UNTRAINABLE = {
     "bitnet": "its layers are a Metal kernel that has no gradient",
@@ -28,7 +32,8 @@ _TOKENIZER_SUFFIXES = (".json", ".jinja", ".model", ".txt", ".tiktoken", ".py")
 class ModelFiles(ModelSource):
     """A model whose `config.json` is at hand. Its weights may still be on the Hub.
 
-    One that `is_hollow` loads without them, and has only their shapes.
+    One that `is_hollow` loads without them, and has only their shapes. With `q_bits`, it is
+    quantized as it loads.
     """
 
     name: str
@@ -36,6 +41,11 @@ class ModelFiles(ModelSource):
     config: dict[str, Any]
     trust_remote_code: bool
     is_hollow: bool = False
+    q_bits: int | None = None
+
+    @classmethod
+    def of(cls, settings: ModelSettings) -> "ModelFiles":
+        return cls.find(settings.model, settings.trust_remote_code).in_bits(settings.q_bits)
 
     @classmethod
     def find(cls, name: str, trust_remote_code: bool = False) -> "ModelFiles":
@@ -60,10 +70,26 @@ class ModelFiles(ModelSource):
             ) from None
         return cls(name, folder, config, trust_remote_code)
 
+    @property
+    def quantization(self) -> dict[str, Any] | None:
+        """That of the files."""
+        return self.config.get("quantization") or self.setting("quantization_config")
+
+    def in_bits(self, bits: int | None) -> "ModelFiles":
+        if not bits or not self.quantization:
+            return replace(self, q_bits=bits)
+        if self.quantization.get("bits") != bits:
+            raise InputError(
+                f"q_bits is {bits}, but {self.name} is quantized already, in another way. Leave"
+                " q_bits out, or name the model that this one was made from."
+            )
+        log.warning("q_bits has no effect, because %s has %d bits already.", self.name, bits)
+        return self
+
     def load(self) -> tuple[nn.Module, Path | None]:
-        if self.is_hollow:
-            return hollow_model(self.config), None
-        return load_model(folder := self.fetch_weights(), self.trust_remote_code), folder
+        folder = None if self.is_hollow else self.fetch_weights()
+        model = load_model(folder, self.trust_remote_code) if folder else hollow_model(self.config)
+        return quantized(model, self.q_bits) if self.q_bits else model, folder
 
     def fetch_weights(self) -> Path:
         folder = _folder(self.name, utils.DEFAULT_ALLOW_PATTERNS)
@@ -95,7 +121,7 @@ class ModelFiles(ModelSource):
         paths = [*self.folder.glob(WEIGHTS), *self.folder.glob("*.py"), self.folder / "config.json"]
         found = (path.stat() for path in sorted(paths))
         stamps = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in found]
-        return repr([self.config if self.is_hollow else self.identity(), stamps])
+        return repr([self.config if self.is_hollow else self.identity(), stamps, self.q_bits])
 
     def tokenizer_fingerprint(self) -> str:
         digest = hashlib.sha256()

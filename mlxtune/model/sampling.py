@@ -23,6 +23,9 @@ from mlxtune.rows import Example
 _COPIES = 2  # mlx-lm copies the caches whenever a sequence joins or leaves the batch.
 _BYTES_FOR_A_LOGIT = 32  # In float32, and sorted for top-p.
 
+Stops = list[list[int]]
+"""The runs of tokens that end an answer."""
+
 
 class Sample(Example):
     """A prompt with what the model wrote after it. Only the sampled tokens have the weight 1.
@@ -31,11 +34,11 @@ class Sample(Example):
     model stopped, and is not part of `text`. Otherwise it is `length`.
     """
 
-    def __init__(self, prompt: list[int], answer: list[int], tokenizer: Any) -> None:
+    def __init__(self, prompt: list[int], answer: list[int], tokenizer: Any, stops: Stops) -> None:
         super().__init__(prompt + answer, np.arange(len(prompt) + len(answer)) >= len(prompt))
-        has_stopped = answer[-1] in tokenizer.eos_token_ids
-        self.finish_reason = "stop" if has_stopped else "length"
-        self.text: str = tokenizer.decode(answer[: len(answer) - has_stopped])
+        stop = next((stop for stop in stops if answer[-len(stop) :] == stop), [])
+        self.finish_reason = "stop" if stop else "length"
+        self.text: str = tokenizer.decode(answer[: len(answer) - len(stop)])
 
     def __repr__(self) -> str:
         return f"<Sample {self.text!r}>"
@@ -66,17 +69,20 @@ class Sampling:
     def run(
         self,
         model: nn.Module,
-        tokenizer: Any,
+        stops: Stops,
         prompts: list[list[int]],
         max_tokens: list[int],
         at_once: int,
         tile_tokens: int,
-    ) -> list[Sample]:
-        """Decodes up to `at_once` sequences together, and reads prompts a tile at a time."""
+    ) -> Iterator[list[list[int]]]:
+        """Yields all the answers so far, each time that they have grown.
+
+        It decodes up to `at_once` sequences together, and reads prompts a tile at a time.
+        """
         mx.random.seed(int(self.seed))
         generator = BatchGenerator(
             model,
-            stop_tokens=[[token] for token in tokenizer.eos_token_ids],
+            stop_tokens=stops,
             sampler=make_sampler(float(self.temperature), self.top_p, top_k=self.top_k),
             completion_batch_size=at_once,
             prefill_batch_size=max(1, min(at_once, tile_tokens // max(map(len, prompts)))),
@@ -88,7 +94,7 @@ class Sampling:
         while tokens := [(each.uid, each.token) for each in generator.next_generated()]:
             for uid, token in tokens:
                 answers[uid].append(token)
-        return [Sample(*pair, tokenizer) for pair in zip(prompts, answers.values(), strict=True)]
+            yield list(answers.values())
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,8 @@ from typing import Any
 
 import mlx.nn as nn
 
+_LONGEST_CONTEXT = 2**20
+
 
 class ModelSource(ABC):
     """A model and its tokenizer. `config` has the entries of the model's `config.json`."""
@@ -30,6 +32,11 @@ class ModelSource(ABC):
     def max_tokens(self, wanted: int) -> int:
         """Learned position embeddings end somewhere, and MLX does not check an index."""
         return min(wanted, self.setting("n_positions") or wanted)
+
+    @property
+    def context(self) -> int:
+        """The most tokens that the model was made for."""
+        return self.max_tokens(self.setting("max_position_embeddings") or _LONGEST_CONTEXT)
 
     def setting(self, key: str) -> Any:
         """An entry of the text model's config, which vision models keep one level down."""

@@ -15,7 +15,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlxtune.engine.sweep import NotStreamableError, WeightLoader
+from mlxtune.engine.traversal import NotStreamableError, WeightLoader
 from mlxtune.errors import InputError, first_line, switch
 from mlxtune.model.files import WEIGHTS
 from mlxtune.model.watched import WatchedFile
@@ -54,6 +54,7 @@ class StreamedWeights(WeightLoader):
         self._unread: dict[str, mx.array] = {}
         self._stored: dict[int, list[mx.array]] = {}
         self._in_use: set[int] = set()
+        self._source_bytes = 0  # Of the largest tensor that is quantized as it is read.
         owners = {id(m): id(block) for block in model.layers for m in block.modules()}
         self._slots: dict[int, list[_Slot]] = {id(b): [] for b in (None, *model.layers)}
         chosen = {id(layer) for module in only or [model] for layer in module.modules()}
@@ -86,7 +87,7 @@ class StreamedWeights(WeightLoader):
         layers: dict[int, int] = {}
         for slot in self._slots[id(None)]:
             layers[id(slot.layer)] = layers.get(id(slot.layer), 0) + slot.layer[slot.key].nbytes
-        return max(2 * max(self.block_bytes()), *layers.values(), 0)
+        return max(2 * max(self.block_bytes()), *layers.values(), 0) + self._source_bytes
 
     def need(self, current: nn.Module | None, following: nn.Module | None = None) -> None:
         wanted = {id(current)} if following is None else {id(current), id(following)}
@@ -98,7 +99,7 @@ class StreamedWeights(WeightLoader):
                 self._stored[id(current)] = []  # A tensor that is converted can then go.
                 for slot in self._slots[id(current)]:
                     mx.eval(slot.layer[slot.key])
-            if following is not None:
+            if following is not None and not self._source_bytes:  # All its sources would load.
                 mx.async_eval(self._stored[id(following)])
 
     def release(self) -> None:
@@ -146,7 +147,7 @@ class StreamedWeights(WeightLoader):
         self._stored[group] = [] if group == id(None) else stored
 
     def _open(self) -> dict[str, mx.array]:
-        """All tensors as mlx-lm would see them. Only the files' headers are read."""
+        """All tensors as the model has them, with any `q_bits`. Only headers are read."""
         tensors: Any = {}
         with mx.stream(self._stream):
             try:
@@ -154,7 +155,15 @@ class StreamedWeights(WeightLoader):
                     tensors.update(mx.load(str(file), stream=self._stream))
             except RuntimeError as error:
                 raise InputError(f"{self._folder}: {first_line(error)}. Put it back.") from None
-            return sanitized(self._model, tensors)
+            tensors = sanitized(self._model, tensors)
+        for slot in (slot for slots in self._slots.values() for slot in slots):
+            stem, layer = slot.name.removesuffix("scales"), slot.layer
+            if slot.key == "scales" and slot.name not in tensors and stem + "weight" in tensors:
+                self._source_bytes = max(self._source_bytes, tensors[stem + "weight"].nbytes)
+                packed = mx.quantize(tensors[stem + "weight"], layer.group_size, layer.bits)
+                names = (stem + part for part in ("weight", "scales", "biases"))
+                tensors.update(zip(names, packed, strict=True))
+        return tensors
 
 
 @cache

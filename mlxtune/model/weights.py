@@ -4,7 +4,7 @@ import glob
 import logging
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ from mlx_lm import utils
 from mlxtune.errors import InputError, first_line
 
 log = logging.getLogger(__name__)
+
+_GROUP_SIZE = 64
 
 
 def load_model(folder: Path, trust_remote_code: bool = False) -> nn.Module:
@@ -72,6 +74,19 @@ def hollow_model(config: dict[str, Any]) -> nn.Module:
     return model
 
 
+def quantized(model: nn.Module, bits: int) -> nn.Module:
+    """Lazily, and as `mlx_lm.convert -q` would."""
+    with redirect_stdout(None):
+        model, _ = utils.quantize_model(model, {}, _GROUP_SIZE, bits)
+    if not is_quantized(model):
+        raise InputError(
+            f"q_bits: no layer of this model has a width that is a multiple of {_GROUP_SIZE}, so"
+            " none can be quantized. Leave q_bits out."
+        )
+    freeze(model)
+    return model
+
+
 def sanitized(model: nn.Module, stored: dict[str, mx.array]) -> dict[str, mx.array]:
     """The tensors of a model's files, as mlx-lm turns them into its parameters."""
     if not hasattr(model, "sanitize"):
@@ -93,10 +108,12 @@ def freeze(model: nn.Module) -> None:
 
 
 def materialize(*trees: Any, but: Iterable[mx.array] = ()) -> None:
+    """One array at a time, so a conversion holds one source. The largest go while there is room."""
     lazy = set(map(id, but))
-    for _, leaf in tree_flatten(trees):
-        if isinstance(leaf, mx.array) and id(leaf) not in lazy:
-            mx.eval(leaf)  # One at a time, so a conversion holds one source tensor at most.
+    leaves = (leaf for _, leaf in tree_flatten(trees) if isinstance(leaf, mx.array))
+    for leaf in sorted(leaves, key=lambda leaf: -leaf.nbytes):
+        if id(leaf) not in lazy:
+            mx.eval(leaf)
 
 
 def stored_bits(layer: nn.Module) -> int | None:

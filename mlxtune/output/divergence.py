@@ -1,4 +1,4 @@
-"""Tell from a run's losses whether it has diverged. The loop and the report use the same rule."""
+"""Tell from a run's losses whether it diverges or overfits, for the loop and the report alike."""
 
 import math
 from dataclasses import dataclass, field
@@ -21,6 +21,8 @@ class Divergence:
     training: str | None = None  # What shows that this loss has diverged, for as long as it has.
     validation: str | None = None
     first_validation_loss: float | None = None
+    overfitting: str | None = None
+    best: list[float] = field(default_factory=list)  # Validation's and training's loss at the best.
     steps: int = 0
     smoothed_loss: float = 0.0
     first_loss: float = 0.0
@@ -57,7 +59,9 @@ class Divergence:
         if (first := self.first_validation_loss) is None:
             self.first_validation_loss = loss if math.isfinite(loss) else None
             return None
-        is_high = not loss <= max(1.5 * first, first + 0.5)
+        was_overfitting = self.overfitting
+        self._judge_overfitting(iteration, loss, first)
+        is_high = not loss <= max(1.5 * first, first + 0.5) and not self.overfitting
         if self.validation and not is_high:
             self.validation = None
             return f"The validation loss is back down to {loss:.3f} at iteration {iteration:,}."
@@ -69,11 +73,26 @@ class Divergence:
                 " overfitting, so train for fewer iterations."
             )
             return self.validation
-        return None
+        return None if was_overfitting else self.overfitting
 
     def forget_validations(self) -> None:
         """Call this when the validation set changes."""
-        self.validation = self.first_validation_loss = None
+        self.validation = self.first_validation_loss = self.overfitting = None
+        self.best = []
+
+    def _judge_overfitting(self, iteration: int, loss: float, first: float) -> None:
+        """It has learned, and now does worse on new rows while it does better on its own."""
+        self.overfitting = None
+        if loss < (self.best[0] if self.best else first):
+            self.best = [loss, self.smoothed_loss]
+        elif self.best and not self.training and math.isfinite(loss):
+            lowest, training_then = self.best
+            if loss > 1.05 * lowest + 0.01 and self.smoothed_loss < 0.9 * training_then:
+                self.overfitting = (
+                    f"The model is overfitting: by iteration {iteration:,} the validation loss had"
+                    f" risen from {lowest:.3f} to {loss:.3f}, while the training loss kept falling."
+                    " Use the adapter in the folder best, or train on more rows or fewer epochs."
+                )
 
     def _smooth(self, loss: float) -> None:
         self.steps += 1

@@ -16,7 +16,7 @@ FILE = "metrics.jsonl"
 
 
 def append(path: Path, event: Event) -> None:
-    fields = _finite(dataclasses.asdict(event))
+    fields = finite(dataclasses.asdict(event))
     try:
         with path.open("a+b") as file:
             # A line that a full disk left unfinished must not take this one with it.
@@ -39,9 +39,8 @@ def read(path: Path) -> list[dict[str, Any]]:
     return found
 
 
-def rewind(path: Path, done: int, validated: bool) -> None:
+def rewind(path: Path, done: int, repeated: set[str]) -> None:
     """Cut off what a resumed run will report again, and torn lines at the end of the rest."""
-    repeated = {"end", "test"} if validated else {"end", "test", "validation"}
     with path.open("a+b") as file:
         file.seek(0)
         kept = read = 0
@@ -62,8 +61,10 @@ def rewind(path: Path, done: int, validated: bool) -> None:
         file.truncate(kept)
 
 
-def _finite(value: Any) -> Any:
+def finite(value: Any) -> Any:
     """JSON has neither NaN nor infinity, so they become null."""
     if isinstance(value, dict):
-        return {name: _finite(each) for name, each in value.items()}
+        return {name: finite(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return [finite(each) for each in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -6,8 +6,8 @@ import os
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from importlib import import_module
 from typing import Any, Self, TextIO
 
@@ -18,9 +18,11 @@ from rich.table import Column
 
 from mlxtune import events
 from mlxtune.errors import some
-from mlxtune.text import printable, size
+from mlxtune.output.chore import Chore
+from mlxtune.text import one_line, printable, size
 
 _REFRESHES_A_SECOND = 2
+_SHOWN_CHARACTERS = 200
 
 
 class _Notices(logging.Handler):
@@ -47,6 +49,28 @@ def notices() -> Iterator[None]:
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
+
+
+@contextmanager
+def only_new_warnings(but: Sequence[str] = ()) -> Iterator[None]:
+    """For commands that load several models, and would repeat themselves. Progress still shows.
+
+    Warnings that start like one in `but` are left out too.
+    """
+    said: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        if record.levelno < logging.WARNING:
+            return record.name == Chore.__module__
+        was_said = (message := record.getMessage()) in said
+        said.add(message)
+        return not was_said and not message.startswith(tuple(but))
+
+    with ExitStack() as stack:
+        for handler in logging.getLogger("mlxtune").handlers:
+            handler.addFilter(is_new)
+            stack.callback(handler.removeFilter, is_new)
+        yield
 
 
 class _Window:
@@ -104,6 +128,10 @@ class Display:
                 _say(f"Iter {event.iter}: validation {found} ({cost})")
             case events.Log():
                 self._log(event)
+            case events.Sample():
+                _say(f"Iter {event.iter}: sample {event.number}")
+                _say(f"  Prompt: {one_line(event.prompt, -_SHOWN_CHARACTERS)}")
+                _say(f"  Answer: {one_line(event.answer)}")
             case events.Skip():
                 rows = some(event.rows)
                 _say(f"Iter {event.iter}: update skipped; the gradient is not finite for {rows}")

@@ -1,5 +1,6 @@
 """`report_to`: send a run's figures to TensorBoard, Weights & Biases or SwanLab."""
 
+import html
 import logging
 import time
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from mlxtune import events
 from mlxtune.config import Config
 from mlxtune.errors import MlxtuneError, first_line, near_miss
 from mlxtune.places import TENSORBOARD_FOLDER
+from mlxtune.text import printable
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +21,7 @@ log = logging.getLogger(__name__)
 class _Client(Protocol):
     def start(self, config: Config, done: int) -> None: ...
     def log(self, figures: dict[str, float], iteration: int) -> None: ...
+    def log_text(self, name: str, text: str, iteration: int) -> None: ...
     def finish(self, failed: bool) -> None: ...
 
 
@@ -37,6 +40,16 @@ class _TensorBoard:
     def log(self, figures: dict[str, float], iteration: int) -> None:
         values = [{"tag": name, "simple_value": value} for name, value in figures.items()]
         self._add(step=iteration, summary={"value": values})
+
+    def log_text(self, name: str, text: str, iteration: int) -> None:
+        """TensorBoard reads it as Markdown, in which HTML's own block stays as it is."""
+        tensor = {"dtype": "DT_STRING", "string_val": [_as_html(text).encode()]}
+        value = {
+            "tag": name,
+            "tensor": tensor,
+            "metadata": {"plugin_data": {"plugin_name": "text"}},
+        }
+        self._add(step=iteration, summary={"value": [value]})
 
     def finish(self, failed: bool) -> None:
         self._writer.close()
@@ -57,6 +70,9 @@ class _WandB:
     def log(self, figures: dict[str, float], iteration: int) -> None:
         self._run.log(figures, step=iteration)
 
+    def log_text(self, name: str, text: str, iteration: int) -> None:
+        self._run.log({name: self._library.Html(_as_html(text))}, step=iteration)
+
     def finish(self, failed: bool) -> None:
         self._run.finish(int(failed))
 
@@ -73,6 +89,9 @@ class _SwanLab:
 
     def log(self, figures: dict[str, float], iteration: int) -> None:
         self._run.log(figures, step=iteration)
+
+    def log_text(self, name: str, text: str, iteration: int) -> None:
+        self._run.log({name: self._library.Text(text)}, step=iteration)
 
     def finish(self, failed: bool) -> None:
         self._run.finish("crashed" if failed else "success")
@@ -121,6 +140,9 @@ class Trackers:
                 if isinstance(event, events.Start) and name not in self._started:
                     client.start(self._config, event.iter)
                     self._started = self._started | {name}
+                elif name in self._started and isinstance(event, events.Sample):
+                    text = printable(f"Prompt: {event.prompt}\nAnswer: {event.answer}")
+                    client.log_text(f"samples/{event.number}", text, event.iter)
                 elif name in self._started and (found := _figures(event)):
                     client.log(found, event.iter)
 
@@ -136,6 +158,10 @@ class Trackers:
             log.warning("The run goes on without %s: %s.%s", name, first_line(error), remedy)
             self._clients.pop(name, None)
             self._started = self._started - {name}
+
+
+def _as_html(text: str) -> str:
+    return f"<pre>{html.escape(text)}</pre>"
 
 
 def _about(config: Config) -> dict[str, Any]:

@@ -30,9 +30,9 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 3
 _FIRST_WITH_CHECKSUM = 3
 FILE = "checkpoint.safetensors"
-_IDENTITY_OF_FORMAT_1 = {"group_by_length": False, "objective": "sft"}
+_IDENTITY_OF_FORMAT_1 = {"group_by_length": False, "objective": "sft", "q_bits": None}
 _FIXED_SETTINGS = {"fine_tune_type", "optimizer", "seed", "group_by_length"}
-_FIXED_SETTINGS |= {"batch_size", "grad_accumulation_steps"}
+_FIXED_SETTINGS |= {"batch_size", "grad_accumulation_steps", "q_bits"}
 _PLAN_SETTINGS = {"grad_checkpoint", "tile_tokens", "memory_budget", "offload"}
 
 

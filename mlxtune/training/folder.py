@@ -25,6 +25,7 @@ from mlxtune.model import adapters
 from mlxtune.output import metrics
 from mlxtune.places import (
     BEST_FOLDER,
+    EVALUATION_FILE,
     REPORT_FILE,
     SETTINGS_FILE,
     TEMPLATE_FILE,
@@ -40,6 +41,7 @@ log = logging.getLogger(__name__)
 _HOME = Path(__file__).parents[2]
 _OURS = (
     *(checkpoint.FILE, adapters.WEIGHTS_FILE, SETTINGS_FILE, BEST_FOLDER, TEMPLATE_FILE),
+    EVALUATION_FILE,
     *(reference.WEIGHTS_FILE, reference.TABLE_FILE, metrics.FILE, REPORT_FILE, TENSORBOARD_FOLDER),
 )
 _NUMBERED = re.compile(r"(\d{7,})_" + re.escape(adapters.WEIGHTS_FILE))
@@ -143,8 +145,7 @@ class RunFolder:
     def rewind(self, progress: Progress) -> None:
         """Forget the events that came after the point from which the run goes on."""
         if self._holds_this_run:
-            validated = progress.validated_at == progress.done
-            metrics.rewind(self.path / metrics.FILE, progress.done, validated)
+            metrics.rewind(self.path / metrics.FILE, progress.done, progress.still_to_report)
             log.info("Resuming after iteration %d.", progress.done)
 
     def set_best_aside(self) -> Path | None:

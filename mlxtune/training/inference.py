@@ -1,11 +1,12 @@
 """Use the model between steps: score given tokens, or sample new ones, within the budget."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import mlx.core as mx
 
+from mlxtune.data.encode.tokenize import Encoder
 from mlxtune.data.given import BatchReader
 from mlxtune.errors import InputError
 from mlxtune.memory.guard import Guard
@@ -30,20 +31,25 @@ def logprobs(
 
 
 def generate(
-    prompts: Sequence[Any], sampling: Sampling, reader: BatchReader, policy: Policy, guard: Guard
+    tokens: list[list[int]],
+    sampling: Sampling,
+    encoder: Encoder,
+    policy: Policy,
+    guard: Guard,
+    watch: Callable[[list[list[int]]], object] = len,
 ) -> list[Sample]:
-    tokens, encoder, engine = reader.prompts(prompts), reader.encoder, policy.engine
+    """`watch` is shown the answers as they grow."""
+    engine, stops = policy.engine, encoder.stops
     lengths = [min(encoder.limit - len(prompt), sampling.max_tokens) for prompt in tokens]
     longest = max(len(prompt) + length for prompt, length in zip(tokens, lengths, strict=True))
     policy.set_mode(training=False)
     with _leaving_no_trace(guard):
         for attempt in guard.sampling_attempts(len(tokens), longest):
             with attempt as (at_once, loader), block_by_block(engine, loader):
-                tile_tokens = guard.plan.tile_tokens
-                found = sampling.run(
-                    engine.model, encoder.tokenizer, tokens, lengths, at_once, tile_tokens
-                )
-    return found
+                sizes = lengths, at_once, guard.plan.tile_tokens
+                for answers in sampling.run(engine.model, stops, tokens, *sizes):
+                    watch(answers)
+    return [Sample(*pair, encoder.tokenizer, stops) for pair in zip(tokens, answers, strict=True)]
 
 
 @contextmanager

@@ -59,10 +59,11 @@ class Policy:
         return [metrics[index] for index in range(len(rows))], grads
 
     def evaluate(self, rows: Sequence[Row], plan: Plan) -> list[Metrics]:
-        """Each row's metrics, without dropout. They come in no particular order."""
-        rows = self._with_reference(rows, plan)
-        scored = self._scored(rows, plan)
-        return [row for micro, found in scored for row in self._metrics(micro.rows, found)]
+        """Each row's metrics, without dropout."""
+        found: dict[int, Metrics] = {}
+        for micro, logprobs in self._scored(self._with_reference(rows, plan), plan):
+            found |= zip(micro.indices, self._metrics(micro.rows, logprobs), strict=True)
+        return [found[index] for index in range(len(rows))]
 
     def logprobs(self, rows: Sequence[Row], plan: Plan) -> list[np.ndarray]:
         """For rows of one example: the log-probability of each token that is wanted, or else 0."""

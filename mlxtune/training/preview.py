@@ -17,21 +17,20 @@ from mlxtune.objectives import objective_of
 from mlxtune.training.optimizer import build_optimizer, with_optimizer_chosen
 from mlxtune.training.setup import cache_chooser, planning
 
-_LONGEST_CONTEXT = 2**20
 
-
-def preview(config: Config) -> Forecast:
-    """Measured if the weights are on this machine, and otherwise estimated without them."""
+def preview(config: Config, estimate: bool = False) -> Forecast:
+    """Measured if the weights are on this machine, and otherwise or on request an `estimate`."""
     config = with_optimizer_chosen(remembered(config))
     shape: Config | None = config
     if not config.trains:
         shape = read_config(Path(config.adapter_path)) if config.adapter_path else None
-    files, objective = ModelFiles.find(config.model, config.trust_remote_code), objective_of(config)
-    files = replace(files, is_hollow=not files.has_weights)
+    files, objective = ModelFiles.of(config), objective_of(config)
+    files = replace(files, is_hollow=estimate or not files.has_weights)
     workload = None
     if config.names_data and (files.has_weights or files.has_tokenizer):
         data = load_splits(config, files, tested=shape)  # It stays alive, as in a run.
         config = data.with_iters(config)
+        data.announce(config.iters)
         span = span_of(data.train, config.grad_accumulation_steps)
         workload = Workload(data, range(config.iters), span, lambda sizes: range(len(sizes)))
         demand = demand_of(workload, config.steps_per_eval)
@@ -43,9 +42,9 @@ def preview(config: Config) -> Forecast:
     engine, forecast = planning(config, files, shape, optimizer, objective, demand, chooser).load()
     if shape:
         announce(engine.model, shape)
-    if files.has_weights:
+    if files.has_weights or estimate:
         return forecast
-    context = files.max_tokens(files.setting("max_position_embeddings") or _LONGEST_CONTEXT)
+    context = files.context
     longest = in_memory = longest_that_fits(forecast, context, stretch=True)
     if forecast.planner.ledger.streamed:
         in_memory = None

@@ -23,13 +23,21 @@ class Progress:
     best_iter: int | None = None
     validations_since_best: int = 0
     validated_updates: int = 0
+    sampled_at: int | None = None
     validation_set: str | None = None
     objective_settings: dict[str, Any] = field(default_factory=dict)
     divergence: Divergence = field(default_factory=Divergence)
 
-    def validation_is_due(self, every: int, iters: int) -> bool:
-        is_due = self.done % every == 0 or self.done == iters or self.validated_at is None
-        return is_due and self.validated_at != self.done
+    def is_due(self, last_at: int | None, every: int, end: int) -> bool:
+        """For validating and sampling, which happen at the start and the `end` as well."""
+        is_time = self.done % every == 0 or self.done == end or last_at is None
+        return is_time and last_at != self.done
+
+    @property
+    def still_to_report(self) -> set[str]:
+        """The kinds of event that a resumed run may report again for iteration `done`."""
+        last_at = {"validation": self.validated_at, "sample": self.sampled_at}
+        return {"end", "test", *(kind for kind, at in last_at.items() if at != self.done)}
 
     def is_best(self, loss: float) -> bool:
         return loss < (math.inf if self.best_loss is None else self.best_loss)

@@ -2,8 +2,9 @@
 
 import dataclasses
 import logging
+import shlex
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -62,7 +63,7 @@ class Reporter:
         self._result, self._ranks, self._folder = Result(Path(config.adapter_path)), ranks, folder
         # The history is kept on disk, because in memory it would grow with every iteration.
         self._history = (folder.path if folder else ranks.scratch) / metrics.FILE
-        self._callbacks = list(callbacks)
+        self._callbacks, self._names_model = list(callbacks), bool(config.model)
         self._outputs: list[Display | Trackers] = []
         if ranks.leads and not quiet:
             self._outputs.append(Display(config.steps_per_report))
@@ -120,9 +121,8 @@ class Reporter:
             log.warning("Stopped early: the validation loss no longer improves.")
         if progress.divergence.findings:
             self._warn("The run has diverged, so its last adapter is probably of no use.")
-        if self._folder and progress.best_iter not in (None, progress.done):
-            best = self._folder.path / BEST_FOLDER
-            log.info("The best adapter, of iteration %d, is in %s.", progress.best_iter, best)
+        if self._folder:
+            log.info("%s", "\n".join(self._summary(progress, self._folder.path)))
         self.emit(events.End(progress.done))
 
     def emit(self, *news: events.Event) -> None:
@@ -149,6 +149,27 @@ class Reporter:
 
     def result(self) -> Result:
         return dataclasses.replace(self._result, history=metrics.read(self._history))
+
+    def _summary(self, progress: Progress, run: Path) -> Iterator[str]:
+        losses, last = progress.divergence, self._result.valid_loss
+        if losses.first_validation_loss is not None and last is not None:
+            yield f"The validation loss went from {losses.first_validation_loss:.3f} to {last:.3f}."
+        elif losses.steps:
+            first, last = losses.first_loss, losses.smoothed_loss
+            yield f"The training loss went from {first:.3f} to {last:.3f}."
+        if progress.best_iter in (None, progress.done):
+            yield f"The {'best ' * bool(progress.best_iter)}adapter is in {run}."
+        elif not progress.best_iter:
+            yield "It never improved. Look at mlxtune data, and try another learning_rate."
+        else:
+            run /= BEST_FOLDER
+            best = f"of iteration {progress.best_iter:,} with a loss of {progress.best_loss:.3f}"
+            yield f"The best adapter, {best}, is in {run}."
+        place = shlex.quote(str(run))
+        if self._names_model and progress.best_iter is not None:
+            yield f"Compare it with the base model: mlxtune eval {place}"
+        if self._names_model:
+            yield f"Talk to it: mlxtune chat {place}"
 
     def _warn(self, *messages: str | None) -> None:
         """For what all ranks find alike, so that it is said once."""

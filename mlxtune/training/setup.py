@@ -82,13 +82,15 @@ def resolve(config: Config, ranks: Ranks, has_rows: bool, needs_data: bool) -> C
 def find_model(config: Config, model: Any, tokenizer: Any) -> tuple[Config, ModelSource]:
     """What the caller has not passed comes from the files that the config names."""
     if model is None and tokenizer is None:
-        return config, ModelFiles.find(config.model, config.trust_remote_code)
+        return config, ModelFiles.of(config)
+    if model is not None and config.q_bits:
+        raise InputError("q_bits is for a model in files. Quantize yours with nn.quantize instead.")
     if "model" not in config.model_fields_set:
         config = config.model_copy(update={"model": ""})
     if model is None or tokenizer is None:
         if not config.model:
             raise InputError("Pass both model and tokenizer, or name their folder in the config.")
-        files = ModelFiles.find(config.model, config.trust_remote_code)
+        files = ModelFiles.of(config)
         model = files.load()[0] if model is None else model
         tokenizer = files.tokenizer() if tokenizer is None else tokenizer
     if config.offload == "all":
@@ -119,7 +121,7 @@ def load(
     config: Config,
     source: ModelSource,
     objective: Objective,
-    given: GivenData,
+    given: GivenData | Splits,
     ranks: Ranks,
     folder: RunFolder | None,
     setbacks: Setbacks,
@@ -133,11 +135,16 @@ def load(
     build_optimizer(config)
     shape, start = (config, None) if earlier else _adapter_to_load(config, source, ranks)
     tested = shape if config.adapter_path and not config.trains else None
-    data = load_splits(config, source, given, tested, objective)
+    data = (
+        given
+        if isinstance(given, Splits)
+        else load_splits(config, source, given, tested, objective)
+    )
     config = data.with_iters(config)
 
     run = checkpoint.description(config, objective.name, source.identity(), ranks.size)
     if config.trains:
+        data.announce(config.iters)
         warn_of_surprises(config)
     if earlier:
         earlier.check(run, config.iters if data.train.feeds else None, data.train.fingerprint)
@@ -148,6 +155,8 @@ def load(
     demand = demand_of(workload, config.steps_per_eval)
     if config.trains and not demand.train:  # The first batch that `step` gets has its own plan.
         demand = replace(demand, train=rectangle(1 + objective.pairs, 0))
+    elif not demand.train and not demand.score:  # It only answers prompts.
+        demand = replace(demand, score=rectangle(1, 0))
     stored = earlier.plan(run) if earlier and ranks.leads else None
     was_cached = earlier.was_cached(run) if earlier else None
     chooser = cache_chooser(config, source, workload, demand, was_cached)

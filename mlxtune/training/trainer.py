@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,7 @@ from mlxtune.training.folder import RunFolder
 from mlxtune.training.policy import Metrics
 from mlxtune.training.reporter import Reporter, Result, step_events
 from mlxtune.training.rescue import rescue
+from mlxtune.training.samples import answered, sample_cases
 from mlxtune.training.signals import Signals
 
 log = logging.getLogger(__name__)
@@ -181,7 +183,8 @@ class Trainer:
             seed = derive(self.config.seed, self.iter, 2, self._samplings)
         sampling = Sampling(max_tokens, temperature, top_p, top_k, seed)
         with self._between_steps():
-            return inference.generate(prompts, sampling, self._reader, self._policy, self._guard)
+            tokens, encoder = self._reader.prompts(prompts), self._data.encoder
+            return inference.generate(tokens, sampling, encoder, self._policy, self._guard)
 
     def save(self, path: str | Path | None = None) -> Path:
         """Save the adapter and a checkpoint, or with a `path`, only the adapter into that folder.
@@ -219,6 +222,7 @@ class Trainer:
                     self._start()
                     while not self._is_over():
                         self._iterate(self._next_batches)
+                    self._look(end=self.iter)
                     self._progress.finished = True
                     self._save()
                 self._reporter.finish(self._progress, self.config.iters, self._wants_to_stop)
@@ -241,7 +245,7 @@ class Trainer:
                 outcome = metrics, rate, norm, time.perf_counter() - started, reading
                 steps = step_events(done, self._objective, batches, *outcome)
                 self._reporter.steps(self._progress, steps, skipped)
-        self._validate_if_due()
+        self._look(end=self.config.iters)
         if done % self.config.save_every == 0 and not self._is_over():
             self._save()
         self._watch()
@@ -289,10 +293,16 @@ class Trainer:
             progress.skips_in_a_row = progress.skips_in_a_row + 1 if skipped else 0
             return metrics, None if skipped else updater.apply(), skipped
 
-    def _validate_if_due(self) -> None:
-        progress, valid, config = self._progress, self._data.valid, self.config
-        if not valid or not progress.validation_is_due(config.steps_per_eval, config.iters):
-            return
+    def _look(self, end: int) -> None:
+        """Validate and sample, if that is due."""
+        progress, every = self._progress, self.config.steps_per_eval
+        if self._data.valid and progress.is_due(progress.validated_at, every, end):
+            self._validate()
+        if self._cases and progress.is_due(progress.sampled_at, every, end):
+            self._sample()
+
+    def _validate(self) -> None:
+        progress, valid = self._progress, self._data.valid
         with self._phase("validation", rare=True):
             score = self._evaluate(events.Validation, valid)
         with self._signals.held():
@@ -302,6 +312,16 @@ class Trainer:
             with self._phase("callback", rare=True):  # The device cannot fail from here on.
                 progress.note_validation(score.loss, updates)
                 self._reporter.validation(progress, score)
+
+    def _sample(self) -> None:
+        greedy = partial(
+            self.generate, max_tokens=self.config.sample_max_tokens, temperature=0, seed=0
+        )
+        with self._phase("validation", rare=True):
+            samples = answered(self._cases, self.iter, greedy)
+        with self._signals.held(), self._phase("callback", rare=True):
+            self._progress.sampled_at = self.iter
+            self._reporter.emit(*samples)
 
     def _evaluate(self, kind: type[events.Validation], batches: Evaluation) -> events.Validation:
         parts = self._policy, self._guard, self._ranks, self._signals
@@ -357,7 +377,7 @@ class Trainer:
         self._reporter.start(progress, change, self.config.iters, self._source.name, trained)
         self._checkpoint()
         self._guard.start(self.iter)
-        self._validate_if_due()
+        self._look(end=self.config.iters)
 
     def _open(self) -> None:
         """Until this is called, nothing is written."""
@@ -393,6 +413,7 @@ class Trainer:
         loaded = setup.load(self.config, self._source, self._objective, self._given, *parts)
         self.config, self._data, self._policy, self._updater, self._guard, self._progress = loaded
         self._reader = BatchReader(self._data.encoder, self.config.features)
+        self._cases = sample_cases(self.config, self._data, self._reader) if self._folder else []
         self._is_loaded = self._is_whole = True
         self._joins_batches = any(self._ranks.gather(self._guard.joins_batches))
 

@@ -52,6 +52,18 @@ class Template:
         chat = _with_parts(chat) if self._wants_parts else chat
         return reasoning.revealed(self._apply(chat, tools, variables, prompt))
 
+    def end_marker(self, variables: dict[str, Any]) -> str | None:
+        """The tag that follows an answer, such as `<|im_end|>`, unless a stop token follows too."""
+        try:
+            text = self.render(
+                [turn("user", "request"), turn("assistant", _ANSWER)], None, variables, False
+            )
+        except RecordError:
+            return None
+        after = text.partition(_ANSWER)[2]
+        tag = re.match(r"\s*(<[^<>\s]+>)", after)
+        return tag[1] if tag and not self.stop.search(after) else None
+
     def check_variables(self, variables: dict[str, Any]) -> None:
         if taken := sorted(variables.keys() & self._options):
             raise RecordError(

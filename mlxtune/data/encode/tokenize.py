@@ -51,15 +51,16 @@ class Encoder:
         self.tokenizer = tokenizer = model.tokenizer()
         self._template = Template(tokenizer, self.template_source)
         self._memo: dict[Any, Any] = {}
-        self._has_template = bool(self.template_source or tokenizer.has_chat_template)
+        self.has_template = bool(self.template_source or tokenizer.has_chat_template)
         self._model, self._train_on = model, config.trained_turns
         self.objective, self.system_prompt = objective, config.system_prompt
         self._template_kwargs = config.chat_template_kwargs
         if objective.pairs:
             self._train_on = "all"  # A pair has an answer of its own.
+        self.prefers_chats = self._train_on != "all"
         self._vocabulary = model.setting("vocab_size")
         self._bos, self._eos = tokenizer.bos_token_id, tokenizer.eos_token_id
-        self._wants_bos = tokenizer.encode("a")[:1] == [self._bos]
+        self.adds_bos = tokenizer.encode("a")[:1] == [self._bos]
 
     @cached_property
     def key(self) -> str:
@@ -79,7 +80,7 @@ class Encoder:
             pair = read_pair(record, features, self.system_prompt)
             found, content = self._pair(pair), pair.chosen
         else:
-            content = read_content(record, features, self._train_on != "all", self.system_prompt)
+            content = read_content(record, features, self.prefers_chats, self.system_prompt)
             found = self._whole(content)
         return replace(found, notices=content.notices + found.notices)
 
@@ -88,11 +89,33 @@ class Encoder:
         if request.tokens is not None:
             return self._whole(request).tokens.tolist()
         if request.messages:
-            render = self._renderer(request)
-            tokens = self._encode(render(render.accepted(request.messages)[0], prompt=True))[0]
+            tokens = self._encode(self.prompt_text(request))[0]
         else:
             tokens = self.tokenizer.encode(_checked(request.text), verbose=False)
         return self._with_one_bos("", tokens, np.zeros(len(tokens), bool), {}).tokens.tolist()
+
+    def prompt_text(self, request: Content) -> str:
+        render = self._renderer(request)
+        return render(render.accepted(request.messages)[0], prompt=True)
+
+    def tokens_of(self, content: Content) -> list[int]:
+        return self._whole(content).tokens.tolist()
+
+    @cached_property
+    def stops(self) -> list[list[int]]:
+        """The runs of tokens that end an answer: the model's end tokens, and the template's marker.
+
+        A base model that is trained under a template learns to stop at that marker.
+        """
+        stops = [[token] for token in self.tokenizer.eos_token_ids if token is not None]
+        marker = self._template.end_marker(self._template_kwargs) if self.has_template else None
+        tokens = self._encode(marker)[0] if marker else []
+        return stops + [tokens] * bool(tokens and tokens not in stops)
+
+    def answer_text(self, tokens: list[int]) -> str:
+        """The text up to the first stop."""
+        ends = (n for n in range(len(tokens)) for s in self.stops if tokens[n : n + len(s)] == s)
+        return self.tokenizer.decode(tokens[: next(ends, None)])
 
     def check_vocabulary(self, tokens: np.ndarray) -> None:
         if self._vocabulary and (highest := tokens.max(initial=0)) >= self._vocabulary:
@@ -141,7 +164,7 @@ class Encoder:
         )
         remarks = chosen.remarks
         if not request.messages:
-            unused, empty = int(self._has_template), int(not request.text.strip())
+            unused, empty = int(self.has_template), int(not request.text.strip())
             remarks = remarks | {"template_unused": unused, "no_request": empty}
         notices = chosen.notices + rejected.notices
         return Encoded(request.form, chosen.tokens, chosen.trained, remarks, rejected, notices)
@@ -165,7 +188,7 @@ class Encoder:
         return self._with_one_bos("text", tokens, trained, remarks)
 
     def _renderer(self, content: Content) -> Renderer:
-        if not self._has_template:
+        if not self.has_template:
             raise RecordError(
                 f"this row is a chat, but {self._model.name} has no chat template. Set"
                 " chat_template to chatml or to a Jinja file, or use an instruct model."
@@ -222,9 +245,9 @@ class Encoder:
     ) -> Encoded:
         while len(tokens) > 2 and tokens[0] == tokens[1] == self._bos:
             tokens, trained = tokens[1:], trained[1:]
-        if self._wants_bos and tokens[:1] != [self._bos]:
+        if self.adds_bos and tokens[:1] != [self._bos]:
             tokens, trained = [self._bos, *tokens], np.append(False, trained)
-        if self._wants_bos:
+        if self.adds_bos:
             trained[0] = False  # Also where packing puts it in the middle of a row.
         return Encoded(form, np.array(tokens, np.int32), trained, remarks)
 

@@ -70,10 +70,17 @@ def training_sources(config: Config) -> list[Source]:
     return [source for source in sources if source.parts["train"]]
 
 
-def _sources(config: Config, given: GivenData) -> list[Source]:
+def evaluation_parts(config: Config) -> list[Part]:
+    """The test sets that a config names, or if there are none, its validation sets."""
+    sources = _sources(config, {}, ["test", "valid"])
+    tests, valids = ([p for s in sources for p in s.parts[split]] for split in ("test", "valid"))
+    return tests or valids
+
+
+def _sources(config: Config, given: GivenData, splits: list[str] | None = None) -> list[Source]:
     """Sets without weights are joined into one."""
     wanted = {"train": config.trains, "valid": config.trains and config.val_batches}
-    splits = [s for s, used in (wanted | {"test": config.test}).items() if used]
+    splits = splits or [s for s, used in (wanted | {"test": config.test}).items() if used]
     own = {s: [_given(s, rows, config)] for s in splits if (rows := given.get(s)) is not None}
     splits = [split for split in splits if split not in own]
     if not config.names_data or ("train" in own and not splits):

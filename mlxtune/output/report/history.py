@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 Record = dict[str, Any]
 
 _STEP_COLUMNS = (
-    *("iter", "loss", "learning_rate", "tokens", "seq_len", "seconds"),
+    *("iter", "loss", "learning_rate", "grad_norm", "tokens", "seq_len", "seconds"),
     *("peak_bytes", "active_bytes", "cache_bytes", "process_bytes"),
 )
 _TEXTS = {
@@ -27,6 +27,7 @@ _TEXTS = {
     "alarm": ("cause", "message"),
     "all_clear": ("cause", "message"),
     "stop": ("reason",),
+    "sample": ("prompt", "answer", "expected"),
 }
 _NUMBERS = {
     "step": _STEP_COLUMNS,
@@ -115,7 +116,7 @@ def _parse(line: str, place: str) -> Record | None:
         kind, iteration = str(record["event"]), int(record["iter"])
         newer = (record["format_version"] or 0) > events.FORMAT_VERSION
         found: Record = {name: _number(record[name]) for name in _NUMBERS.get(kind, ())}
-        found |= {name: record[name] or "" for name in _TEXTS.get(kind, ())}
+        found |= {name: str(record[name] or "") for name in _TEXTS.get(kind, ())}
         own = {name: record[name] for name in events.METRICS_WITH_FIELDS} | (
             record["metrics"] or {}
         )

@@ -2,9 +2,11 @@
 
 import io
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle
+from typing import TypeVar
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -12,10 +14,13 @@ from matplotlib.axes import Axes
 from mlxtune.output import charts
 from mlxtune.output.charts import BLUE, GREEN, GREY, ORANGE, PURPLE, RED
 from mlxtune.output.report.history import History
+from mlxtune.text import one_line, printable
 
 log = logging.getLogger(__name__)
 
-_POINTS, _MOST_METRICS = 400, 24
+T = TypeVar("T")
+
+_POINTS, _MOST_METRICS, _LEGEND_WIDTH = 400, 24, 112
 _GRID = 90  # Of the scattered points, one is drawn for each cell of such a square.
 
 
@@ -26,7 +31,7 @@ class Plot:
     svg: str
 
 
-def plots(history: History) -> Iterator[Plot]:
+def of_learning(history: History) -> Iterator[Plot]:
     if not history.done:
         return
     draw = partial(_plot, history)
@@ -36,29 +41,53 @@ def plots(history: History) -> Iterator[Plot]:
         yield draw(name.replace("_", " ").capitalize(), "", partial(_metric, name))
     if len(history.metrics) > _MOST_METRICS:
         log.warning("The report draws only the first %d metrics.", _MOST_METRICS)
-    caption = "The floor is what stays live between steps. If it climbs, something leaks."
+    caption = (
+        "Before clipping. A spike is an odd batch, and a steady rise often precedes divergence."
+    )
+    yield draw("Gradient norm", caption, partial(_from_zero, "grad_norm"), 2)
+    yield draw("Learning rate", "", partial(_from_zero, "learning_rate"), 2)
+
+
+def of_memory(history: History) -> Iterator[Plot]:
+    if not history.done:
+        return
+    draw = partial(_plot, history)
+    caption = (
+        "The floor is the memory that MLX still holds between steps. If it climbs, something leaks."
+    )
     yield draw("Memory", caption, _memory, 3.8)
     caption = (
-        "Points along one curve are a healthy run, and a high one on the right is a long row."
-        " Later points above earlier ones of the same length are a leak, or a change of plan."
+        "In a healthy run the points lie along one curve. If later points lie above earlier ones"
+        " of the same length, memory leaks or the plan has changed."
     )
     yield draw("Peak against batch length", caption, _peaks, 3.8, "Tokens in the longest row")
-    yield draw("Learning rate", "", _rate, 2)
     yield draw("Speed", "Trained tokens a second.", _speed, 2)
 
 
+def of_runs(runs: Mapping[str, History]) -> Iterator[Plot]:
+    """A chart for each figure, with a line for each run."""
+    titles = {
+        "loss": "Training loss",
+        "grad_norm": "Gradient norm",
+        "learning_rate": "Learning rate",
+    }
+    for name, title in {"": "Validation loss", **titles, "peak_bytes": "MLX's peak"}.items():
+        yield _plot(runs, title, "", partial(_side_by_side, name), 3.4)
+
+
 def _plot(
-    history: History,
+    subject: T,
     title: str,
     caption: str,
-    draw: Callable[[Axes, History], None],
+    draw: Callable[[Axes, T], None],
     height: float = 3,
     x_label: str = "Iteration",
 ) -> Plot:
     with charts.chart(x_label, height=height) as axes:
-        draw(axes, history)
-        if len(axes.get_legend_handles_labels()[0]) > 1:
-            axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=7, columnspacing=1.2)
+        draw(axes, subject)
+        if len(labels := axes.get_legend_handles_labels()[1]) > 1:
+            columns = max(1, min(7, _LEGEND_WIDTH // (6 + max(map(len, labels)))))
+            axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=columns, columnspacing=1.2)
         charts.save(axes, text := io.StringIO(), "svg")
     return Plot(title, caption, "<svg" + text.getvalue().partition("<svg")[2])
 
@@ -116,9 +145,26 @@ def _peaks(axes: Axes, history: History) -> None:
     charts.in_bytes(axes)
 
 
-def _rate(axes: Axes, history: History) -> None:
-    _series(axes, history.steps["iter"], history.steps["learning_rate"], BLUE)
-    axes.yaxis.set_major_formatter("{x:.2g}")
+def _side_by_side(name: str, axes: Axes, runs: Mapping[str, History]) -> None:
+    """`name` is a column of the steps. Without one, it draws the validation loss."""
+    colours = cycle([BLUE, ORANGE, GREEN, RED, PURPLE, GREY, "#56b4e9", "black"])
+    for (run, history), colour in zip(runs.items(), colours, strict=False):
+        label = " " + printable(one_line(run, -50))  # A legend hides labels that start with "_".
+        if name:
+            _series(axes, history.steps["iter"], history.steps[name], colour, label)
+        else:
+            iters, losses = (history.column("validation", key) for key in ("iter", "loss"))
+            _series(axes, iters, losses, colour, label)
+    if name == "peak_bytes":
+        charts.in_bytes(axes)
+    elif name != "learning_rate" and axes.dataLim.y1 > 20 * axes.dataLim.y0 > 0:
+        axes.set_yscale("log")  # One run that diverges would flatten all others.
+        axes.yaxis.set_major_formatter("{x:g}")
+
+
+def _from_zero(name: str, axes: Axes, history: History) -> None:
+    _series(axes, history.steps["iter"], history.steps[name], BLUE)
+    axes.yaxis.set_major_formatter("{x:.3g}")
     axes.set_ylim(bottom=0)
 
 

@@ -34,7 +34,7 @@ def judge(history: History) -> Verdict:
     turns = (e for e in reversed(history.others) if e["event"] in ("start", "stop", "end"))
     last: Record = next(turns, {})
     failed = last.get("event") == "stop" and not last.get("interrupted")
-    divergence, validations, recovery = _replay(history)
+    divergence, validations, recovery = replay(history)
     is_worse = len(validations) > 1 and validations[-1]["loss"] > _WORSE * validations[0]["loss"]
     if divergence.findings:
         headline = "The run diverged."
@@ -44,6 +44,8 @@ def judge(history: History) -> Verdict:
         headline = "The run stopped with an error."
     elif skips:
         headline = "Some updates had no finite gradient."
+    elif divergence.overfitting:
+        headline = "The model is overfitting."
     elif is_worse:
         headline = "The validation loss is higher than at the start."
     elif not history.done:
@@ -51,27 +53,29 @@ def judge(history: History) -> Verdict:
     else:
         headline = "Healthy." if last.get("event") == "end" else "Healthy so far."
     findings = [
-        *(divergence.findings or recovery),
-        *_alarms(leaks),
-        *_progress(history, last),
+        *(divergence.findings or filter(None, [divergence.overfitting or recovery])),
+        *_learning(history, validations),
         *_skips(skips),
+        *_progress(history, last),
+        *_alarms(leaks),
         *_alarms([alarm for alarm in alarms if alarm["cause"] == "system"]),
         *_memory(history, bool(leaks)),
         *(f"Iteration {e['iter']:,}: {e['message']}" for e in history.of("all_clear")[-1:]),
-        *_learning(history, validations),
         *[f"Damaged lines are left out: {some(history.damaged)}."] * bool(history.damaged),
     ]
-    is_healthy = not (divergence.findings or leaks or failed or skips or is_worse)
+    is_healthy = not any(
+        [divergence.findings, divergence.overfitting, leaks, failed, skips, is_worse]
+    )
     return Verdict(is_healthy, headline, findings)
 
 
-def _replay(history: History) -> tuple[Divergence, list[Record], list[str]]:
+def replay(history: History) -> tuple[Divergence, list[Record], str]:
     """Follow the losses as the run did.
 
     Returns the outcome, the validations that compare with the last one, and the last thing
     that the run said of its losses.
     """
-    divergence, validations, said = Divergence(), list[Record](), list[str]()
+    divergence, validations, said = Divergence(), list[Record](), ""
     columns = (history.steps[name] for name in ("iter", "loss", "tokens"))
     steps = (
         {"event": "step", "iter": int(i), "loss": x, "tokens": n}
@@ -87,14 +91,14 @@ def _replay(history: History) -> tuple[Divergence, list[Record], list[str]]:
             validations.append(record)
         elif record["event"] == "start":
             if start.get("objective_settings") not in (None, record.get("objective_settings")):
-                divergence, validations, said = Divergence(), [], []
+                divergence, validations, said = Divergence(), [], ""
             elif start.get("validation_set") not in (None, record.get("validation_set")):
                 divergence.forget_validations()
-                validations, said = [], []
+                validations, said = [], ""
             start = record
-        if news:
-            said.append(news)
-    return divergence, validations, said[-1:]
+        if news and news != divergence.overfitting:
+            said = news
+    return divergence, validations, said
 
 
 def _alarms(alarms: list[Record]) -> Iterator[str]:

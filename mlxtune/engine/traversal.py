@@ -37,7 +37,7 @@ class WeightLoader:
         """Let go of those too that were read without being asked for, by a call of the model."""
 
 
-class Sweep:
+class Traversal:
     """One pass over a batch that is cut into tiles already, from the block `start` up."""
 
     def __init__(

@@ -1,0 +1,88 @@
+"""`mlxtune chat`: talk to a run's result, under the chat template that it was trained with."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from mlxtune.config import Config
+from mlxtune.data.given import BatchReader
+from mlxtune.data.splits import without_rows
+from mlxtune.errors import InputError, OutOfMemoryError
+from mlxtune.model.files import ModelFiles
+from mlxtune.model.sampling import Sampling
+from mlxtune.output.terminal import only_new_warnings
+from mlxtune.text import printable
+from mlxtune.training.tuned import OF_A_TEST, Tuned, base_of, loaded, settings_of
+
+log = logging.getLogger(__name__)
+
+_RESET, _QUIT = "/reset", "/quit"
+
+
+def chat(arguments: argparse.Namespace, given: Config) -> None:
+    sampling = Sampling(arguments.max_tokens, arguments.temp, arguments.top_p, 0, given.seed)
+    with only_new_warnings(but=OF_A_TEST):
+        config = settings_of(arguments.run, given, cache_frozen=False)
+        files = ModelFiles.of(config)
+        config = config.model_copy(update={"max_seq_length": files.context, "objective": "sft"})
+        config = base_of(config) if arguments.base else config
+        with loaded(config, files, without_rows(config, files)) as model:
+            conversation = _Conversation(model, config, sampling)
+            if arguments.prompt is None:
+                conversation.hold()
+            else:
+                conversation.answer(arguments.prompt)
+
+
+class _Conversation:
+    """A model without a chat template continues each prompt, and remembers nothing."""
+
+    def __init__(self, model: Tuned, config: Config, sampling: Sampling) -> None:
+        self._model, self._sampling, self._encoder = model, sampling, model.data.encoder
+        self._reader = BatchReader(self._encoder, config.features)
+        self._messages: list[dict[str, str]] = []
+        self._shown = ""
+
+    def hold(self) -> None:
+        for line in _lines():
+            if line.strip() == _QUIT:
+                return
+            if line.strip() == _RESET:
+                self._messages.clear()
+            elif line.strip():
+                try:
+                    self.answer(line)
+                except (InputError, OutOfMemoryError) as error:
+                    log.warning("%s To forget the conversation, type %s.", error, _RESET)
+
+    def answer(self, prompt: str) -> None:
+        messages = [*self._messages, {"role": "user", "content": prompt}]
+        tokens = self._reader.prompts([messages if self._encoder.has_template else prompt])
+        self._shown, self._sampling = "", replace(self._sampling, seed=self._sampling.seed + 1)
+        [sample] = self._model.answers(tokens, self._sampling, self._stream)
+        self._show(sample.text + "\n")
+        if sample.finish_reason == "length":
+            log.warning("The answer was cut off. --max-tokens allows a longer one.")
+        self._messages = [*messages, {"role": "assistant", "content": sample.text}]
+
+    def _stream(self, answers: list[list[int]]) -> None:
+        """The last tokens may be the start of a stop, or half a character, so those wait."""
+        waiting = max(map(len, self._encoder.stops), default=1)
+        self._show(self._encoder.tokenizer.decode(answers[0][:-waiting]).rstrip("\ufffd"))
+
+    def _show(self, text: str) -> None:
+        print(printable(text[len(self._shown) :]), end="", flush=True)
+        self._shown = max(text, self._shown, key=len)
+
+
+def _lines() -> Iterator[str]:
+    if is_typed := bool(sys.stdin and sys.stdin.isatty()):
+        with suppress(ImportError):
+            import readline  # noqa: F401  It gives `input` line editing and a history.
+        print(f"{_RESET} starts a new conversation. {_QUIT} or Ctrl-D ends.", file=sys.stderr)
+    with suppress(EOFError):
+        while sys.stdin:
+            yield input(">> " * is_typed)

@@ -1,0 +1,105 @@
+"""Rows as questions: the prompt that a model gets, and the answer that the row expects."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from mlxtune.config import Features
+from mlxtune.data.encode.forms import Chat, Content, read_content
+from mlxtune.data.encode.pairs import read_pair
+from mlxtune.data.encode.template import shared_start
+from mlxtune.data.encode.tokenize import Encoder
+from mlxtune.data.pipeline import plain_opener
+from mlxtune.data.sets import RowSet
+from mlxtune.rows import Example, Row
+
+
+@dataclass(frozen=True)
+class Case:
+    """A `prompt`, as a text or as messages, and its `tokens`.
+
+    `calls` are the tool calls in the `expected` answer, and `columns` are the record's own fields.
+    It `is_text` if the record has its prompt as a string, even if the model gets that as a chat.
+    A case `is_halved` if its row marks no answer, so that its second half stands for one.
+    """
+
+    origin: str
+    prompt: str | Chat
+    tokens: list[int]
+    expected: str | None = None
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    is_text: bool = True
+    is_halved: bool = False
+
+    @property
+    def request(self) -> str:
+        """What to show of the prompt."""
+        return self.prompt if isinstance(self.prompt, str) else self.prompt[-1]["content"]
+
+
+def cases_at(places: Sequence[tuple[RowSet, int]]) -> list[Case]:
+    """For these rows of these sets. Each file is read once more, up to the last row wanted."""
+    wanted = defaultdict[int, defaultdict[int, list[int]]](lambda: defaultdict(list))
+    parts, cases = {}, {}
+    for number, (rows, index) in enumerate(places):
+        part, line = rows.place(index)
+        parts[id(part)] = part
+        wanted[id(part)][line].append(number)
+    for key, lines in wanted.items():
+        found = (each for each in parts[key].records(plain_opener) if each[0] in lines)
+        for line, record in islice(found, len(lines)):
+            for number in lines[line]:
+                rows, index = places[number]
+                cases[number] = _case(rows.stored(index), record, parts[key].features, rows.encoder)
+    return [cases[number] for number in range(len(places))]
+
+
+def _case(row: Row, record: Any, features: Features, encoder: Encoder) -> Case:
+    columns = dict(record) if isinstance(record, Mapping) else {}
+    for request, whole in _readings(record, features, encoder) if columns else []:
+        tokens = encoder.prompt(request)
+        if not 0 < len(tokens) < encoder.limit:  # The row was cut before this answer.
+            continue
+        if not request.messages:
+            expected = whole.text[len(request.text) :]
+            return Case(row.origin, request.text, tokens, expected, columns=columns)
+        answer = whole.messages[len(request.messages)]
+        calls, expected = (
+            [call["function"] for call in answer.get("tool_calls", ())],
+            answer["content"],
+        )
+        if calls:  # Only the template knows how they are written.
+            written = encoder.tokens_of(replace(whole, messages=[*request.messages, answer]))
+            expected = encoder.answer_text(written[shared_start(tokens, written) :])
+        is_text = columns.get(features.prompt_feature) == request.messages[-1]["content"]
+        return Case(row.origin, request.messages, tokens, expected, calls, columns, is_text)
+    return replace(_by_tokens(row.examples[0], row.origin, encoder), columns=columns)
+
+
+def _readings(
+    record: Any, features: Features, encoder: Encoder
+) -> Iterator[tuple[Content, Content]]:
+    """Each prompt that the record answers, last first, with the whole of the record."""
+    if encoder.objective.pairs:
+        pair = read_pair(record, features, encoder.system_prompt)
+        yield from [(pair.prompt, pair.chosen)] * (pair.chosen.tokens is None)
+        return
+    whole = read_content(record, features, encoder.prefers_chats, encoder.system_prompt)
+    for at in reversed(range(1, len(whole.messages))):
+        if whole.messages[at]["role"] == "assistant" and whole.messages[at].get("weight", 1):
+            yield replace(whole, messages=whole.messages[:at]), whole
+
+
+def _by_tokens(example: Example, origin: str, encoder: Encoder) -> Case:
+    """The answer is the last run of trained tokens, or the second half if all of them train."""
+    start = int(np.flatnonzero(np.diff((example.weights != 0).astype(int)) > 0)[-1]) + 1
+    is_halved = start == 1
+    start = max(1, len(example.tokens) // 2) if is_halved else start
+    prompt, answer = example.tokens[:start].tolist(), example.tokens[start:].tolist()
+    text = encoder.tokenizer.decode(prompt[prompt[0] == encoder.tokenizer.bos_token_id :])
+    return Case(origin, text, prompt, encoder.answer_text(answer), is_halved=is_halved)

@@ -1,0 +1,1 @@
+"""`mlxtune eval`: set runs beside their base model, on rows that they were not trained on."""

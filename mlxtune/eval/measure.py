@@ -1,0 +1,70 @@
+"""What one model makes of the rows: its losses, its answers, and their grades."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mlxtune.config import Config
+from mlxtune.data.cases import Case, cases_at
+from mlxtune.data.splits import Splits
+from mlxtune.eval.uncertainty import Column
+from mlxtune.graders import Grader
+from mlxtune.model.files import ModelFiles
+from mlxtune.model.sampling import Sample, Sampling
+from mlxtune.output.chore import Chore
+from mlxtune.text import count
+from mlxtune.training.tuned import Losses, loaded
+
+log = logging.getLogger(__name__)
+
+SHOWN_ROWS = 5
+_PROMPTS_AT_ONCE = 32
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A model to be measured, with the rows as its own tokenizer and chat template encode them."""
+
+    name: str
+    config: Config
+    files: ModelFiles
+    data: Splits
+
+
+@dataclass(frozen=True)
+class Measured:
+    """`columns` has the loss, the objective's other figures, and each grader's scores."""
+
+    candidate: Candidate
+    losses: Losses
+    columns: dict[str, Column]
+    cases: list[Case]
+    samples: list[Sample]
+
+
+def measure(candidate: Candidate, graders: Sequence[Grader], max_tokens: int) -> Measured:
+    """Without graders, it answers only the few rows that are shown."""
+    name, data, greedy = candidate.name, candidate.data, Sampling(max_tokens, 0, 1, 0, 0)
+    cases = cases_at(data.test.drawn[: None if graders else SHOWN_ROWS])
+    samples, scores = list[Sample](), [list[float | None]() for _ in graders]
+    with loaded(candidate.config, candidate.files, data) as model:
+        losses = model.losses(f"Scoring {name}")
+        with Chore(f"Answering with {name}", "rows", len(cases)) as chore:
+            for start in range(0, len(cases), _PROMPTS_AT_ONCE):
+                some = cases[start : start + _PROMPTS_AT_ONCE]
+                samples += model.answers([case.tokens for case in some], greedy)
+                for grader, own in zip(graders, scores, strict=True):
+                    own += grader.score(some, samples[start:])
+                chore.note(len(samples))
+    if graders and (cut := sum(sample.finish_reason == "length" for sample in samples)):
+        log.warning(
+            "%s did not finish %s within --max-tokens or max_seq_length.",
+            name,
+            count(cut, "answer"),
+        )
+    columns = {name: Column(sums, losses.counts) for name, sums in losses.sums.items()}
+    for grader, own in zip(graders, scores, strict=True):
+        columns[grader.name + "_metric" * (grader.name in losses.sums)] = Column.of(own)
+        if missing := own.count(None):
+            log.warning("%s does not apply to %d of the %d rows.", grader.name, missing, len(own))
+    return Measured(candidate, losses, columns, cases, samples)

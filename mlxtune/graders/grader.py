@@ -1,0 +1,147 @@
+"""Find a grader by its name, and call a user's own as TRL calls a reward function."""
+
+import asyncio
+import inspect
+import math
+import reprlib
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from functools import partial
+from importlib import util
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from mlxtune.data.cases import Case
+from mlxtune.errors import InputError, first_line, near_miss
+from mlxtune.graders.builtin import BUILT_IN
+from mlxtune.model.sampling import Sample
+
+Scores = list[float | None]
+
+
+@dataclass(frozen=True)
+class Grader:
+    """`score` gives a number for each answer, or None where it does not apply."""
+
+    name: str
+    score: Callable[[Sequence[Case], Sequence[Sample]], Scores]
+
+
+def find_graders(names: Sequence[str]) -> list[Grader]:
+    """A name is that of a built-in one, or `FILE.py:FUNCTION`. That file is then run, once."""
+    modules: dict[str, ModuleType] = {}
+    graders = []
+    for name in names:
+        file, _, function = name.rpartition(":")
+        if name in BUILT_IN:
+            graders.append(Grader(name, partial(_one_by_one, BUILT_IN[name])))
+            continue
+        if not file.endswith(".py"):
+            hint = f" Did you mean {meant}?" if (meant := near_miss(name, BUILT_IN)) else ""
+            raise InputError(
+                f"There is no metric {name}.{hint} Choose from {', '.join(BUILT_IN)}, or name your"
+                " own as FILE.py:FUNCTION."
+            )
+        module = modules[file] = modules.get(file) or _imported(Path(file).expanduser())
+        if not callable(found := getattr(module, function, None)):
+            raise InputError(f"{file} has no function {function}. Check its name.")
+        is_ambiguous = sum(other.rpartition(":")[2] == function for other in names) > 1
+        graders.append(Grader(name if is_ambiguous else function, partial(_as_trl, name, found)))
+    return graders
+
+
+def _one_by_one(
+    function: Callable[[str, Case], bool | None], cases: Sequence[Case], samples: Sequence[Sample]
+) -> Scores:
+    verdicts = (function(sample.text, case) for case, sample in zip(cases, samples, strict=True))
+    return [None if verdict is None else float(verdict) for verdict in verdicts]
+
+
+def _imported(path: Path) -> ModuleType:
+    """As when Python runs the file, it can import the files beside it."""
+    if not path.is_file():
+        raise InputError(f"There is no file {path}. Check the path.")
+    spec = util.spec_from_file_location(f"_graders_{path.stem}", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = util.module_from_spec(spec)
+    sys.path.append(str(path.parent.absolute()))
+    try:
+        with redirect_stdout(sys.stderr):
+            spec.loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{path} does not load: {_described(error, path)}. Correct it.") from None
+    return module
+
+
+def _as_trl(
+    name: str, function: Callable[..., Any], cases: Sequence[Case], samples: Sequence[Sample]
+) -> Scores:
+    try:
+        found = _call(function, cases, samples)
+    except Exception as error:
+        where = _failing_row(function, cases, samples) or f"the batch of {cases[0].origin}"
+        what = _described(error, Path(name.rpartition(":")[0]))
+        raise InputError(f"{name} failed on {where}: {what}. Correct the function.") from error
+    if isinstance(found, str | dict) or not hasattr(found, "__len__") or len(found) != len(cases):
+        raise InputError(
+            f"{name} returned {reprlib.repr(found)} for the {len(cases)} completions that start at"
+            f" {cases[0].origin}. It should return a list with a number or None for each."
+        )
+    return [_number(name, value, case) for value, case in zip(found, cases, strict=True)]
+
+
+def _call(function: Callable[..., Any], cases: Sequence[Case], samples: Sequence[Sample]) -> Any:
+    """Where a row's prompt is a list of messages, so is its completion."""
+    fields = {key for case in cases for key in case.columns if isinstance(key, str)}
+    arguments: dict[str, Any] = {"expected": [case.expected for case in cases]}
+    arguments |= {key: [case.columns.get(key) for case in cases] for key in fields - {"prompt"}}
+    arguments["prompts"] = [case.request if case.is_text else case.prompt for case in cases]
+    arguments["completions"] = [
+        sample.text if case.is_text else [{"role": "assistant", "content": sample.text}]
+        for case, sample in zip(cases, samples, strict=True)
+    ]
+    arguments["completion_ids"] = [s.tokens[s.weights != 0].tolist() for s in samples]
+    parameters = inspect.signature(function).parameters
+    if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        arguments = {key: value for key, value in arguments.items() if key in parameters}
+    with redirect_stdout(sys.stderr):
+        found = function(**arguments)
+        found = asyncio.run(found) if inspect.iscoroutine(found) else found
+    return found.tolist() if hasattr(found, "tolist") else found
+
+
+def _failing_row(
+    function: Callable[..., Any], cases: Sequence[Case], samples: Sequence[Sample]
+) -> str | None:
+    for case, sample in zip(cases, samples, strict=True):
+        try:
+            _call(function, [case], [sample])
+        except Exception:
+            return case.origin
+    return None
+
+
+def _number(name: str, value: Any, case: Case) -> float | None:
+    if value is None:
+        return None
+    try:
+        if not isinstance(value, str | bytes) and math.isfinite(value):
+            return float(value)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise InputError(
+        f"{name} returned {reprlib.repr(value)} for {case.origin}. It should return a finite"
+        " number, or None for a row that it cannot judge."
+    )
+
+
+def _described(error: BaseException, file: Path) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.lineno for frame in frames if Path(frame.filename).name == file.name]
+    return f"{type(error).__name__}: {first_line(error)}" + (
+        f" (line {lines[-1]})" if lines else ""
+    )

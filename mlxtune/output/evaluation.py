@@ -1,0 +1,66 @@
+"""Show the result of `mlxtune eval`, in the terminal and in the report."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from mlxtune.text import count, one_line, table
+
+FORMAT_VERSION = 1
+LEGEND = (
+    "± gives the 95% confidence interval of a difference. If it is larger than the difference,"
+    " these rows do not show which model is better."
+)
+_ANSWERS_SHOWN, _SHOWN_CHARACTERS = 3, 300
+
+Result = dict[str, Any]
+
+
+def heading(result: Result) -> str:
+    rows, available = result["rows"], result["rows_available"]
+    how_many = count(rows, "row") if rows == available else f"{rows:,} of {available:,} rows"
+    return f"Scored {how_many} from {result['data']}." + " --rows allows more." * (rows < available)
+
+
+def cells(result: Result) -> list[list[str]]:
+    """A table with its header: a line for each model, followed by lines for its differences."""
+    entries = result["results"]
+    names = ["loss", *entries[0]["metrics"]]
+    lines = [["", *names]]
+    for entry in entries:
+        figures = {"loss": entry["loss"], **entry["metrics"]}
+        lines.append([entry["name"], *(number(figures[name]) for name in names)])
+        for key, other in zip(("against_base", "against_first"), entries, strict=False):
+            if key in entry:
+                changes = (_change(**entry[key][name]) for name in names)
+                lines.append([f"  minus {other['name']}", *changes])
+    return lines
+
+
+def as_text(result: Result) -> str:
+    parts = [heading(result), table(cells(result)), LEGEND, *_answers(result), *_worst(result)]
+    return "\n\n".join(parts)
+
+
+def number(value: float | None) -> str:
+    return "none" if value is None else f"{value:.3f}"
+
+
+def _change(mean: float | None, margin: float | None) -> str:
+    return "none" if mean is None else f"{mean:+.3f} ± {'?' if margin is None else number(margin)}"
+
+
+def _answers(result: Result) -> Iterator[str]:
+    names = [entry["name"] for entry in result["results"]]
+    for row in result["answers"][:_ANSWERS_SHOWN]:
+        lines = [["  prompt", one_line(row["prompt"], -_SHOWN_CHARACTERS)]]
+        for name, text in zip(
+            ["expected", *names], [row["expected"], *row["answers"]], strict=True
+        ):
+            lines += [[f"  {name}", one_line(text, _SHOWN_CHARACTERS)]] if text is not None else []
+        yield f"{one_line(row['row'])}\n{table(lines)}"
+
+
+def _worst(result: Result) -> Iterator[str]:
+    for entry in result["results"][1:]:
+        rows = [[f"  {row['row']}", number(row["loss"])] for row in entry["worst"]]
+        yield f"The rows with the highest loss for {one_line(entry['name'])}:\n{table(rows)}"
