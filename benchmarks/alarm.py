@@ -164,7 +164,7 @@ def cost_on_smol(scratch, budget):
 
     meter.read, meter.active_bytes = timed(meter.read), timed(meter.active_bytes)
     Guard.observe, Guard.make_room = timed(Guard.observe), timed(Guard.make_room)
-    config = load_config("configs/quickstart.yaml").model_dump(exclude_unset=True)
+    config = load_config("configs/function-calling.yaml").model_dump(exclude_unset=True)
     config |= {"adapter_path": str(scratch), "iters": 1 + 4 * AUDIT_EVERY, "val_batches": 0}
     mlxtune.train(config | {"memory_budget": budget}, [note], quiet=True)
     each = [[b - a for a, b in zip(x, y, strict=True)] for x, y in itertools.pairwise(steps)]
@@ -176,8 +176,8 @@ def cost_on_smol(scratch, budget):
 
 
 def tightest_budget(_):
-    """2% above what the quick start's fastest plan needs with the least cache."""
-    config = load_config("configs/quickstart.yaml", {"clear_cache_threshold": "8MiB"})
+    """2% above what the function-calling example's fastest plan needs with the least cache."""
+    config = load_config("configs/function-calling.yaml", {"clear_cache_threshold": "8MiB"})
     return int(1.02 * preview(config).process_bytes)
 
 

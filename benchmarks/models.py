@@ -19,10 +19,11 @@ from tests import tiny
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 
 
-def save_smol(folder):
+def save_smol(folder, name=SMOL):
     """With a template, and on a CPU in float32, so that mlx-lm gets the fast weights too."""
-    shutil.copytree(ModelFiles.find(SMOL).fetch_weights(), folder)
-    (folder / "chat_template.jinja").write_text(read_template("chatml"))
+    shutil.copytree(ModelFiles.find(name).fetch_weights(), folder)
+    if name == SMOL:
+        (folder / "chat_template.jinja").write_text(read_template("chatml"))
     if device.on_cpu():
         path = str(folder / "model.safetensors")
         weights = {name: weight.astype(mx.float32) for name, weight in mx.load(path).items()}

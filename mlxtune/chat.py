@@ -56,7 +56,8 @@ class _Conversation:
                 try:
                     self.answer(line)
                 except (InputError, OutOfMemoryError) as error:
-                    log.warning("%s To forget the conversation, type %s.", error, _RESET)
+                    reason = str(error).removeprefix("prompts[0]: ")
+                    log.warning("There is no answer: %s %s clears the history.", reason, _RESET)
 
     def answer(self, prompt: str) -> None:
         messages = [*self._messages, {"role": "user", "content": prompt}]

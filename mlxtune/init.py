@@ -122,6 +122,7 @@ def _choose_rows(draft: _Draft, files: ModelFiles) -> int:
         log.warning("No rows are held out, so nothing will show how the model does on new ones.")
         return rows
     share = min(0.1, float(f"{_ROWS_HELD_OUT / rows:.1g}"))
+    share = share if rows >= 10 else math.ceil(100 / rows) / 100
     held = max(1, round(share * rows))
     draft.choose("valid_fraction", share, f"Hold out about {held:,} of the {rows:,} rows.")
     return rows - held
@@ -159,13 +160,14 @@ def _choose_rate(draft: _Draft, files: ModelFiles) -> None:
 
 def _make_it_fit(draft: _Draft, files: ModelFiles) -> str:
     """By the estimate, so that no weights have to be downloaded. Returns the verdict."""
-    forecast = preview(draft.config(), estimate=True)
+    forecast = preview(draft.config(cache_frozen=False), estimate=True)  # Sampling needs it all.
     budget = size(forecast.budget.target)
     is_easy = (
         forecast.process_bytes <= forecast.budget.target and not forecast.planner.ledger.streamed
     )
     if not is_easy and not files.quantization and draft.config().fine_tune_type != "full":
         draft.choose("q_bits", 4, f"The model does not fit in {budget} unless it is quantized.")
+    if not is_easy:
         forecast = preview(draft.config(), estimate=True)
     if not forecast.fits:
         return f"It will probably not fit in {budget}. mlxtune plan says what would help."

@@ -1,4 +1,5 @@
 import os
+import shutil
 import sys
 
 import pytest
@@ -84,6 +85,12 @@ def config_file(config, tmp_path):
         return str(path)
 
     return write
+
+
+@pytest.fixture
+def stored_copy(tmp_path, monkeypatch):
+    """Work in a copy of a folder of tests/stored."""
+    return lambda name: monkeypatch.chdir(shutil.copytree(f"tests/stored/{name}", tmp_path / name))
 
 
 @pytest.fixture

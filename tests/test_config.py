@@ -216,7 +216,7 @@ def test_as_editors_save_it(read, encoding):
     ("written", "message"),
     [
         ("iters: 3\nlearning_rat: 1", "run.yaml:2: .*Did you mean learning_rate"),
-        ("seed: 1\nload_in_4bit: true", "run.yaml:2: load_in_4bit .* mlx_lm.convert -q"),
+        ("seed: 1\nload_in_4bit: true", "run.yaml:2: load_in_4bit .* q_bits: 4"),
         ("use_rslora: true\nadam_beta2: 0.95", "(?s)square root of the rank.*betas"),
         ("rank: 4\nlora_parameters: {rank: 8}", "run.yaml:1: rank is 4, but lora_parameters.rank"),
         ("seed: 1\nnum_epochs: 0", "run.yaml:2: epochs is 0"),

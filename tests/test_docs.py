@@ -3,6 +3,7 @@
 import re
 import runpy
 import shlex
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -29,6 +30,31 @@ def test_python_examples(code, model_folder, tmp_path, monkeypatch):
     names = {"MODEL": model_folder, "ROWS": tiny.texts(4)}
     exec(code, names)
     assert names.keys() & {"result", "loss", "watch"}
+
+
+def test_the_tutorial_runs(cli, model_folder, tmp_path, monkeypatch):
+    """With a tiny model, and the first few of its rows."""
+    text = Path("docs/tutorial.md").read_text("utf-8")
+    rows = Path(example := "examples/persona/chats.jsonl").read_text().splitlines(keepends=True)
+    assert blocks("json")[0] == rows[0]
+    monkeypatch.chdir(tmp_path)
+    Path(example).parent.mkdir(parents=True)
+    Path(example).write_text("".join(rows[:4]))
+    commands = "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL))
+    for line in re.sub(r"HuggingFaceTB/\S+", model_folder, commands).splitlines():
+        program, *arguments = shlex.split(line)
+        if program == "mlxtune":
+            code, _, said = cli(*arguments)
+            assert code == 0, said
+        else:
+            subprocess.run([program, *arguments], check=True)
+    for made in (
+        "adapters/report.html",
+        "sweep/best.yaml",
+        "tuned-model/README.md",
+        "ollama/Modelfile",
+    ):
+        assert Path(made).exists()
 
 
 def test_commands_parse():

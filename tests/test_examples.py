@@ -10,11 +10,12 @@ import yaml
 
 from examples import policy_gradient
 from examples.function_calling import generate as calls
+from examples.persona import generate as persona
 from examples.preference import generate as pairs
 from tests.runs import metrics, of_kind
 
 
-@pytest.mark.parametrize("generate", [calls, pairs])
+@pytest.mark.parametrize("generate", [calls, pairs, persona])
 def test_a_data_set_is_what_its_generator_writes(generate):
     files = generate.files()
     assert {name: (generate.FOLDER / name).read_text() for name in files} == files

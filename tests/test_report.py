@@ -18,7 +18,7 @@ from tests.training.test_preference import strings
 
 pytestmark = pytest.mark.usefixtures("reports")
 
-CHARTS = ["Loss", "Memory", "Peak against batch length", "Learning rate", "Speed"]
+CHARTS = ["Loss", "Gradient norm", "Learning rate", "Memory", "Peak against batch length", "Speed"]
 BROWSERS = "chromium", "chromium-browser", "google-chrome"
 ON_A_MAC = "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome"
 
@@ -37,7 +37,7 @@ def view(browser):
     page.on("request", lambda r: r.url.startswith(("file:", "data:")) or trouble.append(r.url))
     for kind in ("console", "pageerror", "dialog"):
         page.on(kind, lambda event: trouble.append(event))
-    yield lambda folder: page.goto((Path(folder) / "report.html").as_uri()) and page
+    yield lambda folder, name="report.html": page.goto((Path(folder) / name).as_uri()) and page
     page.close()
     assert not trouble
 
@@ -98,6 +98,66 @@ def test_names_stay_text(config, view, tmp_path):
     assert page.title().startswith(name)
     assert page.locator("img, script").count() == 0
     assert "Reward margin" in page.locator("h2").all_inner_texts()
+
+
+HOSTILE = "</td></table><script>alert(1)</script><img src=x onerror=alert(2)> {{7*7}} &lt; $a^$"
+
+
+def test_samples_and_an_evaluation_lead_the_page_and_stay_text(train, cli, config, view, tmp_path):
+    rows = [{"prompt": f"{n} {HOSTILE}", "completion": f"{HOSTILE}\x1b[2J"} for n in range(4)]
+    data = tiny.write_jsonl(tmp_path / "<b>.jsonl", rows)
+    train(data=data, valid_fraction=0.5, sample_prompts=1, sample_max_tokens=2, steps_per_eval=2)
+    run = Path(config["adapter_path"])
+    metrics.append(run / "metrics.jsonl", events.Sample(4, 2, "Hello", HOSTILE))
+    code, out, _ = cli("eval", run, "--max-tokens", 2)
+    assert (code, "\x1b" in out) == (0, False)
+    page = view(run)
+    assert page.locator("h2").all_inner_texts() == ["Loss", "Samples", "Evaluation", *CHARTS[1:]]
+    assert page.get_by_label("Samples").inner_text().count(HOSTILE) == 3
+    page.get_by_text("Answers", exact=True).click()
+    assert page.get_by_label("Evaluation").inner_text().count(HOSTILE) == 4
+    assert "minus base" in page.get_by_label("Evaluation").inner_text()
+    assert page.locator("img, script, section b").count() == 0
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+def test_runs_share_a_page_with_the_settings_that_differ(train, cli, view, tmp_path):
+    runs = [tmp_path / "_a", tmp_path / "<img src=x onerror=alert(1)>"]
+    for run, rank in zip(runs, (2, 4), strict=True):
+        train(adapter_path=str(run), rank=rank, sample_prompts=[HOSTILE], sample_max_tokens=1)
+    assert cli("report", runs[0] / "best", runs[1])[1] == f"{runs[0] / 'comparison.html'}\n"
+    page = view(runs[0], "comparison.html")
+    cells = page.get_by_label("Settings that differ").locator("th, td").all_inner_texts()
+    assert cells == ["Run", "lora_parameters.rank", "_a", "2", runs[1].name, "4"]
+    assert all(run.name in page.get_by_label("Validation loss").text_content() for run in runs)
+    assert HOSTILE in page.get_by_label("Samples").inner_text()
+    assert page.locator("img, script").count() == 0
+
+
+def test_overfitting_is_told_apart_from_divergence(train, config, view, caplog):
+    rows = {"train_data": tiny.texts(2), "valid_data": tiny.texts(4, seed=5)}
+    train(
+        **rows,
+        iters=60,
+        steps_per_eval=10,
+        learning_rate=5e-3,
+        lora_parameters={"keys": ["lm_head", "up_proj"]},
+    )
+    page = view(config["adapter_path"])
+    assert page.inner_text("h1") == "The model is overfitting."
+    assert caplog.text.count("The model is overfitting") == 1
+    assert "diverged" not in page.inner_text("header") + caplog.text
+
+
+def test_an_evaluation_of_the_first_format(cli, stored_copy, view):
+    stored_copy("sweep1")
+    [stored] = Path.cwd().glob("run/*/evaluation.json")
+    assert cli("report", stored.parent)[0] == 0
+    loss = json.loads(stored.read_text())["results"][1]["loss"]
+    assert f"{loss:.3f}" in view(stored.parent).get_by_label("Evaluation").inner_text()
+    stored.write_text("[]")
+    code, _, said = cli("report", stored.parent)
+    assert (code, "Run mlxtune eval again" in said) == (0, True)
 
 
 def long_run(count):
@@ -161,7 +221,7 @@ def test_a_torn_line_spoils_no_later_event_and_a_resume_removes_it(tmp_path):
     path.write_text(whole + '{"event": "st')
     metrics.append(path, events.Stop(4, "The disk is full.", False))
     assert History.read(tmp_path).of("stop")[0]["reason"] == "The disk is full."
-    metrics.rewind(path, 3, validated=True)
+    metrics.rewind(path, 3, set())
     assert path.read_text() == whole
 
 

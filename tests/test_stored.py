@@ -4,7 +4,6 @@ Never write these files again: they stand for users' own.
 """
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -19,8 +18,8 @@ FINAL_LOSSES = {"v1": 6.077397, "v2": 0.699015, "v3": 6.077397}
 
 
 @pytest.fixture(params=FINAL_LOSSES)
-def settings(request, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(f"tests/stored/{request.param}", tmp_path / request.param))
+def settings(request, stored_copy):
+    stored_copy(request.param)
     return load_config("run.yaml").model_dump(exclude_unset=True)
 
 

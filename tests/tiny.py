@@ -146,6 +146,10 @@ def texts(count, shortest=10, longest=40, seed=0):
     return [{"text": "".join(rng.choice(list("abcdefg "), length - 2))} for length in lengths]
 
 
+def pairs(count):
+    return [{"prompt": f"Say {n}:", "chosen": " yes", "rejected": " never"} for n in range(count)]
+
+
 def write_jsonl(path, records):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(r, ensure_ascii=False) + "\n" for r in records), "utf-8")

@@ -38,8 +38,14 @@ class Case:
 
     @property
     def request(self) -> str:
-        """What to show of the prompt."""
+        """The prompt's text, or its last message."""
         return self.prompt if isinstance(self.prompt, str) else self.prompt[-1]["content"]
+
+    @property
+    def shown(self) -> str:
+        """The request, with a hint if the answer may depend on earlier turns."""
+        is_later = any(isinstance(m, dict) and m["role"] == "assistant" for m in self.prompt)
+        return "(later in a chat) " * is_later + self.request
 
 
 def cases_at(places: Sequence[tuple[RowSet, int]]) -> list[Case]:

@@ -23,6 +23,7 @@ from mlxtune.graders import find_graders
 from mlxtune.model.adapters import read_config
 from mlxtune.model.files import ModelFiles
 from mlxtune.output import evaluation, metrics
+from mlxtune.output.report.page import write_report
 from mlxtune.output.terminal import only_new_warnings
 from mlxtune.places import EVALUATION_FILE
 from mlxtune.text import printable
@@ -94,7 +95,7 @@ def _result(measured: Sequence[Measured]) -> dict[str, Any]:
         (part.name, rows.chosen is not None) for rows in test.sets for part in rows.store.parts
     ]
     answers = [
-        {"row": case.origin, "prompt": case.request, "expected": case.expected}
+        {"row": case.origin, "prompt": case.shown, "expected": case.expected}
         | {"answers": [each.samples[number].text for each in measured]}
         for number, case in enumerate(base.cases)
     ]
@@ -126,8 +127,6 @@ def _entry(own: Measured, earlier: Sequence[Measured]) -> dict[str, Any]:
 
 def _store(result: dict[str, Any], folder: Path) -> None:
     """Only a folder of mlxtune's own has a report to put it in."""
-    from mlxtune.output.report.page import write_report
-
     if not (folder / metrics.FILE).exists():
         return
     steps = (e["iter"] for e in metrics.read(folder / metrics.FILE) if e.get("event") == "step")

@@ -87,6 +87,7 @@ class Planning:
         engine, forecast = self._try(streamed, limit, self.chooser)
         caching, need = forecast.caching, forecast.need
         is_slowed = need.plan.recompute and forecast.planner.may_keep and not self.stored
+        is_slowed = is_slowed and bool(self.chooser.workload)  # Unknown rows may not fit the disk.
         is_short = forecast.process_bytes > self.budget.target or (
             is_slowed and caching.freed_bytes > _WORTH_FREEING * need.bytes
         )

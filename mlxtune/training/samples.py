@@ -45,6 +45,6 @@ def answered(
         log.warning("sample_prompts are not answered at iteration %d. %s", done, error)
         return []
     return [
-        events.Sample(done, number, case.request, sample.text, case.expected)
+        events.Sample(done, number, case.shown, sample.text, case.expected)
         for number, (case, sample) in enumerate(zip(cases, samples, strict=True), 1)
     ]

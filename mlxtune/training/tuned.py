@@ -27,8 +27,8 @@ from mlxtune.training.filling import fill
 from mlxtune.training.policy import Policy
 from mlxtune.training.signals import Signals
 
-OF_A_TEST = "Settings differ", "There is no test set"
-"""How the warnings start that suit `--test`, but not a command that says which rows it uses."""
+OF_A_TEST = "Settings differ", "There is no test set", "num_layers is"
+"""How the warnings start that suit `--test`, but would be noise in another command."""
 
 
 def settings_of(run: str, given: Config, **changes: Any) -> Config:

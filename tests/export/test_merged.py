@@ -5,12 +5,14 @@ import re
 import shutil
 from pathlib import Path
 
+import huggingface_hub
 import mlx.core as mx
 import mlx_lm
 import numpy as np
 import pytest
 import transformers
 
+import mlxtune
 from mlxtune.export import merged
 from mlxtune.model.lora import dense_weight
 from tests import tiny
@@ -61,7 +63,7 @@ def test_a_quantized_base_is_dequantized(exported, config, tmp_path, family):
 @pytest.mark.parametrize(
     ("base", "flags", "rate", "forgets"),
     [
-        ({"bits": 4}, ["--quantize"], 1e-5, True),
+        ({"bits": 4}, ["--quantize"], 1e-4, False),
         ({"bits": 4}, ["--q-bits", 8], 3e-3, False),
         ({}, ["--quantize"], 1e-2, False),
         ({"dtype": mx.bfloat16}, [], 1e-6, True),
@@ -85,6 +87,41 @@ def test_what_survives_of_the_update_is_measured(
     assert told == pytest.approx(100 * float(along / meant), abs=0.1)
     assert ("forget its tuning" in said) == forgets
     assert ("scales" in after["lm_head"]) == any(str(f).startswith("--q") for f in flags)
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
+def test_a_small_update_moves_a_few_codes_by_one_step(exported, cli, config, tmp_path, bits):
+    model = tiny.save(tmp_path / "model", bits=bits, dtype=mx.bfloat16, **WIDE)
+    output = exported("merged", "--quantize", model=model, learning_rate=4e-4 / 2**bits)[2]
+    before, after = (dict(mlx_lm.load(str(f))[0].named_modules()) for f in (model, output))
+    adapter, along, meant = weights(config["adapter_path"]), 0, 0
+    for path in {name.rpartition(".")[0] for name in adapter}:
+        update = 20 * (adapter[f"{path}.lora_a"] @ adapter[f"{path}.lora_b"]).T
+        old, new = before[path], after[path]
+        assert mx.array_equal(old.scales, new.scales)
+        grid = old.scales.astype(mx.float32), old.biases.astype(mx.float32), 32, bits
+        change = mx.dequantize(new.weight, *grid) - mx.dequantize(old.weight, *grid)
+        assert (mx.abs(change / mx.repeat(grid[0], 32, 1)) < 1.01).all()
+        assert (change != 0).mean() < 0.2
+        along, meant = along + (change * update).sum(), meant + mx.square(update).sum()
+    assert 0.7 < along / meant < 1.2
+    again = tmp_path / "again" / "merged"
+    cli("export", config["adapter_path"], "--format", "merged", "--quantize", "--output", again)
+    assert [*contents(again).values()] == [*contents(output).values()]
+
+
+def test_the_held_out_loss_is_given_before_and_after(exported, config, tmp_path):
+    model = tiny.save(tmp_path / "model", bits=4, **WIDE)
+    _, said, output = exported("merged", "--q-bits", 2, model=model, val_batches=1)
+    test = config | {"test": True, "model": model}
+    runs = {"adapter_path": ""}, {}, {"adapter_path": "", "model": str(output)}
+    base, tuned, merged = (mlxtune.train(test | run, quiet=True).test_loss for run in runs)
+    told = f"{base:.3f} for the base model, {tuned:.3f} with the adapter, and {merged:.3f} after"
+    assert told in said
+    assert f"keeps {(base - merged) / (base - tuned):.0%}" in said
+    card = huggingface_hub.ModelCard.load(output / "README.md")
+    assert (told in card.text, card.data.library_name) == (True, "mlx")
+    assert str(tmp_path) not in card.content
 
 
 def test_it_carries_the_template_of_training(exported, tmp_path):

@@ -230,7 +230,8 @@ def test_config_json_alone_gives_an_estimate(cli, tmp_path, monkeypatch):
     assert found["parts"]["weights"] == pytest.approx(8.03e9 * 4.5 / 8, rel=0.01)
     longest = found["max_seq_length_in_memory"]
     assert longest < found["max_seq_length"] == 131072
-    in_memory = ("--memory-budget", "16GB", "--offload", "none", "--max-seq-length")
+    in_memory = ("--memory-budget", "16GB", "--offload", "none", "--cache-frozen", "false")
+    in_memory += ("--max-seq-length",)
     assert plan(*in_memory, longest)["fits"]
     assert not plan(*in_memory, longest * 11 // 10)["fits"]
     assert plan("--memory-budget", "4GB")["weights_on_disk"]

@@ -106,6 +106,7 @@ def test_fewer_blocks_keep_their_activations_as_the_budget_shrinks(llama, train)
     assert 16 > kept[0] > kept[1] > 0
 
 
+@pytest.mark.worst_case
 def test_the_frozen_cache_comes_before_streaming_and_is_advised(llama, train, monkeypatch):
     def noting(loader, block, *following):
         reads.append(block)
@@ -123,6 +124,7 @@ def test_the_frozen_cache_comes_before_streaming_and_is_advised(llama, train, mo
     assert step.process_bytes < 4e9
 
 
+@pytest.mark.worst_case
 def test_the_plans_time_leaves_out_a_cold_start(llama, train, monkeypatch):
     def compiling(*arguments):
         """As on Metal, where a kernel is chosen by size and compiled when it is first needed."""
@@ -139,6 +141,7 @@ def test_the_plans_time_leaves_out_a_cold_start(llama, train, monkeypatch):
     assert planned == pytest.approx(100 * last.seconds, rel=0.1)
 
 
+@pytest.mark.worst_case
 def test_a_plan_with_room_to_spare_costs_a_fraction_of_a_step(llama, train):
     flops = [twin.counts()["flops"]]
     note = [lambda event: event.event in ("plan", "step") and flops.append(twin.counts()["flops"])]
@@ -147,6 +150,7 @@ def test_a_plan_with_room_to_spare_costs_a_fraction_of_a_step(llama, train):
     assert planning < step / 4
 
 
+@pytest.mark.worst_case
 @pytest.mark.parametrize(("gibibytes", "longest"), [(16, 150), (16, 2048), (32, 2048)])
 def test_a_lagging_footprint_changes_nothing(mac, llama, train, monkeypatch, gibibytes, longest):
     monkeypatch.setattr(footprint, "LAG_SECONDS", 6)
@@ -166,6 +170,7 @@ def test_a_lagging_footprint_changes_nothing(mac, llama, train, monkeypatch, gib
     assert plans[0] == plans[1]
 
 
+@pytest.mark.worst_case
 def test_a_budget_above_metals_recommendation_is_named(mac, train, caplog):
     mac(dry=True, gibibytes=16)
     with caplog.at_level(logging.WARNING):
@@ -175,6 +180,7 @@ def test_a_budget_above_metals_recommendation_is_named(mac, train, caplog):
     assert "above the 11.5 GB that Metal recommends" in caplog.text
 
 
+@pytest.mark.worst_case
 @pytest.mark.parametrize("recompute", [True, False])
 @pytest.mark.parametrize(
     ("settings", "tolerance"),

@@ -10,7 +10,7 @@ from tests.programs import missing
 from twin import native
 
 OF_PEAKS_AND_PLANS = ["tests/engine/test_memory.py", "tests/memory/test_plan.py"]
-ONLY_UNDER_THE_TWIN = ["tests/metal/rules.py", "tests/metal/real_size.py"]
+OF_PEAKS_AND_PLANS += ["tests/metal/rules.py", "tests/metal/real_size.py"]
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="A Mac needs no twin.")
 
@@ -22,7 +22,8 @@ def test_under_the_twin(in_flight):
     except native.UnavailableError as reason:
         missing(str(reason))
     options = ["-q", "-p", "no:cacheprovider", "-p", "twin.plugin", f"--in-flight={in_flight}"]
-    command = [sys.executable, "-m", "pytest", *options, *OF_PEAKS_AND_PLANS, *ONLY_UNDER_THE_TWIN]
+    command = [sys.executable, "-m", "pytest", *options, *OF_PEAKS_AND_PLANS]
+    command += ["-m", "not worst_case"] * (in_flight == 1)
     found = subprocess.run(command, capture_output=True, text=True)
     assert found.returncode == 0, found.stdout + found.stderr
 

@@ -127,7 +127,7 @@ def test_a_shared_prefix_is_run_and_stored_once(train, computed, own_cache):
 
 @pytest.mark.parametrize(("family", "embeddings"), [("llama", 1), ("qwen2", 0)])
 def test_the_lower_blocks_and_an_untied_embedding_leave_memory(train, tmp_path, family, embeddings):
-    model = tiny.save(tmp_path / "model", family)
+    model = tiny.save(tmp_path / "model", family, intermediate_size=1024)
     stored = mx.load(f"{model}/model.safetensors")
     lower = sum(v.nbytes for k, v in stored.items() if ".layers.0." in k or ".layers.1." in k)
     lower += embeddings * stored["model.embed_tokens.weight"].nbytes

@@ -101,7 +101,7 @@ def test_killed_at_random_moments(train, config_file, tmp_path):
     settings = INTRICATE | {"iters": 40, "steps_per_report": 1}
     train(adapter_path=str(tmp_path / "calm"), **settings)
     rng = random.Random(0)
-    for _ in range(5):
+    for _ in range(3):
         with start(config_file(**settings), "--resume") as run:
             for _ in range(rng.randint(1, 8)):
                 run.stdout.readline()

@@ -3,7 +3,7 @@ model: HuggingFaceTB/SmolLM2-135M
 data: examples/function_calling/data
 chat_template: examples/function_calling/plain.jinja
 mask_prompt: true
-adapter_path: adapters/quickstart
+adapter_path: adapters/function-calling
 
 num_layers: 16
 iters: 40

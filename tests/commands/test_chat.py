@@ -1,0 +1,93 @@
+"""`mlxtune chat`, and the samples that a run answers as it goes."""
+
+import io
+import sys
+from pathlib import Path
+
+import mlx.core as mx
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from mlxtune import chat as command
+from tests import tiny
+from tests.commands.conftest import chat
+from tests.runs import metrics, of_kind, weights
+from tests.training.test_resume import PowerCutError, fail_at
+
+
+def test_the_adapter_answers_and_the_base_does_not(taught, cli):
+    asking = "chat", taught["adapter_path"], "--prompt", "61 cat", "--max-tokens", 9
+    assert cli(*asking) == (0, "meow\n", "")
+    code, out, said = cli(*asking, "--base")
+    assert (code, "meow" in out, "cut off" in said) == (0, False, True)
+    assert all(character.isprintable() or character in "\n\t" for character in out)
+
+
+@pytest.fixture
+def prompts(monkeypatch):
+    """The texts that the model gets."""
+
+    def noting(self, tokens, *rest):
+        found.append(self.data.encoder.tokenizer.decode(tokens[0]))
+        return answers(self, tokens, *rest)
+
+    found, answers = [], command.Tuned.answers
+    monkeypatch.setattr(command.Tuned, "answers", noting)
+    return found
+
+
+def test_a_conversation_streams_remembers_and_is_reset(taught, cli, prompts, monkeypatch):
+    pieces = []
+    monkeypatch.setattr(command, "printable", lambda text: pieces.append(text) or text)
+    lines = ["3 cat", "", "4 cat", "x" * 5000, "/reset", "5 cat", "/quit", "never"]
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(lines)))
+    code, out, said = cli("chat", taught["adapter_path"], "--max-tokens", 9)
+    assert (code, out.startswith("meow\n"), out.endswith("\nmeow\n")) == (0, True, True)
+    assert [piece for piece in pieces if piece][:4] == list("meow")
+    assert ["meow" in prompt for prompt in prompts] == [False, True, False]
+    assert "the limit is 4,096" in said
+
+
+def test_it_uses_the_template_and_the_system_prompt_of_training(train, config, cli, prompts):
+    file = Path(config["adapter_path"]).with_name("t.jinja")
+    file.write_text("{% for m in messages %}[{{ m.content }}]</s>{% endfor %}")
+    train(train_data=[chat("a", "b")], chat_template=str(file), system_prompt="Be.", iters=1)
+    file.unlink()
+    assert cli("chat", config["adapter_path"], "--prompt", "hi", "--max-tokens", 1)[0] == 0
+    assert prompts == ["<s>[Be.]</s>[hi]</s>"]
+
+
+def test_samples_are_answered_at_each_validation(taught, cli, config_file, config):
+    settings = {key: taught[key] for key in taught.keys() - {"adapter_path", "iters"}}
+    settings |= {"resume_adapter_file": taught["adapter_path"], "learning_rate": 1e-5}
+    file = config_file(**settings, sample_prompts=2, steps_per_eval=3, report_to="tensorboard")
+    code, out, said = cli("lora", "-c", file)
+    samples = metrics(config["adapter_path"], "sample")
+    assert [(s["iter"], s["number"]) for s in samples] == [
+        (i, n) for i in (0, 3, 4) for n in (1, 2)
+    ]
+    assert all((s["answer"], s["expected"] in ("meow", "purr")) == ("meow", True) for s in samples)
+    assert (code, out.count(f"Prompt: {samples[0]['prompt']}\n")) == (0, 3)
+    assert "The run has 4 iterations, which is 0.167 epochs of 48 rows." in said
+    assert "It fits, in " in said
+    assert f"mlxtune chat {config['adapter_path']}" in said
+    board = EventAccumulator(f"{config['adapter_path']}/tensorboard").Reload()
+    assert samples[0]["answer"].encode() in board.Tensors("samples/1")[0].tensor_proto.string_val[0]
+
+
+def test_samples_neither_change_a_run_nor_repeat_after_a_resume(train, config):
+    settings = {"lora_parameters": {"dropout": 0.2}, "steps_per_eval": 2}
+    train(**settings)
+    plain = weights(config["adapter_path"])
+    settings |= {"sample_prompts": ["abc"], "sample_max_tokens": 3}
+    with pytest.raises(PowerCutError):
+        train([fail_at(2, "validation")], **settings)
+    assert [s.iter for s in of_kind(train(**settings, resume=True), "sample")] == [2, 4]
+    assert [s["iter"] for s in metrics(config["adapter_path"], "sample")] == [0, 2, 4]
+    assert all(mx.array_equal(plain[k], v) for k, v in weights(config["adapter_path"]).items())
+
+
+def test_a_number_of_samples_needs_a_validation_set(cli, config_file, tmp_path):
+    data = tiny.write_jsonl(tmp_path / "a.jsonl", tiny.texts(4))
+    code, _, said = cli("lora", "-c", config_file(data=data, sample_prompts=2))
+    assert (code, "Set valid_fraction" in said) == (2, True)
