@@ -15,6 +15,7 @@ _SOURCES = {
     "wikisql/train.jsonl": "ml-explore/mlx-examples/main/lora/data/train.jsonl",
     "wikisql/valid.jsonl": "ml-explore/mlx-examples/main/lora/data/valid.jsonl",
     "sharegpt-identity.json": "lm-sys/FastChat/main/data/dummy_conversation.json",
+    "alpaca-identity.json": "hiyouga/LLaMA-Factory/main/data/identity.json",
     "glaive-toolcall.json": "hiyouga/LLaMA-Factory/main/data/glaive_toolcall_en_demo.json",
 }
 

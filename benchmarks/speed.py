@@ -33,7 +33,6 @@ from mlxtune.rows import Row
 from tests import tiny
 
 GPU_TILE_COST = 256
-ROWS_ABLATED = 16  # Counts of arithmetic have no noise, so few will do.
 
 
 def theirs(scratch, config):
@@ -135,8 +134,8 @@ def compare(name, model, scratch, ablate):
     targets.at_least(f"{name}: speed of the second", peer / second, max(1.25, work.target))
     targets.figure(f"{name}: its arithmetic, mlx-lm / ours", peer_flops / second_flops)
     if ablate:
-        config, _ = stored(config, records[:ROWS_ABLATED], scratch / f"few-{name}")
-        config |= {"iters": ROWS_ABLATED // config["batch_size"], "cache_frozen": False}
+        config, _ = stored(config, records[: work.ablated], scratch / f"few-{name}")
+        config |= {"iters": work.ablated // config["batch_size"], "cache_frozen": False}
         [(_, least)] = alone(ours, config)
         for saving in ABLATIONS:
             [(_, more)] = alone(ours, config, 1, saving)

@@ -16,8 +16,8 @@ from mlxtune.config import load_config
 from mlxtune.sweep.command import sweep
 
 RATES = 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3
-CONFIG = {"model": SMOL, "data": str(public("wikisql")), "iters": 40, "val_batches": 4}
-CONFIG |= {"lr_schedule": "cosine", "warmup_ratio": 0.05, "max_grad_norm": 1}
+CONFIG = {"model": SMOL, "data": str(public("wikisql")), "iters": 40, "batch_size": 2}
+CONFIG |= {"lr_schedule": "cosine", "warmup_ratio": 0.05, "max_grad_norm": 1, "val_batches": 4}
 
 
 def swept(scratch):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-_OWN = Path(__file__).parent.parent / ".tools" / "bin"
+_OWN = os.pathsep.join(map(str, Path(__file__).parent.parent.glob(".tools/*/bin")))
 
 
 def program(*names):

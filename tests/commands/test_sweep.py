@@ -1,6 +1,5 @@
 """`mlxtune sweep`, against runs that go through on their own."""
 
-import json
 import math
 from pathlib import Path
 
@@ -66,12 +65,10 @@ def test_it_resumes_and_repeats_nothing(cli, file, config, monkeypatch):
 
 def test_a_sweep_of_the_first_format_is_resumed(cli, stored_copy):
     stored_copy("sweep1")
-    grid = "--grid", "learning_rate=1e-6,1e-3"
-    assert cli("sweep", "-c", "run.yaml", *grid)[0] == 0
-    assert json.loads(Path("run/sweep.json").read_text())["losses"][
-        "learning_rate=1.0e-06"
-    ].keys() == {"2"}
-    assert load_config("run/best.yaml").learning_rate == 1e-3
+    assert cli("sweep", "-c", "run.yaml", "--grid", "learning_rate=1e-6,1e-2")[0] == 0
+    assert steps_by_run(Path("run"))["2-learning_rate=0.01"] == 8
+    assert [start["iter"] for start in metrics("run/2-learning_rate=0.01", "start")] == [0, 4]
+    assert load_config("run/best.yaml").learning_rate == 1e-2
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,9 @@ from tests.runs import weights
 
 ARCHITECTURES = {"llama": "LLAMA", "qwen2": "QWEN2", "qwen3": "QWEN3", "qwen3_moe": "QWEN3MOE"}
 ARCHITECTURES |= {"gemma3_text": "GEMMA3", "gemma3": "GEMMA3", "qwen3_5": "QWEN35"}
-_GEMMA = tiny.config("gemma3_text", sliding_window_pattern=6, num_hidden_layers=6, query_pre_attn_scalar=8)
+_GEMMA = tiny.config(
+    "gemma3_text", sliding_window_pattern=6, num_hidden_layers=6, query_pre_attn_scalar=8
+)
 CHANGES = {
     "gemma3_text": _GEMMA,
     "gemma3": {"text_config": _GEMMA},
