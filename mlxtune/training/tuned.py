@@ -27,7 +27,7 @@ from mlxtune.training.filling import fill
 from mlxtune.training.policy import Policy
 from mlxtune.training.signals import Signals
 
-OF_A_TEST = "Settings differ", "There is no test set", "num_layers is"
+OF_A_TEST = "Settings differ", "There is no test set", "num_layers is", "cache_frozen has"
 """How the warnings start that suit `--test`, but would be noise in another command."""
 
 

@@ -69,7 +69,7 @@ def test_it_quantizes_only_a_model_that_needs_it(init, config, tmp_path):
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
     model = shutil.copytree(config["model"], tmp_path / "large")
     (model / "config.json").write_text(json.dumps(tiny.config(**sizes, head_dim=1024)))
-    small = init(config["data"], "--memory-budget", "16GB", model=model)
+    small = init(config["data"], "--memory-budget", "12GB", model=model)
     large = init(config["data"], "--memory-budget", "200GB", model=model)
     assert (small["q_bits"], large.get("q_bits")) == (4, None)
     assert large["learning_rate"] < init(config["data"])["learning_rate"] / 2

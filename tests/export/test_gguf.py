@@ -117,8 +117,9 @@ def test_llama_cpp_gives_the_same_logits(exported, config, tmp_path, family):
     model = tiny.save(tmp_path / "model", family, **CHANGES.get(family, {}))
     write_base(base := tmp_path / "base.gguf", model, family)
     tokens, logits = by_llama_cpp(base)
-    assert logits == pytest.approx(by_mlx_lm(model, None, tokens)[-1], abs=1e-3)
+    tolerance = 5e-3 if "gemma" in family else 1e-3  # llama.cpp looks GELU up in float16.
+    assert logits == pytest.approx(by_mlx_lm(model, None, tokens)[-1], abs=tolerance)
     code, said, output = exported("gguf", model=model, lora_parameters={"rank": 4, "scale": 15})
     assert code == 0, said
     logits = by_llama_cpp(base, "--lora", output)[1]
-    assert_tuned(logits[None], model, config["adapter_path"], tokens=tokens)
+    assert_tuned(logits[None], model, config["adapter_path"], tolerance, tokens)
