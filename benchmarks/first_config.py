@@ -19,6 +19,7 @@ from mlxtune.data.encode.forms import read_content
 from mlxtune.data.splits import load_splits
 from mlxtune.model.files import ModelFiles
 from tests import tiny
+from tests.runs import metrics
 
 SETS = {"alpaca": (f"{SMOL}-Instruct", "alpaca-identity.json"), "wikisql": (SMOL, "wikisql")}
 
@@ -34,8 +35,17 @@ def for_mlx_lm(config, folder):
     return data.with_iters(config).iters
 
 
+def first_rows(data, folder):
+    """A small set, on which several epochs at a high rate could overfit."""
+    folder.mkdir()
+    for name, count in {"train.jsonl": 100, "valid.jsonl": 40}.items():
+        (folder / name).write_bytes(b"".join((data / name).read_bytes().splitlines(True)[:count]))
+    return folder
+
+
 def compare(name, scratch):
     model, data = save_smol(scratch / "model", SETS[name][0]), public(SETS[name][1])
+    data = first_rows(data, scratch / "few") if data.is_dir() else data
     file, ours, theirs = scratch / "config.yaml", scratch / "ours", scratch / "theirs"
     run("init", "--model", model, "--data", data, "--adapter-path", ours, "--output", file)
     run("lora", "-c", file)
@@ -45,6 +55,8 @@ def compare(name, scratch):
     results = json.loads(run("eval", ours, theirs, "--json", "--max-tokens", 1))["results"]
     for who, result in zip(("the base model", "init", "mlx-lm's defaults"), results, strict=True):
         targets.figure(f"{name}: held-out loss, {who}", result["loss"])
+    best = min(event["loss"] for event in metrics(ours, "validation"))
+    targets.figure(f"{name}: held-out loss, init's best save", best)
     margin = results[2]["against_first"]["loss"]["margin"]
     targets.figure(f"{name}: margin of the difference after {iters} iterations", margin)
     targets.at_most(f"{name}: init / mlx-lm's defaults", results[1]["loss"] / results[2]["loss"], 1)

@@ -84,6 +84,10 @@ def _lines() -> Iterator[str]:
         with suppress(ImportError):
             import readline  # noqa: F401  It gives `input` line editing and a history.
         print(f"{_RESET} starts a new conversation. {_QUIT} or Ctrl-D ends.", file=sys.stderr)
-    with suppress(EOFError):
+    try:
         while sys.stdin:
             yield input(">> " * is_typed)
+    except UnicodeError:
+        raise InputError("Standard input is not UTF-8 text. Save it as UTF-8.") from None
+    except EOFError:
+        return

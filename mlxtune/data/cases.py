@@ -1,9 +1,7 @@
 """Rows as questions: the prompt that a model gets, and the answer that the row expects."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,7 +11,8 @@ from mlxtune.data.encode.forms import Chat, Content, read_content
 from mlxtune.data.encode.pairs import read_pair
 from mlxtune.data.encode.template import shared_start
 from mlxtune.data.encode.tokenize import Encoder
-from mlxtune.data.pipeline import plain_opener
+from mlxtune.data.pipeline import as_row, encode, plain_opener
+from mlxtune.data.read.sources import Part
 from mlxtune.data.sets import RowSet
 from mlxtune.rows import Example, Row
 
@@ -50,19 +49,31 @@ class Case:
 
 def cases_at(places: Sequence[tuple[RowSet, int]]) -> list[Case]:
     """For these rows of these sets. Each file is read once more, up to the last row wanted."""
-    wanted = defaultdict[int, defaultdict[int, list[int]]](lambda: defaultdict(list))
-    parts, cases = {}, {}
-    for number, (rows, index) in enumerate(places):
-        part, line = rows.place(index)
-        parts[id(part)] = part
-        wanted[id(part)][line].append(number)
-    for key, lines in wanted.items():
-        found = (each for each in parts[key].records(plain_opener) if each[0] in lines)
-        for line, record in islice(found, len(lines)):
-            for number in lines[line]:
-                rows, index = places[number]
-                cases[number] = _case(rows.stored(index), record, parts[key].features, rows.encoder)
-    return [cases[number] for number in range(len(places))]
+    rows = [(*among.place(index), among.stored(index), among.encoder) for among, index in places]
+    by_part = {id(part): (part, encoder) for part, _, _, encoder in rows}
+    cases: dict[int, Case] = {}
+    for part, encoder in by_part.values():
+        own = {n: (line, row) for n, (other, line, row, _) in enumerate(rows) if other is part}
+        records = _records(part, encoder, {(line, row.to_bytes()) for line, row in own.values()})
+        for number, (line, row) in own.items():
+            cases[number] = _case(row, records.get((line, row.to_bytes())), part.features, encoder)
+    return [cases[number] for number in range(len(rows))]
+
+
+def _records(
+    part: Part, encoder: Encoder, wanted: set[tuple[int, bytes]]
+) -> dict[tuple[int, bytes], Any]:
+    """By line and tokens, since one line can hold a whole JSON array. Packed rows have none."""
+    lines, found = {line for line, _ in wanted}, dict[tuple[int, bytes], Any]()
+    last = max(lines)
+    for line, record in part.records(plain_opener):
+        if line in lines:
+            key = line, as_row(encode(record, part, line, encoder), encoder, "").to_bytes()
+            if key in wanted:
+                found.setdefault(key, record)
+        if len(found) == len(wanted) or line > last:
+            break
+    return found
 
 
 def _case(row: Row, record: Any, features: Features, encoder: Encoder) -> Case:

@@ -48,7 +48,7 @@ def sets_of_a_test_alone(
         is_same_data = _places(config) == _places(training)
     if training.streaming and not is_same_data:
         return own  # A stream may be too long to read through.
-    seen, held = divided(training, stored)
+    seen, held = divided(training, stored, is_same_data and not files and not training.streaming)
     if is_same_data and held:
         own = in_place_of_a_test_set(held, training)
         if run and (changed := _changes_of_rows(run, config)):
@@ -61,11 +61,13 @@ def sets_of_a_test_alone(
     return own
 
 
-def divided(run: Config, stored: Tokenize) -> tuple[list[RowSet], list[RowSet]]:
+def divided(
+    run: Config, stored: Tokenize, fetch: bool = False
+) -> tuple[list[RowSet], list[RowSet]]:
     """The rows that a run trained on, and those that it held out. None if they cannot be read."""
     seen, held = [], []
     try:
-        for source in training_sources(run):
+        for source in training_sources(run, fetch and bool(run.valid_fraction)):
             rows = stored(source.parts["train"])
             if (share := share_held_out(run, source)) and len(rows):
                 rows, rest = rows.divide(share, run.seed)

@@ -72,7 +72,7 @@ def anatomy_of(model: nn.Module) -> list[Anatomy]:
     try:
         mx.vmap(trace)(mx.ones((1, 1, _TOKENS), mx.int32))  # In here an evaluation would raise.
     except Exception:  # Model code may raise anything when it cannot have values.
-        log.warning("This model cannot be followed without its weights, so the estimate is low.")
+        log.warning("Some sizes are not known without the weights, so the estimate may be too low.")
     blocks = blocks or [Anatomy()]
     return [blocks[min(index, len(blocks) - 1)] for index in range(len(model.layers))]
 

@@ -80,7 +80,7 @@ class Caching:
         else:
             disk = f"{size(self.disk_bytes)} of disk, of which {size(self.missing_bytes)} are new"
         return (
-            f"The frozen cache stands in for {count(self.blocks, 'block')}: a step does"
+            f"The frozen cache replaces {count(self.blocks, 'block')}, so a step does"
             f" {1 - 1 / self.speedup:.0%} less arithmetic{freed}. It takes {disk}."
         )
 
@@ -155,8 +155,6 @@ class CacheChooser:
         is_faster = saved > _WORTH_SAVING * self.positions * (boundary.lower + boundary.upper)
         if self.is_short_of_memory or (is_faster and workload and self.stored is None):
             return used
-        reason = (
-            "the run meets its rows too seldom to gain time" if workload else "no data is named"
-        )
+        reason = "the run repeats too few rows to save time" if workload else "no data is named"
         reason = reason if self.stored is None else "the run began without it"
         return replace(unused, reason=reason, would_serve=True)

@@ -106,7 +106,7 @@ def _of_streams(streams: Sequence[Stream], examples: int, iters: float, limit: i
     lengths = [(row.length, row.origin) for stream in streams for row in _first_rows(stream)]
     longest, origin = max(lengths, default=(2, ""))
     if longest < limit:
-        log.info("The plan goes by the stream's first rows. A longer row gets a new plan.")
+        log.info("Memory is planned for the first rows, and again if a longer one arrives.")
     work = iters * sum(length for length, _ in lengths) / longest / max(1, len(lengths))
     return Demand(rectangle(examples, longest), None, (origin,), work)
 

@@ -142,7 +142,9 @@ class Guard:
             if self._is_lack_of_memory(failure := failed[0]):
                 if not (leaner := self._planner.below(self.plan)):
                     raise stop_for(failure, self._done, ", also under the leanest plan")
-                log.warning("Trying again with a leaner plan, because %s.", failure.what)
+                log.warning(
+                    "Trying again with a plan that needs less memory, because %s.", failure.what
+                )
                 self.home = leaner[0]
                 self._adopt(replace(self._need, plan=self.home))  # A probe might fail likewise.
 
@@ -310,7 +312,7 @@ class Guard:
         while self._free() < self._bytes and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS)
         self._may_wait = False  # Swapping is slow, but it finishes.
-        log.info("Going on.")
+        log.info("Training continues.")
 
     def _restart_would_help(self) -> bool:
         return self._on_leak == "restart" and bool(self.watcher.alarms)

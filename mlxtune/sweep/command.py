@@ -82,7 +82,7 @@ class _Standings:
         if str(until) not in losses:
             try:
                 losses[str(until)] = self._trained(candidate, until)
-            except TerminatedError:
+            except (InputError, TerminatedError):
                 raise
             except MlxtuneError as error:
                 self._failures[candidate.name] = first_line(error)

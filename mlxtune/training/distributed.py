@@ -110,7 +110,7 @@ class Ranks:
         for rank, theirs in enumerate(others, 1):
             if names := [name for name in first if theirs.get(name) != first[name]]:
                 raise InputError(
-                    f"Ranks 0 and {rank} differ in {', '.join(names)}. Give every machine the same."
+                    f"Ranks 0 and {rank} differ in {', '.join(names)}. Make them the same."
                 )
 
     def reduce(self, value: Any, grads: Arrays) -> list[Any]:

@@ -47,7 +47,7 @@ def train_with_restarts(config: Config, python_arguments: Sequence[str]) -> None
         elif ranks > 1 or isinstance(error, DoesNotFitError) or _on_leak(config) != "restart":
             raise
         elif int(saved_at or 0) <= int(previous or 0):
-            raise OutOfMemoryError(f"{error} A fresh process gets no further.") from None
+            raise OutOfMemoryError(f"{error} Restarting did not help.") from None
         else:
             log.warning("%s Restarting in a fresh process.", error)
         os.execve(sys.executable, [sys.executable, *python_arguments], environment)

@@ -88,13 +88,17 @@ class Tuned:
         return inference.generate(list(prompts), sampling, *parts, watch)
 
 
+def _ignore(_: object) -> None:
+    """Nobody listens for the events of a model that does not train."""
+
+
 @contextmanager
 def loaded(config: Config, files: ModelFiles, data: Splits) -> Iterator[Tuned]:
     """The model leaves memory afterwards, so that the next one has the whole budget."""
     ranks, objective = Ranks(config.rank_timeout), data.encoder.objective
     with explained(0):
         with redirect_stdout(sys.stderr):  # Some models print as they load.
-            parts = setup.load(config, files, objective, data, ranks, None, Setbacks(1), id)
+            parts = setup.load(config, files, objective, data, ranks, None, Setbacks(1), _ignore)
         tuned = Tuned(data, parts[2], parts[4])
         del parts
         try:

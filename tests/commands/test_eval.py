@@ -5,10 +5,13 @@ import math
 import shutil
 from pathlib import Path
 
+import datasets
 import mlx.core as mx
 import mlx.nn as nn
 import mlx_lm
 import numpy as np
+import pyarrow.csv
+import pyarrow.parquet
 import pytest
 
 from mlxtune.eval.uncertainty import Column, difference
@@ -59,6 +62,26 @@ def test_losses_answers_and_worst_rows_are_those_of_mlx_lm(taught, evaluated):
     assert result["loss"] == pytest.approx(metrics(run, "validation")[-1]["loss"], rel=1e-3)
     gain = result["against_base"]["exact"]
     assert gain["mean"] > 0.6 > gain["margin"] > 0
+
+
+@pytest.mark.parametrize("form", ["one line", "csv", "parquet", "hub"])
+def test_answers_belong_to_their_rows_in_any_file(
+    train, config, evaluated, tmp_path, monkeypatch, form
+):
+    records = [{"prompt": f"ask {n}", "completion": f"say {n}"} for n in range(8)]
+    table = pyarrow.Table.from_pylist(records)
+    data = tmp_path / f"rows.{form.replace('one line', 'json')}"
+    if form == "hub":
+        data, sets = "someone/rows", {"train": datasets.Dataset(table)}
+        monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: sets)
+    elif form == "one line":
+        data.write_text(json.dumps(records))
+    else:
+        {"csv": pyarrow.csv.write_csv, "parquet": pyarrow.parquet.write_table}[form](table, data)
+    train(data=str(data), valid_fraction=0.5, iters=1)
+    answers = evaluated(config["adapter_path"], "--max-tokens", 1)[0]["answers"]
+    assert len({row["prompt"] for row in answers}) == 4
+    assert all(row["expected"] == row["prompt"].replace("ask", "say") for row in answers)
 
 
 def test_several_saves_stand_side_by_side(taught, cli, evaluated):

@@ -204,14 +204,14 @@ def test_two_ranks_make_the_run_of_one(train, config_file, config, tmp_path):
     expected = train(cache_frozen=False, iters=6, adapter_path=str(tmp_path / "one"))
     for rank in launch(2, config_file(cache_frozen=True, iters=6)):
         said = rank.communicate()[0]
-        assert (rank.returncode, "stands in for 2 blocks" in said) == (0, True), said
+        assert (rank.returncode, "replaces 2 blocks" in said) == (0, True), said
     found = [line["loss"] for line in metrics(config["adapter_path"]) if "loss" in line]
     assert found == pytest.approx(losses(expected), rel=1e-4)
 
 
 def test_the_plan_says_what_it_saves_and_takes(cli, config_file, own_cache):
     before = json.loads(cli("plan", "-c", config_file(), "--json")[1])["frozen_cache"]
-    assert "stands in for 2 blocks" in cli("plan", "-c", config_file())[1]
+    assert "replaces 2 blocks" in cli("plan", "-c", config_file())[1]
     assert not (own_cache / "frozen").exists()
     assert cli("lora", "-c", config_file())[0] == 0
     stored = sum(path.stat().st_size for path in own_cache.glob("frozen/*/*"))
@@ -226,7 +226,7 @@ def test_the_plan_says_what_it_saves_and_takes(cli, config_file, own_cache):
         ({"neftune_alpha": 5}, "NEFTune"),
         ({"streaming": True}, "a stream's rows"),
         ({"lora_parameters": {"keys": ["model.embed_tokens", "mlp.up_proj"]}}, "embedding"),
-        ({"iters": 11, "val_batches": 0}, "too seldom"),
+        ({"iters": 11, "val_batches": 0}, "too few rows"),
         ({"cache_frozen": False}, "cache_frozen is false"),
     ],
 )

@@ -70,7 +70,7 @@ def test_mlx_launch_makes_the_updates_of_one_process(train, config_file, tmp_pat
     command = [sys.executable, "-m", "mlxtune", "lora", "-c", config_file(**settings)]
     said = subprocess.run([*ranks, *command], input="", capture_output=True, text=True, timeout=120)
     assert said.stdout.count("Iter 6: loss") == 1, said
-    assert "Rank 1. Plan:" in said.stdout + said.stderr
+    assert "Rank 1. It fits" in said.stdout + said.stderr
     assert metrics(tmp_path / "run", "start")[0]["ranks"] == 2
     assert_same_run(tmp_path / "run", tmp_path / "one")
 

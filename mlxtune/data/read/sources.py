@@ -58,13 +58,16 @@ def find_sources(config: Config, given: GivenData) -> list[Source]:
             for split, parts in source.parts.items()
             if parts
         ]
-        log.info("data names a file: %s.", "; ".join(roles) or "it holds no set that is needed")
+        log.info(
+            "data names a file: %s.", "; ".join(roles) or "it has no set that this command needs"
+        )
     return sources
 
 
-def training_sources(config: Config) -> list[Source]:
-    """What a run with these settings trains on, if that is in files on this machine."""
-    if config.hf_dataset or not all(Path(entry.path).exists() for entry in config.data_sets):
+def training_sources(config: Config, fetch: bool = False) -> list[Source]:
+    """What a run with these settings trains on. Sets on the Hub are left out unless to `fetch`."""
+    is_here = not config.hf_dataset and all(Path(e.path).exists() for e in config.data_sets)
+    if not is_here and not fetch:
         return []
     sources = _sources(config.model_copy(update={"train": True, "test": False}), {})
     return [source for source in sources if source.parts["train"]]

@@ -36,7 +36,9 @@ def check_text(text: str, name: str, line: int) -> str:
         line += text.count("\n", 0, getattr(error, "start", 0))
         raise not_text(f"{name}:{line}") from None
     if "\0" in text:
-        raise InputError(f"{name}:{line}: this holds a NUL character, so is it text? Remove that.")
+        raise InputError(
+            f"{name}:{line}: there is a NUL character here. Remove it, or check that this is text."
+        )
     return text
 
 
