@@ -33,6 +33,7 @@ class Caching:
 
     reason: str | None
     would_serve: bool = False
+    lacks_room: bool = False
     remedy: str | None = None  # The setting that would let it be used.
     cache: FrozenCache | None = None
     workload: Workload | None = None
@@ -150,7 +151,7 @@ class CacheChooser:
             bound = "cache_limit" if allowed == limit else "half of the disk's room"
             reason = f"the rows would take more than {size(allowed)}, which is {bound}"
             remedy = "a higher cache_limit" if allowed == limit else "more room on the disk"
-            return replace(unused, reason=reason, remedy=remedy)
+            return replace(unused, reason=reason, remedy=remedy, lacks_room=True)
         saved = boundary.lower * (self.positions - _FILLING_COSTS * missing)
         is_faster = saved > _WORTH_SAVING * self.positions * (boundary.lower + boundary.upper)
         if self.is_short_of_memory or (is_faster and workload and self.stored is None):

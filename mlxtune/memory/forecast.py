@@ -157,7 +157,7 @@ class Forecast:
         """For a run that has room to spare."""
         fits = f"It fits, in {size(self.process_bytes)} of a budget of {size(self.budget.target)}"
         fits += f", and will take roughly {duration(self.seconds)}." if self.seconds else "."
-        cache = [self.caching.as_text()] * bool(self.caching.cache)
+        cache = [self.caching.as_text()] * bool(self.caching.cache or self.caching.lacks_room)
         return "\n".join([fits, *cache, *self._disk_lines()])
 
     def _disk_lines(self) -> Iterator[str]:

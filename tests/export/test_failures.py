@@ -48,7 +48,8 @@ def test_what_a_killed_export_left_goes_with_the_next_but_a_running_one_stays(ex
         process.kill()
     assert not leftover.name.startswith(".")
     _, said, _ = exported("gguf")
-    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["gguf", "meanwhile"]
+    left = {path.name for path in (tmp_path / "out").iterdir()}
+    assert left == {"gguf", "gguf.md", "Modelfile", "meanwhile"}
     assert f"Removed {leftover}" in said
 
 

@@ -234,7 +234,8 @@ def test_config_json_alone_gives_an_estimate(cli, tmp_path, monkeypatch):
     in_memory += ("--max-seq-length",)
     assert plan(*in_memory, longest)["fits"]
     assert not plan(*in_memory, longest * 11 // 10)["fits"]
-    assert plan("--memory-budget", "4GB")["weights_on_disk"]
+    assert plan("--memory-budget", "4GB")["frozen_cache"]["blocks"] == 16
+    assert plan("--memory-budget", "4GB", "--cache-frozen", "false")["weights_on_disk"]
     assert not plan("--memory-budget", "500MB")["fits"]
 
 

@@ -172,7 +172,7 @@ def test_a_watchdog_that_keeps_striking_is_relaxed(
 
 @pytest.mark.parametrize(
     ("message", "on_leak", "said"),
-    [(REFUSED, "restart", "no further"), (WATCHDOG, "stop", "held up")],
+    [(REFUSED, "restart", "Restarting did not help"), (WATCHDOG, "stop", "held up")],
 )
 def test_restarting_has_an_end(restarting, config_file, message, on_leak, said):
     def fail(step):

@@ -116,12 +116,14 @@ def test_a_callback_samples_logs_and_stops_without_disturbing_the_run(config, tm
                 trainer.stop()
 
     settings = config | {"lora_parameters": {"dropout": 0.3}, "neftune_alpha": 5, "iters": 6}
-    mlxtune.train(settings | {"adapter_path": str(tmp_path / "calm")}, quiet=True)
+    calm = settings | {"adapter_path": str(tmp_path / "calm"), "steps_per_eval": 3}
+    mlxtune.train(calm, quiet=True)
     trainer = mlxtune.Trainer(settings, callbacks=[look])
     result = trainer.fit()
-    assert [event["event"] for event in result.history[-4:]] == ["step", "log", "save", "end"]
+    last = [event["event"] for event in result.history[-5:]]
+    assert last == ["step", "log", "validation", "save", "end"]
     assert result.history == metrics(tmp_path / "run")
-    assert (result.iters, result.history[-3]["metrics"]["surprise"] > 0) == (3, True)
+    assert (result.iters, result.history[-4]["metrics"]["surprise"] > 0) == (3, True)
     assert "Iter 1: surprise " in capsys.readouterr().out
     assert trainer.fit().iters == trainer.fit().iters == 6
     assert_same_run(tmp_path / "run", tmp_path / "calm")
