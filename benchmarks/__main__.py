@@ -7,7 +7,7 @@ NAMES = [
     *("speed", "feeding", "ranks", "step", "offload", "contexts", "convergence", "peft_match"),
     *("zoo", "real_data", "function_calling", "preference", "plan", "alarm", "leak", "data_scale"),
     *("answering", "metal", "frozen", "half_precision", "overnight", "templates"),
-    *("first_config", "sweep", "merge"),
+    *("first_config", "sweep", "merge", "rewards", "distillation", "sampled_memory"),
 ]
 
 if __name__ == "__main__":

@@ -5,11 +5,11 @@ python -m benchmarks.peft_match
 
 import mlx.optimizers as optim
 import torch
+from examples.function_calling.ask import held_out
 
 import mlxtune
 from benchmarks import targets
 from benchmarks.models import SMOL
-from examples.function_calling.ask import held_out
 from mlxtune.config import LoraParameters
 from mlxtune.model.attach import attach
 from mlxtune.model.cpu import fast_on_cpu

@@ -125,7 +125,8 @@ def _chat(parser: Parser) -> None:
         metavar="T",
         help="The temperature. Default: 0.",
     )
-    add("--top-p", type=float, default=1.0, metavar="P", help="As in mlx-lm. Default: 1.")
+    meaning = "As in mlx-lm. Default: 1."
+    add("--top-p", type=float, default=1.0, dest="nucleus", metavar="P", help=meaning)
     _settings(parser, *_FOR_INFERENCE, "chat_template_kwargs", defaults=False)
 
 

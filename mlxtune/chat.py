@@ -23,7 +23,7 @@ _RESET, _QUIT = "/reset", "/quit"
 
 
 def chat(arguments: argparse.Namespace, given: Config) -> None:
-    sampling = Sampling(arguments.max_tokens, arguments.temp, arguments.top_p, 0, given.seed)
+    sampling = Sampling(arguments.max_tokens, arguments.temp, arguments.nucleus, 0, given.seed)
     with only_new_warnings(but=OF_A_TEST):
         config = settings_of(arguments.run, given, cache_frozen=False)
         files = ModelFiles.of(config)

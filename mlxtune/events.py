@@ -7,8 +7,8 @@ from typing import Any
 from mlxtune.errors import InputError
 
 FORMAT_VERSION = 1
-METRICS_WITH_FIELDS = "reward_margin", "reward_accuracy"
-"""These were released as fields of events, so they are there as well as in `metrics`."""
+METRICS_WITH_FIELDS = "reward_margin", "reward_accuracy", "reward"
+"""These are fields of events, as well as being in their `metrics`."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Start(Event):
     ranks: int = 1
     validation_set: str | None = None
     objective_settings: dict[str, Any] = field(default_factory=dict, hash=False)
+    objective: str = "sft"
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,7 @@ class _Measured(Event):
     metrics: dict[str, float] = field(default_factory=dict, kw_only=True, hash=False)
     reward_margin: float | None = field(default=None, init=False)
     reward_accuracy: float | None = field(default=None, init=False)
+    reward: float | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         for name in METRICS_WITH_FIELDS:
@@ -150,6 +152,19 @@ class Sample(Event):
     prompt: str
     answer: str
     expected: str | None = None
+
+
+@dataclass(frozen=True)
+class Completions(Event):
+    """The best and the worst completion of the `row` whose rewards differed most in a batch."""
+
+    event: str = field(default="completions", init=False)
+    row: str
+    prompt: str
+    best: str
+    best_reward: float
+    worst: str
+    worst_reward: float
 
 
 @dataclass(frozen=True)

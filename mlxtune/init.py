@@ -86,11 +86,17 @@ def _choose_objective(draft: _Draft, files: ModelFiles) -> None:
         for _, record in islice(part.records(plain_opener), _RECORDS_LOOKED_AT)
         if isinstance(record, Mapping)
     ]
+    labels = {str(record.get("label")).lower() for record, _ in records}
     has_template = files.tokenizer().has_chat_template
     if records and all(side in record for record, _ in records for side in SIDES):
         draft.choose("objective", "dpo", "The rows are preference pairs.")
         are_chats = any(not isinstance(record["chosen"], str) for record, _ in records)
         are_chats |= any(record.keys() & {"instruction", "conversations"} for record, _ in records)
+    elif config.objective == "grpo" or config.on_policy:
+        are_chats = not all(isinstance(r.get(f.prompt_feature), str) for r, f in records)
+    elif labels == {"true", "false"} and any(_is_chat(*each) for each in records):
+        draft.choose("objective", "kto", "The answers are labelled as good or bad.")
+        are_chats = not all(isinstance(r.get(f.prompt_feature), str) for r, f in records)
     elif are_chats := any(_is_chat(*each) for each in records):
         draft.choose("train_on", "assistant", "Learn the answers, and not the prompts.")
     if are_chats and not has_template:
@@ -149,7 +155,7 @@ def _choose_rate(draft: _Draft, files: ModelFiles) -> None:
     rate *= (
         0.1 if config.fine_tune_type == "full" else _AT_SCALE / (config.lora_parameters.scale or 1)
     )
-    rate *= 1 if config.objective == "sft" else 0.1
+    rate *= {"sft": 1, "distill": 1, "grpo": 0.25}.get(config.objective, 0.1)
     why = "A first guess for this model's size. mlxtune sweep tries others."
     draft.choose("learning_rate", float(f"{rate:.1e}"), why)
     if "lr_schedule" not in config.model_fields_set:

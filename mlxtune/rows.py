@@ -65,12 +65,14 @@ class Row:
     """One example, or the chosen and the rejected one of a pair. They always run together.
 
     If a pair `scores_prompt`, the loss gets the log-probabilities of all its chosen tokens, and not
-    only of those that have a weight.
+    only of those that have a weight. A prompt that the model is to complete has a `case`, which is
+    what its rewards get to know, as JSON.
     """
 
     examples: tuple[Example, ...]
     origin: str
     scores_prompt: bool = False
+    case: str = ""
 
     @property
     def length(self) -> int:
@@ -102,8 +104,10 @@ class Row:
         If all weights are 0 or 1, a token takes four bytes: its id if it is trained, and else the
         complement of that. Any other row is stored in full, as safetensors.
         """
-        if any(e.extras or (e.weights != e.weights.astype(bool)).any() for e in self.examples):
+        is_plain = (not e.extras and (e.weights == (e.weights != 0)).all() for e in self.examples)
+        if self.case or not all(is_plain):
             arrays = {"scores_prompt": np.array(self.scores_prompt)}
+            arrays |= {"case": np.frombuffer(self.case.encode(), np.uint8)} if self.case else {}
             for number, example in enumerate(self.examples):
                 fields = {"tokens": example.tokens, "weights": example.weights, **example.extras}
                 arrays |= {f"{number}/{name}": value for name, value in fields.items()}
@@ -117,7 +121,8 @@ class Row:
         if stored.startswith(_IN_FULL):
             arrays = safetensors.numpy.load(stored.removeprefix(_IN_FULL))
             sides = filter(None, (_starting_with(start, arrays) for start in ("0/", "1/")))
-            return cls(tuple(Example(**s) for s in sides), origin, bool(arrays["scores_prompt"]))
+            examples, case = tuple(Example(**s) for s in sides), bytes(arrays.get("case", b""))
+            return cls(examples, origin, bool(arrays["scores_prompt"]), case.decode())
         signed = np.frombuffer(stored, "<i4")
         at = int(signed.argmin())
         pieces = [signed[:at], signed[at + 1 :]] if signed[at] in _SEPARATORS else [signed]

@@ -27,9 +27,14 @@ class Peer:
             path, _, leaf = name.rpartition(".")
             if leaf not in _LEAVES:
                 continue
-            parameter = theirs[f"base_model.model.{path}.{_LEAVES[leaf]}.default.weight"]
-            parameter.data = torch.tensor(np.array(value).T.copy())
-            self.parameters[name] = parameter
+            self.parameters[name] = theirs[
+                f"base_model.model.{path}.{_LEAVES[leaf]}.default.weight"
+            ]
+            self.load({name: value})
+
+    def load(self, tensors):
+        for name, value in tensors.items():
+            self.parameters[name].data = torch.tensor(np.array(value).T.copy())
 
     def step(self, tokens, weights):
         """The loss, and its gradients under our names. They also stay on the parameters."""

@@ -104,6 +104,7 @@ def _measured_once(measure):
             engine.support,
             engine.loader.streamed,
             engine.boundary,
+            probe._scorer.positions,
         )
         key = repr(
             [model, list(engine.split.outer.get()), plan, shape.rows, shape.width, shape.shared]

@@ -9,27 +9,34 @@ import pytest
 import yaml
 
 from examples import policy_gradient
+from examples.distillation import generate as distillation
+from examples.feedback import generate as feedback
 from examples.function_calling import generate as calls
 from examples.persona import generate as persona
 from examples.preference import generate as pairs
+from examples.rewards import generate as rewards
 from tests.runs import metrics, of_kind
 
 
-@pytest.mark.parametrize("generate", [calls, pairs, persona])
+@pytest.mark.parametrize("generate", [calls, pairs, persona, rewards, feedback, distillation])
 def test_a_data_set_is_what_its_generator_writes(generate):
     files = generate.files()
     assert {name: (generate.FOLDER / name).read_text() for name in files} == files
     rows = ([json.loads(line) for line in text.splitlines()] for text in files.values())
-    asked = [{row.get("prompt") or row["messages"][0]["content"] for row in part} for part in rows]
+    asked = [{str(row.get("prompt") or row["messages"][0]) for row in part} for part in rows]
     assert len(set().union(*asked)) == sum(map(len, asked))
 
 
 @pytest.mark.parametrize("path", sorted(Path("configs").glob("*.yaml")), ids=str)
-def test_a_shipped_config_trains_a_tiny_model(path, train, config):
+def test_a_shipped_config_trains_a_tiny_model(path, train, config, one_block):
     settings = yaml.safe_load(path.read_bytes()) | {"iters": 8, "val_batches": 1}
     settings |= {key: config[key] for key in ("model", "adapter_path")}
-    first, last = of_kind(train(**settings), "validation")
-    assert last.loss < first.loss
+    settings |= {"teacher": one_block} if "teacher" in settings else {}
+    first, last = of_kind(events := train(**settings), "validation")
+    if "rewards" in settings:  # A random model finds no right answer, so only its gradients tell.
+        assert all(step.grad_norm > 0 for step in of_kind(events, "step"))
+    else:
+        assert last.loss < first.loss
 
 
 def test_the_focal_loss_falls(config, config_file, monkeypatch):

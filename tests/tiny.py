@@ -150,6 +150,23 @@ def pairs(count):
     return [{"prompt": f"Say {n}:", "chosen": " yes", "rejected": " never"} for n in range(count)]
 
 
+def labelled(count):
+    rows = zip(texts(count, 12, 60, 1), texts(count, 5, 30, 2), strict=True)
+    return [
+        {"prompt": prompt["text"], "completion": answer["text"], "label": n % 3 != 1}
+        for n, (prompt, answer) in enumerate(rows)
+    ]
+
+
+def prompts(count, as_messages=False):
+    """With a field for rewards to read."""
+    asked = ([{"role": "user", "content": f"Say {n}:"}] for n in range(count))
+    return [
+        {"prompt": chat if as_messages else chat[0]["content"], "level": n + 1}
+        for n, chat in enumerate(asked)
+    ]
+
+
 def write_jsonl(path, records):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(r, ensure_ascii=False) + "\n" for r in records), "utf-8")

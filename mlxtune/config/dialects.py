@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from mlxtune.config import other_trainers as others
+from mlxtune.config.objectives import GROUPS_OF
 from mlxtune.config.schema import Config, DataSet, HubSet, LoraParameters, Schedule
 from mlxtune.config.values import Count, Number, Whole
 from mlxtune.errors import InputError, near_miss
@@ -96,8 +97,29 @@ class Translation:
                 if meant == "dora" and self.values.get("adapter") == "lora":
                     del self.values["adapter"]  # That is how axolotl asks for DoRA.
                 self._set((key,), meant, name, self.where(name))
+        is_grpo = str(self.values.get("objective") or self.values.get("rl")).lower() == "grpo"
+        in_completions = self._take(others.IN_COMPLETIONS if is_grpo else ())
         for name, value in self._take(others.RENAMED):
             self._set((others.RENAMED[name],), value, name, self.where(name))
+        for name, value in in_completions:
+            self._count_prompts(name, _read(value, Count, self.where(name), name))
+
+    def _count_prompts(self, name: str, completions: int) -> None:
+        """As in TRL, only a whole update has to consist of whole groups."""
+        place, keys = self.where(name), ("num_generations", "grad_accumulation_steps")
+        group, batches = (
+            _read(self.values.get(k, Config.model_fields[k].default), Count, self.where(k), k)
+            for k in keys
+        )
+        if completions * batches % group:
+            raise InputError(
+                f"{place}: {name} counts completions, and an update's {completions * batches} do"
+                f" not make whole groups of {group}. Write batch_size, which counts prompts."
+            )
+        if completions % group and "batch_size" not in self.values:
+            log.warning("%s: the %d batches of an update are joined into one.", place, batches)
+            completions, self.values["grad_accumulation_steps"] = completions * batches, 1
+        self._set(("batch_size",), completions // group, name, place)
 
     def _respell(self) -> None:
         for key in ("optimizer", "objective", "lr_schedule", "grad_checkpoint"):
@@ -176,6 +198,7 @@ def resolve(values: dict[str, Any], where: Where, stored: Callable[[], Mapping[s
         log.warning(
             "%s: %s is read as scale: %s, at rank %d.", alpha.place, alpha.name, scale, rank
         )
+    _drop_those_of_other_objectives(values, where, stored)
     name = "grad_accumulation_steps"
     for key, updates in values.items():
         if isinstance(updates, Relative):
@@ -185,6 +208,24 @@ def resolve(values: dict[str, Any], where: Where, stored: Callable[[], Mapping[s
                 "%s: %s counts updates, and is read as %s: %d, which counts batches.",
                 *(updates.place, updates.name, key, values[key]),
             )
+
+
+def _drop_those_of_other_objectives(
+    values: dict[str, Any], where: Where, stored: Callable[[], Mapping[str, Any]]
+) -> None:
+    """Other tools' configs have such keys with other values, as `loss_type: sigmoid` for DPO."""
+    fields = {
+        name: f
+        for groups in GROUPS_OF.values()
+        for g in groups
+        for name, f in g.model_fields.items()
+    }
+    if changed := [k for k, value in values.items() if k in fields and value != fields[k].default]:
+        objective = str(values.get("objective") or stored().get("objective", "sft"))
+        own = {name for group in GROUPS_OF.get(objective, ()) for name in group.model_fields}
+        for key in (key for key in changed if key not in own):
+            log.warning("%s: %s has no effect, as the objective is %s.", where(key), key, objective)
+            del values[key]
 
 
 def _read(value: Any, kind: Any, place: str, key: str) -> Any:

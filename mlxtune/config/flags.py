@@ -41,6 +41,8 @@ def add_flags(
     for title, fields in groups().items():
         group = parser.add_argument_group(title)
         for name, field in fields.items():
+            if _flag(name) in parser._option_string_actions:  # The command means another thing.
+                continue
             options: dict[str, Any] = {"metavar": "YAML" if name in _NESTED else "VALUE"}
             if field.annotation in (bool, bool | None):
                 options = {"action": argparse.BooleanOptionalAction}
@@ -82,7 +84,7 @@ def _value(name: str, value: Any) -> Any:
     field = Config.model_fields.get(name)
     if value == "null" and field and field.default is None:
         return None
-    may_be_list = not field or name == "sample_prompts"
+    may_be_list = not field or name in ("sample_prompts", "rewards", "reward_weights")
     is_yaml = name in (*_NESTED, *other_trainers.REFUSED) or (may_be_list and value.startswith("["))
     return parse_yaml(value, _flag(name))[0] if is_yaml else value
 

@@ -32,6 +32,8 @@ RENAMED: dict[str, str] = _each(
         "dpo_beta rl_beta orpo_alpha": "beta",
         "wandb_project": "project_name",
         "lora_layers": "num_layers",
+        "reward_funcs": "rewards",
+        "teacher_model teacher_model_name_or_path": "teacher",
     }
 )
 
@@ -51,6 +53,9 @@ IN_UPDATES = {
     "eval_steps": "steps_per_eval",
     "logging_steps": "steps_per_report",
 }
+
+# With grpo, these count completions, while batch_size counts prompts.
+IN_COMPLETIONS = ("per_device_train_batch_size", "micro_batch_size")
 
 # A switch sets the key to the first value when it is on, and to the second, if any, when off.
 SWITCHES: dict[str, tuple[str, Any, Any]] = _each(

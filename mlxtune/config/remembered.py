@@ -9,15 +9,20 @@ from typing import Any
 
 from mlxtune.config.schema import Config
 from mlxtune.config.sources import PAIRS, overlaid, validated
-from mlxtune.config.stored import OF_THE_COMMAND, SHAPE, read_stored, same_place, settings_file
+from mlxtune.config.stored import (
+    OF_THE_COMMAND,
+    PATHS,
+    SHAPE,
+    read_stored,
+    same_place,
+    settings_file,
+)
 from mlxtune.errors import InputError, switch
 
 log = logging.getLogger(__name__)
 
 Reader = Callable[[Path], dict[str, Any] | None]
 """Gives the settings stored with an adapter. Among several ranks, it gives those of the first."""
-
-_PATHS = ("model", "data", "chat_template", "resume_adapter_file")
 
 
 def remembered(config: Config, read: Reader = read_stored) -> Config:
@@ -50,6 +55,8 @@ def _with_run(config: Config, run: Config) -> Config:
     if stored.pop("trust_remote_code", False) and "trust_remote_code" not in given:
         allowing = switch("trust_remote_code")
         log.warning("The run trusted the model's own code. Pass %s to allow that.", allowing)
+    if run.objective in ("grpo", "distill"):  # Their default differs.
+        stored["beta"] = run.beta
     if "data" in run.model_fields_set:
         stored.setdefault("data", run.data)
     if not config.trains:
@@ -125,7 +132,7 @@ def _differences(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
 
 
 def _same(key: str, then: Any, now: Any) -> bool:
-    if key in _PATHS and isinstance(then, str) and isinstance(now, str):
+    if key in PATHS and isinstance(then, str) and isinstance(now, str):
         return same_place(then, now)
     if key == "lora_parameters.keys" and then and now:  # Stored keys are spelled out in full.
         matches = {(a, b) for a in then for b in now if f".{a}".endswith(f".{b}")}

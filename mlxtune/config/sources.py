@@ -141,6 +141,22 @@ def _check_together(config: Config, where: Where) -> None:
     for key in ("warmup_ratio", "warmup_steps"):
         if getattr(config, key) and isinstance(schedule, Schedule) and schedule.warmup:
             raise InputError(f"{where(key)}: {key} and lr_schedule.warmup conflict. Keep one.")
+    if not config.beta and config.objective in ("dpo", "orpo", "kto"):
+        raise InputError(f"{where('beta')}: beta is 0, but {config.objective} needs more than 0.")
+    if config.beta > 1 and config.objective == "distill":
+        raise InputError(
+            f"{where('beta')}: for distill, beta goes from 0, the forward KL, to 1, the reverse KL."
+        )
+    if config.objective == "kto" and config.batch_size == 1:
+        raise InputError(
+            f"{where('batch_size')}: kto compares the rows of a batch, so set batch_size to 2 or"
+            " more. A batch is divided as far as memory requires."
+        )
+    if config.on_policy and config.sft_weight:
+        raise InputError(
+            f"{where('sft_weight')}: with on_policy, sft_weight would teach the model its own"
+            " samples. Keep one."
+        )
     if config.resume and config.overwrite:
         raise InputError(f"{where('overwrite')}: resume and overwrite conflict. Keep one.")
     if config.trains and not config.adapter_path:

@@ -12,6 +12,7 @@ from mlxtune.places import BEST_FOLDER, SETTINGS_FILE, TEMPLATE_FILE
 FORMAT_VERSION = 1
 SHAPE = ("fine_tune_type", "num_layers", "lora_parameters")
 """The settings without which an adapter's weights mean nothing."""
+PATHS = ("model", "data", "chat_template", "resume_adapter_file", "teacher")
 
 # mlx-lm also stores the keys that it ignored, so only those that it acts on are believed.
 _OF_MLX_LM = {*SHAPE, *Features.model_fields, "model", "data", "hf_dataset", "mask_prompt"}
@@ -91,7 +92,7 @@ def _located(values: dict[str, Any], stored: dict[str, Any], run: Path) -> dict[
         found = next((home / name for home in homes if (home / name).exists()), None)
         return name if found is None or same_place(str(found), name) else str(found)
 
-    for key in ("model", "data", "chat_template", "resume_adapter_file"):
+    for key in PATHS:
         if values.get(key) and isinstance(values[key], str):
             values[key] = locate(values[key])
     for key in ("data", "hf_dataset"):

@@ -76,6 +76,13 @@ def _prompts(value: Any) -> int | list[Any]:
     )
 
 
+def as_list(value: Any) -> Any:
+    """One value alone, or a text with commas between several."""
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",")]
+    return [value] if isinstance(value, int | float) else value
+
+
 def _joined(value: Any) -> Any:
     return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
 

@@ -1,5 +1,6 @@
 """Rows as questions: the prompt that a model gets, and the answer that the row expects."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from mlxtune.config import Features
 from mlxtune.data.encode.forms import Chat, Content, read_content
 from mlxtune.data.encode.pairs import read_pair
-from mlxtune.data.encode.template import shared_start
+from mlxtune.data.encode.requests import read_exchange
 from mlxtune.data.encode.tokenize import Encoder
 from mlxtune.data.pipeline import as_row, encode, plain_opener
 from mlxtune.data.read.sources import Part
@@ -35,6 +36,11 @@ class Case:
     is_text: bool = True
     is_halved: bool = False
 
+    @classmethod
+    def of(cls, row: Row) -> "Case":
+        """For a row that is a prompt to be completed."""
+        return cls(row.origin, tokens=row.examples[0].tokens.tolist(), **json.loads(row.case))
+
     @property
     def request(self) -> str:
         """The prompt's text, or its last message."""
@@ -50,6 +56,8 @@ class Case:
 def cases_at(places: Sequence[tuple[RowSet, int]]) -> list[Case]:
     """For these rows of these sets. Each file is read once more, up to the last row wanted."""
     rows = [(*among.place(index), among.stored(index), among.encoder) for among, index in places]
+    if all(row.case for _, _, row, _ in rows):
+        return [Case.of(row) for _, _, row, _ in rows]
     by_part = {id(part): (part, encoder) for part, _, _, encoder in rows}
     cases: dict[int, Case] = {}
     for part, encoder in by_part.values():
@@ -57,6 +65,8 @@ def cases_at(places: Sequence[tuple[RowSet, int]]) -> list[Case]:
         records = _records(part, encoder, {(line, row.to_bytes()) for line, row in own.values()})
         for number, (line, row) in own.items():
             cases[number] = _case(row, records.get((line, row.to_bytes())), part.features, encoder)
+            if encoder.objective.has_labels and not row.examples[0].extras.get("label"):
+                cases[number] = replace(cases[number], expected=None, calls=[])  # It is a bad one.
     return [cases[number] for number in range(len(rows))]
 
 
@@ -85,14 +95,7 @@ def _case(row: Row, record: Any, features: Features, encoder: Encoder) -> Case:
         if not request.messages:
             expected = whole.text[len(request.text) :]
             return Case(row.origin, request.text, tokens, expected, columns=columns)
-        answer = whole.messages[len(request.messages)]
-        calls, expected = (
-            [call["function"] for call in answer.get("tool_calls", ())],
-            answer["content"],
-        )
-        if calls:  # Only the template knows how they are written.
-            written = encoder.tokens_of(replace(whole, messages=[*request.messages, answer]))
-            expected = encoder.answer_text(written[shared_start(tokens, written) :])
+        expected, calls = encoder.answer_of(request, whole)
         is_text = columns.get(features.prompt_feature) == request.messages[-1]["content"]
         return Case(row.origin, request.messages, tokens, expected, calls, columns, is_text)
     return replace(_by_tokens(row.examples[0], row.origin, encoder), columns=columns)
@@ -105,6 +108,10 @@ def _readings(
     if encoder.objective.pairs:
         pair = read_pair(record, features, encoder.system_prompt)
         yield from [(pair.prompt, pair.chosen)] * (pair.chosen.tokens is None)
+        return
+    if encoder.objective.has_labels:
+        exchange = read_exchange(record, features, encoder.system_prompt)
+        yield from [(exchange.prompt, exchange.whole)] if exchange.whole else []
         return
     whole = read_content(record, features, encoder.prefers_chats, encoder.system_prompt)
     for at in reversed(range(1, len(whole.messages))):

@@ -36,6 +36,8 @@ class BatchReader:
                 found = self.encoder(record, self._features)
                 self._check_length(max(len(s.tokens) for s in (found, found.rejected) if s))
                 rows.append(as_row(found, self.encoder, origin))
+                if self.encoder.objective.completions_per_prompt and not found.case:
+                    raise RecordError("the prompt is empty, too long, or marked as not to train.")
             self._notify(found.notices, origin)
         return rows
 

@@ -33,13 +33,13 @@ def as_row(found: Encoded, encoder: Encoder, origin: str) -> Row:
     sides = (side for side in (found, found.rejected) if side)
     examples = (Example(side.tokens, side.trained, **side.extras) for side in sides)
     cut = (e.cut(encoder.limit) if len(e.tokens) > encoder.limit else e for e in examples)
-    return Row(tuple(cut), origin, encoder.objective.scores_prompt)
+    return Row(tuple(cut), origin, encoder.objective.scores_prompt, found.case)
 
 
 def why_useless(row: Row) -> str | None:
     """Why a row teaches nothing, as a key of the summary's counts. None if it does teach."""
     first, *others = row.examples
-    if not all(example.weights.any() for example in row.examples):
+    if not row.case and not all(example.weights.any() for example in row.examples):
         return "skipped"
     return "alike" if any(np.array_equal(first.tokens, e.tokens) for e in others) else None
 

@@ -13,6 +13,7 @@ from rich.text import Text
 
 from mlxtune.config import Config
 from mlxtune.config.sources import with_default_data
+from mlxtune.data.cases import Case
 from mlxtune.data.encode.forms import SIDES
 from mlxtune.data.order import Epochs
 from mlxtune.data.splits import Splits, load_splits
@@ -57,6 +58,11 @@ def print_report(config: Config, samples: int) -> None:
             for name, side in zip(SIDES, row.examples, strict=False):
                 label = Text(f"{name.capitalize()}: " * (len(row.examples) > 1), "bold")
                 console.print(label, _marked(side, data.encoder.tokenizer), sep="")
+            if row.case:
+                expected = Case.of(row).expected
+                say("The model writes what follows." + f" Expected: {expected}" * bool(expected))
+            if data.encoder.objective.has_labels:
+                say(f"This answer is {'good' if row.examples[0].extras['label'] else 'bad'}.")
             if row.scores_prompt:
                 say("This objective also learns the chosen side's prompt.")
         say()
@@ -121,6 +127,7 @@ def _as_json(example: Example) -> dict[str, list[float]]:
     fields = {"tokens": example.tokens, "trained": trained.astype(int)}
     if (example.weights != trained).any():
         fields["weights"] = example.weights
+    fields |= example.extras
     return {name: values.tolist() for name, values in fields.items()}
 
 

@@ -30,7 +30,7 @@ from mlxtune.text import count
 log = logging.getLogger(__name__)
 
 _MOST_HELD_OUT_OF_A_STREAM = 1000
-_NOT_CHATS = ("text", "token ids", "examples", "preference texts", "preference ids")
+_NOT_CHATS = ("text", "token ids", "examples", "preference texts", "preference ids", "strings")
 
 
 @dataclass(frozen=True)
@@ -55,22 +55,27 @@ class Splits:
         if not config.epochs or not self.train.feeds:
             return config
         rows = sum(map(len, self.train.sets))
-        iters = ceil(round(config.epochs * rows / config.batch_size, 6))
+        iters = ceil(round(config.epochs * rows / config.batch_size, 6)) * config.num_iterations
         return config.model_copy(update={"iters": iters})
 
-    def announce(self, iters: int) -> None:
+    def announce(self, config: Config) -> None:
         """Say how long the run is, and how much of its rows it learns."""
         if not self.train.sets:
             return
         rows = sum(map(len, self.train.sets))
         counts = sum((each.store.summary.counts for each in self.train.sets), Counter[str]())
-        epochs = float(f"{iters * self.train.size / rows:.3g}")
+        epochs = float(f"{config.iters / config.num_iterations * self.train.size / rows:.3g}")
+        learned = f"{counts['trained'] / counts['tokens']:.0%} of their tokens are trained."
+        if completions := self.encoder.objective.completions_per_prompt:
+            learned = f"The model writes {count(completions, 'completion')} for each."
+        if self.encoder.objective.has_labels and counts["good"] + counts["bad"]:
+            learned = f"{counts['good'] / (counts['good'] + counts['bad']):.0%} of them are good."
         log.info(
-            "The run has %s, which is %s of %s. %.0f%% of their tokens are trained.",
-            count(iters, "iteration"),
+            "The run has %s, which is %s of %s. %s",
+            count(config.iters, "iteration"),
             f"{epochs:,g} epoch{'s' * (epochs != 1)}",
             count(rows, "row"),
-            100 * counts["trained"] / counts["tokens"],
+            learned,
         )
 
     def report_streams(self) -> None:

@@ -53,8 +53,13 @@ class Summary:
             yield f"{self._rows('alike')} skipped, as chosen and rejected are the same."
         if counts["template_unused"]:
             yield (
-                f"{counts['template_unused']:,} pairs are strings, which are trained as written."
+                f"{counts['template_unused']:,} rows are strings, which are used as written."
                 " Write them as messages to have the chat template applied."
+            )
+        if bool(counts["good"]) != bool(counts["bad"]):
+            yield (
+                f"All answers in {self.longest_origin.rpartition(':')[0] or 'the set'} are labelled"
+                f" {'good' if counts['good'] else 'bad'}. kto works best with some of each."
             )
         if counts["answers_masked"]:
             yield (

@@ -1,13 +1,15 @@
 """A batch as the engine runs it: a forest of tiles, each of which continues its parent."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Self
 
 import mlx.core as mx
 import numpy as np
+
+from mlxtune.engine.scorer import Scorer
 
 # Metal's attention has no backward for 8 queries or fewer, and one token is the decoding path.
 MIN_WIDTH = 9
@@ -76,12 +78,14 @@ class Batch:
     A tile's `number` is its place in `tiles`, where it comes after its parent. `noise` has a bound
     for each row, if its embeddings are to get NEFTune's noise. For an engine that starts above the
     first block, `hidden` gives the input there, for the tiles that the batch is finally cut into.
+    Under another `scorer`, its scores take the place of log-probabilities everywhere.
     """
 
     tiles: Sequence[Tile]
     rows: int
     noise: np.ndarray | None = None
     hidden: Callable[[Sequence[Tile]], list[mx.array]] | None = None
+    scorer: Scorer = field(default_factory=Scorer)
 
     @classmethod
     def pad(cls, tokens: Sequence[np.ndarray], weights: Sequence[np.ndarray]) -> Self:

@@ -5,55 +5,18 @@ The logits of a whole batch never exist.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 
 import mlx.core as mx
 import numpy as np
 
 from mlxtune.engine.batch import Batch, Tile
-from mlxtune.engine.kernels import on_gpu
 from mlxtune.engine.pace import Deferred, Pace, Stage
+from mlxtune.engine.scorer import Piece, Scorer
 from mlxtune.engine.split import Split, derive
 from mlxtune.engine.trees import Arrays, add, with_cotangents
 
 Loss = Callable[[mx.array], mx.array]
 """Turns a batch's log-probabilities, of shape (rows, width), into a scalar."""
-
-
-def piece_positions() -> int:
-    """How many positions are scored at once. The vocabulary is wide, so few keep a device busy.
-
-    Either number makes about a kilobyte for each word of the vocabulary.
-    """
-    return 256 if on_gpu() else 128
-
-
-def log_probs(logits: mx.array, targets: mx.array) -> mx.array:
-    """Float32 log-probabilities (n,) of `targets` (n,) under `logits` (n, vocabulary)."""
-    if on_gpu():  # Its kernel sums in float32 without a copy. The CPU's sums in the logits' type.
-        return -mx.fast.cross_entropy(logits, targets)
-    picked = mx.take_along_axis(logits, targets[:, None], axis=-1)[:, 0]
-    return picked - mx.logsumexp(logits.astype(mx.float32), axis=-1)
-
-
-def _with_gradient(logits: mx.array, targets: mx.array) -> tuple[mx.array, mx.array]:
-    """`log_probs`, and minus the gradient of each.
-
-    Without a fused kernel, autodiff would take every exponential twice, and keep the softmax, a
-    dense one-hot gradient and their sum side by side.
-    """
-    if on_gpu():
-        losses = partial(mx.fast.cross_entropy, targets=targets)
-        [loss], [descent] = mx.vjp(losses, [logits], [mx.ones(targets.shape)])
-        return -loss, descent
-    each = mx.arange(targets.size)
-    descent = mx.softmax(logits.astype(mx.float32), axis=-1).at[each, targets].subtract(1)
-    # Reading the softmax before that would cost a copy of it. So a target that is not likely
-    # is measured against its best rival, whose probability cannot underflow.
-    rivals, miss = descent.argmax(axis=-1), descent[each, targets]
-    gap = logits[each, targets].astype(mx.float32) - logits[each, rivals]
-    scores = mx.where(miss > -0.5, mx.log1p(miss), gap + mx.log(descent[each, rivals]))
-    return scores, descent.astype(logits.dtype)
 
 
 @dataclass(frozen=True)
@@ -62,6 +25,7 @@ class Head:
 
     split: Split
     batch: Batch
+    scorer: Scorer
     tile_tokens: int
     seed: int
 
@@ -69,9 +33,9 @@ class Head:
         """The log-probabilities of each tile."""
         scores = [mx.zeros(tile.inputs.shape) for tile in self.batch.tiles]
         for number, tile in enumerate(self.batch.tiles):
-            for at, targets in self._pieces(tile):
-                logits = self.split.tail(hidden[number][at])
-                scores[number] = scores[number].at[at].add(log_probs(logits, targets))
+            for piece in self._pieces(tile):
+                logits = self.split.tail(hidden[number][piece.at])
+                scores[number] = scores[number].at[piece.at].add(self.scorer.scores(logits, piece))
                 del logits
                 pace.launch(scores[number])  # Frees these logits.
         return scores
@@ -91,9 +55,10 @@ class Head:
         scores, grads = [mx.zeros(tile.inputs.shape) for tile in self.batch.tiles], Arrays()
         for number, tile in enumerate(self.batch.tiles):
             cotangent = mx.zeros_like(hidden[number])
-            for at, targets in self._pieces(tile):
+            for piece in self._pieces(tile):
+                at = piece.at
                 scale = known[number][at] if known else None
-                found, d_picked, more = self._differentiate(hidden[number][at], targets, scale)
+                found, d_picked, more = self._differentiate(hidden[number][at], piece, scale)
                 scores[number], grads = scores[number].at[at].add(found), add(grads, more)
                 cotangent = cotangent.at[at].add(d_picked)
                 del found, d_picked, more
@@ -106,22 +71,22 @@ class Head:
         pace.finish(Stage("head"))
         return self.batch.by_row(scores), grads
 
-    def _pieces(self, tile: Tile) -> Iterator[tuple[tuple[mx.array, mx.array], mx.array]]:
-        """A few wanted positions at a time: their lines and columns, and their targets."""
+    def _pieces(self, tile: Tile) -> Iterator[Piece]:
+        """A few wanted positions at a time."""
         lines, columns = np.nonzero(tile.wanted.reshape(-1, *tile.inputs.shape).any(axis=0))
-        size = min(self.tile_tokens, piece_positions())
+        size = min(self.tile_tokens, self.scorer.positions)
         for start in range(0, len(lines), size):
             at = lines[start : start + size], columns[start : start + size]
             mx.random.seed(derive(self.seed, -2, tile.number, start))  # Both passes, same dropout.
-            yield (mx.array(at[0]), mx.array(at[1])), mx.array(tile.targets[at])
+            yield Piece(tile.number, (mx.array(at[0]), mx.array(at[1])), mx.array(tile.targets[at]))
 
     def _differentiate(
-        self, picked: mx.array, targets: mx.array, scale: mx.array | None
+        self, picked: mx.array, piece: Piece, scale: mx.array | None
     ) -> tuple[mx.array, mx.array, Arrays]:
         def total(picked: mx.array, parameters: Arrays) -> tuple[mx.array, mx.array]:
             self.split.outer.put(parameters)
             logits = self.split.tail(picked)
-            scores, descent = _with_gradient(mx.stop_gradient(logits), targets)
+            scores, descent = self.scorer.with_gradient(mx.stop_gradient(logits), piece)
             if scale is not None:
                 descent = (descent * scale[:, None]).astype(logits.dtype)
             return with_cotangents([logits], [descent]), scores

@@ -6,7 +6,7 @@ import sys
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -14,11 +14,12 @@ import numpy as np
 
 from mlxtune.engine import layout
 from mlxtune.engine.batch import Batch
-from mlxtune.engine.head import Loss, log_probs
+from mlxtune.engine.head import Loss
 from mlxtune.engine.kernels import suited_kernels
 from mlxtune.engine.noise import noisy_embeddings
 from mlxtune.engine.pace import Observer, Pace
 from mlxtune.engine.schedule import Plan, Schedule
+from mlxtune.engine.scorer import Piece
 from mlxtune.engine.split import Split, derive
 from mlxtune.engine.spool import Spool, spool_in
 from mlxtune.engine.state import blank_carriers
@@ -80,7 +81,7 @@ class Engine:
     def step(self, batch: Batch, loss: Loss, plan: Plan) -> Gradient:
         with self._running() as seed:
             if self.support is Support.WHOLE:
-                logprobs, grads = self._plain(batch, loss)
+                logprobs, grads = self._plain(_with_its_scorer_ready(batch), loss)
             else:
                 schedule = self.schedule(plan, batch.positions)
                 traversal = self._traversal(self.tiled(batch, plan), plan.tile_tokens, seed)
@@ -94,7 +95,7 @@ class Engine:
         """Log-probabilities of shape (rows, width), holding one block's input at a time."""
         with self._running() as seed:
             if self.support is Support.WHOLE:
-                logprobs = self._plain_logprobs(batch)
+                logprobs = self._plain_logprobs(_with_its_scorer_ready(batch))
             else:
                 logprobs = self._traversal(
                     self.cut(batch, tile_tokens), tile_tokens, seed
@@ -166,13 +167,19 @@ class Engine:
         return logprobs, add({}, grads)
 
     def _plain_logprobs(self, batch: Batch) -> mx.array:
-        model, scores = self.model, []
+        model, scorer, scores = self.model, batch.scorer, []
         for tile in batch.tiles:
             cache = blank_carriers(model, 0) if type(model).__module__ == _NEEDS_A_CACHE else None
             with noisy_embeddings(model, batch, tile):
                 logits = model(mx.array(tile.inputs), cache=cache).flatten(0, 1)
-            scores.append(log_probs(logits, mx.array(tile.targets).flatten()))
+            lines, columns = map(mx.array, np.indices(tile.inputs.shape).reshape(2, -1))
+            piece = Piece(tile.number, (lines, columns), mx.array(tile.targets).flatten())
+            scores.append(scorer.scores(logits, piece))
         return batch.by_row(scores)
+
+
+def _with_its_scorer_ready(batch: Batch) -> Batch:
+    return replace(batch, scorer=batch.scorer.for_tiles(batch.tiles))
 
 
 @contextmanager

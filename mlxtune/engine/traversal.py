@@ -52,7 +52,7 @@ class Traversal:
     ) -> None:
         self._split, self._loader, self._batch, self._seed = split, loader, batch, seed
         self._blocks, self._pace, self._start = split.blocks, pace, start
-        self._head = Head(split, batch, tile_tokens, seed)
+        self._head = Head(split, batch, batch.scorer.for_tiles(batch.tiles), tile_tokens, seed)
         self._shared = block.Shared()
         self._grid: list[Sequence[Call]] = []  # By block, then by tile.
 

@@ -4,6 +4,7 @@ import argparse
 import json
 import logging
 import os
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,13 +14,14 @@ import numpy as np
 
 from mlxtune.atomic import write_json
 from mlxtune.config import Config, DataSettings
+from mlxtune.config.objectives import GROUPS_OF
 from mlxtune.config.stored import run_folder, same_place
 from mlxtune.data.cases import cases_at
 from mlxtune.data.splits import Splits, load_held_out
 from mlxtune.errors import InputError, MlxtuneError, some
 from mlxtune.eval.measure import SHOWN_ROWS, Candidate, Measured, measure
 from mlxtune.eval.uncertainty import difference
-from mlxtune.graders import find_graders
+from mlxtune.graders import find_graders, is_code
 from mlxtune.model.adapters import read_config
 from mlxtune.model.files import ModelFiles
 from mlxtune.output import evaluation, metrics
@@ -33,6 +35,9 @@ log = logging.getLogger(__name__)
 
 # Losses compare only if all runs are scored as the first one is. Each keeps its own template.
 _OF_THE_FIRST_RUN = {*DataSettings.model_fields, "objective", "beta", "seed", "batch_size"}
+_OF_THE_FIRST_RUN |= {
+    name for groups in GROUPS_OF.values() for g in groups for name in g.model_fields
+}
 _OF_THE_FIRST_RUN -= {"chat_template", "chat_template_kwargs", "system_prompt"}
 
 
@@ -42,7 +47,7 @@ def evaluate(arguments: argparse.Namespace, given: Config) -> None:
     graders = find_graders(list(dict.fromkeys(arguments.metric)))
     with only_new_warnings(but=OF_A_TEST):
         candidates = list(_candidates(arguments.runs, given, arguments.rows))
-        graders = graders or find_graders(_usual_metrics(candidates[0].data))
+        graders = graders or find_graders(_usual_metrics(candidates[0]))
         measured = [measure(each, graders, arguments.max_tokens) for each in candidates]
     result = metrics.finite(_result(measured))
     print(json.dumps(result, indent=2) if arguments.json else printable(evaluation.as_text(result)))
@@ -80,10 +85,17 @@ def _origins(data: Splits) -> list[str]:
     return [among.origin(index) for among, index in data.test.drawn]
 
 
-def _usual_metrics(data: Splits) -> list[str]:
+def _usual_metrics(base: Candidate) -> list[str]:
     """Plain texts and preference pairs have no one right answer."""
-    cases = cases_at(data.test.drawn)
-    if data.encoder.objective.pairs or all(case.is_halved for case in cases):
+    if base.config.objective == "grpo":
+        if not (rewards := base.config.rewards) or any(map(is_code, rewards)):
+            raise InputError(
+                "The run's rewards are code, which runs only if you name it. If you trust it, pass"
+                f" --metric {shlex.join(rewards or ['FILE.py:FUNCTION'])}."
+            )
+        return list(dict.fromkeys(rewards))
+    cases = cases_at(base.data.test.drawn)
+    if base.data.encoder.objective.pairs or all(c.is_halved or c.expected is None for c in cases):
         return []
     return ["exact", *["tool_call"] * any(case.calls for case in cases)]
 

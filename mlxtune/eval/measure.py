@@ -4,6 +4,8 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from mlxtune.config import Config
 from mlxtune.data.cases import Case, cases_at
 from mlxtune.data.splits import Splits
@@ -48,7 +50,7 @@ def measure(candidate: Candidate, graders: Sequence[Grader], max_tokens: int) ->
     cases = cases_at(data.test.drawn[: None if graders else SHOWN_ROWS])
     samples, scores = list[Sample](), [list[float | None]() for _ in graders]
     with loaded(candidate.config, candidate.files, data) as model:
-        losses = model.losses(f"Scoring {name}")
+        losses = None if candidate.config.objective == "grpo" else model.losses(f"Scoring {name}")
         with Chore(f"Answering with {name}", "rows", len(cases)) as chore:
             for start in range(0, len(cases), _PROMPTS_AT_ONCE):
                 some = cases[start : start + _PROMPTS_AT_ONCE]
@@ -62,6 +64,9 @@ def measure(candidate: Candidate, graders: Sequence[Grader], max_tokens: int) ->
             name,
             count(cut, "answer"),
         )
+    if not losses:  # Prompts have no loss of their own, so it is minus the sum of their scores.
+        totals = 0 - np.nansum(np.array(scores, float), axis=0)
+        losses = Losses([case.origin for case in cases], {"loss": totals}, np.ones(len(cases)))
     columns = {name: Column(sums, losses.counts) for name, sums in losses.sums.items()}
     for grader, own in zip(graders, scores, strict=True):
         columns[grader.name + "_metric" * (grader.name in losses.sums)] = Column.of(own)

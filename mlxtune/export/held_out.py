@@ -33,8 +33,8 @@ def findings(trained: Trained, merged: Path, remedy: str) -> list[str] | None:
 
 
 def _holds_rows_out(run: Config) -> bool:
-    """A pair's loss would need the reference beside the merged model."""
-    if not run.names_data or not run.val_batches or run.objective == "dpo":
+    """Other objectives would need a reference, a teacher or rewards beside the merged model."""
+    if not run.names_data or not run.val_batches or run.objective not in ("sft", "orpo"):
         return False
     learned = {part.name for source in training_sources(run) for part in source.parts["train"]}
     scored = run.model_copy(update={"train": False, "test": True})

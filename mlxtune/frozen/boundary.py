@@ -58,7 +58,7 @@ class Boundary:
         lower, upper = split.blocks[:blocks], split.blocks[blocks:]
         if any(isinstance(m, nn.Dropout) and m._p_1 < 1 for b in lower for m in b.modules()):
             raise ObstacleError("the frozen blocks have dropout")
-        is_needed = any(call.reads_stem for call in calls[blocks:]) or _is_tied(model, table)
+        is_needed = any(call.reads_stem for call in calls[blocks:]) or is_tied(model, table)
         below, above = (sum(map(get_total_parameters, part)) for part in (lower, upper))
         unused = lower if is_needed else [*lower, table]
         return cls(split, blocks, unused, below, 2 * (above + dense_weight(table).size))
@@ -84,7 +84,7 @@ def engine_above(
     return engine
 
 
-def _is_tied(model: nn.Module, table: nn.Module) -> bool:
+def is_tied(model: nn.Module, table: nn.Module) -> bool:
     layers = (m for m in model.modules() if isinstance(m, nn.Linear | nn.QuantizedLinear))
     inner = {id(module) for block in model.layers for module in block.modules()}
     return all(id(m) in inner or m.weight.shape[0] != table.weight.shape[0] for m in layers)

@@ -1,5 +1,6 @@
 """Give the engine the hidden state at its boundary: read from disk, or computed and stored."""
 
+import copy
 import hashlib
 import itertools
 from collections import defaultdict
@@ -18,7 +19,7 @@ from mlxtune.engine.batch import Tile
 from mlxtune.engine.check import training
 from mlxtune.engine.split import Split
 from mlxtune.frozen.segments import Cutter, Segment
-from mlxtune.frozen.store import Store
+from mlxtune.frozen.store import NoStore, Store
 from mlxtune.rows import Row
 
 FORMAT_VERSION = 1  # Part of the key, so raise it with any change to what an entry holds.
@@ -43,6 +44,15 @@ class FrozenCache:
         self.cutter = Cutter(sample, self.tile_tokens, device.tile_cost())
         self.store = Store(_model_key(split, blocks, files), name, limit)
 
+    def only_for(self, rows: Sequence[Row]) -> "FrozenCache":
+        """For rows that will not come again, so that nothing of them is stored."""
+        passing = copy.copy(self)
+        passing.cutter, passing.store = (
+            Cutter(rows, self.tile_tokens, device.tile_cost()),
+            NoStore(),
+        )
+        return passing
+
     def hidden(self, engine: Engine, rows: Sequence[Row], tiles: Sequence[Tile]) -> list[mx.array]:
         """The hidden state for each of the `tiles` in which these rows run."""
         chains = [chain for row in rows for chain in self.cutter.segments(row)]
@@ -64,6 +74,12 @@ class FrozenCache:
         while padding:  # With a real position, since a block may turn zeros into NaN.
             padding.pop()[:] = filler
         return [self._as_hidden(tables.pop(0)) for _ in tiles]
+
+    def blank(self, tiles: Sequence[Tile]) -> list[mx.array]:
+        """What takes as much memory as `hidden` would."""
+        tables = [mx.ones((*tile.inputs.shape, *self._shape), self._dtype) for tile in tiles]
+        mx.eval(tables)
+        return tables
 
     def segments(self, rows: Iterable[Row]) -> Iterator[Segment]:
         """Each of theirs once, up to the first that the store would have no room for."""
@@ -141,7 +157,7 @@ def _tiles(wanted: Sequence[Segment], tile_tokens: int) -> Iterator[tuple[Tile, 
             return
         lines, parent = waiting.pop()
         tokens, first = [segment.tokens for segment in lines], lines[0]
-        tile = Tile.of(tokens, tokens, range(len(lines)))
+        tile = Tile.of(tokens, [np.ones(len(line)) for line in tokens], range(len(lines)))
         tile = replace(tile, number=number, segment=number, parent=parent, offset=first.start)
         yield (tile := replace(tile, is_continued=not first.is_last)), lines
         waiting += ((lines, tile) for lines in _side_by_side(children[first], tile_tokens))

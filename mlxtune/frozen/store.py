@@ -127,6 +127,22 @@ class Store:
             log.warning("%s", message)
 
 
+class NoStore(Store):
+    """Has nothing, and keeps nothing."""
+
+    def __init__(self) -> None:
+        pass
+
+    def make_room(self, wanted: int, count: int) -> None:
+        pass
+
+    def read(self, key: str, size: int) -> None:
+        pass
+
+    def write(self, key: str, values: memoryview) -> None:
+        pass
+
+
 def entries() -> Iterator[tuple[Path, os.stat_result]]:
     """Those of all models, with any that a killed run has left unfinished."""
     with suppress(OSError):

@@ -1,5 +1,5 @@
-"""Functions that score a model's answers, for `mlxtune eval`."""
+"""Functions that score a model's answers: the metrics of `mlxtune eval`, and GRPO's rewards."""
 
-from mlxtune.graders.grader import Grader, find_graders
+from mlxtune.graders.grader import Grader, find_graders, is_code
 
-__all__ = ["Grader", "find_graders"]
+__all__ = ["Grader", "find_graders", "is_code"]

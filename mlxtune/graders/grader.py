@@ -2,13 +2,14 @@
 
 import asyncio
 import inspect
+import logging
 import math
 import reprlib
 import sys
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from importlib import util
 from pathlib import Path
@@ -16,11 +17,31 @@ from types import ModuleType
 from typing import Any
 
 from mlxtune.data.cases import Case
-from mlxtune.errors import InputError, first_line, near_miss
+from mlxtune.errors import InputError, TerminatedError, first_line, near_miss
 from mlxtune.graders.builtin import BUILT_IN
 from mlxtune.model.sampling import Sample
 
+log = logging.getLogger(__name__)
+
 Scores = list[float | None]
+
+
+@dataclass
+class TrainerState:
+    """What TRL tells a reward function of the run, and the figures that the function logs."""
+
+    global_step: int = 0
+    max_steps: int = 0
+    logged: list[tuple[str, float]] = field(default_factory=list)
+    _has_warned: bool = False
+
+    def log_metric(self, name: str, value: float) -> None:
+        self.logged.append((str(name), float(value)))
+
+    def log_extra(self, column: str, values: object) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning("What log_extra is given is not kept. Pass numbers to log_metric instead.")
 
 
 @dataclass(frozen=True)
@@ -31,27 +52,43 @@ class Grader:
     score: Callable[[Sequence[Case], Sequence[Sample]], Scores]
 
 
-def find_graders(names: Sequence[str]) -> list[Grader]:
-    """A name is that of a built-in one, or `FILE.py:FUNCTION`. That file is then run, once."""
+def is_code(name: str) -> bool:
+    return name.rpartition(":")[0].endswith(".py")
+
+
+def find_graders(
+    wanted: Sequence[str | Callable[..., Any]],
+    state: TrainerState | None = None,
+    kind: str = "metric",
+) -> list[Grader]:
+    """Each is a function, a built-in one's name, or `FILE.py:FUNCTION`. That file is run, once."""
     modules: dict[str, ModuleType] = {}
-    graders = []
-    for name in names:
+    graders, state = [], state or TrainerState()
+    names = [each if isinstance(each, str) else _name_of(each) for each in wanted]
+    for name, found in zip(names, wanted, strict=True):
         file, _, function = name.rpartition(":")
-        if name in BUILT_IN:
+        if isinstance(found, str) and name in BUILT_IN:
             graders.append(Grader(name, partial(_one_by_one, BUILT_IN[name])))
             continue
-        if not file.endswith(".py"):
+        if isinstance(found, str) and not is_code(name):
             hint = f" Did you mean {meant}?" if (meant := near_miss(name, BUILT_IN)) else ""
             raise InputError(
-                f"There is no metric {name}.{hint} Choose from {', '.join(BUILT_IN)}, or name your"
+                f"There is no {kind} {name}.{hint} Choose from {', '.join(BUILT_IN)}, or name your"
                 " own as FILE.py:FUNCTION."
             )
-        module = modules[file] = modules.get(file) or _imported(Path(file).expanduser())
-        if not callable(found := getattr(module, function, None)):
-            raise InputError(f"{file} has no function {function}. Check its name.")
+        if isinstance(found, str):
+            module = modules[file] = modules.get(file) or _imported(Path(file).expanduser())
+            found = getattr(module, function, "")
+        if not callable(found):
+            raise InputError(f"{file or kind + 's'} has no function {function}. Check its name.")
         is_ambiguous = sum(other.rpartition(":")[2] == function for other in names) > 1
-        graders.append(Grader(name if is_ambiguous else function, partial(_as_trl, name, found)))
+        score = partial(_as_trl, name, partial(_call, found, state))
+        graders.append(Grader(name if is_ambiguous else function, score))
     return graders
+
+
+def _name_of(function: Any) -> str:
+    return getattr(getattr(function, "func", function), "__name__", type(function).__name__)
 
 
 def _one_by_one(
@@ -78,12 +115,14 @@ def _imported(path: Path) -> ModuleType:
 
 
 def _as_trl(
-    name: str, function: Callable[..., Any], cases: Sequence[Case], samples: Sequence[Sample]
+    name: str, call: Callable[..., Any], cases: Sequence[Case], samples: Sequence[Sample]
 ) -> Scores:
     try:
-        found = _call(function, cases, samples)
-    except Exception as error:
-        where = _failing_row(function, cases, samples) or f"the batch of {cases[0].origin}"
+        found = call(cases, samples)
+    except TerminatedError:
+        raise
+    except (Exception, SystemExit) as error:
+        where = _failing_row(call, cases, samples) or f"the batch of {cases[0].origin}"
         what = _described(error, Path(name.rpartition(":")[0]))
         raise InputError(f"{name} failed on {where}: {what}. Correct the function.") from error
     if isinstance(found, str | dict) or not hasattr(found, "__len__") or len(found) != len(cases):
@@ -94,17 +133,24 @@ def _as_trl(
     return [_number(name, value, case) for value, case in zip(found, cases, strict=True)]
 
 
-def _call(function: Callable[..., Any], cases: Sequence[Case], samples: Sequence[Sample]) -> Any:
+def _call(
+    function: Callable[..., Any],
+    state: TrainerState,
+    cases: Sequence[Case],
+    samples: Sequence[Sample],
+) -> Any:
     """Where a row's prompt is a list of messages, so is its completion."""
     fields = {key for case in cases for key in case.columns if isinstance(key, str)}
     arguments: dict[str, Any] = {"expected": [case.expected for case in cases]}
     arguments |= {key: [case.columns.get(key) for case in cases] for key in fields - {"prompt"}}
     arguments["prompts"] = [case.request if case.is_text else case.prompt for case in cases]
     arguments["completions"] = [
-        sample.text if case.is_text else [{"role": "assistant", "content": sample.text}]
-        for case, sample in zip(cases, samples, strict=True)
+        text if case.is_text else [{"role": "assistant", "content": text}]
+        for case, text in zip(cases, (sample.plain_text for sample in samples), strict=True)
     ]
     arguments["completion_ids"] = [s.tokens[s.weights != 0].tolist() for s in samples]
+    arguments |= {"trainer_state": state, "log_metric": state.log_metric}
+    arguments |= {"log_extra": state.log_extra}
     parameters = inspect.signature(function).parameters
     if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
         arguments = {key: value for key, value in arguments.items() if key in parameters}
@@ -115,12 +161,12 @@ def _call(function: Callable[..., Any], cases: Sequence[Case], samples: Sequence
 
 
 def _failing_row(
-    function: Callable[..., Any], cases: Sequence[Case], samples: Sequence[Sample]
+    call: Callable[..., Any], cases: Sequence[Case], samples: Sequence[Sample]
 ) -> str | None:
     for case, sample in zip(cases, samples, strict=True):
         try:
-            _call(function, [case], [sample])
-        except Exception:
+            call([case], [sample])
+        except (Exception, SystemExit):
             return case.origin
     return None
 

@@ -30,10 +30,11 @@ def longest_that_fits(forecast: Forecast, up_to: int, stretch: bool = False) -> 
 def changes_that_fit(forecast: Forecast, trained_blocks: int) -> list[str]:
     planner, need, caching, changes = forecast.planner, forecast.need, forecast.caching, []
     cached = _with_doubt(need) + 2 * caching.block_bytes - caching.freed_bytes  # Filling holds two.
+    is_the_step = forecast.most_bytes == need.bytes or forecast.most_bytes <= forecast.room
     if caching.remedy and not planner.ledger.streamed and cached <= forecast.room:
         changes.append(caching.remedy)
     longest = max(shape.width for shape in (planner.train, planner.score) if shape)
-    if length := longest_that_fits(forecast, longest):
+    if is_the_step and (length := longest_that_fits(forecast, longest)):
         changes.append(f"max_seq_length: {length}")
 
     def stored(blocks: int) -> int:
@@ -52,7 +53,7 @@ def changes_that_fit(forecast: Forecast, trained_blocks: int) -> list[str]:
             saved += (trained_blocks - blocks) * caching.block_bytes
         return _with_doubt(lighter) - saved <= forecast.room
 
-    if planner.train and (blocks := _largest(fits_with, 1, trained_blocks - 1)):
+    if is_the_step and planner.train and (blocks := _largest(fits_with, 1, trained_blocks - 1)):
         changes.append(f"num_layers: {blocks}")
     enough = forecast.process_bytes - need.bytes + _with_doubt(need, 0.15)
     megabytes = -(-enough // 10**7) * 10

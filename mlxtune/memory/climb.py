@@ -7,7 +7,7 @@ from operator import ge
 from numpy.polynomial import Polynomial
 
 from mlxtune.engine.batch import MIN_WIDTH, Batch
-from mlxtune.engine.head import piece_positions
+from mlxtune.engine.scorer import piece_positions
 
 _MOST_EXTREMES = 3  # Each is probed. Past so many, the one shape that covers them all is.
 
@@ -59,11 +59,10 @@ class Shape:
     def positions(self) -> int:
         return self.shared + self.rows * (self.width - self.shared)
 
-    @property
-    def prefix(self) -> int:
-        """The positions that all rows are known to share."""
-        root = self.batch and self.batch.tiles[0]
-        return root.width if root and root.is_continued and len(root.owners) >= self.rows else 0
+    def repeated(self, parts: int) -> float:
+        """The shared positions that run again if the rows are divided into so many parts."""
+        shared = (tile for tile in self.batch.tiles if tile.is_continued) if self.batch else ()
+        return sum(t.width * max(0, parts * len(t.owners) / self.rows - 1) for t in shared)
 
     def unshared(self) -> "Shape":
         """The full rectangle, where each row has its own copy of any shared target."""

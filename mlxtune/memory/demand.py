@@ -5,16 +5,20 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from mlxtune import device
+from mlxtune.config import Config
 from mlxtune.data.order import Epochs, Evaluation, Training
 from mlxtune.data.sets import RowSet
+from mlxtune.data.splits import Splits
 from mlxtune.data.stream import Stream
 from mlxtune.data.summary import Summary
 from mlxtune.data.workload import Share, Workload
 from mlxtune.engine.batch import MIN_WIDTH
 from mlxtune.engine.layout import arrange
 from mlxtune.memory.climb import Shape
-from mlxtune.rows import Row, sequences
+from mlxtune.rows import Example, Row, sequences
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +36,7 @@ class Demand:
 
     `sizes` are the positions that its rows and batches have, in rising order. `span` iterations run
     as one batch. `positions` is how many the whole run computes, in training and in evaluation.
+    An update samples `completions`, which with their prompts have up to `sampled_length` tokens.
     """
 
     train: Shape | None
@@ -41,14 +46,18 @@ class Demand:
     sizes: Sequence[int] = ()
     span: int = 1
     positions: float = 0
+    completions: int = 0
+    sampled_length: int = 0
 
 
-def demand_of(workload: Workload, steps_per_eval: int) -> Demand:
+def demand_of(workload: Workload, config: Config) -> Demand:
     """A run plans anew if a larger batch comes after all."""
     data, iterations, span, share = workload
+    if data.encoder.objective.completions_per_prompt:
+        return _of_prompts(workload, config)
     valid, test = _evaluation_shapes(data.valid, share), _evaluation_shapes(data.test, share)
     score, feeds = Shape.covering(valid + test) if valid or test else None, data.train.feeds
-    validations = 2 + len(iterations) // steps_per_eval
+    validations = 2 + len(iterations) // config.steps_per_eval
     scored = validations * len(data.valid) * _mean_positions(valid)
     scored += len(data.test) * _mean_positions(test)
     if not feeds:
@@ -61,17 +70,19 @@ def demand_of(workload: Workload, steps_per_eval: int) -> Demand:
         demand = _of_stored(data.train, iterations, span, share, examples)
     assert demand.train
     work = demand.longest_batches + _SCORING_COSTS * scored / demand.train.positions
+    if data.encoder.objective.has_labels:  # Other answers are scored, twice, before each step.
+        work += 2 * _SCORING_COSTS * demand.longest_batches
     positions = demand.longest_batches * demand.train.positions + scored
     return replace(demand, score=score, longest_batches=work, span=span, positions=positions)
 
 
-def span_of(train: Training, batches_in_an_update: int) -> int:
+def span_of(data: Splits, batches_in_an_update: int) -> int:
     """How many iterations run as one batch: a whole update's, if its rows share enough.
 
     It goes by the run's first rows, so a resumed run decides alike.
     """
-    count, size = batches_in_an_update, train.size
-    if count == 1 or not train.feeds:
+    train, count, size = data.train, batches_in_an_update, data.train.size
+    if count == 1 or not train.feeds or data.encoder.objective.completions_per_prompt:
         return 1
     if streams := [feed for feed in train.feeds if isinstance(feed, Stream)]:
         rows = _first_rows(streams[0])
@@ -95,6 +106,32 @@ def rectangle(examples: int, length: int) -> Shape:
 
 def shape_of(rows: Sequence[Row]) -> Shape:
     return Shape.of(arrange(*sequences(rows), device.tile_cost()))
+
+
+def for_sampling(config: Config, each: int, prompts: int, prompt: int, length: int) -> Demand:
+    """So many `prompts` of a batch, whose `each` completions all run to the full `length`."""
+    rows, trained = [], np.arange(length) >= prompt
+    for number in range(prompts * each):
+        tokens = np.where(trained, 1 + number % each, 1)
+        tokens[:2] = 1 + np.array(divmod(number // each, 16))  # So that the prompts differ.
+        rows.append(Row((Example(tokens, trained),), ""))
+    shape, count = shape_of(rows), len(rows) * config.grad_accumulation_steps
+    return Demand(shape if config.trains else None, shape, completions=count, sampled_length=length)
+
+
+def _of_prompts(workload: Workload, config: Config) -> Demand:
+    """Completions are not known beforehand, and so neither is the time."""
+    data = workload.data
+    summaries = (rows.store.summary for s in (data.train, data.valid, data.test) for rows in s.sets)
+    lengths = [(summary.longest, summary.longest_origin) for summary in summaries]
+    streams = (feed for feed in data.train.feeds if isinstance(feed, Stream))
+    lengths += [(row.length, row.origin) for stream in streams for row in _first_rows(stream)]
+    longest, origin = max(lengths, default=(2, ""))
+    length = min(data.encoder.limit, longest + config.max_completion_length)
+    prompts = max(1, len(workload.share([1] * config.batch_size)))
+    each = data.encoder.objective.completions_per_prompt
+    found = for_sampling(config, each, prompts, longest, length)
+    return replace(found, longest_rows=(origin,) * bool(origin))
 
 
 def _first_rows(stream: Stream) -> list[Row]:

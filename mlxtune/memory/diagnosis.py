@@ -30,6 +30,7 @@ _REMEDIES = {
 }
 _WHERE = {
     "data": " while rows are loaded",
+    "sampling": " in sampling or in a reward function",
     "step": " in the forward and backward pass",
     "optimizer": " in the optimizer",
     "validation": " during validation",

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import mlx.nn as nn
 
 from mlxtune.engine import Plan
-from mlxtune.engine.head import piece_positions
 from mlxtune.engine.kernels import on_gpu
 from mlxtune.engine.noise import embedding_table
 from mlxtune.engine.pace import Stage
 from mlxtune.engine.schedule import Schedule
+from mlxtune.engine.scorer import piece_positions
 from mlxtune.engine.split import Split
 from mlxtune.memory.anatomy import Anatomy, anatomy_of
 from mlxtune.memory.climb import Cost, Room, Shape

@@ -11,6 +11,7 @@ from mlxtune.errors import DoesNotFitError, some
 from mlxtune.memory.caching import Caching
 from mlxtune.memory.climb import Shape
 from mlxtune.memory.limits import Budget
+from mlxtune.memory.phases import Phase
 from mlxtune.memory.planner import Need, Planner
 from mlxtune.places import cache_folder
 from mlxtune.text import count, duration, size
@@ -41,6 +42,7 @@ class Forecast:
     max_seq_length: int | None = None
     max_seq_length_in_memory: int | None = None
     changes: tuple[str, ...] = ()
+    phases: tuple[Phase, ...] = ()
 
     @property
     def peak_bytes(self) -> int:
@@ -48,7 +50,12 @@ class Forecast:
 
     @property
     def process_bytes(self) -> int:
-        return self.planner.ledger.resident + self.need.bytes + self.host_bytes + self.cache_bytes
+        return self.planner.ledger.resident + self.most_bytes + self.host_bytes + self.cache_bytes
+
+    @property
+    def most_bytes(self) -> int:
+        """What a step or another phase needs at the most."""
+        return max([self.need.bytes, *(phase.bytes for phase in self.phases)])
 
     @property
     def seconds(self) -> float | None:
@@ -93,12 +100,14 @@ class Forecast:
         held = (
             "block inputs" if need.plan.recompute and not need.plan.keep_blocks else "activations"
         )
+        highest = sorted(self.phases, key=lambda phase: phase.bytes)[-1:]
         return {
             "weights": ledger.weights,
             "adapters": ledger.adapters,
             "optimizer": ledger.optimizer,
             held: need.step.held_bytes,
             "working set": need.peak_bytes - need.step.held_bytes,
+            **{f"more for {p.name}": p.bytes - need.bytes for p in highest if p.bytes > need.bytes},
             "host": self.host_bytes,
             "cache and margin": self.cache_bytes + need.bytes - need.peak_bytes,
         }
@@ -113,6 +122,7 @@ class Forecast:
             "budget_bytes": self.budget.target,
             "validation_peak_bytes": self.planner.ledger.resident + self.need.score_bytes,
             "parts": {name.replace(" ", "_"): part for name, part in self.parts().items()},
+            **{f"{phase.name}_bytes": phase.bytes for phase in self.phases},
             "plan": dataclasses.asdict(self.need.plan),
             "weights_on_disk": bool(self.planner.ledger.streamed),
             "frozen_cache": self.caching.as_json(),
@@ -142,7 +152,7 @@ class Forecast:
             + f", and holds {size(resident)} while saving.",
             f"Longest batch: {longest.rows} x {longest.width + 1:,} tokens{origins}.",
         ]
-        lines += [self.caching.as_text(), *self._disk_lines()]
+        lines += [self.caching.as_text(), *(p.text for p in self.phases), *self._disk_lines()]
         if self.seconds:
             lines.append(f"Time: roughly {duration(self.seconds)}.")
         if self.max_seq_length and self.fits:
@@ -158,7 +168,7 @@ class Forecast:
         fits = f"It fits, in {size(self.process_bytes)} of a budget of {size(self.budget.target)}"
         fits += f", and will take roughly {duration(self.seconds)}." if self.seconds else "."
         cache = [self.caching.as_text()] * bool(self.caching.cache or self.caching.lacks_room)
-        return "\n".join([fits, *cache, *self._disk_lines()])
+        return "\n".join([fits, *cache, *(p.text for p in self.phases), *self._disk_lines()])
 
     def _disk_lines(self) -> Iterator[str]:
         read, written = self.disk_traffic

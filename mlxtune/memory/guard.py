@@ -21,6 +21,7 @@ from mlxtune.memory.climb import Shape
 from mlxtune.memory.demand import shape_of
 from mlxtune.memory.footprint import Lag
 from mlxtune.memory.forecast import Forecast, describe
+from mlxtune.memory.phases import reading_bytes
 from mlxtune.memory.planner import Need
 from mlxtune.memory.setbacks import Setbacks, stop_for
 from mlxtune.memory.watcher import Watcher
@@ -159,8 +160,7 @@ class Guard:
         engine, caching = self._engine, self.caching
         self._sequence_cost = self._sequence_cost or SequenceCost.of(engine.model)
         each, room = self._sequence_cost.at(length), self._room(self._budget)
-        # Rounding the length up lets later calls reuse the probe.
-        reading = self._planner.scoring_bytes(self.plan, 1 << (length - 1).bit_length(), room)
+        reading = reading_bytes(self._planner, self.plan, length, room)
         loader = engine.whole_loader
         if not engine.loader.streamed and reading + each + caching.unread_bytes <= room:
             loader, reading = engine.loader, reading + caching.unread_bytes
@@ -169,7 +169,7 @@ class Guard:
         if not (at_once := max(0, min(count, (room - reading) // each))):
             raise OutOfMemoryError(
                 f"Sampling {length:,} tokens needs {size(reading + each)}, but the budget leaves"
-                f" {size(max(0, room))}. Lower max_tokens, or raise memory_budget."
+                f" {size(max(0, room))}. Sample fewer tokens, or raise memory_budget."
             )
         while True:
             yield self._attempt((at_once, loader), failed := list[Failure]())

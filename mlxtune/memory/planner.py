@@ -236,7 +236,7 @@ class Planner:
         return [other for other in self._ladder() if _leanness(other) > _leanness(plan)]
 
     def need(self, plan: Plan, room: int, only_if_it_fits: bool = False) -> Need:
-        pending, limits = self._pending_bytes, self._limits(room, only_if_it_fits)
+        pending, limits = self.pending_bytes, self._limits(room, only_if_it_fits)
         need = Need(plan, Cost(0, 0), 0, pending)
         try:
             if self.train:
@@ -260,11 +260,11 @@ class Planner:
         return need
 
     @property
-    def _pending_bytes(self) -> int:
+    def pending_bytes(self) -> int:
         return self.ledger.gradients * self.accumulates
 
     def _limits(self, room: int, only_if_it_fits: bool = False) -> Room:
-        safe = int(0.9 * (room - self._pending_bytes))
+        safe = int(0.9 * (room - self.pending_bytes))
         return Room(safe, safe - int(0.9 * _MARGIN_BYTES) * only_if_it_fits)
 
     def _fill_bytes(self, fill: Fill, plan: Plan, room: int) -> int:
@@ -274,7 +274,7 @@ class Planner:
         return Need(plan, cost, 0, 0).bytes + fill.bytes
 
     def _training(self, shape: Shape, plan: Plan, limits: Room) -> Need:
-        part, pending, kept = self._part(shape, plan), self._pending_bytes, 0
+        part, pending, kept = self._part(shape, plan), self.pending_bytes, 0
         sums = pending + self.ledger.gradients * bool(part != shape or plan.keep_tokens)
         costs = (self.costs.step(plan, each, limits) for each in part.extremes or [part])
         cost, parts = max(costs, key=_bytes), shape.rows / part.rows
@@ -313,12 +313,11 @@ class Planner:
         But each further part runs a shared prefix again, which may cost more than recomputing.
         """
         assert self.train
-        again = self.train.prefix / self.train.positions
+        most = (RECOMPUTING_COSTS - 1) * self.train.positions
         return [
             part
             for halvings, part in enumerate(self._parts())
-            if not part
-            or (part >= self.tile_tokens and 1 + (2**halvings - 1) * again < RECOMPUTING_COSTS)
+            if not part or (part >= self.tile_tokens and self.train.repeated(2**halvings) < most)
         ]
 
     def _ladder(self) -> Iterator[Plan]:

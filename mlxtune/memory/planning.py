@@ -16,7 +16,8 @@ from mlxtune.engine import Engine, Plan, Support, engine_for
 from mlxtune.engine.traversal import NotStreamableError
 from mlxtune.engine.trees import trainable
 from mlxtune.frozen.boundary import NO_TILES, ObstacleError, engine_above
-from mlxtune.memory import footprint, limits, meter, system
+from mlxtune.frozen.teacher import LoadedTeacher
+from mlxtune.memory import footprint, limits, meter, phases, system
 from mlxtune.memory.advice import changes_that_fit
 from mlxtune.memory.caching import CacheChooser, Caching
 from mlxtune.memory.demand import Demand
@@ -61,6 +62,7 @@ class Planning:
     stored: Plan | None = None
     is_hollow: bool = False
     is_given: bool = False
+    teacher: LoadedTeacher | None = None
 
     def load(self) -> tuple[Engine, Forecast]:
         """Weights stay in memory if they can. If the forecast is `estimated`, none were read."""
@@ -110,16 +112,20 @@ class Planning:
         model, loader = self.build(self.budget.target - system.process_bytes(), streamed)
         caching, whole_loader = chooser.choose(model, loader)
         on_disk = whole_loader.arrays() if whole_loader else []
-        passing = whole_loader.largest_bytes() if whole_loader else 0
+        own_passing = passing = whole_loader.largest_bytes() if whole_loader else 0
         ledger = Ledger.of(model, self.optimizer, on_disk)
         ledger = replace(ledger, streamed=(ledger.streamed - caching.unread_bytes) * streamed)
         fill = caching.fill(0 if streamed else passing)  # What streams is in every cost already.
         host += max(0, live - ledger.weights * self.is_given)
+        if teacher := self.teacher:
+            ledger = replace(ledger, weights=ledger.weights + phases.head_bytes(teacher))
+            host -= phases.head_bytes(teacher) * teacher.is_in_memory
+            passing = max(passing, teacher.loader.largest_bytes())
         if self.is_hollow or host + ledger.resident + passing > limit:
             engine = Engine(model, Support.TILES, loader)
-            estimate = Estimate(model, passing * streamed, caching.blocks)
+            estimate = Estimate(model, own_passing * streamed, caching.blocks)
             planner = self._planner(engine, estimate, ledger, fill)
-            return engine, self._forecast(planner, caching, host)
+            return engine, self._forecast(model, planner, caching, host)
         with limits.holding(mx.set_cache_limit, _MIN_CACHE_BYTES):
             materialize(model, but=on_disk)
             del on_disk
@@ -129,10 +135,13 @@ class Planning:
                 engine = engine_above(caching.blocks, model, loader, whole_loader, holds_all)
             else:
                 engine = engine_for(model, loader)
+            if teacher:
+                teacher.load_head()
             # This counts whatever else the program holds among the weights.
             ledger = replace(ledger, weights=meter.active_bytes() - ledger.adapters)
-            planner = self._planner(engine, Probe(engine), ledger, fill)
-            return engine, self._forecast(planner, caching, None)
+            probe = Probe(engine, self.objective.head_scorer(teacher.on(None) if teacher else None))
+            planner = self._planner(engine, probe, ledger, fill)
+            return engine, self._forecast(model, planner, caching, None)
 
     def _planner(self, engine: Engine, costs: Costs, ledger: Ledger, fill: Fill | None) -> Planner:
         settings, train, streamed = self.settings, self.demand.train, engine.loader.streamed
@@ -151,12 +160,14 @@ class Planning:
             blocks=len(engine.model.layers) - engine.split.first_trained,
             sizes=self.demand.sizes,
             sides=1 + self.objective.pairs,
-            has_reference=self.objective.needs_reference,
+            has_reference=self.objective.uses_reference,
             max_tiled_width=engine.max_tiled_width,
             fill=fill,
         ).with_batches(train, self.demand.score)
 
-    def _forecast(self, planner: Planner, caching: Caching, host: int | None) -> Forecast:
+    def _forecast(
+        self, model: nn.Module, planner: Planner, caching: Caching, host: int | None
+    ) -> Forecast:
         resident, cache = planner.ledger.resident, int(self.settings.clear_cache_threshold)
         budget, demand, least_cache = self.budget, self.demand, cache or _MIN_CACHE_BYTES
 
@@ -176,7 +187,12 @@ class Planning:
             need = planner.need(need.plan, room(budget.limit))
         if not stored:
             need = planner.keeping_some(need, room(budget.target))
-        most_cache = cache or _cache_bytes(need, room(budget.target) - need.bytes)
+        others = [phases.teaching(self.teacher, planner, need.plan)] if self.teacher else []
+        busiest = max([need.bytes, *(phase.bytes for phase in others)])
+        most_cache = cache or _cache_bytes(need, room(budget.target) - busiest)
+        if demand.completions:
+            left = room(budget.target) + least_cache - most_cache
+            others.append(phases.sampling(model, planner, need.plan, demand, left))
         steps = demand.longest_batches
         if demand.train and planner.train:
             steps *= demand.train.rows / planner.train.rows
@@ -186,7 +202,7 @@ class Planning:
                 need = planner.timed(need, room(budget.limit))
             mx.clear_cache()
         details = most_cache, least_cache, bool(cache), bool(host), demand.longest_rows, steps
-        return Forecast(planner, need, caching, budget, host_bytes, *details)
+        return Forecast(planner, need, caching, budget, host_bytes, *details, phases=(*others,))
 
     def _advised(self, engine: Engine, forecast: Forecast) -> tuple[Engine, Forecast]:
         if forecast.fits:

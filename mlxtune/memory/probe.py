@@ -14,10 +14,10 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
 
-from mlxtune.engine import Batch, Engine, Plan, Support, WeightLoader
+from mlxtune.engine import Batch, Engine, Plan, Scorer, Support, WeightLoader
 from mlxtune.engine.batch import MIN_WIDTH, Tile
-from mlxtune.engine.head import piece_positions
 from mlxtune.engine.pace import Stage
+from mlxtune.engine.scorer import piece_positions
 from mlxtune.engine.trees import trainable
 from mlxtune.memory import meter
 from mlxtune.memory.climb import Cost, Point, Room, Shape, climb
@@ -63,8 +63,8 @@ class _Recorder:
 class Probe:
     """All figures are bytes above what is live between steps. No probe needs more than `room`."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, scorer: Scorer | None = None) -> None:
+        self._engine, self._scorer = engine, scorer or Scorer()
         self._kinds = [_kind(block) for block in engine.split.blocks]
         self._running = range(engine.boundary, len(self._kinds))
         self._input_bytes = 0  # For one position.
@@ -143,7 +143,8 @@ class Probe:
             shape, dtype = self._position.shape, self._position.dtype
             return [mx.ones((*tile.inputs.shape, *shape), dtype) for tile in tiles]
 
-        return replace(_laid_out(shape), hidden=blank if self._engine.boundary else None)
+        hidden = blank if self._engine.boundary else None
+        return replace(_laid_out(shape), hidden=hidden, scorer=self._scorer)
 
     def _is_cold(self, profile: _Profile) -> bool:
         return self._is_retiming and profile.seconds < _COLD_BELOW_SECONDS

@@ -1,7 +1,7 @@
-"""Sample from a model as it stands, with mlx-lm's batch generator."""
+"""Sample from a model as it stands, on mlx-lm's batched caches."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -11,16 +11,16 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
-from mlx_lm.generate import BatchGenerator
+from mlx_lm.generate import PromptProcessingBatch
 from mlx_lm.models.cache import KVCache, make_prompt_cache
-from mlx_lm.sample_utils import make_sampler
+from mlx_lm.sample_utils import apply_top_k, apply_top_p
 
 from mlxtune.engine import Engine, WeightLoader
 from mlxtune.engine.patches import intercept, original
 from mlxtune.errors import InputError
 from mlxtune.rows import Example
 
-_COPIES = 2  # mlx-lm copies the caches whenever a sequence joins or leaves the batch.
+_COPIES = 2  # The caches are copied whenever they grow, or a sequence leaves the batch.
 _BYTES_FOR_A_LOGIT = 32  # In float32, and sorted for top-p.
 
 Stops = list[list[int]]
@@ -31,14 +31,16 @@ class Sample(Example):
     """A prompt with what the model wrote after it. Only the sampled tokens have the weight 1.
 
     `text` is the answer alone. If `finish_reason` is `stop`, the last token is the one at which the
-    model stopped, and is not part of `text`. Otherwise it is `length`.
+    model stopped, and is not part of `text`. Otherwise it is `length`. `plain_text` leaves
+    out special tokens too.
     """
 
     def __init__(self, prompt: list[int], answer: list[int], tokenizer: Any, stops: Stops) -> None:
         super().__init__(prompt + answer, np.arange(len(prompt) + len(answer)) >= len(prompt))
         stop = next((stop for stop in stops if answer[-len(stop) :] == stop), [])
         self.finish_reason = "stop" if stop else "length"
-        self.text: str = tokenizer.decode(answer[: len(answer) - len(stop)])
+        self.text: str = tokenizer.decode(said := answer[: len(answer) - len(stop)])
+        self.plain_text: str = tokenizer.decode(said, skip_special_tokens=True)
 
     def __repr__(self) -> str:
         return f"<Sample {self.text!r}>"
@@ -46,13 +48,14 @@ class Sample(Example):
 
 @dataclass(frozen=True)
 class Sampling:
-    """How tokens are drawn."""
+    """How tokens are drawn. If the prompts are a share of a batch, `numbers` are their places."""
 
     max_tokens: int
     temperature: float
     top_p: float
     top_k: int
     seed: int
+    numbers: Sequence[int] = ()
 
     def __post_init__(self) -> None:
         for name, least in (("max_tokens", 1), ("top_k", 0), ("seed", 0)):
@@ -77,24 +80,79 @@ class Sampling:
     ) -> Iterator[list[list[int]]]:
         """Yields all the answers so far, each time that they have grown.
 
-        It decodes up to `at_once` sequences together, and reads prompts a tile at a time.
+        It decodes up to `at_once` sequences together. Each has random numbers of its own, so its
+        answer does not depend on which others are in the batch.
         """
-        mx.random.seed(int(self.seed))
-        generator = BatchGenerator(
-            model,
-            stop_tokens=stops,
-            sampler=make_sampler(float(self.temperature), self.top_p, top_k=self.top_k),
-            completion_batch_size=at_once,
-            prefill_batch_size=max(1, min(at_once, tile_tokens // max(map(len, prompts)))),
-            prefill_step_size=tile_tokens,
-            stream=mx.default_stream(mx.default_device()),
-        )
-        generator.close()  # This only puts back the wired limit, which the generator has raised.
-        answers: dict[int, list[int]] = {uid: [] for uid in generator.insert(prompts, max_tokens)}
-        while tokens := [(each.uid, each.token) for each in generator.next_generated()]:
-            for uid, token in tokens:
-                answers[uid].append(token)
-            yield list(answers.values())
+        answers = [list[int]() for _ in prompts]
+        noises = [
+            np.random.default_rng([self.seed, n]) for n in self.numbers or range(len(prompts))
+        ]
+
+        def step(tokens: mx.array) -> mx.array:
+            logits = model(tokens[:, None], cache=cache)[:, -1]
+            mx.async_eval(drawn := self._draw(logits, [noises[n] for n in active]))
+            return drawn
+
+        def goes_on(n: int) -> bool:
+            has_stopped = any(answers[n][-len(stop) :] == stop for stop in stops)
+            return len(answers[n]) < max_tokens[n] and not has_stopped
+
+        for start in range(0, len(prompts), at_once):
+            active = list(range(len(prompts)))[start : start + at_once]
+            cache = _prefilled(model, [prompts[n][:-1] for n in active], tile_tokens)
+            upcoming = step(mx.array([prompts[n][-1] for n in active]))
+            while active:
+                drawn = upcoming
+                if any(len(answers[n]) + 1 < max_tokens[n] for n in active):
+                    upcoming = step(drawn)  # The device works on this while Python reads the last.
+                for n, token in zip(active, np.array(drawn).tolist(), strict=True):
+                    answers[n].append(token)
+                yield answers
+                kept = [line for line, n in enumerate(active) if goes_on(n)]
+                if 0 < len(kept) < len(active):
+                    upcoming = upcoming[mx.array(kept)]
+                    for layer in cache:
+                        layer.filter(kept)
+                active = [active[line] for line in kept]
+            cache.clear()
+
+    def _draw(self, logits: mx.array, noises: Sequence[np.random.Generator]) -> mx.array:
+        """By the Gumbel-max trick, first among blocks of tokens and then within the block.
+
+        That is exact, and takes far fewer random numbers than there are tokens.
+        """
+        if not self.temperature:
+            return logits.argmax(axis=-1)
+        logits, (lines, width) = logits.astype(mx.float32) / self.temperature, logits.shape
+        if 0 < self.top_k < width:
+            logits = apply_top_k(logits, self.top_k)
+        if self.top_p < 1:
+            logits = apply_top_p(logits - mx.logsumexp(logits, axis=-1, keepdims=True), self.top_p)
+        side = math.isqrt(width - 1) + 1
+        logits = mx.pad(logits, [(0, 0), (0, side * side - width)], constant_values=-math.inf)
+        blocks = mx.maximum(logits, mx.finfo(mx.float32).min).reshape(lines, side, side)
+        outer, inner = mx.array(np.stack([each.gumbel(size=(2, side)) for each in noises], axis=1))
+        chosen = (mx.logsumexp(blocks, axis=-1) + outer).argmax(axis=-1)
+        return side * chosen + (blocks[mx.arange(lines), chosen] + inner).argmax(axis=-1)
+
+
+def _prefilled(model: nn.Module, prompts: list[list[int]], tile_tokens: int) -> list[Any]:
+    """A batch's caches. Equal prompts are read once, and about a tile's tokens at a time."""
+    distinct = sorted(dict.fromkeys(map(tuple, prompts)), key=len, reverse=True)
+    cache, waiting = list[Any](), distinct
+    while waiting:
+        lines = max(1, tile_tokens // max(1, len(waiting[0])))
+        some, waiting = [*map(list, waiting[:lines])], waiting[lines:]
+        blank = [make_prompt_cache(model) for _ in some]
+        batch = PromptProcessingBatch(model, [0] * len(some), blank, prefill_step_size=tile_tokens)
+        batch.prompt(some)
+        for layer, more in zip(cache, batch.prompt_cache, strict=False):
+            layer.extend(more)
+        cache = cache or batch.prompt_cache
+    places = {prompt: line for line, prompt in enumerate(distinct)}
+    for layer in cache:
+        layer.filter([places[tuple(prompt)] for prompt in prompts])
+    return cache
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,35 @@
 """The contract between an objective and the trainer."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import mlx.core as mx
 import numpy as np
 
+from mlxtune.engine import Scorer
+from mlxtune.engine.batch import Tile
 from mlxtune.rows import Row
 
 Losses = mx.array | tuple[mx.array, dict[str, mx.array]]
 """A loss for each row, and perhaps metrics by name, which also have a value for each row."""
+
+
+class Model(Protocol):
+    """The model that trains, as an objective may consult it."""
+
+    max_seq_length: int
+
+    def logprobs(self, rows: Sequence[Row], reference: bool = False) -> list[np.ndarray]:
+        """Each token's, or 0 where its weight is 0. The `reference` is the run's first model."""
+
+
+class Teacher(Protocol):
+    """Another model, with what it makes of the rows that are about to be scored."""
+
+    def hidden(self, tiles: Sequence[Tile]) -> list[mx.array]:
+        """Its last block's output for each tile."""
+
+    def logits(self, hidden: mx.array) -> mx.array: ...
 
 
 class Objective:
@@ -42,6 +62,30 @@ class Objective:
 
     appends_eos: ClassVar[bool] = False
     """Both examples of a pair end in the end-of-text token, even if the chat template has none."""
+
+    # What follows, as far as `count`, serves the built-in objectives and is not public.
+
+    has_labels: ClassVar[bool] = False
+    """Each row has the extra `label`, which is 1 for a good answer and 0 for a bad one."""
+
+    needs_teacher: ClassVar[bool] = False
+
+    @property
+    def completions_per_prompt(self) -> int:
+        """If it is not 0, the data is prompts, and the rows that train are sampled from those."""
+        return 0
+
+    @property
+    def uses_reference(self) -> bool:
+        return self.needs_reference
+
+    def head_scorer(self, teacher: Teacher | None) -> Scorer:
+        """What makes the figure for each token that `loss` gets."""
+        return Scorer()
+
+    def consult_model(self, rows: Sequence[Row], model: Model) -> Sequence[Row]:
+        """Follows `prepare`, and may add extras that take a forward pass."""
+        return rows
 
     def count(self, row: Row) -> float:
         """What a row adds to the denominator: 1 for a pair, and else the size of its weights."""

@@ -15,7 +15,8 @@ _CALM_STEPS = 20  # After so many steps in a row that are not high, a run has re
 class Divergence:
     """Follows the training loss and the validation loss. Its fields go into the checkpoint.
 
-    Each method returns what to tell the user, if the verdict on its loss has changed.
+    Each method returns what to tell the user, if the verdict on its loss has changed. If it
+    `is_of_rewards`, the training loss says nothing, and no scale is known to judge a reward by.
     """
 
     training: str | None = None  # What shows that this loss has diverged, for as long as it has.
@@ -28,6 +29,15 @@ class Divergence:
     first_loss: float = 0.0
     lowest_loss: float = 0.0
     high_tokens: list[float] = field(default_factory=list)  # By recent step; 0 if it was not high.
+    is_of_rewards: bool = False
+
+    @property
+    def measure(self) -> str:
+        return "reward" if self.is_of_rewards else "loss"
+
+    def shown(self, validation_loss: float) -> float:
+        """As that `measure`."""
+        return 0 - validation_loss if self.is_of_rewards else validation_loss
 
     @property
     def findings(self) -> list[str]:
@@ -36,7 +46,7 @@ class Divergence:
 
     def note_step(self, iteration: int, loss: float, tokens: float) -> str | None:
         """Batches differ, so it takes several that are far above the smoothed loss."""
-        if not math.isfinite(loss):  # Its update is skipped, and reported as that.
+        if self.is_of_rewards or not math.isfinite(loss):  # A skipped update is reported as that.
             return None
         limit = max(1.5 * self.lowest_loss, self.lowest_loss + 3, 1.2 * self.first_loss)
         is_high = self.steps > 0 and loss > limit
@@ -58,6 +68,8 @@ class Divergence:
         """The rows are the same each time, so one loss far above the first is enough."""
         if (first := self.first_validation_loss) is None:
             self.first_validation_loss = loss if math.isfinite(loss) else None
+            return None
+        if self.is_of_rewards:
             return None
         was_overfitting = self.overfitting
         self._judge_overfitting(iteration, loss, first)

@@ -8,6 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from fnmatch import fnmatchcase
 from importlib import import_module
 from typing import Any, Self, TextIO
 
@@ -82,9 +83,10 @@ class _Window:
         self.highest_peak = 0
 
     def add(self, step: events.Step) -> None:
-        for name, value in ({"loss": step.loss} | step.metrics).items():
-            self.sums[name] += step.count * value
-        self.count, self.tokens = self.count + step.count, self.tokens + step.tokens
+        weight = 1 if "completion_length" in step.metrics else step.count
+        for name, value in _chief(step).items():
+            self.sums[name] += weight * value
+        self.count, self.tokens = self.count + weight, self.tokens + step.tokens
         self.seconds += step.seconds
         self.highest_peak = max(self.highest_peak, step.peak_bytes)
 
@@ -121,10 +123,10 @@ class Display:
                 self._step(event)
             case events.Test():
                 perplexity = {"perplexity": math.exp(min(event.loss, 700))}
-                _say(f"Test {_figures({'loss': event.loss} | (event.metrics or perplexity))}")
+                _say(f"Test {_figures(_chief(event) | ({} if event.metrics else perplexity))}")
             case events.Validation():
                 cost = f"{event.seconds:.1f} s, peak {size(event.peak_bytes)}"
-                found = _figures({"loss": event.loss} | event.metrics)
+                found = _figures(_chief(event))
                 _say(f"Iter {event.iter}: validation {found} ({cost})")
             case events.Log():
                 self._log(event)
@@ -150,7 +152,8 @@ class Display:
         peak, rate = f"peak {size(step.peak_bytes)}", window.tokens / window.seconds
         speed = f"{rate:,.{0 if rate >= 10 else 2}f} tokens/s"
         if self._bar:
-            self._bar.update(step.iter, f"left  loss {step.loss:.3f}  {speed}  {peak}")
+            first = _figures(dict([next(iter(_chief(step).items()))]))
+            self._bar.update(step.iter, f"left  {first}  {speed}  {peak}")
         if step.iter % self._every == 0 or step.iter == self._iters:
             if size(window.highest_peak) != size(step.peak_bytes):
                 peak += f" (highest {size(window.highest_peak)})"
@@ -206,11 +209,21 @@ class _Bar:
                 self._progress.stop()
 
 
+def _chief(event: events.Step | events.Validation) -> dict[str, float]:
+    """A reward says more than the loss that goes with it. Its parts show if there are several."""
+    if "reward_std" not in event.metrics:
+        return {"loss": event.loss} | event.metrics
+    means = (name for name in event.metrics if fnmatchcase(name, "rewards/*/mean"))
+    parts = {name.removesuffix("/mean"): event.metrics[name] for name in means}
+    whole = {k: v for k, v in event.metrics.items() if not k.startswith("rewards/")}
+    return {"reward": whole["reward"]} | (parts if len(parts) > 1 else {}) | whole
+
+
 def _figures(values: dict[str, float]) -> str:
-    return ", ".join(
-        f"{name.replace('_', ' ')} {value:{'.0%' if name.endswith('accuracy') else '.3f'}}"
-        for name, value in values.items()
-    )
+    def form(name: str) -> str:
+        return ".0%" if name.endswith(("accuracy", "_share")) else ".3f"
+
+    return ", ".join(f"{k.replace('_', ' ')} {value:{form(k)}}" for k, value in values.items())
 
 
 def _say(line: str) -> None:

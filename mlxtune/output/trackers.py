@@ -143,6 +143,9 @@ class Trackers:
                 elif name in self._started and isinstance(event, events.Sample):
                     text = printable(f"Prompt: {event.prompt}\nAnswer: {event.answer}")
                     client.log_text(f"samples/{event.number}", text, event.iter)
+                elif name in self._started and isinstance(event, events.Completions):
+                    text = f"Prompt: {event.prompt}\nBest: {event.best}\nWorst: {event.worst}"
+                    client.log_text("completions", printable(text), event.iter)
                 elif name in self._started and (found := _figures(event)):
                     client.log(found, event.iter)
 

@@ -32,7 +32,13 @@ _FIRST_WITH_CHECKSUM = 3
 FILE = "checkpoint.safetensors"
 _IDENTITY_OF_FORMAT_1 = {"group_by_length": False, "objective": "sft", "q_bits": None}
 _FIXED_SETTINGS = {"fine_tune_type", "optimizer", "seed", "group_by_length"}
-_FIXED_SETTINGS |= {"batch_size", "grad_accumulation_steps", "q_bits"}
+_FIXED_SETTINGS |= {
+    "batch_size",
+    "grad_accumulation_steps",
+    "q_bits",
+    "num_iterations",
+    "loss_type",
+}
 _PLAN_SETTINGS = {"grad_checkpoint", "tile_tokens", "memory_budget", "offload"}
 
 
@@ -120,7 +126,9 @@ class Checkpoint:
         if ("model" in then) != ("model" in now):
             log.warning("A model from files cannot be compared with one passed in Python.")
         changes = [
-            "the model has changed" if "model" in key else f"{key} was {then[key]} and is now {new}"
+            f"the {'model' if 'model' in key else key} has changed"
+            if "model" in key or key == "teacher"
+            else f"{key} was {then[key]} and is now {new}"
             for key, new in now.items()
             if then.get(key, new) != new
         ]

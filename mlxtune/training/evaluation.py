@@ -1,38 +1,40 @@
 """Score a validation or test set, as leanly as training runs."""
 
 import time
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
 
 from mlxtune import events
 from mlxtune.data.order import Evaluation
-from mlxtune.memory import meter
 from mlxtune.memory.guard import Guard
-from mlxtune.training.distributed import Ranks
+from mlxtune.training.batches import Batches
 from mlxtune.training.policy import Metrics, Policy, means
-from mlxtune.training.signals import Signals
 
 
 def evaluate(
     kind: type[events.Validation],
     done: int,
-    batches: Evaluation,
+    rows: Evaluation,
+    batches: Batches,
     policy: Policy,
     guard: Guard,
-    ranks: Ranks,
-    signals: Signals,
+    gather: Callable[[Any], list[Any]],
 ) -> events.Validation:
     """Each rank scores its share of every batch, and all get the means over all rows."""
-    objective = policy.objective
-    for attempt in guard.attempts():
-        with attempt as plan:
-            started, sums, count, tokens = time.perf_counter(), list[Metrics](), 0.0, 0
-            for batch in map(objective.prepare, batches):
-                if rows := [batch[index] for index in ranks.share([row.size for row in batch])]:
-                    sums = [means(sums + policy.evaluate(rows, plan), 1)]
-                    count += sum(map(objective.count, rows))
-                    tokens += sum(row.targets for row in rows)
-    with signals.held():
-        shares = ranks.gather([sums, count, tokens, time.perf_counter() - started])
-    all_sums, counts, all_tokens, seconds = zip(*shares, strict=True)
-    found = means([total for own in all_sums for total in own], sum(counts))
-    loss, peak_bytes = found.pop("loss"), meter.read().peak_bytes
-    return kind(done, loss, sum(all_tokens), max(seconds), peak_bytes, metrics=found)
+    started, sums, figures = time.perf_counter(), list[Metrics](), dict[str, float]()
+    count, tokens, peak_bytes = 0.0, 0, 0
+    for batch in batches.held_out(rows):
+        if own := [batch.rows[index] for index in batches.share(batch.rows)]:
+            for attempt in guard.attempts():
+                with attempt as plan:
+                    found = policy.evaluate(own, plan)
+            sums = [means(sums + found, 1)]
+            peak_bytes = max(peak_bytes, mx.get_peak_memory())
+        count += sum(map(policy.objective.count, batch.rows))
+        tokens += batch.tokens
+        figures, peak_bytes = figures | batch.figures, max(peak_bytes, batch.peak_bytes)
+    all_sums, seconds = zip(*gather([sums, time.perf_counter() - started]), strict=True)
+    figures = means([total for own in all_sums for total in own], count or 1) | figures
+    return kind(done, figures.pop("loss"), tokens, max(seconds), peak_bytes, metrics=figures)

@@ -1,18 +1,20 @@
-"""Fill the frozen cache before a run begins."""
+"""Fill the frozen cache before a run begins, for the model and for its teacher."""
 
 from collections.abc import Generator
 
+from mlxtune.data.workload import Workload
 from mlxtune.engine import Engine
-from mlxtune.frozen.cache import in_groups
+from mlxtune.frozen.cache import FrozenCache, in_groups
 from mlxtune.memory.guard import Guard
 from mlxtune.output.chore import Chore
 from mlxtune.training.distributed import Ranks
+from mlxtune.training.policy import Policy
 from mlxtune.training.signals import Signals
 
 
-def fill(engine: Engine, guard: Guard, ranks: Ranks, signals: Signals) -> None:
+def fill(policy: Policy, guard: Guard, ranks: Ranks, signals: Signals) -> None:
     """The ranks hear from each other after every group, so none takes another for dead."""
-    groups = _filling(engine, guard)
+    groups = _filling(policy, guard)
     try:
         while True:
             is_busy = next(groups, False)
@@ -23,14 +25,20 @@ def fill(engine: Engine, guard: Guard, ranks: Ranks, signals: Signals) -> None:
         groups.close()
 
 
-def _filling(engine: Engine, guard: Guard) -> Generator[bool, None, None]:
-    cache, workload = guard.caching.cache, guard.caching.workload
-    if not cache or not workload:
-        return
+def _filling(policy: Policy, guard: Guard) -> Generator[bool, None, None]:
+    if policy.cache and (workload := guard.caching.workload):
+        yield from _of_one("Filling the frozen cache", policy.cache, policy.engine, workload, guard)
+    if (teacher := policy.teacher) and teacher.stores and (workload := teacher.workload):
+        yield from _of_one("Running the teacher", teacher.cache, teacher.engine, workload, guard)
+
+
+def _of_one(
+    title: str, cache: FrozenCache, engine: Engine, workload: Workload, guard: Guard
+) -> Generator[bool, None, None]:
     # Touching the stored ones keeps them from being evicted in favour of the others.
     missing = [s for s in cache.segments(workload.rows()) if not cache.store.touch(s.key)]
     done = 0
-    with Chore("Filling the frozen cache", "tokens", sum(s.width for s in missing)) as chore:
+    with Chore(title, "tokens", sum(s.width for s in missing)) as chore:
         for group in in_groups(missing):
             for attempt in guard.attempts():
                 with attempt:

@@ -2,18 +2,20 @@
 
 import inspect
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
 import mlx.core as mx
 import numpy as np
 
-from mlxtune.engine import Engine, Plan
+from mlxtune.engine import Engine, Plan, Scorer
 from mlxtune.engine.batch import padded
 from mlxtune.engine.noise import with_noise
 from mlxtune.engine.trees import Arrays, add
 from mlxtune.errors import InputError, some
 from mlxtune.frozen.cache import FrozenCache
+from mlxtune.frozen.teacher import LoadedTeacher
 from mlxtune.memory.micro_batches import MicroBatch, micro_batches
 from mlxtune.objectives import Objective
 from mlxtune.rows import Row
@@ -35,6 +37,7 @@ class Policy:
     neftune_alpha: float
     reference: Reference | None = None
     cache: FrozenCache | None = None
+    teacher: LoadedTeacher | None = None
 
     def forward_backward(
         self, rows: Sequence[Row], count: float, seed: int, plan: Plan
@@ -65,29 +68,42 @@ class Policy:
             found |= zip(micro.indices, self._metrics(micro.rows, logprobs), strict=True)
         return [found[index] for index in range(len(rows))]
 
-    def logprobs(self, rows: Sequence[Row], plan: Plan) -> list[np.ndarray]:
+    def logprobs(self, rows: Sequence[Row], plan: Plan, plain: bool = True) -> list[np.ndarray]:
         """For rows of one example: the log-probability of each token that is wanted, or else 0."""
         found: dict[int, np.ndarray] = {}
-        for micro, logprobs in self._scored(rows, plan):
+        for micro, logprobs in self._scored(rows, plan, plain):
             found |= zip(micro.indices, np.pad(np.array(logprobs), [(0, 0), (1, 0)]), strict=True)
         return [found[index][: row.length] for index, row in enumerate(rows)]
+
+    def scores(self, rows: Sequence[Row], plan: Plan, by_reference: bool) -> list[np.ndarray]:
+        """`logprobs` as the objective's loss gets them, as at its temperature."""
+        with self.reference.in_the_model() if by_reference and self.reference else nullcontext():
+            return self.logprobs(rows, plan, plain=False)
 
     def set_mode(self, training: bool) -> None:
         if self.engine.model.training != training:  # Setting it walks through every module.
             self.engine.model.train(training)
 
-    def _micro_batches(self, rows: Sequence[Row], plan: Plan) -> Iterator[MicroBatch]:
+    def _micro_batches(
+        self, rows: Sequence[Row], plan: Plan, plain: bool = False
+    ) -> Iterator[MicroBatch]:
         for micro in micro_batches(self.engine, rows, plan):
             hidden = partial(self.cache.hidden, self.engine, micro.rows) if self.cache else None
-            yield replace(micro, batch=replace(micro.batch, hidden=hidden))
+            teacher = self.teacher.on(micro.rows) if self.teacher else None
+            scorer = Scorer() if plain else self.objective.head_scorer(teacher)
+            yield replace(micro, batch=replace(micro.batch, hidden=hidden, scorer=scorer))
 
-    def _scored(self, rows: Sequence[Row], plan: Plan) -> Iterator[tuple[MicroBatch, mx.array]]:
+    def _scored(
+        self, rows: Sequence[Row], plan: Plan, plain: bool = False
+    ) -> Iterator[tuple[MicroBatch, mx.array]]:
         self.set_mode(training=False)
-        for micro in self._micro_batches(rows, replace(plan, keep_tokens=0)):
+        for micro in self._micro_batches(rows, replace(plan, keep_tokens=0), plain):
             yield micro, self.engine.score(micro.batch, plan.tile_tokens)
 
     def _with_reference(self, rows: Sequence[Row], plan: Plan) -> Sequence[Row]:
-        return self.reference.added_to(rows, partial(self._sums, plan)) if self.reference else rows
+        if not self.reference or not self.objective.needs_reference:
+            return rows
+        return self.reference.added_to(rows, partial(self._sums, plan))
 
     def _sums(self, plan: Plan, rows: Sequence[Row]) -> list[list[float]]:
         """Summed as a loss would, so that a model ties exactly with itself as its reference."""
@@ -128,7 +144,8 @@ class Policy:
 
 
 def means(metrics: Sequence[Metrics], count: float) -> Metrics:
-    return {name: sum(row[name] for row in metrics) / count for name in metrics[0]}
+    names = metrics[0] if metrics else ["loss"]
+    return {name: sum(row[name] for row in metrics) / count for name in names}
 
 
 def _inputs(rows: Sequence[Row], width: int) -> Arrays:

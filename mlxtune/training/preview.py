@@ -7,8 +7,9 @@ from mlxtune.config import Config
 from mlxtune.config.remembered import remembered
 from mlxtune.data.splits import load_splits
 from mlxtune.data.workload import Workload
+from mlxtune.frozen.teacher import LoadedTeacher, find_teacher
 from mlxtune.memory.advice import longest_that_fits
-from mlxtune.memory.demand import Demand, demand_of, rectangle, span_of
+from mlxtune.memory.demand import Demand, demand_of, for_sampling, rectangle, span_of
 from mlxtune.memory.forecast import Forecast
 from mlxtune.model.adapters import read_config
 from mlxtune.model.files import ModelFiles
@@ -26,23 +27,32 @@ def preview(config: Config, estimate: bool = False) -> Forecast:
         shape = read_config(Path(config.adapter_path)) if config.adapter_path else None
     files, objective = ModelFiles.of(config), objective_of(config)
     files = replace(files, is_hollow=estimate or not files.has_weights)
-    workload = None
+    workload, teacher_files = None, find_teacher(config, files) if objective.needs_teacher else None
+    if teacher_files:
+        teacher_files = replace(teacher_files, is_hollow=estimate or not teacher_files.has_weights)
+        files = replace(files, is_hollow=files.is_hollow or teacher_files.is_hollow)
     if config.names_data and (files.has_weights or files.has_tokenizer):
         data = load_splits(config, files, tested=shape)  # It stays alive, as in a run.
         config = data.with_iters(config)
-        data.announce(config.iters)
-        span = span_of(data.train, config.grad_accumulation_steps)
+        data.announce(config)
+        span = span_of(data, config.grad_accumulation_steps)
         workload = Workload(data, range(config.iters), span, lambda sizes: range(len(sizes)))
-        demand = demand_of(workload, config.steps_per_eval)
+        demand = demand_of(workload, config)
+    elif each := objective.completions_per_prompt:
+        length = files.max_tokens(config.max_seq_length)
+        prompt = max(2, length - config.max_completion_length)
+        demand = for_sampling(config, each, config.batch_size, prompt, length)
     else:
         examples = config.batch_size * (1 + objective.pairs)
         largest = rectangle(examples, files.max_tokens(config.max_seq_length))
         demand = Demand(largest if config.trains else None, largest, (), config.iters)
-    optimizer, chooser = build_optimizer(config), cache_chooser(config, files, workload, demand)
-    engine, forecast = planning(config, files, shape, optimizer, objective, demand, chooser).load()
+    chooser = cache_chooser(config, files, objective, workload, demand)
+    teacher = LoadedTeacher(teacher_files, config, workload) if teacher_files else None
+    parts = build_optimizer(config), objective, demand, chooser, teacher
+    engine, forecast = planning(config, files, shape, *parts).load()
     if shape:
         announce(engine.model, shape)
-    if files.has_weights or estimate:
+    if files.has_weights or estimate or forecast.phases:
         return forecast
     context = files.context
     longest = in_memory = longest_that_fits(forecast, context, stretch=True)

@@ -13,6 +13,7 @@ class Progress:
 
     `validation_set` (a fingerprint) and `objective_settings` are what its losses were measured
     with. `validated_updates` is how many updates had been made at the last validation.
+    `rollouts` has sampled completions that later iterations will train on.
     """
 
     done: int = 0
@@ -27,6 +28,7 @@ class Progress:
     validation_set: str | None = None
     objective_settings: dict[str, Any] = field(default_factory=dict)
     divergence: Divergence = field(default_factory=Divergence)
+    rollouts: dict[str, Any] = field(default_factory=dict)
 
     def is_due(self, last_at: int | None, every: int, end: int) -> bool:
         """For validating and sampling, which happen at the start and the `end` as well."""

@@ -5,7 +5,8 @@ Each row is scored once. The sums go into a table on disk, so memory does not gr
 """
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -56,13 +57,18 @@ class Reference:
         keys = [_key(row) for row in rows]
         known = self._table.get(keys)
         if missing := {key: row for key, row in zip(keys, rows, strict=True) if key not in known}:
-            with self._parameters.restored():
-                self._parameters.put(self.first_values())
+            with self.in_the_model():
                 fresh = dict(zip(missing, score(list(missing.values())), strict=True))
             self._table.add(fresh)
             self._ranks.post("reference", fresh)
             known |= fresh
         return [_with_sums(row, known[key]) for key, row in zip(keys, rows, strict=True)]
+
+    @contextmanager
+    def in_the_model(self) -> Iterator[None]:
+        with self._parameters.restored():
+            self._parameters.put(self.first_values())
+            yield
 
     def listen(self) -> None:
         """Store what other ranks have scored."""

@@ -14,12 +14,11 @@ from mlxtune import events
 from mlxtune.config import Config
 from mlxtune.errors import MlxtuneError, some
 from mlxtune.memory.meter import Reading
-from mlxtune.objectives import Objective
 from mlxtune.output import metrics
 from mlxtune.output.terminal import Display
 from mlxtune.output.trackers import Trackers
 from mlxtune.places import BEST_FOLDER
-from mlxtune.rows import Row
+from mlxtune.training.batches import Prepared
 from mlxtune.training.distributed import Ranks
 from mlxtune.training.folder import RunFolder
 from mlxtune.training.policy import Metrics, means
@@ -55,6 +54,7 @@ class Reporter:
     def __init__(
         self,
         config: Config,
+        objective: str,
         ranks: Ranks,
         folder: RunFolder | None,
         callbacks: Iterable[events.Callback],
@@ -64,6 +64,7 @@ class Reporter:
         # The history is kept on disk, because in memory it would grow with every iteration.
         self._history = (folder.path if folder else ranks.scratch) / metrics.FILE
         self._callbacks, self._names_model = list(callbacks), bool(config.model)
+        self._every, self._objective = config.steps_per_report, objective
         self._outputs: list[Display | Trackers] = []
         if ranks.leads and not quiet:
             self._outputs.append(Display(config.steps_per_report))
@@ -93,14 +94,26 @@ class Reporter:
                 f"{change} has changed, so the best loss and early stopping start again."
                 + f" The best adapter so far was moved to {aside}." * bool(aside)
             )
-        start = events.Start(progress.done, iters, model, parameters, ranks=self._ranks.size)
+        progress.divergence.is_of_rewards = self._objective == "grpo"
+        about: dict[str, Any] = {"ranks": self._ranks.size, "objective": self._objective}
+        start = events.Start(progress.done, iters, model, parameters, **about)
         measured_with = {"validation_set", "objective_settings"}
         self.emit(dataclasses.replace(start, **{k: getattr(progress, k) for k in measured_with}))
 
-    def steps(self, progress: Progress, steps: list[events.Step], skipped: tuple[str, ...]) -> None:
+    def steps(
+        self,
+        progress: Progress,
+        steps: list[events.Step],
+        batches: Sequence[Prepared],
+        skipped: tuple[str, ...],
+    ) -> None:
         """Raises if updates keep being skipped."""
         news = [progress.divergence.note_step(s.iter, s.loss, s.tokens) for s in steps]
-        self.emit(*steps, *[events.Skip(progress.done, skipped)] * bool(skipped))
+        told: list[events.Event] = []
+        for step, batch in zip(steps, batches, strict=True):
+            is_due = batch.shown and (step.iter == 1 or step.iter % self._every == 0)
+            told += [step, events.Completions(step.iter, **batch.shown)] if is_due else [step]
+        self.emit(*told, *[events.Skip(progress.done, skipped)] * bool(skipped))
         self._warn(*news)
         if skipped and progress.skips_in_a_row >= _MAX_SKIPS_IN_A_ROW:
             raise MlxtuneError(
@@ -153,7 +166,8 @@ class Reporter:
     def _summary(self, progress: Progress, run: Path) -> Iterator[str]:
         losses, last = progress.divergence, self._result.valid_loss
         if losses.first_validation_loss is not None and last is not None:
-            yield f"The validation loss went from {losses.first_validation_loss:.3f} to {last:.3f}."
+            first, last = map(losses.shown, (losses.first_validation_loss, last))
+            yield f"The validation {losses.measure} went from {first:.3f} to {last:.3f}."
         elif losses.steps:
             first, last = losses.first_loss, losses.smoothed_loss
             yield f"The training loss went from {first:.3f} to {last:.3f}."
@@ -163,7 +177,8 @@ class Reporter:
             yield "It never improved. Look at mlxtune data, and try another learning_rate."
         else:
             run /= BEST_FOLDER
-            best = f"of iteration {progress.best_iter:,} with a loss of {progress.best_loss:.3f}"
+            figure = f"{losses.measure} of {losses.shown(progress.best_loss or 0):.3f}"
+            best = f"of iteration {progress.best_iter:,} with a {figure}"
             yield f"The best adapter, {best}, is in {run}."
         place = shlex.quote(str(run))
         if self._names_model and progress.best_iter is not None:
@@ -196,8 +211,7 @@ class Reporter:
 
 def step_events(
     done: int,
-    objective: Objective,
-    batches: Sequence[Sequence[Row]],
+    batches: Sequence[Prepared],
     by_row: Iterable[Metrics],
     learning_rate: float,
     grad_norm: float | None,
@@ -207,18 +221,19 @@ def step_events(
     """One for each of the batches that ran together, up to iteration `done`."""
     steps, remaining = [], iter(by_row)
     for iteration, batch in enumerate(batches, done - len(batches) + 1):
-        found = means([next(remaining) for _ in batch], count := objective.total(batch))
+        found = batch.figures | means([next(remaining) for _ in batch.rows], batch.count)
+        peak = {"peak_bytes": max(reading.peak_bytes, batch.peak_bytes)}
         step = events.Step(
             iteration,
             found.pop("loss"),
             learning_rate,
             grad_norm if iteration == done else None,
-            tokens=sum(row.targets for row in batch),
-            seq_len=max(row.length for row in batch),
+            tokens=batch.tokens,
+            seq_len=batch.longest or max(row.length for row in batch.rows),
             seconds=seconds / len(batches),
-            count=count,
+            count=batch.count,
             metrics=found,
-            **dataclasses.asdict(reading),
+            **dataclasses.asdict(reading) | peak,
         )
         steps.append(step)
     return steps

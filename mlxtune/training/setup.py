@@ -1,8 +1,10 @@
 """The steps of setting a trainer up. All that can be refused is, before the weights are read."""
 
 import logging
+import shlex
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,9 @@ from mlxtune.data.splits import Splits, load_splits
 from mlxtune.data.workload import Workload
 from mlxtune.engine import Plan
 from mlxtune.errors import InputError
+from mlxtune.frozen.teacher import LoadedTeacher, find_teacher
+from mlxtune.graders import is_code
+from mlxtune.graders.rewards import Rewards
 from mlxtune.memory.caching import CacheChooser
 from mlxtune.memory.demand import Demand, demand_of, rectangle, span_of
 from mlxtune.memory.guard import Guard
@@ -49,17 +54,24 @@ from mlxtune.training.optimizer import (
 from mlxtune.training.policy import Policy
 from mlxtune.training.progress import Progress
 from mlxtune.training.reference import reference_for
+from mlxtune.training.rollouts import batches_read
 from mlxtune.training.updates import Updater, init_optimizer
 
 log = logging.getLogger(__name__)
 
-_SHARED_GROUPS = ("adapter", "training", "evaluation")
-_LOCAL_SETTINGS = {"resume_adapter_file", "rank_timeout"}
+_SHARED_GROUPS = ("adapter", "training", "sampling", "reward", "distillation", "kto", "evaluation")
+_LOCAL_SETTINGS = {"resume_adapter_file", "rank_timeout", "teacher"}
 
 
 def resolve(config: Config, ranks: Ranks, has_rows: bool, needs_data: bool) -> Config:
     """The config with all that follows from a stored run, an adapter and the number of ranks."""
-    config = with_optimizer_chosen(remembered(config, _reader(ranks)))
+    named, config = config.rewards, with_optimizer_chosen(remembered(config, _reader(ranks)))
+    if not named and any(map(is_code, config.rewards or ())):  # Anyone may have written that file.
+        rewards = shlex.quote(",".join(config.rewards or ()))
+        raise InputError(
+            "The run's rewards are code, which runs only if you name it. If you trust it, pass the"
+            f" run's config again, or --rewards {rewards}."
+        )
     if config.on_leak == "restart" and ranks.size > 1:
         log.warning("Several ranks cannot restart by themselves, so on_leak is stop.")
         config = config.model_copy(update={"on_leak": "stop"})
@@ -117,6 +129,12 @@ def choose_objective(objective: Any, config: Config) -> Objective:
     return objective
 
 
+def find_rewards(functions: Any, config: Config) -> Rewards | None:
+    if functions is not None and config.objective != "grpo":
+        raise InputError("rewards are passed, so set objective: grpo in the config.")
+    return Rewards(config, functions) if config.objective == "grpo" else None
+
+
 def load(
     config: Config,
     source: ModelSource,
@@ -133,6 +151,7 @@ def load(
     earlier = _to_resume(place, ranks, folder)
     progress = earlier.progress(config.grad_accumulation_steps) if earlier else Progress()
     build_optimizer(config)
+    teacher_files = find_teacher(config, source) if objective.needs_teacher else None
     shape, start = (config, None) if earlier else _adapter_to_load(config, source, ranks)
     tested = shape if config.adapter_path and not config.trains else None
     data = (
@@ -142,35 +161,40 @@ def load(
     )
     config = data.with_iters(config)
 
-    run = checkpoint.description(config, objective.name, source.identity(), ranks.size)
+    models = source.identity()
+    models |= {"teacher": teacher_files.identity()["model"]} if teacher_files else {}
+    run = checkpoint.description(config, objective.name, models, ranks.size)
     if config.trains:
-        data.announce(config.iters)
+        data.announce(config)
         warn_of_surprises(config)
     if earlier:
-        earlier.check(run, config.iters if data.train.feeds else None, data.train.fingerprint)
-    _check_ranks_agree(ranks, config, data, objective, source, progress.done)
+        earlier.check(
+            run, config.iters if data.train.feeds else None, partial(data_at, config, data)
+        )
+    _check_ranks_agree(ranks, config, data, objective, models, progress.done)
 
-    span = max(ranks.gather(span_of(data.train, config.grad_accumulation_steps)))
+    span = max(ranks.gather(span_of(data, config.grad_accumulation_steps)))
     workload = Workload(data, range(progress.done, config.iters), span, ranks.share)
-    demand = demand_of(workload, config.steps_per_eval)
+    demand = demand_of(workload, config)
     if config.trains and not demand.train:  # The first batch that `step` gets has its own plan.
         demand = replace(demand, train=rectangle(1 + objective.pairs, 0))
     elif not demand.train and not demand.score:  # It only answers prompts.
         demand = replace(demand, score=rectangle(1, 0))
     stored = earlier.plan(run) if earlier and ranks.leads else None
     was_cached = earlier.was_cached(run) if earlier else None
-    chooser = cache_chooser(config, source, workload, demand, was_cached)
+    chooser = cache_chooser(config, source, objective, workload, demand, was_cached)
+    teacher = LoadedTeacher(teacher_files, config, workload) if teacher_files else None
     saved, optimizer = earlier or start, build_optimizer(config)
     verify = saved.check_shapes if saved else None
     engine, forecast = planning(
-        config, source, shape, optimizer, objective, demand, chooser, verify, stored
+        config, source, shape, optimizer, objective, demand, chooser, teacher, verify, stored
     ).load()
     forecast.check()
 
     model = engine.model
     updater = Updater(model, optimizer, learning_rate(config), config.max_grad_norm)
     reference = None
-    if objective.needs_reference:  # Before a test loads its adapter, the model is still the base.
+    if objective.uses_reference:  # Before a test loads its adapter, the model is still the base.
         reference = reference_for(place, engine, ranks, config.trains, resumed=bool(earlier))
     if earlier:
         earlier.restore(updater)
@@ -186,7 +210,8 @@ def load(
         folder.describe(
             settings_text(config, adapter_keys(model)), data.encoder.template_source, run
         )
-    policy = Policy(engine, objective, config.neftune_alpha, reference, forecast.caching.cache)
+    cache = forecast.caching.cache
+    policy = Policy(engine, objective, config.neftune_alpha, reference, cache, teacher)
     return config, data, policy, updater, guard, progress
 
 
@@ -198,6 +223,7 @@ def planning(
     objective: Objective,
     demand: Demand,
     chooser: CacheChooser,
+    teacher: LoadedTeacher | None,
     verify: Callable[[nn.Module], None] | None = None,
     stored: Plan | None = None,
 ) -> Planning:
@@ -216,22 +242,32 @@ def planning(
         budget = Budget(config.memory_budget, config.memory_budget, False)
     batches = min(config.grad_accumulation_steps, config.iters)
     facts = demand, batches, config, budget, chooser, stored
-    return Planning(build, optimizer, objective, *facts, is_hollow, isinstance(source, GivenModel))
+    is_given = isinstance(source, GivenModel)
+    return Planning(build, optimizer, objective, *facts, is_hollow, is_given, teacher)
 
 
 def cache_chooser(
     config: Config,
     source: ModelSource,
+    objective: Objective,
     workload: Workload | None,
     demand: Demand,
     stored: bool | None = None,
 ) -> CacheChooser:
     obstacle = None
-    if config.trains and config.neftune_alpha:
+    if objective.completions_per_prompt or objective.has_labels:
+        obstacle = f"{objective.name} scores new sequences in every step"
+    elif config.trains and config.neftune_alpha:
         obstacle = "NEFTune changes the embeddings in every step"
     elif config.trains and config.streaming:
         obstacle = "a stream's rows are not known beforehand"
     return CacheChooser(source, config, workload, demand.positions, obstacle, stored)
+
+
+def data_at(config: Config, data: Splits, done: int) -> str:
+    """The fingerprint of the training data, as far as `done` iterations have read it."""
+    is_sampled = data.encoder.objective.completions_per_prompt
+    return data.train.fingerprint(batches_read(done, config) if is_sampled else done)
 
 
 def _to_resume(path: Path, ranks: Ranks, folder: RunFolder | None) -> Checkpoint | None:
@@ -258,13 +294,18 @@ def _adapter_to_load(
 
 
 def _check_ranks_agree(
-    ranks: Ranks, config: Config, data: Splits, objective: Objective, source: ModelSource, done: int
+    ranks: Ranks,
+    config: Config,
+    data: Splits,
+    objective: Objective,
+    models: dict[str, str],
+    done: int,
 ) -> None:
     """Ranks with other rows or settings would drift apart in silence."""
     fields = {name for group in _SHARED_GROUPS for name in groups()[group]} - _LOCAL_SETTINGS
     shared = config.model_dump(mode="json", include={*fields, "save_every"})
-    shared |= {"objective": objective.name, **objective.settings, "the model": source.identity()}
-    shared["the training data"] = data.train.fingerprint(done)
+    shared |= {"objective": objective.name, **objective.settings, "the model": models}
+    shared["the training data"] = data_at(config, data, done)
     shared["the data for evaluation"] = [data.valid.tokens, data.test.tokens]
     ranks.check_agree(shared)
 

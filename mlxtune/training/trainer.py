@@ -27,6 +27,7 @@ from mlxtune.objectives import Objective
 from mlxtune.output.terminal import notices
 from mlxtune.rows import Row, fingerprint
 from mlxtune.training import inference, setup
+from mlxtune.training.batches import Prepared
 from mlxtune.training.distributed import Ranks
 from mlxtune.training.evaluation import evaluate
 from mlxtune.training.filling import fill
@@ -34,6 +35,7 @@ from mlxtune.training.folder import RunFolder
 from mlxtune.training.policy import Metrics
 from mlxtune.training.reporter import Reporter, Result, step_events
 from mlxtune.training.rescue import rescue
+from mlxtune.training.rollouts import batches_for
 from mlxtune.training.samples import answered, sample_cases
 from mlxtune.training.signals import Signals
 
@@ -52,6 +54,7 @@ def train(
     model: nn.Module | None = None,
     tokenizer: Any = None,
     objective: Objective | None = None,
+    rewards: Sequence[Callable[..., Any]] | None = None,
 ) -> Result:
     """Do what `mlxtune lora` does: make a `Trainer` with these arguments, and `fit` it."""
     return Trainer(
@@ -59,6 +62,7 @@ def train(
         model,
         tokenizer,
         objective=objective,
+        rewards=rewards,
         callbacks=callbacks,
         train_data=_DEFAULT_DATA if train_data is None else train_data,
         valid_data=valid_data,
@@ -76,6 +80,7 @@ class Trainer:
         model: A loaded mlx-lm model, which then trains in place of the one that the config names.
         tokenizer: Its tokenizer.
         objective: An `Objective` of one's own, in place of the one that the config names.
+        rewards: Functions in TRL's form, for `objective: grpo`, in place of the config's `rewards`.
         callbacks: Each is called with every event, as it happens.
         train_data: Records such as `{"text": ...}` or `Example`s, in place of the config's `data`.
         valid_data: The same for validation.
@@ -94,6 +99,7 @@ class Trainer:
         tokenizer: Any = None,
         *,
         objective: Objective | None = None,
+        rewards: Sequence[Callable[..., Any]] | None = None,
         callbacks: Iterable[events.Callback] = (),
         train_data: Sequence[Any] | None = None,
         valid_data: Sequence[Any] | None = None,
@@ -111,10 +117,13 @@ class Trainer:
             with ranks.together():
                 config = setup.resolve(config, ranks, self._given["train"] is not None, needs_data)
                 self._objective = setup.choose_objective(objective, config)
+                self._rewards = setup.find_rewards(rewards, config)
                 self._folder = RunFolder(config) if config.trains and ranks.leads else None
                 with self._folder.in_use(release_on_error=True) if self._folder else nullcontext():
                     self.config, self._source = setup.find_model(config, model, tokenizer)
-                    self._reporter = Reporter(self.config, ranks, self._folder, callbacks, quiet)
+                    self._reporter = Reporter(
+                        self.config, self._objective.name, ranks, self._folder, callbacks, quiet
+                    )
                     self._setbacks = Setbacks(ranks.size)
                     self._recovering(lambda: None)
 
@@ -153,7 +162,7 @@ class Trainer:
             with explained(self.iter), self._guard.limits(), self._saved_on_error():
                 if not self._has_started:
                     self._start()
-                return self._iterate(lambda: [batch])
+                return self._iterate(lambda: [self._batches.given(batch, self.iter)])
 
     def logprobs(self, rows: Sequence[Any], *, adapter: bool = True) -> list[mx.array]:
         """For each example, the log-probability of each token whose weight is not 0, and else 0.
@@ -216,7 +225,7 @@ class Trainer:
     def _fit(self) -> None:
         self._wants_to_stop = False
         with self._guard.limits():
-            fill(self._policy.engine, self._guard, self._ranks, self._signals)
+            fill(self._policy, self._guard, self._ranks, self._signals)
             if self.config.trains:
                 with self._saved_on_error():
                     self._start()
@@ -229,40 +238,39 @@ class Trainer:
             if self.config.test:
                 self._reporter.emit(self._evaluate(events.Test, self._data.test))
 
-    def _iterate(self, read: Callable[[], list[list[Row]]]) -> events.Step:
+    def _iterate(self, read: Callable[[], list[Prepared]]) -> events.Step:
         """One turn of the loop, on the batches that `read` gives."""
         self._guard.make_room(self._save)
         started, rate = time.perf_counter(), self._updater.rate
-        with self._phase("data"):
-            batches = [self._objective.prepare(batch) for batch in read()]
-        rows, done = [row for batch in batches for row in batch], self.iter + len(batches)
-        own_metrics, grads = self._gradient(rows)
+        with self._phase(self._batches.phase):
+            batches = read()
+        rows, done = [row for batch in batches for row in batch.rows], self.iter + len(batches)
+        own_metrics, grads = self._gradient(rows, count := sum(batch.count for batch in batches))
         with self._signals.held():
-            metrics, norm, skipped = self._update(rows, own_metrics, grads, done)
+            metrics, norm, skipped = self._update(rows, count, own_metrics, grads, done)
             with self._phase("callback"):
                 reading = meter.read()  # This waits for the device, which so confirms the update.
                 self._progress.done, self._is_whole, self._samplings = done, True, 0
                 outcome = metrics, rate, norm, time.perf_counter() - started, reading
-                steps = step_events(done, self._objective, batches, *outcome)
-                self._reporter.steps(self._progress, steps, skipped)
+                steps = step_events(done, batches, *outcome)
+                self._reporter.steps(self._progress, steps, batches, skipped)
         self._look(end=self.config.iters)
         if done % self.config.save_every == 0 and not self._is_over():
             self._save()
         self._watch()
         return steps[-1]
 
-    def _next_batches(self) -> list[list[Row]]:
+    def _next_batches(self) -> list[Prepared]:
         """One batch, or all of an update's if they share a prefix or streamed weights."""
         config, done, count = self.config, self.iter, 1
         if self._joins_batches:
             periods = config.grad_accumulation_steps, config.save_every, config.steps_per_eval
             count = min(config.iters - done, *(period - done % period for period in periods))
-        rows, size = self._data.train.batch(done, count), config.batch_size
-        return [rows[start : start + size] for start in range(0, len(rows), size)]
+        return self._batches.following(done, count)
 
-    def _gradient(self, rows: list[Row]) -> tuple[list[tuple[int, Metrics]], Arrays]:
+    def _gradient(self, rows: list[Row], count: float) -> tuple[list[tuple[int, Metrics]], Arrays]:
         """This rank's share: the numbers of its rows with their metrics, and their gradient."""
-        mine, count = self._ranks.share([row.size for row in rows]), self._objective.total(rows)
+        mine = self._batches.share(rows)
         own = [rows[index] for index in mine]
         seed = derive(self.config.seed, self.iter, 0, self._ranks.rank)
         self._guard.admit(own)
@@ -275,7 +283,12 @@ class Trainer:
         return list(zip(mine, metrics, strict=True)), grads
 
     def _update(
-        self, rows: list[Row], own_metrics: list[tuple[int, Metrics]], grads: Arrays, done: int
+        self,
+        rows: list[Row],
+        count: float,
+        own_metrics: list[tuple[int, Metrics]],
+        grads: Arrays,
+        done: int,
     ) -> tuple[list[Metrics], float | None, tuple[str, ...]]:
         """Returns all rows' metrics, and an update's gradient norm or the rows that spoiled it."""
         updater, progress = self._updater, self._progress
@@ -284,9 +297,7 @@ class Trainer:
             metrics = [by_row[index] for index in range(len(rows))]
             broken = [rows[i] for i in sorted(by_row) if not math.isfinite(by_row[i]["loss"])]
             self._is_whole = False  # An update works in place, so one that fails spoils the state.
-            updater.accumulate(
-                grads, self._objective.total(rows), [r.origin for r in broken or rows]
-            )
+            updater.accumulate(grads, count, [row.origin for row in broken or rows])
             if done % self.config.grad_accumulation_steps and done != self.config.iters:
                 return metrics, None, ()
             skipped = updater.discard() if updater.culprits else ()
@@ -323,9 +334,13 @@ class Trainer:
             self._progress.sampled_at = self.iter
             self._reporter.emit(*samples)
 
-    def _evaluate(self, kind: type[events.Validation], batches: Evaluation) -> events.Validation:
-        parts = self._policy, self._guard, self._ranks, self._signals
-        return evaluate(kind, self.iter, batches, *parts)
+    def _evaluate(self, kind: type[events.Validation], rows: Evaluation) -> events.Validation:
+        parts = self._batches, self._policy, self._guard, self._gather
+        return evaluate(kind, self.iter, rows, *parts)
+
+    def _gather(self, value: Any) -> list[Any]:
+        with self._signals.held():
+            return self._ranks.gather(value)
 
     def _save(self) -> None:
         if self._folder:
@@ -342,7 +357,7 @@ class Trainer:
             self._folder.check()
             if self._policy.reference:
                 self._policy.reference.listen()
-            data = self._data.train.fingerprint(self.iter)
+            data = setup.data_at(self.config, self._data, self.iter)
             planned = self._guard.home, bool(self._policy.cache)
             self._folder.save_checkpoint(self._updater, self._progress, data, *planned)
 
@@ -356,8 +371,7 @@ class Trainer:
         """A loop of `step` calls has no end that the trainer knows of."""
         if self._call != "fit":
             return False
-        with self._signals.held():
-            self._wants_to_stop = any(self._ranks.gather(self._wants_to_stop))
+        self._wants_to_stop = any(self._gather(self._wants_to_stop))
         patience = self.config.early_stopping_patience or math.inf
         is_stale = self._progress.validations_since_best >= patience
         return self.iter >= self.config.iters or is_stale or self._wants_to_stop
@@ -404,7 +418,8 @@ class Trainer:
             log.warning("Loading the run again, because %s.", failure.what)
             if self._is_loaded:
                 self._is_loaded = False
-                del self._data, self._reader, self._policy, self._updater, self._guard
+                del self._data, self._reader, self._batches
+                del self._policy, self._updater, self._guard
             gc.collect()  # The old model has to go before it is loaded again.
             meter.recover()
 
@@ -413,6 +428,8 @@ class Trainer:
         loaded = setup.load(self.config, self._source, self._objective, self._given, *parts)
         self.config, self._data, self._policy, self._updater, self._guard, self._progress = loaded
         self._reader = BatchReader(self._data.encoder, self.config.features)
+        uses = self.config, self._data, self._policy, self._guard, self._ranks, self._gather
+        self._batches = batches_for(self._progress, self._rewards, *uses)
         self._cases = sample_cases(self.config, self._data, self._reader) if self._folder else []
         self._is_loaded = self._is_whole = True
         self._joins_batches = any(self._ranks.gather(self._guard.joins_batches))

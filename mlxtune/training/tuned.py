@@ -22,9 +22,11 @@ from mlxtune.model.files import ModelFiles
 from mlxtune.model.sampling import Sample, Sampling
 from mlxtune.output.chore import Chore
 from mlxtune.training import inference, setup
+from mlxtune.training.batches import Batches
 from mlxtune.training.distributed import Ranks
 from mlxtune.training.filling import fill
 from mlxtune.training.policy import Policy
+from mlxtune.training.rollouts import batches_for
 from mlxtune.training.signals import Signals
 
 OF_A_TEST = "Settings differ", "There is no test set", "num_layers is", "cache_frozen has"
@@ -59,14 +61,14 @@ class Losses:
 class Tuned:
     """A model with the adapter that the config names, or with none. Use it through `loaded`."""
 
-    def __init__(self, data: Splits, policy: Policy, guard: Guard) -> None:
-        self.data, self._policy, self._guard = data, policy, guard
+    def __init__(self, data: Splits, policy: Policy, guard: Guard, batches: Batches) -> None:
+        self.data, self._policy, self._guard, self._batches = data, policy, guard, batches
 
     def losses(self, title: str) -> Losses:
         """Those of the test rows, in the order in which they were drawn."""
         objective, test, rows, found = self._policy.objective, self.data.test, [], []
         with Chore(title, "rows", len(test.places)) as chore:
-            for batch in map(objective.prepare, test):
+            for batch in (prepared.rows for prepared in self._batches.held_out(test)):
                 for attempt in self._guard.attempts():
                     with attempt as plan:
                         metrics = self._policy.evaluate(batch, plan)
@@ -99,11 +101,13 @@ def loaded(config: Config, files: ModelFiles, data: Splits) -> Iterator[Tuned]:
     with explained(0):
         with redirect_stdout(sys.stderr):  # Some models print as they load.
             parts = setup.load(config, files, objective, data, ranks, None, Setbacks(1), _ignore)
-        tuned = Tuned(data, parts[2], parts[4])
-        del parts
+        policy, guard = parts[2], parts[4]
+        batches = batches_for(parts[5], None, config, data, policy, guard, ranks, ranks.gather)
+        tuned = Tuned(data, policy, guard, batches)
+        del parts, policy, guard, batches
         try:
             with tuned._guard.limits():
-                fill(tuned._policy.engine, tuned._guard, ranks, Signals())
+                fill(tuned._policy, tuned._guard, ranks, Signals())
                 yield tuned
         finally:
             vars(tuned).clear()

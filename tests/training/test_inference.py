@@ -9,8 +9,10 @@ import pytest
 from mlx_lm.generate import generate_step
 
 import mlxtune
+from mlxtune.engine.noise import embedding_table
+from mlxtune.engine.patches import intercept, original
 from mlxtune.memory import guard
-from mlxtune.model.sampling import SequenceCost
+from mlxtune.model.sampling import Sampling, SequenceCost
 from tests import tiny
 from tests.failing_gpu import NO_MEMORY, WATCHDOG, FailingGpu
 from tests.oracle import branching, peak, trimmed
@@ -118,7 +120,7 @@ def test_sampling_stays_within_the_budget(config, monkeypatch):
     assert peak(generate) < 2 * each < unbounded
     assert texts[0] == texts[1]
     monkeypatch.setattr(guard.Guard, "_room", lambda *_: reading)
-    with pytest.raises(mlxtune.OutOfMemoryError, match="Lower max_tokens"):
+    with pytest.raises(mlxtune.OutOfMemoryError, match="Sample fewer tokens"):
         generate()
 
 
@@ -130,3 +132,38 @@ def test_sampling_survives_a_failure_and_keeps_the_plan(trained, monkeypatch, me
     found = trainer.generate(PROMPTS, max_tokens=4, temperature=0)
     assert [s.text for s in found] == [s.text for s in expected]
     assert (gpu.failures, trainer._guard.plan) == (1, plan)
+
+
+def draws(model, prompts, at_once=64, max_tokens=1, **options):
+    sampling = Sampling(**{"max_tokens": 1, "top_p": 1, "top_k": 0, "seed": 0} | options)
+    *_, answers = sampling.run(model, [[7]], prompts, [max_tokens] * len(prompts), at_once, 16)
+    return answers
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(0, 1), (5, 1), (0, 0.3)])
+def test_tokens_are_drawn_with_their_probabilities_at_the_temperature(top_k, top_p):
+    model, count = tiny.model(), 4000
+    found = draws(model, [[1, 9]] * count, count, temperature=0.3, top_k=top_k, top_p=top_p)
+    expected = np.array(mx.softmax(model(mx.array([[1, 9]]))[0, -1] / 0.3))
+    order = np.argsort(-expected)
+    expected[order[top_k or np.searchsorted(expected[order].cumsum(), top_p) + 1 :]] = 0
+    expected *= count / expected.sum()
+    seen = np.bincount(np.ravel(found), minlength=len(expected))
+    assert not seen[expected == 0].any()
+    assert (np.abs(seen - expected) <= 4 * np.sqrt(expected) + 1).all()
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_5"])
+def test_an_answer_does_not_depend_on_its_batch_and_a_prompt_is_read_once(family):
+    def counting(layer, tokens):
+        positions.append(tokens.size)
+        return original(layer, tokens)
+
+    model, positions = tiny.model(family), []
+    model.eval()
+    prompts = [list(range(9, 49))] * 3 + [[1], [1, 2, 3], [1, 2, 3], list(range(60, 80))]
+    with intercept([embedding_table(model)], counting):
+        together = draws(model, prompts, max_tokens=60, temperature=1)
+    assert len({tuple(answer) for answer in together}) == len(prompts)
+    assert together == draws(model, prompts, at_once=1, max_tokens=60, temperature=1)
+    assert sum(positions) <= 39 + 19 + 2 * 2 + sum(len(answer) + 1 for answer in together)

@@ -4,21 +4,17 @@ import json
 import shutil
 from pathlib import Path
 
-import datasets
-import mlx.core as mx
 import pytest
-import transformers
 import trl
-from mlx_lm import load
 from trl.experimental import orpo
 
 import mlxtune
 from mlxtune.engine import Engine
 from tests import launch, tiny
 from tests.oracle import error
-from tests.peft_oracle import Peer
 from tests.runs import metrics, of_kind, weights
 from tests.training.test_resume import PowerCutError, assert_same_run, fail_at
+from tests.trl_oracle import SecondStep, first_batch, gradients
 
 both = pytest.mark.parametrize("objective", ["dpo", "orpo"])
 
@@ -52,30 +48,6 @@ def config(config, tmp_path):
     return config | {"data": str(tmp_path / "pairs"), "objective": "dpo"}
 
 
-def trl_step(objective, folder, adapter, start, rows, scratch):
-    """TRL's loss, gradients and figures for all `rows` as one batch."""
-    peer, reference = (
-        Peer(folder, load(folder, adapter_path=path)[0]) for path in (adapter, start)
-    )
-    settings = {"output_dir": scratch, "beta": 0.3, "use_cpu": True, "bf16": False, "report_to": []}
-    settings |= {"per_device_train_batch_size": len(rows), "gradient_checkpointing": False}
-    common = {
-        "processing_class": transformers.AutoTokenizer.from_pretrained(folder, pad_token="<unk>")
-    }
-    common["train_dataset"] = datasets.Dataset.from_list(rows)
-    if objective == "dpo":
-        merged = reference.model.merge_and_unload()
-        trainer = trl.DPOTrainer(peer.model, merged, args=trl.DPOConfig(**settings), **common)
-    else:
-        trainer = orpo.ORPOTrainer(peer.model, args=orpo.ORPOConfig(**settings), **common)
-    trainer.model.train()
-    loss = trainer.compute_loss(trainer.model, next(iter(trainer.get_train_dataloader())))
-    loss.backward()
-    figures = (trainer._metrics if objective == "dpo" else trainer._stored_metrics)["train"]
-    grads = {name: mx.array(p.grad.numpy().T) for name, p in peer.parameters.items()}
-    return loss.item(), grads, figures["rewards/margins"][0], figures["rewards/accuracies"][0]
-
-
 @pytest.mark.parametrize(
     ("objective", "form", "settings"),
     [
@@ -88,21 +60,23 @@ def trl_step(objective, folder, adapter, start, rows, scratch):
     ids=str,
 )
 def test_the_loss_and_gradients_are_trls(train, config, tmp_path, objective, form, settings):
-    """In the second step from a trained adapter, so that policy, reference and base all differ."""
-    rows, start, first = [FORMS[form](pair) for pair in strings(3)], tmp_path / "a", tmp_path / "b"
-    train(adapter_path=str(start), objective="sft", train_data=tiny.texts(4), val_batches=0)
-    settings = settings | {"objective": objective, "beta": 0.3, "batch_size": 3, "val_batches": 0}
-    settings |= {"optimizer": "sgd", "resume_adapter_file": str(start), "train_data": rows}
-    train(iters=1, learning_rate=1e-3 if objective == "orpo" else 2e-5, **settings)
-    shutil.copytree(config["adapter_path"], first)
-    [step] = of_kind(train(iters=2, learning_rate=1, resume=True, **settings), "step")
-    before, after = weights(first), weights(config["adapter_path"])
-
-    loss, grads, margin, accuracy = trl_step(
-        objective, config["model"], first, start, rows, tmp_path
+    rows, rate = [FORMS[form](pair) for pair in strings(3)], 1e-3 if objective == "orpo" else 2e-5
+    ours = SecondStep(
+        train, config, tmp_path, rows, rate, objective=objective, beta=0.3, **settings
     )
-    assert step.loss == pytest.approx(loss, rel=1e-4)
-    assert error({name: before[name] - after[name] for name in before}, grads) < 1e-4
+    peer, given = ours.peer(ours.first), ours.settings(beta=0.3)
+    if objective == "dpo":
+        models = peer.model, ours.reference()
+        trainer = trl.DPOTrainer(*models, args=trl.DPOConfig(**given), **ours.arguments())
+    else:
+        trainer = orpo.ORPOTrainer(peer.model, args=orpo.ORPOConfig(**given), **ours.arguments())
+    loss = trainer.compute_loss(trainer.model, first_batch(trainer))
+    figures = (trainer._metrics if objective == "dpo" else trainer._stored_metrics)["train"]
+    [margin], [accuracy] = figures["rewards/margins"], figures["rewards/accuracies"]
+
+    step = ours.event
+    assert step.loss == pytest.approx(loss.item(), rel=1e-4)
+    assert error(ours.grads, gradients(peer, loss)) < 1e-4
     assert (step.reward_margin, step.reward_accuracy) == pytest.approx((margin, accuracy), abs=1e-4)
     assert abs(margin) > 1e-3
 

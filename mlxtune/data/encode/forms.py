@@ -1,6 +1,6 @@
 """The forms that a record can take, all read as plain text, an OpenAI-style chat or token ids."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -50,8 +50,9 @@ def field_names(features: Features) -> tuple[str, ...]:
     return *features.model_dump().values(), *_OTHER_FIELDS, *SIDES, "input_ids", "tokens"
 
 
-def as_record(written: Mapping[Any, Any], features: Features) -> Record:
-    return Record(written, {*field_names(features), *ids.FIELDS, *marks.MARKS, *marks.VERDICTS})
+def as_record(written: Mapping[Any, Any], features: Features, more: Sequence[str] = ()) -> Record:
+    known = *field_names(features), *ids.FIELDS, *marks.MARKS, *marks.VERDICTS, *more
+    return Record(written, {*known})
 
 
 def read_content(

@@ -39,13 +39,11 @@ def read_pair(written: Any, features: Features, system_prompt: str | None = None
     if not all(key in record for key in SIDES):
         raise RecordError(_explain(record, features))
     values = [record.peek(key) for key in (*SIDES, features.prompt_feature)]
-    # A column counts also where it is empty, so that all rows of a table are read alike.
-    has_chat_field = any(key in record.fields for key in (features.chat_feature, *_CHAT_FIELDS))
     if all(isinstance(side, Mapping) and ids.has_ids(Record(side, ())) for side in values[:2]):
         sides = (ids.read_ids(Record(record[key], ())) for key in SIDES)
         found = (Content("preference ids", tokens=tokens, trained=mask) for tokens, mask in sides)
         pair = Pair(forms.nothing("preference ids"), *found)
-    elif has_chat_field or system_prompt or any(map(holds_messages, values)):
+    elif has_chat_field(record, features) or system_prompt or any(map(holds_messages, values)):
         pair = _chats(record, features, system_prompt)
     else:
         pair = _texts(record, features)
@@ -58,6 +56,11 @@ def read_pair(written: Any, features: Features, system_prompt: str | None = None
     if forms.is_left_out(record) or is_unanswered:
         pair = Pair(*[forms.nothing(pair.prompt.form)] * 3)
     return replace(pair, chosen=replace(pair.chosen, notices=tuple(record.notices())))
+
+
+def has_chat_field(record: Record, features: Features) -> bool:
+    """A column counts also where it is empty, so that all rows of a table are read alike."""
+    return any(key in record.fields for key in (features.chat_feature, *_CHAT_FIELDS))
 
 
 def _is_silent(side: Content, prompt: Content) -> bool:

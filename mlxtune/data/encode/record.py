@@ -19,6 +19,7 @@ class Record:
 
     def __init__(self, written: Mapping[Any, Any], known: Collection[str]) -> None:
         meant = {name.lower(): name for name in known if name not in written}
+        self.written = written
         self.fields = {
             key if key in known else meant.pop(str(key).strip().lower(), key): value
             for key, value in written.items()

@@ -11,16 +11,24 @@ from typing import Any
 
 import numpy as np
 
-from mlxtune.config import DataSettings, Features
+from mlxtune.config import Config, Features
 from mlxtune.data.encode.chats import render_chat
 from mlxtune.data.encode.errors import RecordError
-from mlxtune.data.encode.forms import Content, read_content
+from mlxtune.data.encode.forms import Content, is_left_out, read_content
+from mlxtune.data.encode.messages import holds_messages
 from mlxtune.data.encode.pairs import Pair, read_pair
+from mlxtune.data.encode.requests import Exchange, read_exchange
 from mlxtune.data.encode.template import Renderer, Template, read_template, shared_start
 from mlxtune.data.read.text import MAX_ROW_CHARACTERS
 from mlxtune.model.source import ModelSource
 from mlxtune.objectives import Objective
 from mlxtune.rows import Example
+
+_NO_ROOM = "The prompt leaves no room for a completion in {rows}. Raise max_seq_length."
+_LITTLE_ROOM = (
+    "In {rows}, max_seq_length leaves less room than max_completion_length, so completions may be"
+    " cut sooner."
+)
 
 
 @dataclass(frozen=True)
@@ -39,12 +47,13 @@ class Encoded:
     rejected: "Encoded | None" = None
     notices: tuple[str, ...] = ()
     extras: dict[str, np.ndarray] = field(default_factory=dict)
+    case: str = ""
 
 
 class Encoder:
     """Tokenizes records for one model and one objective."""
 
-    def __init__(self, config: DataSettings, model: ModelSource, objective: Objective) -> None:
+    def __init__(self, config: Config, model: ModelSource, objective: Objective) -> None:
         self.limit = model.max_tokens(config.max_seq_length)
         self.packing = config.packing
         self.template_source = read_template(config.chat_template) if config.chat_template else None
@@ -55,8 +64,9 @@ class Encoder:
         self._model, self._train_on = model, config.trained_turns
         self.objective, self.system_prompt = objective, config.system_prompt
         self._template_kwargs = config.chat_template_kwargs
-        if objective.pairs:
-            self._train_on = "all"  # A pair has an answer of its own.
+        self._room = config.max_completion_length if objective.completions_per_prompt else 0
+        if objective.pairs or objective.has_labels or self._room:
+            self._train_on = "all"  # Such a row says itself which its answer is.
         self.prefers_chats = self._train_on != "all"
         self._vocabulary = model.setting("vocab_size")
         self._bos, self._eos = tokenizer.bos_token_id, tokenizer.eos_token_id
@@ -69,6 +79,7 @@ class Encoder:
         settings = [self.limit, self.packing, self._train_on, self.template_source, libraries]
         settings += [self.system_prompt, repr(self._template_kwargs)]
         settings += [self.objective.pairs, self.objective.scores_prompt, self.objective.appends_eos]
+        settings += [self.objective.has_labels, self._room]
         text = json.dumps([*settings, self._model.tokenizer_fingerprint()])
         return hashlib.sha256(text.encode()).hexdigest()
 
@@ -76,6 +87,9 @@ class Encoder:
         given = record if isinstance(record, tuple | list) else [record]
         if given and all(isinstance(each, Example) for each in given):
             return self._examples(given)
+        if self._room or self.objective.has_labels:
+            exchange = read_exchange(record, features, self.system_prompt)
+            return self._to_complete(exchange, features) if self._room else self._labelled(exchange)
         if self.objective.pairs:
             pair = read_pair(record, features, self.system_prompt)
             found, content = self._pair(pair), pair.chosen
@@ -98,9 +112,6 @@ class Encoder:
         render = self._renderer(request)
         return render(render.accepted(request.messages)[0], prompt=True)
 
-    def tokens_of(self, content: Content) -> list[int]:
-        return self._whole(content).tokens.tolist()
-
     @cached_property
     def stops(self) -> list[list[int]]:
         """The runs of tokens that end an answer: the model's end tokens, and the template's marker.
@@ -111,6 +122,15 @@ class Encoder:
         marker = self._template.end_marker(self._template_kwargs) if self.has_template else None
         tokens = self._encode(marker)[0] if marker else []
         return stops + [tokens] * bool(tokens and tokens not in stops)
+
+    def answer_of(self, request: Content, whole: Content) -> tuple[str, list[dict[str, Any]]]:
+        """The text of the message that follows the `request` in a chat, and its tool calls."""
+        answer = whole.messages[len(request.messages)]
+        if not (calls := [call["function"] for call in answer.get("tool_calls", ())]):
+            return answer["content"], []
+        # Only the template knows how they are written.
+        written = self._whole(replace(whole, messages=[*request.messages, answer])).tokens.tolist()
+        return self.answer_text(written[shared_start(self.prompt(request), written) :]), calls
 
     def answer_text(self, tokens: list[int]) -> str:
         """The text up to the first stop."""
@@ -126,6 +146,8 @@ class Encoder:
             )
 
     def _examples(self, given: Sequence[Example]) -> Encoded:
+        if self._room:
+            raise RecordError('this objective takes prompts, such as {"prompt": "..."}.')
         if len(given) != 1 + self.objective.pairs:
             wanted = "a pair of examples, (chosen, rejected)" * self.objective.pairs
             raise RecordError(f"this objective takes {wanted or 'one example'} for each row.")
@@ -137,11 +159,54 @@ class Encoder:
         return replace(first, rejected=next(iter(second), None))
 
     def _pair(self, pair: Pair) -> Encoded:
-        """As in TRL, both answers start where the prompt's own tokens stop matching either side."""
-        prompt_length = len(pair.prompt.messages)
-        sides = [self._whole(side, prompt_length) for side in (pair.chosen, pair.rejected)]
         if pair.chosen.tokens is not None:
-            return replace(sides[0], rejected=sides[1])
+            return replace(self._whole(pair.chosen), rejected=self._whole(pair.rejected))
+        chosen, rejected = self._answers(pair.prompt, [pair.chosen, pair.rejected])
+        return replace(chosen, rejected=rejected, notices=chosen.notices + rejected.notices)
+
+    def _labelled(self, exchange: Exchange) -> Encoded:
+        if not exchange.whole:
+            raise RecordError(
+                f"the row has the fields {exchange.record.names()}. kto needs an answer too. Add"
+                " completion, or end the messages with the assistant's."
+            )
+        label, [found] = exchange.label(), self._answers(exchange.prompt, [exchange.whole])
+        trained = found.trained & (not is_left_out(exchange.record))
+        remarks = found.remarks | {"good" if label else "bad": 1}
+        notices, extras = (*exchange.record.notices(), *found.notices), {"label": np.array(label)}
+        return replace(found, trained=trained, remarks=remarks, notices=notices, extras=extras)
+
+    def _to_complete(self, exchange: Exchange, features: Features) -> Encoded:
+        """Fields that are not read are for the rewards. Without a `case`, a row is skipped."""
+        request, record = exchange.prompt, exchange.record
+        tokens, notices = np.array(self.prompt(request), np.int32), record.remarks
+        self.check_vocabulary(tokens)
+        found = Encoded(request.form, tokens, np.zeros(len(tokens), bool), self._remarks(request))
+        if len(tokens) >= self.limit:
+            notices.append(_NO_ROOM)
+        if is_left_out(record) or not 0 < len(tokens) < self.limit:
+            return Encoded(found.form, tokens[:0], tokens[:0], notices=tuple(notices))
+        notices += [_LITTLE_ROOM] * (len(tokens) + self._room > self.limit)
+        expected, calls = exchange.expected(), list[dict[str, Any]]()
+        if exchange.whole and "tool_calls" in exchange.answer:
+            expected, calls = self.answer_of(request, exchange.whole)
+
+        def as_text(value: Any) -> str:
+            notices.append(
+                f"In {{rows}}, rewards get a value of type {type(value).__name__} as text."
+            )
+            return str(value)
+
+        is_text = not holds_messages(record.peek(features.prompt_feature) or [])
+        columns = {key: value for key, value in record.written.items() if isinstance(key, str)}
+        case: dict[str, Any] = {"prompt": request.messages or request.text, "expected": expected}
+        case |= {"calls": calls, "columns": columns, "is_text": is_text or not request.messages}
+        return replace(found, case=json.dumps(case, default=as_text), notices=tuple(notices))
+
+    def _answers(self, request: Content, wholes: Sequence[Content]) -> list[Encoded]:
+        """As in TRL, they all start where the prompt's own tokens stop matching any of them."""
+        prompt_length = len(request.messages)
+        sides = [self._whole(whole, prompt_length) for whole in wholes]
         if self.objective.appends_eos and self._eos is not None:
             ends = ([] if side.tokens[-1] == self._eos else [self._eos] for side in sides)
             sides = [
@@ -152,22 +217,26 @@ class Encoder:
                 )
                 for s, end in zip(sides, ends, strict=True)
             ]
-        if (request := pair.prompt).messages:  # With its calls as the whole chat needs them.
-            chat = self._renderer(pair.chosen).accepted(pair.chosen.messages)[0]
+        if request.messages:  # With its calls as the whole chat needs them.
+            chat = self._renderer(wholes[0]).accepted(wholes[0].messages)[0]
             request = replace(request, messages=chat[:prompt_length])
+        else:
+            sides = [replace(s, trained=np.ones_like(s.trained)) for s in sides]
         prompt = self.prompt(request)
         start = min(shared_start(prompt, side.tokens.tolist()) for side in sides)
-        if not request.messages:
-            sides = [replace(s, trained=np.ones_like(s.trained)) for s in sides]
-        chosen, rejected = (
-            replace(s, trained=s.trained & (np.arange(len(s.tokens)) >= start)) for s in sides
-        )
-        remarks = chosen.remarks
-        if not request.messages:
-            unused, empty = int(self.has_template), int(not request.text.strip())
-            remarks = remarks | {"template_unused": unused, "no_request": empty}
-        notices = chosen.notices + rejected.notices
-        return Encoded(request.form, chosen.tokens, chosen.trained, remarks, rejected, notices)
+        return [
+            replace(
+                side,
+                form=request.form,
+                trained=side.trained & (np.arange(len(side.tokens)) >= start),
+                remarks=side.remarks | self._remarks(request),
+            )
+            for side in sides
+        ]
+
+    def _remarks(self, request: Content) -> dict[str, int]:
+        unused, empty = int(self.has_template), int(not request.text.strip())
+        return {} if request.messages else {"template_unused": unused, "no_request": empty}
 
     def _whole(self, content: Content, prompt_length: int = 0) -> Encoded:
         """A side of a pair has a `prompt_length`, in messages."""

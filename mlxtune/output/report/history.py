@@ -28,6 +28,7 @@ _TEXTS = {
     "all_clear": ("cause", "message"),
     "stop": ("reason",),
     "sample": ("prompt", "answer", "expected"),
+    "completions": ("row", "prompt", "best", "worst"),
 }
 _NUMBERS = {
     "step": _STEP_COLUMNS,
@@ -35,6 +36,7 @@ _NUMBERS = {
     "plan": ("budget_bytes", "peak_bytes"),
     "validation": ("loss",),
     "test": ("loss",),
+    "completions": ("best_reward", "worst_reward"),
 }
 
 
@@ -87,6 +89,10 @@ class History:
     @property
     def done(self) -> int:
         return int(self.steps["iter"].max(initial=0))
+
+    @property
+    def is_of_rewards(self) -> bool:
+        return any(start.get("objective") == "grpo" for start in self.of("start"))
 
     def of(self, kind: str) -> list[Record]:
         return [record for record in self.others if record["event"] == kind]

@@ -24,6 +24,7 @@ def write_report(folder: Path, path: Path | None = None) -> Path:
         start=next(reversed(history.of("start")), None),
         verdict=judge(history),
         samples=list(tables.samples(history)),
+        completions=tables.completions(history),
         evaluation=tables.evaluated(folder, history),
         learning=list(plots.of_learning(history)),
         memory=list(plots.of_memory(history)),

@@ -36,8 +36,9 @@ def of_learning(history: History) -> Iterator[Plot]:
         return
     draw = partial(_plot, history)
     bands = "A line is the mean of neighbouring iterations, and its band spans them all."
-    yield draw("Loss", bands * (history.done > _POINTS), _loss)
-    for name in list(history.metrics)[:_MOST_METRICS]:
+    if not history.is_of_rewards:  # Their loss is near 0 however the run goes.
+        yield draw("Loss", bands * (history.done > _POINTS), _loss)
+    for name in sorted(history.metrics, key="reward".__ne__)[:_MOST_METRICS]:
         yield draw(name.replace("_", " ").capitalize(), "", partial(_metric, name))
     if len(history.metrics) > _MOST_METRICS:
         log.warning("The report draws only the first %d metrics.", _MOST_METRICS)

@@ -32,6 +32,22 @@ def samples(history: History) -> Iterator[tuple[Lines, Lines]]:
         yield lines, [*map(_answer, later[: -1 : 1 + len(later) // _MOST_BETWEEN])]
 
 
+def completions(history: History) -> list[Lines]:
+    """The best and the worst at some iterations, the latest first."""
+    records = history.of("completions")
+    return [
+        [
+            [f"Iteration {each['iter']:,}", each["row"]],
+            ["Prompt", _tail(each["prompt"])],
+            *(
+                [f"{name.capitalize()}, reward {each[f'{name}_reward']:.3g}", _head(each[name])]
+                for name in ("best", "worst")
+            ),
+        ]
+        for each in records[:: -1 - len(records) // _MOST_BETWEEN]
+    ]
+
+
 def last_samples(runs: Mapping[str, History]) -> list[Lines]:
     by_prompt = defaultdict[str, Lines](list)
     for name, history in runs.items():

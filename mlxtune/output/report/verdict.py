@@ -18,7 +18,8 @@ _GROWTH = {
     "host": "The process grew, apart from MLX's memory",
 }
 _ALARMS_SHOWN = 5
-_WORSE = 1.1  # A last validation loss above so many times the first is not healthy.
+_WORSE = 0.1  # A last validation loss that is higher than the first by this share is not healthy.
+_RECENT_STEPS = 20
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,8 @@ def judge(history: History) -> Verdict:
     last: Record = next(turns, {})
     failed = last.get("event") == "stop" and not last.get("interrupted")
     divergence, validations, recovery = replay(history)
-    is_worse = len(validations) > 1 and validations[-1]["loss"] > _WORSE * validations[0]["loss"]
+    losses = [each["loss"] for each in validations] or [0]
+    is_worse = losses[-1] > losses[0] + _WORSE * abs(losses[0])
     if divergence.findings:
         headline = "The run diverged."
     elif leaks:
@@ -47,14 +49,16 @@ def judge(history: History) -> Verdict:
     elif divergence.overfitting:
         headline = "The model is overfitting."
     elif is_worse:
-        headline = "The validation loss is higher than at the start."
+        change = "reward is lower" if history.is_of_rewards else "loss is higher"
+        headline = f"The validation {change} than at the start."
     elif not history.done:
         headline = "No iteration has finished yet."
     else:
         headline = "Healthy." if last.get("event") == "end" else "Healthy so far."
     findings = [
         *(divergence.findings or filter(None, [divergence.overfitting or recovery])),
-        *_learning(history, validations),
+        *_learning(history, validations, divergence),
+        *_rewards(history),
         *_skips(skips),
         *_progress(history, last),
         *_alarms(leaks),
@@ -95,7 +99,7 @@ def replay(history: History) -> tuple[Divergence, list[Record], str]:
             elif start.get("validation_set") not in (None, record.get("validation_set")):
                 divergence.forget_validations()
                 validations, said = [], ""
-            start = record
+            start, divergence.is_of_rewards = record, history.is_of_rewards
         if news and news != divergence.overfitting:
             said = news
     return divergence, validations, said
@@ -142,8 +146,9 @@ def _memory(history: History, grew: bool) -> Iterator[str]:
         )
 
 
-def _learning(history: History, validations: list[Record]) -> Iterator[str]:
-    losses, iters = (np.array([v[name] for v in validations], float) for name in ("loss", "iter"))
+def _learning(history: History, validations: list[Record], judged: Divergence) -> Iterator[str]:
+    name, shown = judged.measure, judged.shown
+    losses, iters = (np.array([v[key] for v in validations], float) for key in ("loss", "iter"))
     if len(losses) > 1 and np.isfinite(losses).any():
         best = np.nanargmin(losses)
         if len(validations) < len(history.of("validation")):
@@ -151,13 +156,29 @@ def _learning(history: History, validations: list[Record]) -> Iterator[str]:
                 f"The validation set or the objective changed at iteration {iters[0]:,.0f}, so"
                 " earlier losses are left out of what follows."
             )
-        yield f"The validation loss went from {losses[0]:.3f} to {losses[-1]:.3f}."
+        yield f"The validation {name} went from {shown(losses[0]):.3f} to {shown(losses[-1]):.3f}."
         if not best:
             yield "It never improved. Look at mlxtune data, and try another learning_rate."
-        elif losses[best] < 0.99 * losses[-1]:
+        elif losses[best] < losses[-1] - 0.01 * abs(losses[-1]):
             yield (
-                f"It was lowest at iteration {iters[best]:,.0f}, at {losses[best]:.3f}. That"
-                " adapter is in the folder best."
+                f"It was {'highest' if judged.is_of_rewards else 'lowest'} at iteration"
+                f" {iters[best]:,.0f}, at {shown(losses[best]):.3f}. That adapter is in the folder"
+                " best."
             )
     for test in history.of("test")[-1:]:
-        yield f"The test loss is {test['loss']:.3f}."
+        yield f"The test {name} is {shown(test['loss']):.3f}."
+
+
+def _rewards(history: History) -> Iterator[str]:
+    def series(name: str) -> list[float]:
+        return [value for _, value in history.metrics.get(name, {}).get("step", [])]
+
+    if history.is_of_rewards and len(rewards := series("reward")) > 1:
+        some = min(_RECENT_STEPS, -(-len(rewards) // 10))
+        first, last = np.mean(rewards[:some]), np.mean(rewards[-some:])
+        yield f"The reward of sampled completions went from {first:.3f} to {last:.3f}."
+        if (equal := np.mean(series("equal_share")[-_RECENT_STEPS:] or 0)) > 0.5:
+            yield (
+                f"Lately, all completions got equal rewards for {equal:.0%} of the prompts. Those"
+                " teach nothing, because they are learned already or too hard."
+            )

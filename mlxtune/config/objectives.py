@@ -1,0 +1,93 @@
+"""The settings that only some objectives have. They have TRL's names and defaults."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
+from mlxtune.config.base import Settings, setting
+from mlxtune.config.values import Count, Location, Number, Whole, as_list
+
+_Scaling = Annotated[
+    Literal["group", "batch", "none"],
+    BeforeValidator(lambda x: {"true": "group", "false": "none"}.get(str(x).lower(), x)),
+]
+
+
+class SamplingSettings(Settings):
+    """How the model writes completions for `grpo`, and for `distill` with `on_policy`."""
+
+    max_completion_length: Count = setting(512, "The most tokens in a sampled completion.")
+    temperature: Number = setting(
+        1.0,
+        "Divides the logits, in sampling and in the loss. With `distill`, the teacher's too.",
+        ge=0.01,
+        le=100,
+    )
+    top_p: Number = setting(
+        1.0, "Sample only the likeliest tokens that have this share between them.", gt=0, le=1
+    )
+    top_k: Whole = setting(0, "Sample only so many of the likeliest tokens; 0 for all.", ge=0)
+
+
+class RewardSettings(Settings):
+    """For `objective: grpo`."""
+
+    rewards: Annotated[tuple[Location, ...], BeforeValidator(as_list)] | None = setting(
+        None,
+        "What scores a completion: `exact`, `contains`, `number`, `json`, `tool_call`, or your own"
+        " `FILE.py:FUNCTION`. Several are added up.",
+    )
+    reward_weights: Annotated[tuple[Number, ...], BeforeValidator(as_list)] | None = setting(
+        None, "A factor for each of the `rewards`."
+    )
+    num_generations: Whole = setting(8, "Completions for each prompt.", ge=2, le=1024)
+    num_iterations: Count = setting(1, "Updates that train on the same completions.")
+    loss_type: Literal["dapo", "dr_grpo", "grpo"] = setting(
+        "dapo",
+        "Divide the loss by the update's tokens, by the most that it could have had, or each"
+        " completion's loss by its own tokens.",
+    )
+    scale_rewards: _Scaling = setting(
+        "group", "Whose standard deviation of rewards divides the advantages."
+    )
+    epsilon: Number = setting(
+        0.2, "How far a ratio of probabilities may move from 1 before it is clipped.", ge=0
+    )
+    epsilon_high: Annotated[Number, Field(ge=0)] | None = setting(
+        None, "The same for moving up, if that should differ from `epsilon`."
+    )
+    importance_sampling_level: Literal["token", "sequence"] = setting(
+        "token", "Take that ratio for each token, or one for a whole completion, as GSPO does."
+    )
+    mask_truncated_completions: bool = setting(
+        False, "Do not train on completions that were cut before the model stopped."
+    )
+
+
+class DistillationSettings(Settings):
+    """For `objective: distill`."""
+
+    teacher: Location | None = setting(
+        None, "The model to learn from: a folder, or a name on the Hub. It needs the same tokens."
+    )
+    sft_weight: Number = setting(
+        0.0, "The share of the loss that is plain cross-entropy on the rows' tokens.", ge=0, le=1
+    )
+    on_policy: bool = setting(
+        False,
+        "Distill on the model's own completions of the prompts, and not on the rows' answers.",
+    )
+
+
+class KTOSettings(Settings):
+    """For `objective: kto`."""
+
+    desirable_weight: Number = setting(1.0, "The weight of a good answer's loss.", ge=0)
+    undesirable_weight: Number = setting(1.0, "The weight of a bad answer's loss.", ge=0)
+
+
+GROUPS_OF: dict[str, tuple[type[Settings], ...]] = {
+    "grpo": (SamplingSettings, RewardSettings),
+    "distill": (SamplingSettings, DistillationSettings),
+    "kto": (KTOSettings,),
+}

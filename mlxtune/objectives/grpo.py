@@ -1,0 +1,103 @@
+"""Group relative policy optimization (arXiv 2402.03300), with the losses that TRL has for it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlxtune.engine import Scorer
+from mlxtune.objectives.base import Losses, Model, Objective, Teacher
+from mlxtune.rows import Row
+
+_LEAST_SPREAD = 1e-4  # TRL adds this to a standard deviation.
+
+
+@dataclass(frozen=True)
+class GRPO(Objective):
+    """Raises the completions whose reward is above that of the others for the same prompt."""
+
+    beta: float
+    temperature: float
+    max_completion_length: int
+    rewards: tuple[str, ...] | None
+    reward_weights: tuple[float, ...] | None
+    num_generations: int
+    num_iterations: int
+    loss_type: str
+    scale_rewards: str
+    epsilon: float
+    epsilon_high: float | None
+    importance_sampling_level: str
+
+    @property
+    def completions_per_prompt(self) -> int:
+        return self.num_generations
+
+    @property
+    def uses_reference(self) -> bool:
+        return self.beta > 0
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Validation measures only the reward."""
+        names = "rewards", "reward_weights", "max_completion_length"
+        return {name: str(getattr(self, name)) for name in names}
+
+    def head_scorer(self, teacher: Teacher | None) -> Scorer:
+        return Scorer(self.temperature)
+
+    def advantages(self, rewards: np.ndarray) -> np.ndarray:
+        """`rewards` has a line for each prompt, and NaN where no reward applies."""
+        known = np.ma.masked_invalid(rewards)
+        advantages = known - known.mean(axis=1, keepdims=True)
+        advantages *= known.ptp(axis=1, keepdims=True) > 0  # Rounding must not tell them apart.
+        if self.scale_rewards != "none":
+            axis = 1 if self.scale_rewards == "group" else None
+            advantages /= known.std(axis, ddof=1, keepdims=True) + _LEAST_SPREAD
+        return np.asarray(advantages.filled(0))
+
+    def has_gradient(self, row: Row) -> bool:
+        [example] = row.examples
+        return bool(example.weights.any() and (self.beta or example.extras["advantage"]))
+
+    def count(self, row: Row) -> float:
+        if self.loss_type == "dapo":
+            return super().count(row)
+        return self.max_completion_length if self.loss_type == "dr_grpo" else 1.0
+
+    def consult_model(self, rows: Sequence[Row], model: Model) -> Sequence[Row]:
+        wanted = {"sampled": self.num_iterations > 1, "reference": self.uses_reference}
+        for name in filter(wanted.get, wanted):
+            # If one is not finite, neither is the row's own loss, and that is reported.
+            found = map(np.nan_to_num, model.logprobs(rows, reference=name == "reference"))
+            rows = [row.with_extras(**{name: x}) for row, x in zip(rows, found, strict=True)]
+        return rows
+
+    def loss(
+        self,
+        logprobs: mx.array,
+        weights: mx.array,
+        advantage: mx.array,
+        sampled: mx.array | None = None,
+        reference: mx.array | None = None,
+    ) -> Losses:
+        """`sampled` are the log-probabilities under the model that wrote the completions."""
+        lengths = weights.sum(axis=1, keepdims=True)
+        shares = weights / lengths if self.loss_type == "grpo" else weights
+        change = logprobs - (mx.stop_gradient(logprobs) if sampled is None else sampled)
+        ratio = change.exp()
+        if self.importance_sampling_level == "sequence":
+            ratio = ((weights * change).sum(axis=1, keepdims=True) / lengths).exp()
+        high = self.epsilon if self.epsilon_high is None else self.epsilon_high
+        bound = mx.where(advantage > 0, 1 + high, 1 - self.epsilon)
+        is_clipped = advantage * (ratio - bound) > 0
+        losses, metrics = -advantage * mx.where(is_clipped, bound, ratio), {}
+        if sampled is not None:
+            metrics["clipped_share"] = (shares * is_clipped).sum(axis=1)
+        if reference is not None:
+            gap = reference - logprobs
+            kl = (mx.expm1(gap) - gap) * change.exp()
+            losses, metrics["kl"] = losses + self.beta * kl, (shares * kl).sum(axis=1)
+        return (shares * losses).sum(axis=1), metrics
