@@ -1,6 +1,6 @@
 """Memory over a long run of a tiny model with rows of many lengths.
 
-python -m benchmarks.leak [ITERATIONS]
+python -m benchmarks.leak [keeping] [recomputing] [grpo]
 """
 
 import sys
@@ -13,8 +13,15 @@ import mlxtune
 from benchmarks import targets
 from tests import tiny
 
+GRPO = {"objective": "grpo", "max_completion_length": 12, "num_generations": 4, "beta": 0.04}
+RUNS = {
+    "keeping": (10_000, {}),
+    "recomputing": (10_000, {"grad_checkpoint": True}),
+    "grpo": (2000, GRPO),
+}
 
-def measure(scratch, iters, grad_checkpoint):
+
+def measure(scratch, name, iters, settings):
     readings = np.ones((iters, 2))
 
     def note(event):
@@ -26,23 +33,25 @@ def measure(scratch, iters, grad_checkpoint):
         "adapter_path": str(scratch / "run"),
         "iters": iters,
         "batch_size": 2,
-        "grad_checkpoint": grad_checkpoint,
         "tile_tokens": 96,
         "lora_parameters": {"dropout": 0.1},
     }
     data = {"train_data": tiny.texts(500, 10, 120), "valid_data": tiny.texts(8, 10, 120, seed=1)}
-    mlxtune.train(config, [note], quiet=True, **data)
+    if "objective" in settings:
+        data = {split: [{"prompt": row["text"]} for row in rows] for split, rows in data.items()}
+        data["rewards"] = [lambda completions: [*map(len, completions)]]
+    history = mlxtune.train(config | settings, [note], quiet=True, **data).history
 
     active, process = readings.T
     warm = iters // 10
-    name = f"grad_checkpoint {grad_checkpoint}"
-    targets.at_most(f"{name}: growth of live MLX bytes", active.max() - active[0], 0)
+    targets.at_most(f"{name}: alarms", sum(event["event"] == "alarm" for event in history), 0)
+    targets.at_most(f"{name}: growth of live MLX bytes", active.max() - active[:warm].max(), 0)
     growth = (process[-1] - process[warm]) / (iters - warm)
     targets.at_most(f"{name}: process bytes per iteration", growth, 1000)
 
 
 if __name__ == "__main__":
-    for grad_checkpoint in (True, False):
+    for name in sys.argv[1:] or RUNS:
         with tempfile.TemporaryDirectory() as scratch:
-            measure(Path(scratch), int(sys.argv[1]) if sys.argv[1:] else 10_000, grad_checkpoint)
+            measure(Path(scratch), name, *RUNS[name])
     targets.finish()

@@ -1,7 +1,7 @@
 """Write the data set: python -m examples.rewards.generate
 
-Each prompt lists three amounts and asks for one of them, as a number alone. There are no answers to
-imitate: only the rewards see the field `answer`. Held-out prompts have other names and things.
+Each prompt asks for the year in a sentence, and nothing else. There are no answers to imitate: only
+the rewards see the field `answer`. Held-out prompts are about other things, in other sentences.
 """
 
 import json
@@ -9,28 +9,34 @@ import random
 from pathlib import Path
 
 FOLDER = Path(__file__).with_name("data")
-NAMES = "Ada Ben Cleo Dan Eva Finn Gus Hana Ivo Jana Kai Lena Max Nora Omar Pia"
-THINGS = """pens cups hats keys books coins socks apples stamps plates nails bricks towels candles
-    spoons lamps eggs ropes maps bells shells tickets boxes forks"""
-# The rows of each file, and the shares of the names and things that are its own.
-PARTS = {"train": (400, 0, 0.5), "valid": (32, 0.5, 0.75), "test": (100, 0.75, 1)}
+THINGS = """bridge school tower library station harbour museum theatre mill church canal hotel
+    factory stadium castle market"""
+SENTENCES = [
+    "The {thing} was opened in {year} by the mayor.",
+    "In {year}, a storm damaged the {thing}.",
+    "It took {number} workers to finish the {thing} in {year}.",
+    "The {thing} closed in {year}, after {number} winters.",
+    "Since {year}, the town has owned the {thing}.",
+    "A fire in {year} left {number} holes in the {thing}.",
+    "About {number} people saw the {thing} in {year}.",
+    "They sold the {thing} in {year} for {number} coins.",
+    "The {thing} of {year} stands {number} steps from the river.",
+    "Only {number} drawings of the {thing} survive from {year}.",
+]
+# The rows of each file, and its own things and sentences.
+PARTS = {
+    "train": (200, slice(0, 10), slice(0, 6)),
+    "valid": (16, slice(10, 12), slice(6, 7)),
+    "test": (100, slice(12, 16), slice(7, 10)),
+}
 
 
-def rows(rng, count, start, end):
-    names, things = (
-        words[int(start * len(words)) : int(end * len(words))]
-        for words in (NAMES.split(), THINGS.split())
-    )
-    for _ in range(count):
-        name = rng.choice(names)
-        amounts = dict(zip(rng.sample(things, 3), rng.sample(range(2, 100), 3), strict=True))
-        asked = rng.choice(list(amounts))
-        first, second, third = (f"{amount} {thing}" for thing, amount in amounts.items())
-        question = (
-            f"{name} has {first}, {second} and {third}. How many {asked} does {name} have?"
-            " Answer with the number alone."
-        )
-        yield {"prompt": [{"role": "user", "content": question}], "answer": amounts[asked]}
+def rows(rng, count, things, sentences):
+    for year in rng.sample(range(1600, 2025), count):
+        facts = {"thing": rng.choice(THINGS.split()[things]), "number": rng.randint(11, 99)}
+        sentence = rng.choice(SENTENCES[sentences]).format(year=year, **facts)
+        question = f'Extract the year, and write nothing else: "{sentence}"'
+        yield {"prompt": [{"role": "user", "content": question}], "answer": str(year)}
 
 
 def files():

@@ -1,6 +1,7 @@
 """Sample from a model as it stands, on mlx-lm's batched caches."""
 
 import math
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from mlxtune.rows import Example
 
 _COPIES = 2  # The caches are copied whenever they grow, or a sequence leaves the batch.
 _BYTES_FOR_A_LOGIT = 32  # In float32, and sorted for top-p.
+_WORTH_SHARING = 8  # Tokens.
 
 Stops = list[list[int]]
 """The runs of tokens that end an answer."""
@@ -137,18 +139,25 @@ class Sampling:
 
 
 def _prefilled(model: nn.Module, prompts: list[list[int]], tile_tokens: int) -> list[Any]:
-    """A batch's caches. Equal prompts are read once, and about a tile's tokens at a time."""
+    """A batch's caches. Equal prompts are read once, and so is the start that all of them share."""
+
+    def read(lines: list[list[int]], past: list[Any]) -> PromptProcessingBatch:
+        caches = [past] * len(lines)
+        batch = PromptProcessingBatch(model, [0] * len(lines), caches, None, tile_tokens)
+        batch.prompt(lines)
+        return batch
+
     distinct = sorted(dict.fromkeys(map(tuple, prompts)), key=len, reverse=True)
-    cache, waiting = list[Any](), distinct
+    shared, past = len(os.path.commonprefix(distinct)), make_prompt_cache(model)
+    if shared := shared * (len(distinct) > 1 and shared > _WORTH_SHARING):
+        past = read([list(distinct[0][:shared])], past).extract_cache(0)
+    cache, waiting = list[Any](), [list(prompt[shared:]) for prompt in distinct]
     while waiting:
         lines = max(1, tile_tokens // max(1, len(waiting[0])))
-        some, waiting = [*map(list, waiting[:lines])], waiting[lines:]
-        blank = [make_prompt_cache(model) for _ in some]
-        batch = PromptProcessingBatch(model, [0] * len(some), blank, prefill_step_size=tile_tokens)
-        batch.prompt(some)
-        for layer, more in zip(cache, batch.prompt_cache, strict=False):
-            layer.extend(more)
-        cache = cache or batch.prompt_cache
+        more, waiting = read(waiting[:lines], past).prompt_cache, waiting[lines:]
+        for layer, others in zip(cache, more, strict=False):
+            layer.extend(others)
+        cache = cache or more
     places = {prompt: line for line, prompt in enumerate(distinct)}
     for layer in cache:
         layer.filter([places[tuple(prompt)] for prompt in prompts])

@@ -154,7 +154,8 @@ def test_tokens_are_drawn_with_their_probabilities_at_the_temperature(top_k, top
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_5"])
-def test_an_answer_does_not_depend_on_its_batch_and_a_prompt_is_read_once(family):
+@pytest.mark.parametrize("start", [[], list(range(100, 130))])
+def test_an_answer_does_not_depend_on_its_batch_and_a_prompt_is_read_once(family, start):
     def counting(layer, tokens):
         positions.append(tokens.size)
         return original(layer, tokens)
@@ -162,8 +163,11 @@ def test_an_answer_does_not_depend_on_its_batch_and_a_prompt_is_read_once(family
     model, positions = tiny.model(family), []
     model.eval()
     prompts = [list(range(9, 49))] * 3 + [[1], [1, 2, 3], [1, 2, 3], list(range(60, 80))]
+    prompts = [start + prompt for prompt in prompts]
     with intercept([embedding_table(model)], counting):
         together = draws(model, prompts, max_tokens=60, temperature=1)
     assert len({tuple(answer) for answer in together}) == len(prompts)
     assert together == draws(model, prompts, at_once=1, max_tokens=60, temperature=1)
-    assert sum(positions) <= 39 + 19 + 2 * 2 + sum(len(answer) + 1 for answer in together)
+    assert sum(positions) <= len(start) + 39 + 19 + 2 * 2 + sum(
+        len(answer) + 1 for answer in together
+    )
