@@ -1,10 +1,10 @@
 """Sample from a model as it stands, on mlx-lm's batched caches."""
 
 import math
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import takewhile
 from numbers import Integral, Real
 from typing import Any
 
@@ -148,7 +148,8 @@ def _prefilled(model: nn.Module, prompts: list[list[int]], tile_tokens: int) -> 
         return batch
 
     distinct = sorted(dict.fromkeys(map(tuple, prompts)), key=len, reverse=True)
-    shared, past = len(os.path.commonprefix(distinct)), make_prompt_cache(model)
+    alike = takewhile(lambda column: len(set(column)) == 1, zip(*distinct, strict=False))
+    shared, past = len([*alike]), make_prompt_cache(model)
     if shared := shared * (len(distinct) > 1 and shared > _WORTH_SHARING):
         past = read([list(distinct[0][:shared])], past).extract_cache(0)
     cache, waiting = list[Any](), [list(prompt[shared:]) for prompt in distinct]
