@@ -18,10 +18,10 @@ NAMES |= {"Example", "Objective", "Trainer"}
 SIGNATURES = {
     "MemoryWatch": "(memory_budget=None)",
     "train": "(config, callbacks=(), *, train_data=None, valid_data=None, quiet=False,"
-    " model=None, tokenizer=None, objective=None)",
+    " model=None, tokenizer=None, objective=None, rewards=None)",
     "Example": "(tokens, weights=None, **extras)",
-    "Trainer": "(config, model=None, tokenizer=None, *, objective=None, callbacks=(),"
-    " train_data=None, valid_data=None, quiet=False)",
+    "Trainer": "(config, model=None, tokenizer=None, *, objective=None, rewards=None,"
+    " callbacks=(), train_data=None, valid_data=None, quiet=False)",
     "Trainer.fit": "(self)",
     "Trainer.step": "(self, rows)",
     "Trainer.logprobs": "(self, rows, *, adapter=True)",

@@ -145,6 +145,8 @@ def exact(blocks: Sequence[Block]) -> Growth | None:
     Either the floor rose nine times and never fell, or it took four strides well above its noise.
     """
     rises = _rises(blocks)
+    jitter = median(rises[-9:] or [0]) / 1000  # A scalar may land in a larger, reused buffer.
+    rises = [rise * (abs(rise) > jitter) for rise in rises]
     if sum(rise > 0 for rise in rises) >= 9 and min(rises) >= 0:
         return Growth.over(blocks[next(i for i, rise in enumerate(rises, 1) if rise > 0) :])
     noise = max(2**16, 2 * max(block.fall for block in blocks))

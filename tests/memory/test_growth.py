@@ -36,6 +36,14 @@ def test_a_megabyte_a_step_shows_through_noise_within_20(seed, start):
     assert found.bytes_per_iter == pytest.approx(1e6, rel=0.2)
 
 
+@given(seed=seeds, start=st.integers(0, 100))
+def test_a_scalar_that_lands_in_a_larger_buffer_does_not_delay_it(seed, start):
+    noise = 2 * np.random.default_rng(seed).integers(0, 3, 200)
+    when, found = first_growth(growth.exact, noise + 1e6 * (np.arange(200) - start).clip(0))
+    assert when == start + 9
+    assert found.bytes_per_iter == pytest.approx(1e6, abs=4)
+
+
 @given(seed=seeds)
 def test_four_bytes_a_step_show_through_noise_in_the_end(seed):
     noise = PAGE * np.random.default_rng(seed).integers(0, 4, 1000)
