@@ -1,6 +1,6 @@
 """Fine-tune with the focal loss (arXiv 1708.02002), which spends less on tokens that are easy.
 
-python examples/focal_loss.py configs/quickstart.yaml
+python examples/focal_loss.py configs/function-calling.yaml
 """
 
 import sys

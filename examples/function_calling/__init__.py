@@ -1,1 +1,1 @@
-"""A small function-calling data set, and the quick start that trains on it."""
+"""A small function-calling data set, and a demonstration that trains on it."""
