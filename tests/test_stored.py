@@ -53,3 +53,13 @@ def test_an_adapter_is_exported(settings, cli):
     tuned = mlxtune.train(settings | test, quiet=True)
     merged = mlxtune.train(settings | test | {"model": "merged", "adapter_path": ""}, quiet=True)
     assert merged.test_loss == pytest.approx(tuned.test_loss)
+
+
+def test_completions_that_wait_in_a_checkpoint_are_trained(stored_copy):
+    """GRPO was interrupted between two updates on them. If it sampled anew, they would get 0."""
+    stored_copy("rollouts3")
+    settings = load_config("run.yaml").model_dump(exclude_unset=True) | {"resume": True}
+    mlxtune.train(settings, rewards=[lambda completions: [0] * len(completions)], quiet=True)
+    last = metrics("run", "step")[-1]
+    assert (last["iter"], last["reward"]) == (4, 4.5)
+    assert last["loss"] == pytest.approx(-0.049627, rel=1e-3)

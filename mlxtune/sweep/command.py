@@ -166,5 +166,5 @@ def _validations(candidate: Candidate, at: int) -> list[dict[str, Any]]:
 
 
 def _outcome(until: int, loss: float | None) -> str:
-    what = "it has diverged" if loss is None else f"validation loss {loss:.4f}"
+    what = "it has diverged" if loss is None else f"lowest validation loss {loss:.4f}"
     return f"{what} after {count(until, 'iteration')}"

@@ -1,20 +1,21 @@
-"""Successive halving: after each round, the better half of the candidates goes on."""
+"""Successive halving: after each round, the best third of the candidates goes on."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
 
-# Before a fifth of a run, high rates have not settled. By seven tenths, the order seldom changes.
-_FIRST, _LAST, _ONLY = 0.2, 0.7, 0.5
+# Before a fifth of a run, high rates have not settled.
+_FIRST, _LAST = 0.2, 0.5
 
 
 def shares(candidates: int) -> list[float]:
     """How much of its run a candidate has done at the end of each round. The last finishes it."""
-    rounds = math.ceil(math.log2(candidates))
+    rounds = next(n for n in itertools.count() if 3**n >= candidates)
     if rounds < 2:
-        return [_ONLY] * rounds + [1.0]
+        return [_LAST] * rounds + [1.0]
     return [_FIRST * (_LAST / _FIRST) ** (n / (rounds - 1)) for n in range(rounds)] + [1.0]
 
 
@@ -30,5 +31,5 @@ def winner(candidates: Sequence[T], loss_at: Callable[[T, float], float]) -> T |
             if math.isfinite(loss := loss_at(candidate := ranking.pop(0), share)):
                 losses.append((loss, candidate))
         ranking[:0] = [candidate for _, candidate in sorted(losses, key=lambda pair: pair[0])]
-        places = math.ceil(places / 2)
+        places = math.ceil(places / 3)
     return next(iter(ranking), None)
