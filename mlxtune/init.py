@@ -28,7 +28,10 @@ log = logging.getLogger(__name__)
 _RECORDS_LOOKED_AT = 100
 _LONGEST_ROW = 32_768
 _ROWS_HELD_OUT = 200
-_UPDATES, _MOST_EPOCHS, _VALIDATIONS = 200, 5, 5
+_VALIDATIONS = 5
+# Epochs are added to reach so many updates, up to a limit. Five epochs overfit a set of 100 rows,
+# so only a set that would otherwise get very few updates has more than two.
+_MOST_EPOCHS_FOR_UPDATES = {200: 2, 40: 5}
 # The best rate falls as models get wider. This one is from sweeps on SmolLM2-135M.
 _RATE, _AT_WIDTH, _AT_SCALE = 2e-4, 576, 20
 
@@ -137,7 +140,8 @@ def _choose_rows(draft: _Draft, files: ModelFiles) -> int:
 def _choose_length(draft: _Draft, rows: int) -> None:
     config = draft.config()
     at_once = config.batch_size * config.grad_accumulation_steps
-    epochs = min(_MOST_EPOCHS, math.ceil(_UPDATES * at_once / rows))
+    limits = _MOST_EPOCHS_FOR_UPDATES.items()
+    epochs = max(min(most, math.ceil(updates * at_once / rows)) for updates, most in limits)
     iters = math.ceil(epochs * rows / config.batch_size)
     why = f"That is {count(iters, 'iteration')} of {count(config.batch_size, 'row')}."
     draft.choose(*(("iters", iters) if config.streaming else ("epochs", epochs)), why)

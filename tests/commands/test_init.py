@@ -53,6 +53,7 @@ def test_it_goes_by_the_data(init, config):
     assert not texts.keys() & {"train_on", "valid_fraction", "max_seq_length", "q_bits"}
     many = init([*tiny.texts(3999, 4, 6), *tiny.texts(1, 2300, 2300)])
     assert (many["epochs"], many["valid_fraction"], many["max_seq_length"]) == (1, 0.05, 2560)
+    assert [init(tiny.texts(rows))["epochs"] for rows in (20, 60, 100, 500)] == [5, 3, 2, 2]
     pairs = init(tiny.pairs(10))
     assert (pairs["objective"], pairs["learning_rate"] < texts["learning_rate"]) == ("dpo", True)
     assert load_config(init(tiny.texts(1))).sample_prompts is None
