@@ -45,7 +45,7 @@ def measure(scratch, name, iters, settings):
     active, process = readings.T
     warm = iters // 10
     targets.at_most(f"{name}: alarms", sum(event["event"] == "alarm" for event in history), 0)
-    targets.at_most(f"{name}: growth of live MLX bytes", active.max() - active[:warm].max(), 0)
+    targets.at_most(f"{name}: growth of live MLX bytes", active.max() - active[0], 0)
     growth = (process[-1] - process[warm]) / (iters - warm)
     targets.at_most(f"{name}: process bytes per iteration", growth, 1000)
 
