@@ -7,15 +7,16 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-# Before a fifth of a run, high rates have not settled.
-_FIRST, _LAST = 0.2, 0.5
+# Before a fifth of a run, high rates have not settled, and they may catch up as late as seven
+# tenths. A sweep with a single round ends it halfway, or it would save next to nothing.
+_FIRST, _LAST, _ONLY = 0.2, 0.7, 0.5
 
 
 def shares(candidates: int) -> list[float]:
     """How much of its run a candidate has done at the end of each round. The last finishes it."""
     rounds = next(n for n in itertools.count() if 3**n >= candidates)
     if rounds < 2:
-        return [_LAST] * rounds + [1.0]
+        return [_ONLY] * rounds + [1.0]
     return [_FIRST * (_LAST / _FIRST) ** (n / (rounds - 1)) for n in range(rounds)] + [1.0]
 
 

@@ -32,7 +32,7 @@ def test_the_winner_ends_as_if_it_had_run_alone(cli, file, config, tmp_path, mon
     code, out, said = cli("sweep", "-c", file, *GRID)
     home = Path(config["adapter_path"])
     assert code == 0, said
-    assert list(steps_by_run(home).values())[:3] == [2, 10, 5]
+    assert list(steps_by_run(home).values())[:3] == [2, 10, 7]
     assert "learning_rate=1.0e+30  2 of 10     diverged" in out
     assert len(set(map(id, filled))) == 1
     best = load_config(home / "best.yaml")
@@ -93,7 +93,7 @@ def test_a_bad_grid_is_refused_before_anything_runs(cli, file, config, arguments
 def test_six_candidates_cost_under_half_of_the_grid():
     done = {}
     assert halving.winner(range(6), lambda n, share: done.update({n: share}) or abs(n - 3.9)) == 4
-    assert (done[4], sum(done.values()) < 0.4 * 6) == (1, True)
+    assert (done[4], sum(done.values()) < 0.42 * 6) == (1, True)
 
 
 def test_one_that_fails_late_gives_way_to_one_that_was_dropped():
