@@ -46,7 +46,8 @@ def measure(scratch, name, iters, settings):
     warm = iters // 10
     targets.at_most(f"{name}: alarms", sum(event["event"] == "alarm" for event in history), 0)
     targets.at_most(f"{name}: growth of live MLX bytes", active.max() - active[0], 0)
-    growth = (process[-1] - process[warm]) / (iters - warm)
+    # The process swings by megabytes between two readings, so a line is fitted to all of them.
+    growth, _ = np.polyfit(np.arange(warm, iters), process[warm:], 1)
     targets.at_most(f"{name}: process bytes per iteration", growth, 1000)
 
 
