@@ -15,24 +15,29 @@ from benchmarks import targets
 from benchmarks.alone import alone
 from mlxtune.config import load_config
 from mlxtune.data.splits import load_splits
+from mlxtune.data.workload import Workload
 from mlxtune.memory import system
+from mlxtune.memory.demand import demand_of
 from mlxtune.model.files import ModelFiles
 from tests import tiny
 
 BATCH = 50
 
 
-def one_epoch(_, config, count):
+def one_epoch(_, cache, config, count):
     """Every row is tokenized and made into a batch. Returns the peak and the processor time."""
+    os.environ["MLXTUNE_CACHE"] = cache
     started = time.process_time()
-    data = load_splits(load_config(config), ModelFiles.find(config["model"]))
-    data.demand()
+    config = load_config(config)
+    data = load_splits(config, ModelFiles.find(config.model))
+    demand_of(Workload(data, range(config.iters), 1, lambda sizes: range(len(sizes))), config)
     for done in range(count // BATCH):
         data.train.batch(done)
     return system.highest_process_bytes(), time.process_time() - started
 
 
-def time_to_first_step(scratch, config):
+def time_to_first_step(scratch, cache, config):
+    os.environ["MLXTUNE_CACHE"] = cache
     started, times = time.perf_counter(), []
 
     def note(event):
@@ -48,7 +53,7 @@ def time_to_first_step(scratch, config):
 
 
 def rows(scratch, model):
-    found = {}
+    found, cache = {}, str(scratch / "cache")  # The processes share it, so the last finds it warm.
     for count in (100, 100_000, 1_000_000):
         path = scratch / f"{count}.jsonl"
         with path.open("w") as file:
@@ -56,8 +61,9 @@ def rows(scratch, model):
                 print(json.dumps({"text": f"Row {n} has {'some ' * (n % 9)}words."}), file=file)
         config = {"model": model, "data": str(path), "batch_size": BATCH, "val_batches": 0}
         for streaming in (False, True):
-            found[count, streaming] = alone(one_epoch, config | {"streaming": streaming}, count)
-        found[count] = alone(time_to_first_step, config)
+            settings = config | {"streaming": streaming}
+            found[count, streaming] = alone(one_epoch, cache, settings, count)
+        found[count] = alone(time_to_first_step, cache, config)
     for streaming, name in ((False, "cached"), (True, "streamed")):
         small, large = found[100_000, streaming], found[1_000_000, streaming]
         fixed = found[100, streaming][1]
@@ -103,7 +109,6 @@ def limits(_, model):
 if __name__ == "__main__":
     parts = {"rows": rows, "limits": limits}
     with tempfile.TemporaryDirectory() as folder:
-        os.environ["MLXTUNE_CACHE"] = f"{folder}/cache"
         for part in sys.argv[1:] or parts:
             parts[part](Path(folder), tiny.save(Path(folder, part), num_hidden_layers=1))
     targets.finish()

@@ -3,13 +3,15 @@
 python -m benchmarks.peft_match
 """
 
+import json
+
 import mlx.optimizers as optim
 import torch
-from examples.function_calling.ask import held_out
 
 import mlxtune
 from benchmarks import targets
 from benchmarks.models import SMOL
+from examples.function_calling.generate import FOLDER
 from mlxtune.config import LoraParameters
 from mlxtune.model.attach import attach
 from mlxtune.model.cpu import fast_on_cpu
@@ -26,7 +28,8 @@ attach(model, "lora", 16, LoraParameters())
 peer = Peer(SMOL, model)
 step = mlxtune.value_and_grad(model, tile_tokens=32)
 ours, theirs = optim.SGD(RATE), torch.optim.SGD(peer.parameters.values(), RATE)
-records = [{"text": str(chat["messages"])} for chat in held_out()]
+lines = (FOLDER / "test.jsonl").read_text("utf-8").splitlines()
+records = [{"text": str(json.loads(line)["messages"])} for line in lines]
 
 for number in range(3):
     batch = padded(files.tokenizer(), records[2 * number : 2 * number + 2])
