@@ -4,8 +4,9 @@ These are prompts alone. The student answers them, and the teacher corrects each
 """
 
 import itertools
-import json
 from pathlib import Path
+
+from examples.jsonl import as_jsonl, write
 
 FOLDER = Path(__file__).with_name("data")
 QUESTIONS = [
@@ -26,13 +27,8 @@ def rows(part):
 
 
 def files():
-    return {
-        f"{name}.jsonl": "".join(json.dumps(row) + "\n" for row in rows(part))
-        for name, part in PARTS.items()
-    }
+    return {f"{name}.jsonl": as_jsonl(rows(part)) for name, part in PARTS.items()}
 
 
 if __name__ == "__main__":
-    FOLDER.mkdir(exist_ok=True)
-    for name, text in files().items():
-        (FOLDER / name).write_text(text, encoding="utf-8")
+    write(FOLDER, files())

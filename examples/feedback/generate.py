@@ -3,10 +3,10 @@
 Each question of the preference example has one answer here, labelled as good if it is metric.
 """
 
-import json
 import random
 from pathlib import Path
 
+from examples.jsonl import as_jsonl, write
 from examples.preference.generate import THINGS, pairs
 
 FOLDER = Path(__file__).with_name("data")
@@ -21,13 +21,8 @@ def rows(rng, part):
 
 def files():
     rng = random.Random(0)
-    return {
-        f"{name}.jsonl": "".join(json.dumps(row) + "\n" for row in rows(rng, part))
-        for name, part in THINGS.items()
-    }
+    return {f"{name}.jsonl": as_jsonl(rows(rng, part)) for name, part in THINGS.items()}
 
 
 if __name__ == "__main__":
-    FOLDER.mkdir(exist_ok=True)
-    for name, text in files().items():
-        (FOLDER / name).write_text(text, encoding="utf-8")
+    write(FOLDER, files())

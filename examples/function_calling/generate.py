@@ -5,9 +5,10 @@ twice, so those of the validation and test sets are held out.
 """
 
 import itertools
-import json
 import random
 from pathlib import Path
+
+from examples.jsonl import as_jsonl, write
 
 FOLDER = Path(__file__).with_name("data")
 SIZES = {"train": 200, "valid": 16, "test": 40}
@@ -125,11 +126,9 @@ def files():
     rng = random.Random(0)
     rows = list(chats(rng))
     rng.shuffle(rows)
-    lines = (json.dumps(row) + "\n" for row in rows)
-    return {f"{name}.jsonl": "".join(itertools.islice(lines, n)) for name, n in SIZES.items()}
+    left = iter(rows)
+    return {f"{name}.jsonl": as_jsonl(itertools.islice(left, n)) for name, n in SIZES.items()}
 
 
 if __name__ == "__main__":
-    FOLDER.mkdir(exist_ok=True)
-    for name, text in files().items():
-        (FOLDER / name).write_text(text, encoding="utf-8")
+    write(FOLDER, files())

@@ -5,8 +5,9 @@ in several ways, so that held-out rows are new questions with a known answer.
 """
 
 import itertools
-import json
 from pathlib import Path
+
+from examples.jsonl import as_jsonl, write
 
 FOLDER = Path(__file__).parent
 
@@ -51,9 +52,8 @@ def chats():
 
 
 def files():
-    return {"chats.jsonl": "".join(json.dumps(chat) + "\n" for chat in chats())}
+    return {"chats.jsonl": as_jsonl(chats())}
 
 
 if __name__ == "__main__":
-    for name, text in files().items():
-        (FOLDER / name).write_text(text, encoding="utf-8")
+    write(FOLDER, files())

@@ -5,9 +5,10 @@ ones rejected. Validation and test questions are about things that training neve
 """
 
 import itertools
-import json
 import random
 from pathlib import Path
+
+from examples.jsonl import as_jsonl, write
 
 FOLDER = Path(__file__).with_name("data")
 
@@ -51,13 +52,8 @@ def pairs(rng, part):
 
 def files():
     rng = random.Random(0)
-    return {
-        f"{name}.jsonl": "".join(json.dumps(pair) + "\n" for pair in pairs(rng, part))
-        for name, part in THINGS.items()
-    }
+    return {f"{name}.jsonl": as_jsonl(pairs(rng, part)) for name, part in THINGS.items()}
 
 
 if __name__ == "__main__":
-    FOLDER.mkdir(exist_ok=True)
-    for name, text in files().items():
-        (FOLDER / name).write_text(text, encoding="utf-8")
+    write(FOLDER, files())

@@ -4,9 +4,10 @@ Each prompt asks for the year in a sentence, and nothing else. There are no answ
 the rewards see the field `answer`. Held-out prompts are about other things, in other sentences.
 """
 
-import json
 import random
 from pathlib import Path
+
+from examples.jsonl import as_jsonl, write
 
 FOLDER = Path(__file__).with_name("data")
 THINGS = """bridge school tower library station harbour museum theatre mill church canal hotel
@@ -41,13 +42,8 @@ def rows(rng, count, things, sentences):
 
 def files():
     rng = random.Random(0)
-    return {
-        f"{name}.jsonl": "".join(json.dumps(row) + "\n" for row in rows(rng, *part))
-        for name, part in PARTS.items()
-    }
+    return {f"{name}.jsonl": as_jsonl(rows(rng, *part)) for name, part in PARTS.items()}
 
 
 if __name__ == "__main__":
-    FOLDER.mkdir(exist_ok=True)
-    for name, text in files().items():
-        (FOLDER / name).write_text(text, encoding="utf-8")
+    write(FOLDER, files())
