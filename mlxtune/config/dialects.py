@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from mlxtune.config import other_trainers as others
-from mlxtune.config.objectives import GROUPS_OF
+from mlxtune.config.objectives import FIELDS_OF, OBJECTIVE_FIELDS
 from mlxtune.config.schema import Config, DataSet, HubSet, LoraParameters, Schedule
 from mlxtune.config.values import Count, Number, Whole
 from mlxtune.errors import InputError, near_miss
@@ -214,16 +214,10 @@ def _drop_those_of_other_objectives(
     values: dict[str, Any], where: Where, stored: Callable[[], Mapping[str, Any]]
 ) -> None:
     """Other tools' configs have such keys with other values, as `loss_type: sigmoid` for DPO."""
-    fields = {
-        name: f
-        for groups in GROUPS_OF.values()
-        for g in groups
-        for name, f in g.model_fields.items()
-    }
+    fields = OBJECTIVE_FIELDS
     if changed := [k for k, value in values.items() if k in fields and value != fields[k].default]:
         objective = str(values.get("objective") or stored().get("objective", "sft"))
-        own = {name for group in GROUPS_OF.get(objective, ()) for name in group.model_fields}
-        for key in (key for key in changed if key not in own):
+        for key in (key for key in changed if key not in FIELDS_OF.get(objective, ())):
             log.warning("%s: %s has no effect, as the objective is %s.", where(key), key, objective)
             del values[key]
 

@@ -86,8 +86,9 @@ class KTOSettings(Settings):
     undesirable_weight: Number = setting(1.0, "The weight of a bad answer's loss.", ge=0)
 
 
-GROUPS_OF: dict[str, tuple[type[Settings], ...]] = {
-    "grpo": (SamplingSettings, RewardSettings),
-    "distill": (SamplingSettings, DistillationSettings),
-    "kto": (KTOSettings,),
+FIELDS_OF = {
+    "grpo": SamplingSettings.model_fields | RewardSettings.model_fields,
+    "distill": SamplingSettings.model_fields | DistillationSettings.model_fields,
+    "kto": KTOSettings.model_fields,
 }
+OBJECTIVE_FIELDS = {name: field for own in FIELDS_OF.values() for name, field in own.items()}

@@ -14,7 +14,7 @@ import numpy as np
 
 from mlxtune.atomic import write_json
 from mlxtune.config import Config, DataSettings
-from mlxtune.config.objectives import GROUPS_OF
+from mlxtune.config.objectives import OBJECTIVE_FIELDS
 from mlxtune.config.stored import run_folder, same_place
 from mlxtune.data.cases import cases_at
 from mlxtune.data.splits import Splits, load_held_out
@@ -35,9 +35,7 @@ log = logging.getLogger(__name__)
 
 # Losses compare only if all runs are scored as the first one is. Each keeps its own template.
 _OF_THE_FIRST_RUN = {*DataSettings.model_fields, "objective", "beta", "seed", "batch_size"}
-_OF_THE_FIRST_RUN |= {
-    name for groups in GROUPS_OF.values() for g in groups for name in g.model_fields
-}
+_OF_THE_FIRST_RUN |= OBJECTIVE_FIELDS.keys()
 _OF_THE_FIRST_RUN -= {"chat_template", "chat_template_kwargs", "system_prompt"}
 
 
