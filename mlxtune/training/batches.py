@@ -55,7 +55,6 @@ class Batches:
         gather: Callable[[Any], list[Any]],
     ) -> None:
         self.max_seq_length = data.encoder.limit
-        self.are_prompts = bool(policy.objective.completions_per_prompt)
         self._config, self._data, self._policy, self._guard = config, data, policy, guard
         self._objective, self._ranks, self._gather = policy.objective, ranks, gather
 

@@ -19,7 +19,7 @@ from mlxtune.engine.split import derive
 from mlxtune.errors import InputError
 from mlxtune.graders.rewards import Rewards
 from mlxtune.model.sampling import Sample, Sampling
-from mlxtune.objectives import GRPO
+from mlxtune.objectives import GRPO, Objective
 from mlxtune.rows import Example, Row
 from mlxtune.training import inference
 from mlxtune.training.batches import Batches, Prepared
@@ -32,10 +32,13 @@ _SHOWN_CHARACTERS = 2000
 _NEXT_TO_NOTHING = 1e-9  # What a batch counts for in its update if all its tokens are masked.
 
 
-def batches_for(progress: Progress, rewards: Rewards | None, *parts: Any) -> Batches:
+def batches_for(
+    objective: Objective, progress: Progress, rewards: Rewards | None, *parts: Any
+) -> Batches:
     """`parts` are the arguments of `Batches`."""
-    batches = Batches(*parts)
-    return Rollouts(progress, rewards, *parts) if batches.are_prompts else batches
+    if objective.completions_per_prompt:
+        return Rollouts(progress, rewards, *parts)
+    return Batches(*parts)
 
 
 def batches_read(done: int, config: Config) -> int:
@@ -72,13 +75,13 @@ class Rollouts(Batches):
         config, progress = self._config, self._progress
         number, place = divmod(done, _round_length(config))
         size = config.grad_accumulation_steps
+        wanted = slice(place % size, place % size + count)
         if place and progress.rollouts.get("round") == number:
-            batches = [_from_json(each) for each in progress.rollouts["batches"]]
-        else:
-            batches = self._round(self._data.train.batch(number * size, size), done, size)
-            if _round_length(config) > 1:
-                progress.rollouts = {"round": number, "batches": [*map(_as_json, batches)]}
-        return batches[place % size :][:count]
+            return [_from_json(each) for each in progress.rollouts["batches"][wanted]]
+        batches = self._round(self._data.train.batch(number * size, size), done, size)
+        if _round_length(config) > 1:
+            progress.rollouts = {"round": number, "batches": [*map(_as_json, batches)]}
+        return batches[wanted]
 
     def given(self, rows: Sequence[Row], done: int) -> Prepared:
         if self._config.num_iterations > 1:

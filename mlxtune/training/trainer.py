@@ -429,7 +429,7 @@ class Trainer:
         self.config, self._data, self._policy, self._updater, self._guard, self._progress = loaded
         self._reader = BatchReader(self._data.encoder, self.config.features)
         uses = self.config, self._data, self._policy, self._guard, self._ranks, self._gather
-        self._batches = batches_for(self._progress, self._rewards, *uses)
+        self._batches = batches_for(self._objective, self._progress, self._rewards, *uses)
         self._cases = sample_cases(self.config, self._data, self._reader) if self._folder else []
         self._is_loaded = self._is_whole = True
         self._joins_batches = any(self._ranks.gather(self._guard.joins_batches))

@@ -102,9 +102,9 @@ def loaded(config: Config, files: ModelFiles, data: Splits) -> Iterator[Tuned]:
         with redirect_stdout(sys.stderr):  # Some models print as they load.
             parts = setup.load(config, files, objective, data, ranks, None, Setbacks(1), _ignore)
         policy, guard = parts[2], parts[4]
-        batches = batches_for(parts[5], None, config, data, policy, guard, ranks, ranks.gather)
-        tuned = Tuned(data, policy, guard, batches)
-        del parts, policy, guard, batches
+        uses = config, data, policy, guard, ranks, ranks.gather
+        tuned = Tuned(data, policy, guard, batches_for(objective, parts[5], None, *uses))
+        del parts, policy, guard, uses
         try:
             with tuned._guard.limits():
                 fill(tuned._policy, tuned._guard, ranks, Signals())
