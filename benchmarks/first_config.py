@@ -32,7 +32,7 @@ def for_mlx_lm(config, folder):
     contents = (read_content(case.columns, config.features, True) for case in cases)
     records = [{"messages": c.messages} if c.messages else {"text": c.text} for c in contents]
     tiny.write_jsonl(folder / "train.jsonl", records)
-    return data.with_iters(config).iters
+    return data.completed(config).iters
 
 
 def first_rows(data, folder):

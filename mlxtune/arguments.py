@@ -115,6 +115,8 @@ def _chat(parser: Parser) -> None:
     add = parser.add_argument
     add("run", metavar="RUN", help=_RUN)
     add("--prompt", metavar="TEXT", help="Answer this and end.")
+    meaning = "Show the model this image with the first message. It can be given several times."
+    add("--image", action="append", default=[], dest="images", metavar="FILE", help=meaning)
     add("--base", action="store_true", help="Talk to the base model, without the adapter.")
     add("--max-tokens", type=int, default=1024, metavar="N", help="The longest answer: 1024.")
     add(
@@ -169,7 +171,9 @@ _COMMANDS = {
     "plan": _Command("Say whether and how a run fits in memory.", _WITH_CONFIG, _plan),
     "lora": _Command("Train or test an adapter.", _WITH_CONFIG, _settings),
     "eval": _Command("Compare runs with their base model.", "RUN... [flags]", _eval),
-    "chat": _Command("Talk to the tuned model.", "RUN [--prompt TEXT] [--base] [flags]", _chat),
+    "chat": _Command(
+        "Talk to the tuned model.", "RUN [--prompt TEXT] [--image FILE] [flags]", _chat
+    ),
     "sweep": _Command(
         "Try several settings, and finish the best.", "-c FILE --grid KEY=V1,V2 ... [flags]", _sweep
     ),

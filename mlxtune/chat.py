@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from mlxtune.config import Config
+from mlxtune.data.encode.errors import RecordError
 from mlxtune.data.given import BatchReader
 from mlxtune.data.splits import without_rows
 from mlxtune.errors import InputError, OutOfMemoryError
@@ -26,11 +27,17 @@ def chat(arguments: argparse.Namespace, given: Config) -> None:
     sampling = Sampling(arguments.max_tokens, arguments.temp, arguments.nucleus, 0, given.seed)
     with only_new_warnings(but=OF_A_TEST):
         config = settings_of(arguments.run, given, cache_frozen=False)
+        config = config.model_copy(update={"vision": True}) if arguments.images else config
         files = ModelFiles.of(config)
         config = config.model_copy(update={"max_seq_length": files.context, "objective": "sft"})
         config = base_of(config) if arguments.base else config
-        with loaded(config, files, without_rows(config, files)) as model:
-            conversation = _Conversation(model, config, sampling)
+        data = without_rows(config, files)
+        try:
+            images = data.encoder.images.tags(arguments.images)
+        except RecordError as error:
+            raise InputError(f"--image: {error}") from None
+        with loaded(config, files, data) as model:
+            conversation = _Conversation(model, config, sampling, images)
             if arguments.prompt is None:
                 conversation.hold()
             else:
@@ -38,9 +45,13 @@ def chat(arguments: argparse.Namespace, given: Config) -> None:
 
 
 class _Conversation:
-    """A model without a chat template continues each prompt, and remembers nothing."""
+    """A model without a chat template continues each prompt, and remembers nothing.
 
-    def __init__(self, model: Tuned, config: Config, sampling: Sampling) -> None:
+    `images` are the tags that open each conversation.
+    """
+
+    def __init__(self, model: Tuned, config: Config, sampling: Sampling, images: str) -> None:
+        self._images = images
         self._model, self._sampling, self._encoder = model, sampling, model.data.encoder
         self._reader = BatchReader(self._encoder, config.features)
         self._messages: list[dict[str, str]] = []
@@ -60,8 +71,11 @@ class _Conversation:
                     log.warning("There is no answer: %s %s clears the history.", reason, _RESET)
 
     def answer(self, prompt: str) -> None:
+        prompt = prompt if self._messages else self._images + prompt
         messages = [*self._messages, {"role": "user", "content": prompt}]
-        tokens = self._reader.prompts([messages if self._encoder.has_template else prompt])
+        tokens = self._reader.prompts(
+            [messages if self._encoder.has_template or self._images else prompt]
+        )
         self._shown, self._sampling = "", replace(self._sampling, seed=self._sampling.seed + 1)
         [sample] = self._model.answers(tokens, self._sampling, self._stream)
         self._show(sample.text + "\n")

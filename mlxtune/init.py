@@ -14,6 +14,7 @@ from mlxtune.config.sources import RIVALS
 from mlxtune.config.yaml_file import yaml_line
 from mlxtune.data.encode.errors import RecordError
 from mlxtune.data.encode.forms import SIDES, read_content
+from mlxtune.data.encode.image_fields import with_tags
 from mlxtune.data.pipeline import plain_opener
 from mlxtune.data.read.sources import find_sources
 from mlxtune.data.splits import load_splits
@@ -108,6 +109,7 @@ def _choose_objective(draft: _Draft, files: ModelFiles) -> None:
 
 def _is_chat(record: Any, features: Any) -> bool:
     try:
+        record, _ = with_tags(record, features, lambda image: 0)
         return bool(read_content(record, features, prefer_chat=True).messages)
     except RecordError:  # Tokenizing will report it, with its line.
         return False

@@ -9,6 +9,7 @@ import numpy as np
 import safetensors.numpy
 
 from mlxtune.errors import InputError
+from mlxtune.image_tokens import as_tokens, is_image
 
 # What stands between the two sides of a stored pair, by `scores_prompt`, and what begins a row
 # that is stored in full. No token is stored as one of these.
@@ -30,12 +31,13 @@ class Example:
         ids = _numbers("tokens", tokens)
         if ids.ndim != 1 or (ids.size and (ids.dtype.kind == "f" or ids.min() < 0)):
             raise InputError("tokens should be a list of token ids, which are whole numbers.")
-        if ids.max(initial=0) >= 2**31 - len(_IN_FULL):
-            raise InputError(f"tokens holds {ids.max()}, which is too large for a token id.")
-        self.tokens = ids.astype(np.int32)
+        images = is_image(ids.astype(np.int64))
+        if (highest := ids[~images].max(initial=0)) >= 2**31 - len(_IN_FULL):
+            raise InputError(f"tokens holds {highest}, which is too large for a token id.")
+        self.tokens = as_tokens(ids)
         self.weights = np.ones(len(ids), np.float32)
         self.weights *= 1 if weights is None else self._beside_tokens("weights", weights)
-        self.weights[:1] = 0
+        self.weights[:1] = self.weights[images] = 0
         self.extras = {name: self._beside_tokens(name, value) for name, value in extras.items()}
 
     def __repr__(self) -> str:
@@ -92,7 +94,7 @@ class Row:
     def wanted(self) -> list[np.ndarray]:
         """For each example, the tokens whose log-probabilities the loss gets."""
         first, *others = (example.weights != 0 for example in self.examples)
-        return [first | self.scores_prompt, *others]
+        return [~is_image(self.examples[0].tokens) if self.scores_prompt else first, *others]
 
     def with_extras(self, **extras: Any) -> "Row":
         """The same row, with these extras added to each of its examples."""
@@ -101,11 +103,10 @@ class Row:
     def to_bytes(self) -> bytes:
         """Checkpoints hold fingerprints of these bytes, so a form must never change.
 
-        If all weights are 0 or 1, a token takes four bytes: its id if it is trained, and else the
-        complement of that. Any other row is stored in full, as safetensors.
+        If all weights are 0 or 1, a token of a text takes four bytes: its id if it is trained, and
+        else the complement of that. Any other row is stored in full, as safetensors.
         """
-        is_plain = (not e.extras and (e.weights == (e.weights != 0)).all() for e in self.examples)
-        if self.case or not all(is_plain):
+        if self.case or not all(map(_is_plain, self.examples)):
             arrays = {"scores_prompt": np.array(self.scores_prompt)}
             arrays |= {"case": np.frombuffer(self.case.encode(), np.uint8)} if self.case else {}
             for number, example in enumerate(self.examples):
@@ -141,6 +142,11 @@ def fingerprint(rows: Iterable[Row]) -> str:
     for row in rows:
         digest.update(hashlib.blake2b(row.to_bytes()).digest())
     return digest.hexdigest()
+
+
+def _is_plain(example: Example) -> bool:
+    is_text, weights = example.tokens.dtype == np.int32, example.weights
+    return is_text and not example.extras and bool((weights == (weights != 0)).all())
 
 
 def _starting_with(start: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

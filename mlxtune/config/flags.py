@@ -14,6 +14,7 @@ from mlxtune.config.yaml_file import parse_yaml
 _NESTED = (
     "chat_template_kwargs",
     "hf_dataset",
+    "image_processor_kwargs",
     "lora_parameters",
     "lr_schedule",
     "optimizer_config",

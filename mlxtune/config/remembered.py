@@ -65,7 +65,7 @@ def _with_run(config: Config, run: Config) -> Config:
             log.warning("The adapter is tested as it was trained, although %s.", change)
         given = {key: value for key, value in given.items() if key not in SHAPE}
     # The keys of these groups belong together, so a group that is given replaces the stored one.
-    for key in given.keys() & {"lr_schedule", "chat_template_kwargs"}:
+    for key in given.keys() & {"lr_schedule", "chat_template_kwargs", "image_processor_kwargs"}:
         stored.pop(key, None)
     merged = validated(overlaid(stored, given), lambda *_: str(file))
     log.info("Settings that were not given are those of %s.", file)
@@ -102,8 +102,13 @@ def continuing(config: Config, adapter: Config, place: str) -> Config:
         raise InputError(
             f"Cannot continue {place}: {changes}. Leave that out, and the adapter brings its own."
         )
+    of_the_model = [
+        "model",
+        "q_bits",
+        *["vision", "image_processor_kwargs"] * (adapter.vision is True),
+    ]
     brought = adapter.model_dump(
-        mode="json", include={*SHAPE, "model", "q_bits"}, exclude_defaults=True
+        mode="json", include={*SHAPE, *of_the_model}, exclude_defaults=True
     )
     brought.get("lora_parameters", {}).pop("dropout", None)
     values = overlaid(brought, config.model_dump(mode="json", exclude_unset=True))

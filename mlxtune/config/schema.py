@@ -113,6 +113,12 @@ class ModelSettings(Settings):
     cpu_float32: bool = setting(
         True, "On the CPU, convert weights to float32, the only type that is fast there."
     )
+    vision: AutoOrNot = setting(
+        "auto", "Load the model with mlx-vlm, to take images. `auto` does if the data has any."
+    )
+    image_processor_kwargs: dict[str, Any] = setting(
+        {}, "Changes to the model's image processor, such as `{max_pixels: 200704}`."
+    )
 
 
 class AdapterSettings(Settings):
@@ -129,6 +135,9 @@ class AdapterSettings(Settings):
     )
     rank: Count | None = setting(
         None, "The adapters' rank. Short for `rank` in `lora_parameters`.", exclude=True
+    )
+    train_projector: bool = setting(
+        False, "Also train the layers between a vision model's tower and its language model."
     )
     resume_adapter_file: Location | None = setting(
         None,

@@ -10,8 +10,10 @@ from mlxtune.errors import InputError, first_line
 from mlxtune.places import BEST_FOLDER, SETTINGS_FILE, TEMPLATE_FILE
 
 FORMAT_VERSION = 1
-SHAPE = ("fine_tune_type", "num_layers", "lora_parameters")
+SHAPE = ("fine_tune_type", "num_layers", "lora_parameters", "train_projector")
 """The settings without which an adapter's weights mean nothing."""
+SHORT_KEYS = "mlxtune_keys"
+"""The `keys` in our own form, where those of `lora_parameters` are whole paths for mlx-vlm."""
 PATHS = ("model", "data", "chat_template", "resume_adapter_file", "teacher")
 
 # mlx-lm also stores the keys that it ignored, so only those that it acts on are believed.
@@ -63,6 +65,7 @@ def _settings(stored: dict[str, Any], path: Path) -> dict[str, Any]:
     values["num_layers"] = max(stored.get("num_layers", stored.get("lora_layers", -1)), -1)
     values.setdefault("fine_tune_type", "dora" if stored.get("use_dora") else "lora")
     lora = LoraParameters().model_dump() | values.get("lora_parameters", {})
+    lora["keys"] = stored.get(SHORT_KEYS, lora["keys"])
     values["lora_parameters"] = {key: lora[key] for key in LoraParameters.model_fields}
     if (hub := values.pop("hf_dataset", None)) and not is_ours:
         sets = hub if isinstance(hub, list) else [hub]
@@ -74,6 +77,7 @@ def _settings(stored: dict[str, Any], path: Path) -> dict[str, Any]:
         values["hf_dataset"] = hub
     if is_ours:
         values.setdefault("group_by_length", False)  # Older runs keep their order of rows.
+        values.setdefault("vision", False)  # They also left a column of images unread.
     if values.get("optimizer") == "adafactor" and "weight_decay" not in stored:
         # Runs from before that setting existed let Adafactor choose its own rate.
         arguments = values.setdefault("optimizer_config", {})

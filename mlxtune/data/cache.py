@@ -30,7 +30,7 @@ def tokenized(parts: Sequence[Part], encoder: Encoder) -> Store:
     versions = [part.version() for part in parts]
     summary = Summary()
     rows = _with_progress(parts, encoder, summary)
-    if None in versions:
+    if None in versions or encoder.model.album:  # An image may change while its row does not.
         return temporary(parts, rows, summary)
     names = [part.name for part in parts]
     features = [part.features.model_dump() for part in parts]

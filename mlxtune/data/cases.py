@@ -11,6 +11,7 @@ from mlxtune.config import Features
 from mlxtune.data.encode.forms import Chat, Content, read_content
 from mlxtune.data.encode.pairs import read_pair
 from mlxtune.data.encode.requests import read_exchange
+from mlxtune.data.encode.template import IMAGE_MARK, IMAGE_TAG
 from mlxtune.data.encode.tokenize import Encoder
 from mlxtune.data.pipeline import as_row, encode, plain_opener
 from mlxtune.data.read.sources import Part
@@ -50,7 +51,7 @@ class Case:
     def shown(self) -> str:
         """The request, with a hint if the answer may depend on earlier turns."""
         is_later = any(isinstance(m, dict) and m["role"] == "assistant" for m in self.prompt)
-        return "(later in a chat) " * is_later + self.request
+        return "(later in a chat) " * is_later + IMAGE_TAG.sub(f"{IMAGE_MARK} ", self.request)
 
 
 def cases_at(places: Sequence[tuple[RowSet, int]]) -> list[Case]:
@@ -79,8 +80,8 @@ def _records(
     for line, record in part.records(plain_opener):
         if line in lines:
             key = line, as_row(encode(record, part, line, encoder), encoder, "").to_bytes()
-            if key in wanted:
-                found.setdefault(key, record)
+            if key in wanted and key not in found:
+                found[key] = encoder.images.taken_out(record, part.features, part.folder)[0]
         if len(found) == len(wanted) or line > last:
             break
     return found
@@ -125,5 +126,6 @@ def _by_tokens(example: Example, origin: str, encoder: Encoder) -> Case:
     is_halved = start == 1
     start = max(1, len(example.tokens) // 2) if is_halved else start
     prompt, answer = example.tokens[:start].tolist(), example.tokens[start:].tolist()
-    text = encoder.tokenizer.decode(prompt[prompt[0] == encoder.tokenizer.bos_token_id :])
+    plain = encoder.images.with_placeholders(example.tokens[:start]).tolist()
+    text = encoder.tokenizer.decode(plain[plain[0] == encoder.tokenizer.bos_token_id :])
     return Case(origin, text, prompt, encoder.answer_text(answer), is_halved=is_halved)

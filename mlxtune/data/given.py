@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from mlxtune.data.encode.pairs import read_prompt
 from mlxtune.data.encode.tokenize import Encoder
 from mlxtune.data.pipeline import as_row
 from mlxtune.errors import InputError
+from mlxtune.image_tokens import is_image
 from mlxtune.rows import Example, Row
 
 log = logging.getLogger(__name__)
@@ -64,6 +66,8 @@ class BatchReader:
             with _named(origin):
                 if not (tokens := self.encoder.prompt(self._request(prompt))):
                     raise RecordError("the prompt has no tokens. Give at least one.")
+                if is_image(np.array(tokens[-1])):
+                    raise RecordError("the prompt ends in an image. Give the tokens after it too.")
                 self._check_length(len(tokens) + 1)
             prompts.append(tokens)
         return prompts
@@ -74,6 +78,7 @@ class BatchReader:
         if _is_ids(prompt):
             return Content("token ids", tokens=(ids := Example(prompt)).tokens, trained=ids.weights)
         fields = prompt if isinstance(prompt, Mapping) else {self._features.chat_feature: prompt}
+        fields, _ = self.encoder.images.taken_out(fields, self._features, Path())
         record = forms.as_record(fields, self._features)
         if not (chat := read_prompt(record, self._features)) or chat[-1]["role"] == "assistant":
             raise RecordError(

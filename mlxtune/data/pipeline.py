@@ -24,7 +24,7 @@ def plain_opener(path: Path) -> IO[bytes]:
 
 def encode(record: Any, part: Part, line: int, encoder: Encoder) -> Encoded:
     try:
-        return encoder(record, part.features)
+        return encoder(record, part.features, part.folder)
     except RecordError as error:
         raise InputError(f"{part.origin(line)}: {error}") from None
 
@@ -32,7 +32,8 @@ def encode(record: Any, part: Part, line: int, encoder: Encoder) -> Encoded:
 def as_row(found: Encoded, encoder: Encoder, origin: str) -> Row:
     sides = (side for side in (found, found.rejected) if side)
     examples = (Example(side.tokens, side.trained, **side.extras) for side in sides)
-    cut = (e.cut(encoder.limit) if len(e.tokens) > encoder.limit else e for e in examples)
+    limit, uncut = encoder.limit, encoder.images.uncut_length
+    cut = (e.cut(uncut(e.tokens, limit)) if len(e.tokens) > limit else e for e in examples)
     return Row(tuple(cut), origin, encoder.objective.scores_prompt, found.case)
 
 
@@ -54,7 +55,7 @@ def one_pass(
         lengths = [len(side.tokens) for side in (found, found.rejected) if side]
         if max(lengths) > limit:
             summary.note("cut", row.origin)
-            counts["tokens_lost"] += sum(max(0, length - limit) for length in lengths)
+            counts["tokens_lost"] += sum(lengths) - sum(len(e.tokens) for e in row.examples)
             counts["longest_uncut"] = max(counts["longest_uncut"], *lengths)
         if reason := why_useless(row):
             summary.note(reason, row.origin)

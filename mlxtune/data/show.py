@@ -15,14 +15,16 @@ from mlxtune.config import Config
 from mlxtune.config.sources import with_default_data
 from mlxtune.data.cases import Case
 from mlxtune.data.encode.forms import SIDES
+from mlxtune.data.encode.tokenize import Encoder
 from mlxtune.data.order import Epochs
 from mlxtune.data.splits import Splits, load_splits
 from mlxtune.data.stream import Stream
 from mlxtune.data.summary import Summary
 from mlxtune.errors import some
+from mlxtune.image_tokens import images_in, is_image
 from mlxtune.model.files import ModelFiles
 from mlxtune.rows import Example, Row
-from mlxtune.text import printable
+from mlxtune.text import count, printable
 
 _BINS, _BAR = 8, 40
 _LONGEST_PIECE = 600
@@ -31,7 +33,7 @@ _LONGEST_PIECE = 600
 def print_jsonl(config: Config) -> None:
     data = _load(config)
     for row in (row for feed in data.train.feeds for row in _in_file_order(feed)):
-        sides = [_as_json(example) for example in row.examples]
+        sides = [_as_json(example, data.encoder) for example in row.examples]
         print(json.dumps(dict(zip(SIDES, sides, strict=True)) if sides[1:] else sides[0]))
     data.report_streams()
 
@@ -49,7 +51,7 @@ def print_report(config: Config, samples: int) -> None:
         summary = feed.summary if isinstance(feed, Stream) else feed.rows.store.summary
         share = f" ({source.weight / total:.0%} of the rows drawn)" * (len(data.sources) > 1)
         say(f"Training: {some([part.name for part in source.parts['train']])}{share}")
-        say("\n".join(tally.lines(summary, data.encoder.limit)))
+        say("\n".join(tally.lines(summary, data.encoder)))
         if held:
             places = f" ({some(tally.shared_origins, total=tally.shared)})" * bool(tally.shared)
             say(f"  Rows also in the validation set: {tally.shared:,}{places}")
@@ -72,7 +74,7 @@ def print_report(config: Config, samples: int) -> None:
             names = some([part.name for part in rows.store.parts])
             say(f"{title}: {names if whole else 'held out of ' + names}")
             own = rows.store.summary if whole else None
-            say("\n".join(_Tally(rows, set(), 0).lines(own, data.encoder.limit)) + "\n")
+            say("\n".join(_Tally(rows, set(), 0).lines(own, data.encoder)) + "\n")
     data.report_streams()
 
 
@@ -82,24 +84,36 @@ class _Tally:
     def __init__(self, rows: Iterable[Row], held: set[bytes], samples: int) -> None:
         self.lengths: Counter[int] = Counter()
         self.tokens = self.trained = self.shared = 0
+        self.image_tokens, self.images, self.rows_with_images = 0, set[int](), 0
         self.samples: list[Row] = []
         self.shared_origins: list[str] = []
         for row in rows:
             self.lengths[row.length] += 1
             self.tokens += sum(len(side.tokens) for side in row.examples)
             self.trained += row.targets
+            self.image_tokens += sum(int(is_image(side.tokens).sum()) for side in row.examples)
+            self.images.update(own := [n for side in row.examples for n in images_in(side.tokens)])
+            self.rows_with_images += bool(own)
             if len(self.samples) < samples:
                 self.samples.append(row)
             if held and _digest(row) in held:
                 self.shared += 1
                 self.shared_origins += [row.origin] * (self.shared <= 5)
 
-    def lines(self, summary: Summary | None, limit: int) -> Iterator[str]:
-        tokens = self.tokens
+    def lines(self, summary: Summary | None, encoder: Encoder) -> Iterator[str]:
+        tokens, limit = self.tokens, encoder.limit
         yield (
             f"  {self.lengths.total():,} rows, {tokens:,} tokens, of which {self.trained:,}"
             f" ({self.trained / max(1, tokens):.0%}) are trained"
         )
+        if self.images and (album := encoder.model.album):
+            low, *_, high = sorted(2 * [album.pictures[n].layout.count for n in self.images])
+            each = f"{low:,} to " * (low < high) + f"{high:,}"
+            yield (
+                f"  Images: {len(self.images):,} different ones in"
+                f" {count(self.rows_with_images, 'row')}, of {each} tokens each. They are"
+                f" {self.image_tokens / tokens:.0%} of all tokens."
+            )
         if summary:
             counts = summary.counts
             yield "  Formats: " + ", ".join(f"{form} ({n:,})" for form, n in summary.forms.items())
@@ -115,16 +129,19 @@ class _Tally:
         low, high = min(self.lengths), max(self.lengths)
         step = -(-(high - low + 1) // _BINS)
         bins = Counter[int]()
-        for length, count in self.lengths.items():
-            bins[(length - low) // step] += count
+        for length, rows in self.lengths.items():
+            bins[(length - low) // step] += rows
         for number, start in enumerate(range(low, high + 1, step)):
             bar = "\u2588" * -(-_BAR * bins[number] // max(bins.values()))
             yield f"  {start:>8,} to {min(high, start + step - 1):<8,}{bar} {bins[number]:,}"
 
 
-def _as_json(example: Example) -> dict[str, list[float]]:
+def _as_json(example: Example, encoder: Encoder) -> dict[str, list[float]]:
     trained = example.weights != 0
-    fields = {"tokens": example.tokens, "trained": trained.astype(int)}
+    fields = {
+        "tokens": encoder.images.with_placeholders(example.tokens),
+        "trained": trained.astype(int),
+    }
     if (example.weights != trained).any():
         fields["weights"] = example.weights
     fields |= example.extras
@@ -133,7 +150,8 @@ def _as_json(example: Example) -> dict[str, list[float]]:
 
 def _load(config: Config) -> Splits:
     config = with_default_data(config)
-    return load_splits(config, ModelFiles.find(config.model, config.trust_remote_code))
+    files = ModelFiles.find(config.model, config.trust_remote_code)
+    return load_splits(config, files.as_asked(config))
 
 
 def _in_file_order(feed: Epochs | Stream) -> Iterable[Row]:
@@ -148,12 +166,20 @@ def _digest(row: Row) -> bytes:
     ).digest()
 
 
+def _decoded(tokens: np.ndarray, tokenizer: Any) -> str:
+    runs = np.split(tokens, np.flatnonzero(np.diff(is_image(tokens))) + 1)
+    return "".join(
+        f"[{len(run):,} image tokens]" if is_image(run).any() else tokenizer.decode(run.tolist())
+        for run in runs
+    )
+
+
 def _marked(example: Example, tokenizer: Any) -> Text:
     text, decoded = Text(), ""
     edges = [0, *(np.flatnonzero(np.diff(example.weights != 0)) + 1), len(example.tokens)]
     for start, stop in itertools.pairwise(edges):
         # Decoding a piece alone would lose the space that it starts with.
-        before, decoded = decoded, tokenizer.decode(example.tokens[:stop].tolist())
+        before, decoded = decoded, _decoded(example.tokens[:stop], tokenizer)
         piece = decoded[len(before.rstrip("\ufffd")) :]
         if len(piece) > _LONGEST_PIECE:
             half = _LONGEST_PIECE // 2

@@ -3,9 +3,11 @@
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from math import ceil
+from typing import TypeVar
 
 from mlxtune.config import Config
 from mlxtune.data.cache import temporary, tokenized
@@ -32,6 +34,8 @@ log = logging.getLogger(__name__)
 _MOST_HELD_OUT_OF_A_STREAM = 1000
 _NOT_CHATS = ("text", "token ids", "examples", "preference texts", "preference ids", "strings")
 
+Model = TypeVar("Model", bound=ModelSource)
+
 
 @dataclass(frozen=True)
 class Splits:
@@ -50,8 +54,17 @@ class Splits:
         plain = sum(n for form, n in forms.items() if form in _NOT_CHATS)
         return 2 * plain < forms.total() if forms else self.encoder.has_template
 
-    def with_iters(self, config: Config) -> Config:
-        """The config with its `epochs` as `iters`, which takes the number of rows."""
+    def model_for(self, model: Model, config: Config) -> Model:
+        """The model in the form that takes these rows."""
+        album = self.encoder.model.album
+        return model.for_images(config, album) if album else model
+
+    def completed(self, config: Config) -> Config:
+        """The config with what follows from the rows: `vision`, and its `epochs` as `iters`."""
+        if self.encoder.model.album:
+            config = config.model_copy(update={"vision": True})
+        elif config.image_processor_kwargs:
+            log.warning("image_processor_kwargs has no effect, because there are no images.")
         if not config.epochs or not self.train.feeds:
             return config
         rows = sum(map(len, self.train.sets))
@@ -97,9 +110,27 @@ def load_splits(
 
     For a test alone, `tested` has the settings that the adapter was trained with.
     """
-    sources = find_sources(config, given or {})
-    encoder = Encoder(config, model, objective or objective_of(config))
+    load = partial(_splits, config, find_sources(config, given or {}), tested)
+    return _with_any_images(load, config, model, objective or objective_of(config))
 
+
+def _with_any_images(
+    load: Callable[[Encoder], Splits], config: Config, model: ModelSource, objective: Objective
+) -> Splits:
+    """The model is taken for a text model, until a row turns out to have an image."""
+    if config.vision is not True and not model.album:
+        encoder = Encoder(config, model, objective)
+        try:
+            return load(encoder)
+        except InputError:
+            if not encoder.images.were_met:
+                raise
+    return load(Encoder(config, model.for_images(config, model.album), objective))
+
+
+def _splits(
+    config: Config, sources: list[Source], tested: Config | None, encoder: Encoder
+) -> Splits:
     def stored(parts: Sequence[Part]) -> RowSet:
         return RowSet(tokenized(parts, encoder), encoder)
 
@@ -117,6 +148,8 @@ def load_splits(
         if config.streaming:
             stream = Stream(parts, encoder, config.seed, config.shuffle_buffer, hold_out, group)
             feeds.append(stream)
+            if encoder.images.are_wanted:  # Its first rows decide how the model is loaded.
+                stream.first_rows()
             valid += [_held_out_of(stream, parts, encoder, config)] if hold_out else []
             continue
         rows = stored(parts)
@@ -159,13 +192,18 @@ def load_held_out(
     It has up to `most` rows, or all for -1. A warning names those that the run trained on, and
     those that an `other` run of this name and config did.
     """
-    empty = without_rows(config, model)
+    load = partial(_held_out, config, run, most, other)
+    return _with_any_images(load, config, model, objective_of(config))
 
+
+def _held_out(
+    config: Config, run: Config, most: int, other: tuple[str, Config] | None, encoder: Encoder
+) -> Splits:
     def stored(parts: Sequence[Part]) -> RowSet:
-        return RowSet(tokenized(parts, empty.encoder), empty.encoder)
+        return RowSet(tokenized(parts, encoder), encoder)
 
     own = [stored(parts)] if (parts := evaluation_parts(config)) else []
-    report([rows.store.summary for rows in own], empty.encoder)
+    report([rows.store.summary for rows in own], encoder)
     sets = sets_of_a_test_alone(config, run, own, stored)
     if not any(map(len, sets)):
         raise (
@@ -178,12 +216,18 @@ def load_held_out(
         )
     if other and other[1] is not run and not other[1].streaming:
         warn_of_overlap(sets, divided(other[1], stored)[0], other[0])
-    return replace(empty, test=Evaluation(sets, config.batch_size, most, config.seed))
+    return replace(
+        _empty(config, encoder), test=Evaluation(sets, config.batch_size, most, config.seed)
+    )
 
 
 def without_rows(config: Config, model: ModelSource) -> Splits:
     """For a model that only answers prompts."""
-    encoder, none = Encoder(config, model, objective_of(config)), Evaluation([], 1, 0, 0)
+    return _empty(config, Encoder(config, model, objective_of(config)))
+
+
+def _empty(config: Config, encoder: Encoder) -> Splits:
+    none = Evaluation([], 1, 0, 0)
     return Splits(encoder, [], Training([], [], config.batch_size), none, none)
 
 

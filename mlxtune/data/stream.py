@@ -20,6 +20,8 @@ from mlxtune.errors import InputError, switch
 from mlxtune.model.watched import WatchedFile
 from mlxtune.rows import Row
 
+_ROWS_SAMPLED = 256
+
 
 class Stream:
     """Rows by their place in an endless, shuffled sequence. Places may only rise.
@@ -44,6 +46,11 @@ class Stream:
         self._rows = self._shuffled(group)
         self._taken = 0
         self._digest = hashlib.sha256()
+
+    def first_rows(self) -> list[Row]:
+        """A sample to plan by."""
+        count = min(self.buffer_rows, _ROWS_SAMPLED)
+        return [row for _, row in itertools.islice(self.in_file_order(Summary()), count)]
 
     def take(self, place: int) -> Row:
         self._skip_to(place)

@@ -49,10 +49,10 @@ class Activations:
         homes = {sys.modules.get(type(module).__module__) for module in model.modules()}
         known = set(map(id, _KNOWN))
         self._places = [
-            (home, name, value)
+            (home, name, value if id(value) in known else _SWIGLU)
             for home in {*homes, nn} - {None}
             for name, value in vars(home).items()
-            if id(value) in known
+            if id(value) in known or _is_mlx_vlms_swiglu(value)
         ]
 
     def recomputed(self) -> AbstractContextManager[None]:
@@ -81,6 +81,12 @@ class Activations:
             for home, name, function in self._places:
                 stack.enter_context(swapped(home, name, partial(call, function)))
             yield
+
+
+def _is_mlx_vlms_swiglu(value: object) -> bool:
+    """It is a copy of mlx-lm's."""
+    home = sys.modules.get("mlx_vlm.models.activations")
+    return home is not None and value is home.swiglu
 
 
 def _swiglu(inputs: Sequence[mx.array], recompute: bool) -> mx.array:

@@ -10,6 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxtune.engine.scorer import Scorer
+from mlxtune.image_tokens import as_tokens, is_image, is_tied_to_previous
 
 # Metal's attention has no backward for 8 queries or fewer, and one token is the decoding path.
 MIN_WIDTH = 9
@@ -43,9 +44,10 @@ class Tile:
     ) -> Self:
         """Join lines of any lengths. Padding is on the right, so a causal model needs no mask."""
         length = max(MIN_WIDTH + 1, *map(len, tokens))
-        ids, wanted = padded(tokens, length, np.int32), padded(weights, length, bool)[:, 1:]
+        ids, wanted = as_tokens(padded(tokens, length, np.int64)), padded(weights, length, bool)
+        targets, wanted = np.where(is_image(ids), 0, ids).astype(np.int32)[:, 1:], wanted[:, 1:]
         needed = wanted.reshape(-1, len(ids), length - 1).max(axis=0)
-        return cls(ids[:, :-1], ids[:, 1:], wanted, needed, np.array(owners))
+        return cls(ids[:, :-1], targets, wanted, needed, np.array(owners))
 
     @property
     def lines(self) -> int:
@@ -70,6 +72,11 @@ class Tile:
             yield tile
             tile = tile.parent
 
+    def history(self) -> np.ndarray:
+        """The inputs of each line, from the start of its row to the end of this tile."""
+        parts = [np.broadcast_to(t.inputs, (self.lines, t.width)) for t in self.lineage()]
+        return np.concatenate(parts[::-1], axis=1)
+
 
 @dataclass(frozen=True, eq=False)
 class Batch:
@@ -78,7 +85,8 @@ class Batch:
     A tile's `number` is its place in `tiles`, where it comes after its parent. `noise` has a bound
     for each row, if its embeddings are to get NEFTune's noise. For an engine that starts above the
     first block, `hidden` gives the input there, for the tiles that the batch is finally cut into.
-    Under another `scorer`, its scores take the place of log-probabilities everywhere.
+    Under another `scorer`, its scores take the place of log-probabilities everywhere. A batch that
+    is only measured `has_blank_images`, for which no vision tower runs.
     """
 
     tiles: Sequence[Tile]
@@ -86,6 +94,7 @@ class Batch:
     noise: np.ndarray | None = None
     hidden: Callable[[Sequence[Tile]], list[mx.array]] | None = None
     scorer: Scorer = field(default_factory=Scorer)
+    has_blank_images: bool = False
 
     @classmethod
     def pad(cls, tokens: Sequence[np.ndarray], weights: Sequence[np.ndarray]) -> Self:
@@ -127,7 +136,7 @@ class Batch:
         last_pieces: list[Tile] = []
         for tile in self.tiles:
             parent = last_pieces[tile.parent.number] if tile.parent else None
-            for a, b in pairwise(tile_edges(tile.lines, tile.width, tile_tokens)):
+            for a, b in pairwise(tile_edges(tile.inputs, tile_tokens)):
                 parent = replace(
                     tile,
                     **{name: getattr(tile, name)[:, a:b] for name in _BY_POSITION},
@@ -141,10 +150,21 @@ class Batch:
         return replace(self, tiles=pieces)
 
 
-def tile_edges(lines: int, width: int, tile_tokens: int) -> list[int]:
-    """A tile spans all lines, and a remainder too short to run joins the last."""
+def tile_edges(inputs: np.ndarray, tile_tokens: int) -> list[int]:
+    """A tile spans all lines, and a remainder too short to run joins the last.
+
+    An edge that would divide an indivisible image goes before it, or failing that after it.
+    """
+    (lines, width), edges = inputs.shape, [0]
     stride = max(MIN_WIDTH, tile_tokens // lines)
-    return [*range(0, width - MIN_WIDTH + 1, stride), width]
+    allowed = np.flatnonzero(~is_tied_to_previous(inputs).any(axis=0))
+    while edges[-1] + stride <= width - MIN_WIDTH:
+        nearest, furthest = allowed.searchsorted([edges[-1] + MIN_WIDTH, edges[-1] + stride + 1])
+        choice = max(nearest, furthest - 1)
+        if choice == len(allowed) or allowed[choice] > width - MIN_WIDTH:
+            break
+        edges.append(int(allowed[choice]))
+    return [*edges, width]
 
 
 def padded(lines: Sequence[np.ndarray], length: int, dtype: type) -> np.ndarray:

@@ -14,6 +14,7 @@ from mlxtune import failures
 from mlxtune.engine.batch import MIN_WIDTH
 from mlxtune.engine.layout import arrange
 from mlxtune.engine.schedule import Plan
+from mlxtune.engine.sight import Seeing
 from mlxtune.engine.split import Split
 from mlxtune.engine.state import UnsupportedError
 from mlxtune.engine.step import Engine, Gradient, Support
@@ -58,7 +59,8 @@ def engine_for(model: nn.Module, loader: WeightLoader | None = None) -> Engine:
     """The leanest engine that gives this model's exact gradients. Attach adapters first."""
     support, reason = support_of(model, loader)
     if support is not Support.TILES:
-        name = type(model).__module__.rpartition(".")[2]
+        home = type(model).__module__.rpartition(".")[2]
+        name = model.model_type if isinstance(model, Seeing) else home
         log.warning("%s cannot run in tiles: %s. %s", name, reason, _CONSEQUENCE[support])
     return Engine(model, support, loader)
 
@@ -66,10 +68,13 @@ def engine_for(model: nn.Module, loader: WeightLoader | None = None) -> Engine:
 def support_of(model: nn.Module, loader: WeightLoader | None) -> tuple[Support, str]:
     """Like `check`, which a proven model is spared."""
     package, _, name = type(model).__module__.rpartition(".")
+    is_proven = package == "mlx_lm.models" and name in PROVEN
+    if isinstance(model, Seeing) and not (is_proven := model.is_proven):
+        model.check_images()
     if _stem_feeds_blocks(model):
         if loader:
             raise NotStreamableError("its embedding or head has adapters")
-    elif package == "mlx_lm.models" and name in PROVEN:
+    elif is_proven:
         return Support.TILES, ""
     return check(model, loader)
 

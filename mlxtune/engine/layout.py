@@ -10,6 +10,7 @@ from itertools import pairwise
 import numpy as np
 
 from mlxtune.engine.batch import MIN_WIDTH, Batch, Tile
+from mlxtune.image_tokens import is_tied_to_previous
 
 
 def arrange(
@@ -40,7 +41,9 @@ def arrange(
         loose = [order[family.start] for family, end in families if not end]
         loose.sort(key=lambda row: (-len(tokens[row]), row))
         widths = np.array([max(MIN_WIDTH, len(tokens[row]) - 1 - start) for row in loose])
-        for a, b in pairwise(_groups(widths, tile_cost)):
+        # Side by side, indivisible images would make a tile of any size.
+        are_apart = any(is_tied_to_previous(tokens[row][start:]).any() for row in loose)
+        for a, b in pairwise(range(len(loose) + 1) if are_apart else _groups(widths, tile_cost)):
             add(loose[a:b], parent)
     return Batch(tiles, len(order))
 
@@ -49,7 +52,8 @@ def in_common(a: np.ndarray, b: np.ndarray) -> int:
     """The positions that read and predict the same in both, leaving each enough for a tile."""
     length = max(0, min(len(a), len(b)) - MIN_WIDTH)
     differences = np.flatnonzero(a[:length] != b[:length])
-    return max(0, int(differences[0] if len(differences) else length) - 1)
+    end = max(0, int(differences[0] if len(differences) else length) - 1)
+    return end - int(is_tied_to_previous(a[: end + 1])[::-1].argmin()) if end else 0
 
 
 def _families(

@@ -20,6 +20,7 @@ from mlxtune.engine.noise import noisy_embeddings
 from mlxtune.engine.pace import Observer, Pace
 from mlxtune.engine.schedule import Plan, Schedule
 from mlxtune.engine.scorer import Piece
+from mlxtune.engine.sight import forward, sights_of
 from mlxtune.engine.split import Split, derive
 from mlxtune.engine.spool import Spool, spool_in
 from mlxtune.engine.state import blank_carriers
@@ -168,10 +169,10 @@ class Engine:
 
     def _plain_logprobs(self, batch: Batch) -> mx.array:
         model, scorer, scores = self.model, batch.scorer, []
-        for tile in batch.tiles:
+        for tile, sight in zip(batch.tiles, sights_of(model, batch), strict=True):
             cache = blank_carriers(model, 0) if type(model).__module__ == _NEEDS_A_CACHE else None
             with noisy_embeddings(model, batch, tile):
-                logits = model(mx.array(tile.inputs), cache=cache).flatten(0, 1)
+                logits = forward(model, tile.inputs, cache, sight).flatten(0, 1)
             lines, columns = map(mx.array, np.indices(tile.inputs.shape).reshape(2, -1))
             piece = Piece(tile.number, (lines, columns), mx.array(tile.targets).flatten())
             scores.append(scorer.scores(logits, piece))

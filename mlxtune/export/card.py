@@ -32,7 +32,10 @@ def model_card(trained: Trained, kind: str, name: str, findings: Sequence[str] =
     """`findings` are sentences about what was measured."""
     library, relation, what, usage = _KINDS[kind]
     shape, base = trained.shape, _public_name(trained.files.name)
-    facts = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["mlxtune"]}
+    task = "text-generation"
+    if trained.files.album:
+        task, usage = "image-text-to-text", usage.replace("mlx_lm", "mlx_vlm") + " --image FILE"
+    facts = {"library_name": library, "pipeline_tag": task, "tags": ["mlxtune"]}
     if not Path(trained.files.name).exists():  # The Hub accepts only its own names.
         facts |= {"base_model": base, "base_model_relation": relation}
     settings = {key: getattr(shape, key) for key in _SETTINGS if key in shape.model_fields_set}

@@ -29,6 +29,7 @@ def merged_writer(trained: Trained, precision: Precision) -> Callable[[Path], Su
         _write_shards(folder, _shards(tensors, precision, survival), metadata)
         _write_json(folder / "config.json", config)
         _copy_tokenizer(trained, folder)
+        _change_image_processor(trained.shape.image_processor_kwargs, folder)
         return survival
 
     return write
@@ -90,6 +91,15 @@ def _copy_tokenizer(trained: Trained, folder: Path) -> None:
             settings = json.loads(path.read_bytes())
             settings.pop("chat_template_type", None)  # mlx-lm would prefer the one that it names.
             _write_json(path, settings | {"chat_template": trained.template})
+
+
+def _change_image_processor(changes: dict[str, Any], folder: Path) -> None:
+    """The model is to see images as it did in training. Either file may hold those settings."""
+    for path in folder.glob("*processor_config.json") if changes else ():
+        settings = json.loads(path.read_bytes())
+        is_own = path.name == "preprocessor_config.json"
+        (settings if is_own else settings.get("image_processor", {})).update(changes)
+        _write_json(path, settings)
 
 
 def _write_json(path: Path, value: Any) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlxtune.engine.sight import Seeing
 from mlxtune.engine.trees import Arrays, pull_back
 from mlxtune.errors import InputError
 from mlxtune.export.precision import Precision
@@ -53,10 +54,14 @@ def merged_tensors(trained: Trained, precision: Precision) -> tuple[list[Tensor]
 
 def _updates(trained: Trained) -> Arrays:
     model = trained.adapted(trained.base())
-    if trained.shape.fine_tune_type != "full":
-        return {f"{path}.weight": layer.update() for path, layer in adapter_layers(model).items()}
-    before, stored = parameters(trained.base()), trained.stored.tensors
-    return {name: stored[name].astype(mx.float32) - before[name] for name in stored}
+    updates = {f"{path}.weight": layer.update() for path, layer in adapter_layers(model).items()}
+    before, stored = parameters(_whole(trained.base())), trained.stored.tensors
+    return updates | {k: stored[k].astype(mx.float32) - before[k] for k in stored if k in before}
+
+
+def _whole(model: nn.Module) -> nn.Module:
+    """With its vision tower, if it has one."""
+    return model.whole if isinstance(model, Seeing) else model
 
 
 def _in_stored_layout(model: nn.Module, stored: Arrays, updates: Arrays) -> list[Tensor]:
@@ -88,9 +93,10 @@ def _in_stored_layout(model: nn.Module, stored: Arrays, updates: Arrays) -> list
 
 
 def _in_mlx_layout(model: nn.Module, updates: Arrays, precision: Precision) -> list[Tensor]:
-    plain, tensors = parameters(model), []
+    plain, tensors = parameters(_whole(model)), []
     requantizes = precision.bits or precision.group_size or not is_quantized(model)
-    for path, layer in model.named_modules():
+    in_language = dict(model.named_modules())  # A vision tower stays as it is stored.
+    for path, layer in _whole(model).named_modules():
         if "scales" not in layer and not hasattr(layer, "to_quantized"):
             continue
         if "global_scale" in layer:
@@ -103,7 +109,8 @@ def _in_mlx_layout(model: nn.Module, updates: Arrays, precision: Precision) -> l
         name, weight, own = f"{path}.weight", dense_weight(layer), None
         if "scales" in layer:
             own = {"group_size": layer.group_size, "bits": layer.bits, "mode": layer.mode}
-        wanted = _quantization(model, path, layer, own, precision) if requantizes else own
+        is_open = requantizes and path in in_language
+        wanted = _quantization(model, path, layer, own, precision) if is_open else own
         wanted = wanted if precision.quantize else None
         is_same = wanted == own
         tensors.append(Tensor(name, weight, updates.get(name), wanted, packed if is_same else None))

@@ -12,7 +12,7 @@ from mlxtune.config import Config
 from mlxtune.engine.trees import Arrays
 from mlxtune.errors import InputError
 from mlxtune.model import adapters
-from mlxtune.model.attach import adapted_layers, attach
+from mlxtune.model.attach import adapted_layers, attach_all
 from mlxtune.model.files import WEIGHTS, ModelFiles
 from mlxtune.model.lora import Adapter
 from mlxtune.places import BEST_FOLDER, SETTINGS_FILE, TEMPLATE_FILE
@@ -42,7 +42,7 @@ class Trained:
             raise InputError(
                 f"{error} --model names another place." if not model else str(error)
             ) from None
-        files = files.in_bits(None if files.quantization else shape.q_bits)
+        files = files.in_bits(None if files.quantization else shape.q_bits).as_asked(shape)
         template = (run.parent if run.name == BEST_FOLDER else run) / TEMPLATE_FILE
         return cls(files, shape, stored, template.read_text("utf-8") if template.exists() else None)
 
@@ -51,14 +51,18 @@ class Trained:
 
     def adapted(self, model: nn.Module) -> nn.Module:
         """Put the adapter on a `base`."""
-        shape = self.shape
-        attach(model, shape.fine_tune_type, shape.num_layers, shape.lora_parameters)
+        attach_all(model, self.shape)
         self.stored.check_shapes(model)
         self.stored.load_into(model)
         return model
 
     def layers(self, wanted_by: str) -> dict[str, Adapter]:
         """The adapters by their layers' paths."""
+        if self.files.album:
+            raise InputError(
+                f"A vision model's adapter cannot be written for {wanted_by}. mlx-vlm loads it as"
+                " it is, and --format merged makes a model of it."
+            )
         if self.shape.fine_tune_type == "full":
             raise InputError(
                 f"A full fine-tune is no adapter for {wanted_by}. Use --format merged."

@@ -180,7 +180,12 @@ def _model_key(split: Split, blocks: int, files: str) -> str:
     lower = split.blocks[:blocks]
     kinds = sorted({type(module).__name__ for block in lower for module in block.modules()})
     types = sorted({str(value.dtype) for _, value in tree_flatten([b.parameters() for b in lower])})
+    return store_key(files, blocks, kinds, types)
+
+
+def store_key(*facts: object) -> str:
+    """For entries that depend on these facts, and on what computes them."""
     libraries = [version(name) for name in ("mlxtune", "mlx", "mlx-lm")]
     back_end = mx.device_info().get("device_name"), mx.config.get("MLX_ENABLE_TF32", 1)
-    parts = FORMAT_VERSION, files, blocks, kinds, types, libraries, back_end, device.on_cpu()
+    parts = FORMAT_VERSION, *facts, libraries, back_end, device.on_cpu()
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:24]

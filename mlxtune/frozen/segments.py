@@ -88,7 +88,7 @@ class Cutter:
             together -= leaving
         edges = [0]
         for start, end in pairwise([*cuts, width]):
-            inner = tile_edges(1, end - start, self._tile_tokens)[1:-1]
+            inner = tile_edges(tokens[None, start:end], self._tile_tokens)[1:-1]
             edges += [*(start + edge for edge in inner), end]
         chain: list[Segment] = []
         for start, end in pairwise(edges):

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import mlx.nn as nn
 
@@ -11,13 +11,18 @@ from mlxtune.config import MemorySettings
 from mlxtune.data.workload import Workload
 from mlxtune.engine.traversal import NotStreamableError
 from mlxtune.frozen.boundary import Boundary, ObstacleError
-from mlxtune.frozen.cache import GROUP_TOKENS, FrozenCache
+from mlxtune.frozen.cache import GROUP_TOKENS, FrozenCache, store_key
+from mlxtune.frozen.store import Store
+from mlxtune.image_tokens import images_in
 from mlxtune.memory import meter
 from mlxtune.memory.planner import Fill
 from mlxtune.model.files import ModelFiles
 from mlxtune.model.source import ModelSource
 from mlxtune.model.streaming import StreamedWeights
 from mlxtune.text import count, size
+
+if TYPE_CHECKING:
+    from mlxtune.model.vision.tower import Tower
 
 _FILLING_COSTS = 1.15  # Times as long as the same blocks take within a step.
 _WORTH_SAVING = 0.03  # Of a run's arithmetic.
@@ -123,6 +128,23 @@ class CacheChooser:
             (loader := StreamedWeights(model, folder, boundary.unused)).start()
             return caching, loader
         return replace(caching, freed_bytes=0, block_bytes=0), None
+
+    def equip(self, tower: "Tower", caching: Caching) -> None:
+        """Give a vision tower its store, and the images to run before training."""
+        files = self.source
+        assert isinstance(files, ModelFiles)
+        if self.settings.cache_frozen is False:
+            return
+        # Hidden states go first, as a step that has them needs no features.
+        new_bytes = caching.missing_bytes if caching.cache else 0
+        key = store_key(files.version(), tower.ends_at, str(tower.dtype))
+        tower.store = Store(
+            key, f"{files.name} (images)", int(self.settings.cache_limit) - new_bytes
+        )
+        if self.workload and (new_bytes or not caching.cache):
+            examples = (example for row in self.workload.rows() for example in row.examples)
+            tokens = dict.fromkeys(n for example in examples for n in images_in(example.tokens))
+            tower.upcoming = [tower.album.pictures[token] for token in tokens]
 
     def _files(self) -> ModelFiles:
         if not isinstance(self.source, ModelFiles):

@@ -13,7 +13,6 @@ from mlxtune.data.order import Epochs, Evaluation, Training
 from mlxtune.data.sets import RowSet
 from mlxtune.data.splits import Splits
 from mlxtune.data.stream import Stream
-from mlxtune.data.summary import Summary
 from mlxtune.data.workload import Share, Workload
 from mlxtune.engine.batch import MIN_WIDTH
 from mlxtune.engine.layout import arrange
@@ -24,7 +23,6 @@ log = logging.getLogger(__name__)
 
 _BATCHES_LAID_OUT = 64
 _ROWS_LOOKED_AHEAD = 20_000
-_ROWS_SAMPLED_OF_A_STREAM = 256
 _WORTH_JOINING = 0.9  # Of the positions that an update's batches have apart.
 _UPDATES_SAMPLED = 4
 _SCORING_COSTS = 0.4  # Of the time that training on the same tokens takes.
@@ -85,7 +83,7 @@ def span_of(data: Splits, batches_in_an_update: int) -> int:
     if count == 1 or not train.feeds or data.encoder.objective.completions_per_prompt:
         return 1
     if streams := [feed for feed in train.feeds if isinstance(feed, Stream)]:
-        rows = _first_rows(streams[0])
+        rows = streams[0].first_rows()
     else:
         places = itertools.chain(*train.batches(range(_UPDATES_SAMPLED * count), 1))
         rows = [among.stored(index) for among, index in places]
@@ -125,7 +123,7 @@ def _of_prompts(workload: Workload, config: Config) -> Demand:
     summaries = (rows.store.summary for s in (data.train, data.valid, data.test) for rows in s.sets)
     lengths = [(summary.longest, summary.longest_origin) for summary in summaries]
     streams = (feed for feed in data.train.feeds if isinstance(feed, Stream))
-    lengths += [(row.length, row.origin) for stream in streams for row in _first_rows(stream)]
+    lengths += [(row.length, row.origin) for stream in streams for row in stream.first_rows()]
     longest, origin = max(lengths, default=(2, ""))
     length = min(data.encoder.limit, longest + config.max_completion_length)
     prompts = max(1, len(workload.share([1] * config.batch_size)))
@@ -134,13 +132,8 @@ def _of_prompts(workload: Workload, config: Config) -> Demand:
     return replace(found, longest_rows=(origin,) * bool(origin))
 
 
-def _first_rows(stream: Stream) -> list[Row]:
-    count = min(stream.buffer_rows, _ROWS_SAMPLED_OF_A_STREAM)
-    return [row for _, row in itertools.islice(stream.in_file_order(Summary()), count)]
-
-
 def _of_streams(streams: Sequence[Stream], examples: int, iters: float, limit: int) -> Demand:
-    lengths = [(row.length, row.origin) for stream in streams for row in _first_rows(stream)]
+    lengths = [(row.length, row.origin) for stream in streams for row in stream.first_rows()]
     longest, origin = max(lengths, default=(2, ""))
     if longest < limit:
         log.info("Memory is planned for the first rows, and again if a longer one arrives.")

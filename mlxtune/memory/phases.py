@@ -1,6 +1,8 @@
-"""Work that comes between steps and has a peak of its own: sampling, and a teacher's pass."""
+"""Work that comes between steps and has a peak of its own: sampling, a teacher or a tower."""
 
 from dataclasses import dataclass
+from math import prod
+from typing import TYPE_CHECKING
 
 import mlx.nn as nn
 
@@ -14,6 +16,9 @@ from mlxtune.memory.estimate import Estimate
 from mlxtune.memory.planner import Need, Planner
 from mlxtune.model.sampling import SequenceCost
 from mlxtune.text import count, size
+
+if TYPE_CHECKING:
+    from mlxtune.model.vision.tower import Tower
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,25 @@ def teaching(teacher: LoadedTeacher, planner: Planner, plan: Plan) -> Phase:
         needed,
         f"Of the teacher, {size(head_bytes(teacher))} stay in memory. Its blocks run from disk in"
         f" about {size(needed)}, {how}. No time here includes that.",
+    )
+
+
+def seeing(tower: "Tower", planner: Planner) -> Phase:
+    """It is estimated from shapes, for the largest image."""
+    largest = max(tower.album.pictures.values(), key=lambda each: prod(each.layout.pixel_shape))
+    needed, new = tower.peak_bytes(largest) + planner.pending_bytes, tower.missing(tower.upcoming)
+    if not tower.store:
+        how = "for every image of every step, because cache_frozen is false"
+    elif new:
+        disk = size(sum(map(tower.stored_bytes, new)))
+        how = f"once for each of {count(len(new), 'new image')}, whose features take {disk} of disk"
+    else:
+        how = "for any image that is not in the frozen cache"
+    return Phase(
+        "tower",
+        needed,
+        f"The vision tower runs {how}. It needs about {size(needed)}, and then leaves memory. No"
+        " time here includes that.",
     )
 
 

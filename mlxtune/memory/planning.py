@@ -13,6 +13,7 @@ import mlx.optimizers as optim
 from mlxtune import device
 from mlxtune.config import MemorySettings
 from mlxtune.engine import Engine, Plan, Support, engine_for
+from mlxtune.engine.sight import Seeing
 from mlxtune.engine.traversal import NotStreamableError
 from mlxtune.engine.trees import trainable
 from mlxtune.frozen.boundary import NO_TILES, ObstacleError, engine_above
@@ -111,6 +112,8 @@ class Planning:
         host, live = footprint.settled_bytes() + _WARM_UP_BYTES, meter.active_bytes()
         model, loader = self.build(self.budget.target - system.process_bytes(), streamed)
         caching, whole_loader = chooser.choose(model, loader)
+        if isinstance(model, Seeing):
+            chooser.equip(model.tower, caching)
         on_disk = whole_loader.arrays() if whole_loader else []
         own_passing = passing = whole_loader.largest_bytes() if whole_loader else 0
         ledger = Ledger.of(model, self.optimizer, on_disk)
@@ -188,6 +191,8 @@ class Planning:
         if not stored:
             need = planner.keeping_some(need, room(budget.target))
         others = [phases.teaching(self.teacher, planner, need.plan)] if self.teacher else []
+        if isinstance(model, Seeing) and model.tower.album.pictures:
+            others.append(phases.seeing(model.tower, planner))
         busiest = max([need.bytes, *(phase.bytes for phase in others)])
         most_cache = cache or _cache_bytes(need, room(budget.target) - busiest)
         if demand.completions:

@@ -144,7 +144,7 @@ class Probe:
             return [mx.ones((*tile.inputs.shape, *shape), dtype) for tile in tiles]
 
         hidden = blank if self._engine.boundary else None
-        return replace(_laid_out(shape), hidden=hidden, scorer=self._scorer)
+        return replace(_laid_out(shape), hidden=hidden, scorer=self._scorer, has_blank_images=True)
 
     def _is_cold(self, profile: _Profile) -> bool:
         return self._is_retiming and profile.seconds < _COLD_BELOW_SECONDS

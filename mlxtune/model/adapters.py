@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from mlx.utils import tree_flatten
 from mlxtune.atomic import replacing
 from mlxtune.config import Config
 from mlxtune.config.remembered import Reader, stored_config
-from mlxtune.config.stored import FORMAT_VERSION, read_stored, settings_file
+from mlxtune.config.stored import FORMAT_VERSION, SHORT_KEYS, read_stored, settings_file
 from mlxtune.errors import InputError, first_line
 
 log = logging.getLogger(__name__)
@@ -72,12 +73,17 @@ def save_weights(tensors: dict[str, mx.array], path: Path) -> None:
         mx.synchronize()
 
 
-def settings_text(config: Config, keys: list[str]) -> str:
-    """All the run's settings, as mlx-lm stores them, with `keys` spelled out."""
+def settings_text(config: Config, keys: list[str], paths: Sequence[str] = ()) -> str:
+    """All the run's settings, as mlx-lm stores them, with `keys` spelled out.
+
+    mlx-vlm reads only the whole `paths` of the adapted layers, and mlx-lm reads those too.
+    """
     stored = config.model_dump(mode="json")
     stored["mlxtune_format_version"] = FORMAT_VERSION
     stored["mlxtune_working_directory"] = str(Path.cwd())
-    stored["lora_parameters"]["keys"] = keys or None
+    stored["lora_parameters"]["keys"] = sorted(paths) or keys or None
+    if paths:
+        stored[SHORT_KEYS] = keys
     if not config.names_data:  # The rows were passed from Python.
         stored["data"] = None
     return json.dumps(stored, indent=2, sort_keys=True) + "\n"

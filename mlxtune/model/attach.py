@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_unflatten
+from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
-from mlxtune.config import LoraParameters
+from mlxtune.config import AdapterSettings, LoraParameters
+from mlxtune.engine.sight import Seeing
 from mlxtune.errors import InputError, near_miss, some
 from mlxtune.model import lora
 from mlxtune.model.weights import is_quantized, stored_bits
@@ -26,6 +27,13 @@ _ADAPTERS: list[tuple[tuple[type, ...], dict[str, Callable[..., lora.Adapter]]]]
 
 # Their models read `.weight` of these layers instead of calling them.
 _NOT_CALLED = ("altup.prediction_coefs", "altup.correction_coefs", "_res_proj")
+
+
+def attach_all(model: nn.Module, shape: AdapterSettings) -> None:
+    """All that the settings ask to train."""
+    attach(model, shape.fine_tune_type, shape.num_layers, shape.lora_parameters)
+    if shape.train_projector:
+        _attach_to_projector(model, shape.fine_tune_type, shape.lora_parameters)
 
 
 def attach(model: nn.Module, kind: str, num_layers: int, settings: LoraParameters) -> None:
@@ -54,7 +62,7 @@ def attach(model: nn.Module, kind: str, num_layers: int, settings: LoraParameter
             f"None of the last {len(blocks)} blocks has a layer that lora_parameters.keys names."
             " Raise num_layers, or name other layers."
         )
-    if unloadable:
+    if unloadable and not isinstance(model, Seeing):
         log.warning(
             "mlx-lm cannot load this adapter, because its DoRA does not support a quantized"
             " embedding or a layer of 3, 5 or 6 bits (here %s). Use fine_tune_type: lora, or"
@@ -70,14 +78,34 @@ def adapted_layers(module: nn.Module) -> dict[str, nn.Module]:
 
 def adapter_keys(model: nn.Module) -> list[str]:
     """The `keys` that tell mlx-lm which layers `attach` gave adapters."""
-    return sorted({vars(layer)["_key"] for layer in adapted_layers(model).values()})
+    keys = (vars(layer).get("_key") for layer in adapted_layers(model).values())
+    return sorted({key for key in keys if key})
 
 
 def switched_off(model: nn.Module) -> dict[str, mx.array]:
     """Values for the adapters' parameters with which they change nothing."""
     layers = adapted_layers(model).items()
     values = {f"{path}.lora_b": mx.zeros_like(layer.lora_b) for path, layer in layers}
+    values |= vars(model).get("_first_projector", {})
     return values | {f"{path}.m": mx.sqrt(x._squared_norms) for path, x in layers if "m" in x}
+
+
+def _attach_to_projector(model: nn.Module, kind: str, settings: LoraParameters) -> None:
+    """Its linear layers get adapters. If it has none, as in Gemma 3, its own weights train."""
+    if not isinstance(model, Seeing):
+        raise InputError(
+            "train_projector needs a vision model, and data with images. Leave it out."
+        )
+    path, projector = model.take_projector()
+    if kind == "full":
+        _unfreeze([projector])
+    elif layers := _adaptable(projector):
+        adapters = [(key, _adapter(key, layer, kind, settings)) for key, layer in layers.items()]
+        projector.update_modules(tree_unflatten(adapters))
+    else:
+        projector.unfreeze()
+        first = tree_flatten(projector.parameters(), prefix=f".{path}")
+        model.__dict__["_first_projector"] = dict(first)
 
 
 def _mlx_lm_loads(kind: str, layer: nn.Module) -> bool:

@@ -1,11 +1,13 @@
 """Find a model's files. Its description and tokenizer come first, so mistakes show early."""
 
 import hashlib
+import json
 import logging
 import re
 from dataclasses import dataclass, replace
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import mlx.nn as nn
 from huggingface_hub import snapshot_download
@@ -15,8 +17,12 @@ from mlx_lm import utils
 from mlxtune.config import ModelSettings
 from mlxtune.errors import InputError, first_line
 from mlxtune.model.source import ModelSource
+from mlxtune.model.vision import require_mlx_vlm
 from mlxtune.model.watched import samples
 from mlxtune.model.weights import hollow_model, load_model, quantized
+
+if TYPE_CHECKING:
+    from mlxtune.model.vision.album import Album
 
 log = logging.getLogger(__name__)
 
@@ -42,10 +48,12 @@ class ModelFiles(ModelSource):
     trust_remote_code: bool
     is_hollow: bool = False
     q_bits: int | None = None
+    album: "Album | None" = None
 
     @classmethod
     def of(cls, settings: ModelSettings) -> "ModelFiles":
-        return cls.find(settings.model, settings.trust_remote_code).in_bits(settings.q_bits)
+        files = cls.find(settings.model, settings.trust_remote_code).in_bits(settings.q_bits)
+        return files.as_asked(settings)
 
     @classmethod
     def find(cls, name: str, trust_remote_code: bool = False) -> "ModelFiles":
@@ -54,7 +62,7 @@ class ModelFiles(ModelSource):
         try:
             config = utils.load_config(folder)
             check_trainable(config.get("model_type"))
-            if "model_file" not in config:
+            if "model_file" not in config and not _is_for_mlx_vlm(config):
                 utils._get_classes(config)
         except InputError:
             raise
@@ -75,6 +83,25 @@ class ModelFiles(ModelSource):
         """That of the files."""
         return self.config.get("quantization") or self.setting("quantization_config")
 
+    @property
+    def has_tower(self) -> bool:
+        return bool(self.config.get("vision_config"))
+
+    def as_asked(self, settings: ModelSettings) -> "ModelFiles":
+        """For images if `vision` is true, or if only mlx-vlm can load it."""
+        is_only_way = settings.vision == "auto" and _is_for_mlx_vlm(self.config)
+        return self.for_images(settings) if settings.vision is True or is_only_way else self
+
+    def for_images(self, settings: ModelSettings, album: "Album | None" = None) -> "ModelFiles":
+        if not self.has_tower:
+            raise InputError(f"{self.name} has no vision tower, so it cannot take images.")
+        require_mlx_vlm(f"To take images, {self.name}")
+        from mlxtune.model.vision.album import Album
+        from mlxtune.model.vision.processor import Processor
+
+        options = settings.image_processor_kwargs, self.trust_remote_code
+        return replace(self, album=album or Album(Processor(self.folder, self.config, *options)))
+
     def in_bits(self, bits: int | None) -> "ModelFiles":
         if not bits or not self.quantization:
             return replace(self, q_bits=bits)
@@ -88,7 +115,14 @@ class ModelFiles(ModelSource):
 
     def load(self) -> tuple[nn.Module, Path | None]:
         folder = None if self.is_hollow else self.fetch_weights()
-        model = load_model(folder, self.trust_remote_code) if folder else hollow_model(self.config)
+        if self.album:
+            from mlxtune.model.vision.loading import language_side
+
+            model = language_side(folder, self.config, self.album, self.trust_remote_code)
+        elif folder:
+            model = load_model(folder, self.trust_remote_code)
+        else:
+            model = hollow_model(self.config)
         return quantized(model, self.q_bits) if self.q_bits else model, folder
 
     def fetch_weights(self) -> Path:
@@ -121,7 +155,11 @@ class ModelFiles(ModelSource):
         paths = [*self.folder.glob(WEIGHTS), *self.folder.glob("*.py"), self.folder / "config.json"]
         found = (path.stat() for path in sorted(paths))
         stamps = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in found]
-        return repr([self.config if self.is_hollow else self.identity(), stamps, self.q_bits])
+        facts: list[Any] = [self.config if self.is_hollow else self.identity(), stamps, self.q_bits]
+        if self.album:
+            facts += [self.album.processor.options, self.tokenizer_fingerprint()]
+            facts += map(version, ("mlx-vlm", "pillow", "transformers"))
+        return repr(facts)
 
     def tokenizer_fingerprint(self) -> str:
         digest = hashlib.sha256()
@@ -132,8 +170,10 @@ class ModelFiles(ModelSource):
         return digest.hexdigest()
 
     def tokenizer(self) -> Any:
-        options = {"trust_remote_code": self.trust_remote_code}
+        options: dict[str, Any] = {"trust_remote_code": self.trust_remote_code}
         try:
+            if self.album and (file := self.folder / "chat_template.json").exists():
+                options["chat_template"] = json.loads(file.read_bytes())["chat_template"]
             return utils.load_tokenizer(self.folder, options, self.config.get("eos_token_id"))
         except Exception as error:  # Each kind of tokenizer fails in its own way.
             raise InputError(
@@ -145,6 +185,17 @@ class ModelFiles(ModelSource):
 def check_trainable(model_type: Any) -> None:
     if reason := _UNTRAINABLE.get(model_type):
         raise InputError(f"{model_type} models cannot be trained: {reason}. Choose another.")
+
+
+def _is_for_mlx_vlm(config: dict[str, Any]) -> bool:
+    """Whether it is a vision model of which mlx-lm does not know even the language side."""
+    if not config.get("vision_config") or "model_file" in config:
+        return False
+    try:
+        utils._get_classes(config)
+    except ValueError:
+        return True
+    return False
 
 
 def _folder(name: str, patterns: list[str]) -> Path:

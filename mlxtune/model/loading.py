@@ -7,9 +7,10 @@ import mlx.nn as nn
 from mlx_lm.utils import get_total_parameters
 
 from mlxtune.config import AdapterSettings
+from mlxtune.engine.sight import Seeing
 from mlxtune.engine.trees import trainable
 from mlxtune.model import cpu, weights
-from mlxtune.model.attach import adapter_keys, attach
+from mlxtune.model.attach import adapted_layers, adapter_keys, attach_all
 from mlxtune.model.source import ModelSource
 from mlxtune.model.streaming import StreamedWeights
 
@@ -36,7 +37,7 @@ def build_model(
     loader = StreamedWeights(model, folder) if streamed else None
     if adapters:
         mx.random.seed(seed)
-        attach(model, adapters.fine_tune_type, adapters.num_layers, adapters.lora_parameters)
+        attach_all(model, adapters)
     if loader:
         loader.start()
     return model, loader
@@ -49,12 +50,20 @@ def announce(model: nn.Module, adapters: AdapterSettings) -> None:
         log.warning(
             "num_layers is %d, but the model has %d blocks.", adapters.num_layers, len(blocks)
         )
+    has_table = any("embedding" in layer for layer in adapted_layers(model).values())
+    if isinstance(model, Seeing) and (has_table or adapters.fine_tune_type == "full"):
+        log.warning(
+            "mlx-vlm cannot load %s as an adapter. mlxtune export --format merged makes a model"
+            " that it loads.",
+            "a tuned embedding" if has_table else "a full fine-tune of some blocks",
+        )
     log.info(
-        "%s on %s in %d of %d blocks: %s parameters, %.3f%% of the model.",
+        "%s on %s in %d of %d blocks%s: %s parameters, %.3f%% of the model.",
         {"lora": "LoRA", "dora": "DoRA", "full": "Full fine-tuning"}[adapters.fine_tune_type],
         ", ".join(adapter_keys(model)) or "all layers",
         sum(1 for block in blocks if trainable(block)),
         len(blocks),
+        ", and the projector" * adapters.train_projector,
         f"{trained:,}",
         100 * trained / get_total_parameters(model),
     )

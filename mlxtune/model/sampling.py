@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import takewhile
 from numbers import Integral, Real
 from typing import Any
 
@@ -12,18 +11,18 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
-from mlx_lm.generate import PromptProcessingBatch
 from mlx_lm.models.cache import KVCache, make_prompt_cache
 from mlx_lm.sample_utils import apply_top_k, apply_top_p
 
 from mlxtune.engine import Engine, WeightLoader
 from mlxtune.engine.patches import intercept, original
+from mlxtune.engine.sight import Sight
 from mlxtune.errors import InputError
+from mlxtune.model import prefill
 from mlxtune.rows import Example
 
 _COPIES = 2  # The caches are copied whenever they grow, or a sequence leaves the batch.
 _BYTES_FOR_A_LOGIT = 32  # In float32, and sorted for top-p.
-_WORTH_SHARING = 8  # Tokens.
 
 Stops = list[list[int]]
 """The runs of tokens that end an answer."""
@@ -90,8 +89,11 @@ class Sampling:
             np.random.default_rng([self.seed, n]) for n in self.numbers or range(len(prompts))
         ]
 
+        sights = prefill.after(model, prompts)
+
         def step(tokens: mx.array) -> mx.array:
-            logits = model(tokens[:, None], cache=cache)[:, -1]
+            seen = {"sight": Sight.of_texts([sights[n] for n in active])} if sights else {}
+            logits = model(tokens[:, None], cache=cache, **seen)[:, -1]
             mx.async_eval(drawn := self._draw(logits, [noises[n] for n in active]))
             return drawn
 
@@ -101,7 +103,7 @@ class Sampling:
 
         for start in range(0, len(prompts), at_once):
             active = list(range(len(prompts)))[start : start + at_once]
-            cache = _prefilled(model, [prompts[n][:-1] for n in active], tile_tokens)
+            cache = prefill.prefilled(model, [prompts[n][:-1] for n in active], tile_tokens)
             upcoming = step(mx.array([prompts[n][-1] for n in active]))
             while active:
                 drawn = upcoming
@@ -136,33 +138,6 @@ class Sampling:
         outer, inner = mx.array(np.stack([each.gumbel(size=(2, side)) for each in noises], axis=1))
         chosen = (mx.logsumexp(blocks, axis=-1) + outer).argmax(axis=-1)
         return side * chosen + (blocks[mx.arange(lines), chosen] + inner).argmax(axis=-1)
-
-
-def _prefilled(model: nn.Module, prompts: list[list[int]], tile_tokens: int) -> list[Any]:
-    """A batch's caches. Equal prompts are read once, and so is the start that all of them share."""
-
-    def read(lines: list[list[int]], past: list[Any]) -> PromptProcessingBatch:
-        caches = [past] * len(lines)
-        batch = PromptProcessingBatch(model, [0] * len(lines), caches, None, tile_tokens)
-        batch.prompt(lines)
-        return batch
-
-    distinct = sorted(dict.fromkeys(map(tuple, prompts)), key=len, reverse=True)
-    alike = takewhile(lambda column: len(set(column)) == 1, zip(*distinct, strict=False))
-    shared, past = len([*alike]), make_prompt_cache(model)
-    if shared := shared * (len(distinct) > 1 and shared > _WORTH_SHARING):
-        past = read([list(distinct[0][:shared])], past).extract_cache(0)
-    cache, waiting = list[Any](), [list(prompt[shared:]) for prompt in distinct]
-    while waiting:
-        lines = max(1, tile_tokens // max(1, len(waiting[0])))
-        more, waiting = read(waiting[:lines], past).prompt_cache, waiting[lines:]
-        for layer, others in zip(cache, more, strict=False):
-            layer.extend(others)
-        cache = cache or more
-    places = {prompt: line for line, prompt in enumerate(distinct)}
-    for layer in cache:
-        layer.filter([places[tuple(prompt)] for prompt in prompts])
-    return cache
 
 
 @dataclass(frozen=True)

@@ -2,18 +2,37 @@
 
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import mlx.nn as nn
+
+from mlxtune.config import ModelSettings
+from mlxtune.errors import InputError
+
+if TYPE_CHECKING:
+    from mlxtune.model.vision.album import Album
 
 _LONGEST_CONTEXT = 2**20
 
 
 class ModelSource(ABC):
-    """A model and its tokenizer. `config` has the entries of the model's `config.json`."""
+    """A model and its tokenizer. `config` has the entries of the model's `config.json`.
+
+    With an `album`, it loads as a vision model that takes the images in it.
+    """
 
     name: str
     config: dict[str, Any]
+    album: "Album | None" = None
+
+    @property
+    def has_tower(self) -> bool:
+        """Whether it could take images."""
+        return False
+
+    def for_images(self, settings: ModelSettings, album: "Album | None" = None) -> Self:
+        """The same model with this album, or with a new one."""
+        raise InputError("vision: true needs a model in files. Name it in the config.")
 
     @abstractmethod
     def load(self) -> tuple[nn.Module, Path | None]:

@@ -23,7 +23,7 @@ _GROUP_SIZE = 64
 def load_model(folder: Path, trust_remote_code: bool = False) -> nn.Module:
     """The model in `folder`. Nothing is read from disk until `materialize`."""
     try:
-        with _plainly_named(folder) as plain:
+        with plainly_named(folder) as plain:
             model, _ = utils.load_model(plain, lazy=True, trust_remote_code=trust_remote_code)
     except (OSError, ValueError, RuntimeError, TypeError, KeyError, ImportError) as error:
         raise InputError(
@@ -35,7 +35,7 @@ def load_model(folder: Path, trust_remote_code: bool = False) -> nn.Module:
 
 
 @contextmanager
-def _plainly_named(folder: Path) -> Iterator[Path]:
+def plainly_named(folder: Path) -> Iterator[Path]:
     """mlx-lm takes the path for a glob pattern, so for `a[1]` it would read the weights of `a1`."""
     if glob.escape(str(folder)) == str(folder):
         yield folder
@@ -59,6 +59,12 @@ def hollow_model(config: dict[str, Any]) -> nn.Module:
         raise InputError(
             f"config.json does not describe a model: {first_line(error)}. Complete it."
         ) from None
+    as_stored(model, config)
+    return model
+
+
+def as_stored(model: nn.Module, config: dict[str, Any], within: str = "") -> None:
+    """Give a new model its config's type, and the layers `within` a path its quantization."""
     stored = config.get("dtype") or config.get("torch_dtype")
     model.set_dtype(mx.float32 if stored == "float32" else mx.bfloat16)
     if found := config.get("quantization") or config.get("quantization_config"):
@@ -66,12 +72,11 @@ def hollow_model(config: dict[str, Any]) -> nn.Module:
 
         def wanted(path: str, layer: nn.Module) -> Any:
             fits = hasattr(layer, "to_quantized") and layer.weight.shape[-1] % size == 0
-            return found.get(path, fits)
+            return found.get(path, fits and path.startswith(within))
 
         mode = found.get("mode", "affine")
         nn.quantize(model, size, found.get("bits", 4), mode=mode, class_predicate=wanted)
     freeze(model)
-    return model
 
 
 def quantized(model: nn.Module, bits: int) -> nn.Module:

@@ -23,7 +23,7 @@ class ORPO(Objective):
     pairs = scores_prompt = appends_eos = True
 
     def prepare(self, rows: Sequence[Row]) -> Sequence[Row]:
-        mean_length = np.mean([len(row.examples[0].tokens) - 1 for row in rows])
+        mean_length = np.mean([row.wanted()[0][1:].sum() for row in rows])
         return [row.with_extras(mean_length=mean_length) for row in rows]
 
     def loss(self, logprobs: mx.array, weights: mx.array, mean_length: mx.array) -> Losses:

@@ -108,4 +108,4 @@ def _checked(config: Config) -> tuple[int, dict[str, Any]]:
         "the objective": (objective.name, objective.settings),
         "the validation rows or their tokens": fingerprint(rows),
     }
-    return data.with_iters(config).iters, yardstick
+    return data.completed(config).iters, yardstick

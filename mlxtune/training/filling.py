@@ -1,15 +1,22 @@
-"""Fill the frozen cache before a run begins, for the model and for its teacher."""
+"""Fill the frozen cache before a run begins, for the model, its vision tower and its teacher."""
 
 from collections.abc import Generator
+from typing import TYPE_CHECKING
 
 from mlxtune.data.workload import Workload
 from mlxtune.engine import Engine
+from mlxtune.engine.sight import Seeing
 from mlxtune.frozen.cache import FrozenCache, in_groups
 from mlxtune.memory.guard import Guard
 from mlxtune.output.chore import Chore
 from mlxtune.training.distributed import Ranks
 from mlxtune.training.policy import Policy
 from mlxtune.training.signals import Signals
+
+if TYPE_CHECKING:
+    from mlxtune.model.vision.tower import Tower
+
+_IMAGES_AT_ONCE = 16
 
 
 def fill(policy: Policy, guard: Guard, ranks: Ranks, signals: Signals) -> None:
@@ -26,10 +33,27 @@ def fill(policy: Policy, guard: Guard, ranks: Ranks, signals: Signals) -> None:
 
 
 def _filling(policy: Policy, guard: Guard) -> Generator[bool, None, None]:
+    if isinstance(model := policy.engine.model, Seeing):
+        yield from _of_images(model.tower, guard)
     if policy.cache and (workload := guard.caching.workload):
         yield from _of_one("Filling the frozen cache", policy.cache, policy.engine, workload, guard)
     if (teacher := policy.teacher) and teacher.stores and (workload := teacher.workload):
         yield from _of_one("Running the teacher", teacher.cache, teacher.engine, workload, guard)
+
+
+def _of_images(tower: "Tower", guard: Guard) -> Generator[bool, None, None]:
+    """The tower is loaded once for each group."""
+    missing = tower.missing(tower.upcoming)
+    with Chore("Running the vision tower", "images", len(missing)) as chore:
+        for start in range(0, len(missing), _IMAGES_AT_ONCE):
+            group = missing[start : start + _IMAGES_AT_ONCE]
+            for attempt in guard.attempts():
+                with attempt:
+                    for done, _ in enumerate(tower.run(tower.missing(group)), start + 1):
+                        chore.note(done)
+            if not tower.store or tower.store.is_full:
+                return
+            yield True
 
 
 def _of_one(

@@ -33,7 +33,7 @@ def preview(config: Config, estimate: bool = False) -> Forecast:
         files = replace(files, is_hollow=files.is_hollow or teacher_files.is_hollow)
     if config.names_data and (files.has_weights or files.has_tokenizer):
         data = load_splits(config, files, tested=shape)  # It stays alive, as in a run.
-        config = data.with_iters(config)
+        config, files = data.completed(config), data.model_for(files, config)
         data.announce(config)
         span = span_of(data, config.grad_accumulation_steps)
         workload = Workload(data, range(config.iters), span, lambda sizes: range(len(sizes)))

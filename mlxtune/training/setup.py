@@ -33,7 +33,7 @@ from mlxtune.memory.limits import Budget
 from mlxtune.memory.planning import Planning
 from mlxtune.memory.setbacks import Setbacks
 from mlxtune.model.adapters import WEIGHTS_FILE, StoredWeights, read_config, settings_text
-from mlxtune.model.attach import adapter_keys
+from mlxtune.model.attach import adapted_layers, adapter_keys
 from mlxtune.model.files import ModelFiles
 from mlxtune.model.given import GivenModel
 from mlxtune.model.loading import announce, build_model
@@ -159,7 +159,7 @@ def load(
         if isinstance(given, Splits)
         else load_splits(config, source, given, tested, objective)
     )
-    config = data.with_iters(config)
+    config, source = data.completed(config), data.model_for(source, config)
 
     models = source.identity()
     models |= {"teacher": teacher_files.identity()["model"]} if teacher_files else {}
@@ -207,9 +207,9 @@ def load(
     guard = Guard(engine, forecast, config, lambda: updater.grads, emit, setbacks)
     guard.explain(f"Rank {ranks.rank}. " * (ranks.size > 1))
     if folder:
-        folder.describe(
-            settings_text(config, adapter_keys(model)), data.encoder.template_source, run
-        )
+        paths = [*adapted_layers(model)] if source.album else []
+        settings = settings_text(config, adapter_keys(model), paths)
+        folder.describe(settings, data.encoder.template_source, run)
     cache = forecast.caching.cache
     policy = Policy(engine, objective, config.neftune_alpha, reference, cache, teacher)
     return config, data, policy, updater, guard, progress

@@ -219,6 +219,6 @@ def test_flat_and_very_sure_predictions(sharpness):
 
 @given(rows=st.integers(1, 9), width=st.integers(MIN_WIDTH, 500), size=st.integers(1, 600))
 def test_no_tile_is_too_short_for_metal(rows, width, size):
-    edges = tile_edges(rows, width, size)
+    edges = tile_edges(np.ones((rows, width), np.int32), size)
     assert (edges[0], edges[-1]) == (0, width)
     assert np.diff(edges).min() >= MIN_WIDTH

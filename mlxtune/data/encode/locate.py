@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from mlxtune.data.encode import reasoning
 from mlxtune.data.encode.template import Chat, Renderer, with_function
 
-_THINK_TAGS = re.compile(f"({reasoning.TAGS})")
+_USUAL_TAGS = re.compile(f"({reasoning.TAGS}|<image:[0-9a-f]+>)")
 _ALL_TAGS = re.compile(r"(<[^<>\s]{1,40}>|\[[A-Z/_ ]{1,40}\]|(?<!\S)/\w+)")
 
 
@@ -48,14 +48,14 @@ class Marked:
 class _Style(NamedTuple):
     """A template may look for tags in a text, compare messages, or test for an empty one."""
 
-    tags: re.Pattern[str] = _THINK_TAGS
+    tags: re.Pattern[str] = _USUAL_TAGS
     equal_stay_equal: bool = False
     unmarked_if_empty: tuple[str, ...] = ()
 
 
 _STYLES = (
     _Style(),
-    _Style(_THINK_TAGS, True, ("system",)),
+    _Style(_USUAL_TAGS, True, ("system",)),
     _Style(_ALL_TAGS, True, ("system",)),
     _Style(_ALL_TAGS, True, ("system", "assistant")),
     _Style(_ALL_TAGS, True, ("system", "assistant", "user", "tool")),

@@ -20,6 +20,7 @@ _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant")
 _LIKE_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _A_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["']""", re.IGNORECASE)
 _TEXT_PARTS, _THOUGHT_PARTS = ("text", "input_text", "output_text"), ("reasoning", "thinking")
+IMAGE_PARTS = ("image", "image_url", "input_image")
 
 
 def turn(role: str, content: str) -> dict[str, Any]:
@@ -115,9 +116,13 @@ def _parts(written: list[Any], what: str, notices: list[str]) -> tuple[str, str,
         kind = part["type"]
         value = next((part[k] for k in ("text", "value", "content", str(kind)) if k in part), None)
         if kind not in (*_TEXT_PARTS, *_THOUGHT_PARTS, "tool_call"):
+            remedy = (
+                "Use a vision model, named in the config and without vision: false, or remove it."
+                if kind in IMAGE_PARTS
+                else "Remove sound and video, and give calls as tool_calls."
+            )
             raise RecordError(
-                f"{what} holds more than text: a part of type {str(kind)[:40]}. Remove images and"
-                " sound, and give calls as tool_calls."
+                f"{what} holds more than text: a part of type {str(kind)[:40]}. {remedy}"
             )
         if value is None:
             raise RecordError(f"a part of {what} has no text. Put it in the part's field text.")

@@ -19,7 +19,14 @@ from mlxtune.errors import InputError, first_line
 
 Chat = list[dict[str, Any]]
 
+IMAGE_MARK = "<image>"
+IMAGE_TAG = re.compile(r"<image:([0-9a-f]{16})>")
+"""What stands for a known image in a message's text. It has the image's token."""
 _ANSWER = "A sample answer"
+
+
+def image_tag(token: int) -> str:
+    return f"<image:{token:016x}>"
 
 
 def read_template(name: str) -> str:
@@ -41,14 +48,15 @@ def read_template(name: str) -> str:
 class Template:
     """A tokenizer's chat template and its special tokens. `source` replaces the template."""
 
-    def __init__(self, tokenizer: Any, source: str | None) -> None:
-        self._tokenizer, self._source = tokenizer, source
+    def __init__(self, tokenizer: Any, source: str | None, takes_images: bool = False) -> None:
+        self._tokenizer, self._source, self._takes_images = tokenizer, source, takes_images
         ids = sorted(i for i in tokenizer.eos_token_ids if i is not None)
         self.stop_tokens = tuple(filter(None, tokenizer.convert_ids_to_tokens(ids)))
         self._names: dict[str, set[str]] = {}
 
     def render(self, chat: Chat, tools: Any, variables: dict[str, Any], prompt: bool) -> str:
         """With `prompt`, the text ends in the generation prompt."""
+        chat = [_with_images(message) for message in chat] if self._takes_images else chat
         chat = _with_parts(chat) if self._wants_parts else chat
         return reasoning.revealed(self._apply(chat, tools, variables, prompt))
 
@@ -215,7 +223,21 @@ def _shapes(chat: Chat) -> Iterator[Chat]:
 
 
 def _with_parts(chat: Chat) -> Chat:
-    return [m | {"content": [{"type": "text", "text": m["content"]}]} for m in chat]
+    return [
+        m | {"content": [{"type": "text", "text": text}]} if isinstance(text, str) else m
+        for m, text in ((message, message["content"]) for message in chat)
+    ]
+
+
+def _with_images(message: dict[str, Any]) -> dict[str, Any]:
+    if len(pieces := IMAGE_TAG.split(message["content"])) == 1:
+        return message
+    parts = [
+        {"type": "image"} if number % 2 else {"type": "text", "text": piece}
+        for number, piece in enumerate(pieces)
+        if piece
+    ]
+    return message | {"content": parts}
 
 
 def _with_string_arguments(chat: Chat) -> Chat:

@@ -3,10 +3,11 @@
 import bisect
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,14 @@ from mlxtune.config import Config, Features
 from mlxtune.data.encode.chats import render_chat
 from mlxtune.data.encode.errors import RecordError
 from mlxtune.data.encode.forms import Content, is_left_out, read_content
+from mlxtune.data.encode.image_text import TokenAt, encoded_with_images
+from mlxtune.data.encode.images import Images
 from mlxtune.data.encode.messages import holds_messages
 from mlxtune.data.encode.pairs import Pair, read_pair
 from mlxtune.data.encode.requests import Exchange, read_exchange
-from mlxtune.data.encode.template import Renderer, Template, read_template, shared_start
+from mlxtune.data.encode.template import Chat, Renderer, Template, read_template, shared_start
 from mlxtune.data.read.text import MAX_ROW_CHARACTERS
+from mlxtune.image_tokens import as_tokens, is_image
 from mlxtune.model.source import ModelSource
 from mlxtune.objectives import Objective
 from mlxtune.rows import Example
@@ -58,10 +62,11 @@ class Encoder:
         self.packing = config.packing
         self.template_source = read_template(config.chat_template) if config.chat_template else None
         self.tokenizer = tokenizer = model.tokenizer()
-        self._template = Template(tokenizer, self.template_source)
+        self.images = Images(model, config.vision is not False)
+        self._template = Template(tokenizer, self.template_source, bool(model.album))
         self._memo: dict[Any, Any] = {}
         self.has_template = bool(self.template_source or tokenizer.has_chat_template)
-        self._model, self._train_on = model, config.trained_turns
+        self.model, self._train_on = model, config.trained_turns
         self.objective, self.system_prompt = objective, config.system_prompt
         self._template_kwargs = config.chat_template_kwargs
         self._room = config.max_completion_length if objective.completions_per_prompt else 0
@@ -79,11 +84,22 @@ class Encoder:
         settings = [self.limit, self.packing, self._train_on, self.template_source, libraries]
         settings += [self.system_prompt, repr(self._template_kwargs)]
         settings += [self.objective.pairs, self.objective.scores_prompt, self.objective.appends_eos]
-        settings += [self.objective.has_labels, self._room]
-        text = json.dumps([*settings, self._model.tokenizer_fingerprint()])
+        settings += [self.objective.has_labels, self._room, self.images.are_wanted]
+        text = json.dumps([*settings, self.model.tokenizer_fingerprint()])
         return hashlib.sha256(text.encode()).hexdigest()
 
-    def __call__(self, record: Any, features: Features) -> Encoded:
+    def __call__(self, record: Any, features: Features, folder: Path = Path()) -> Encoded:
+        """The relative paths of its images start at `folder`."""
+        record, images = self.images.taken_out(record, features, folder)
+        found = self._record(record, features)
+        if not images or not len(found.tokens):
+            return found
+        if self.objective.needs_teacher:
+            raise RecordError("a teacher cannot be shown images. Use another objective.")
+        sides = [side.tokens for side in (found, found.rejected) if side]
+        return replace(found, notices=found.notices + self.images.account_for(images, sides))
+
+    def _record(self, record: Any, features: Features) -> Encoded:
         given = record if isinstance(record, tuple | list) else [record]
         if given and all(isinstance(each, Example) for each in given):
             return self._examples(given)
@@ -103,7 +119,7 @@ class Encoder:
         if request.tokens is not None:
             return self._whole(request).tokens.tolist()
         if request.messages:
-            tokens = self._encode(self.prompt_text(request))[0]
+            tokens = self._encode_chat(self.prompt_text(request), request.messages)[0]
         else:
             tokens = self.tokenizer.encode(_checked(request.text), verbose=False)
         return self._with_one_bos("", tokens, np.zeros(len(tokens), bool), {}).tokens.tolist()
@@ -138,7 +154,9 @@ class Encoder:
         return self.tokenizer.decode(tokens[: next(ends, None)])
 
     def check_vocabulary(self, tokens: np.ndarray) -> None:
-        if self._vocabulary and (highest := tokens.max(initial=0)) >= self._vocabulary:
+        self.images.check_known(tokens)
+        highest = tokens[~is_image(tokens)].max(initial=0)
+        if self._vocabulary and highest >= self._vocabulary:
             piece = self.tokenizer.decode([int(highest)])
             raise RecordError(
                 f"token {highest} ({piece}) is beyond the model's vocabulary of {self._vocabulary}."
@@ -179,7 +197,7 @@ class Encoder:
     def _to_complete(self, exchange: Exchange, features: Features) -> Encoded:
         """Fields that are not read are for the rewards. Without a `case`, a row is skipped."""
         request, record = exchange.prompt, exchange.record
-        tokens, notices = np.array(self.prompt(request), np.int32), record.remarks
+        tokens, notices = as_tokens(self.prompt(request)), record.remarks
         self.check_vocabulary(tokens)
         found = Encoded(request.form, tokens, np.zeros(len(tokens), bool), self._remarks(request))
         if len(tokens) >= self.limit:
@@ -212,7 +230,7 @@ class Encoder:
             sides = [
                 replace(
                     s,
-                    tokens=np.append(s.tokens, end).astype(np.int32),
+                    tokens=as_tokens([*s.tokens, *end]),
                     trained=np.append(s.trained, s.trained[-1:].repeat(len(end))),
                 )
                 for s, end in zip(sides, ends, strict=True)
@@ -259,7 +277,7 @@ class Encoder:
     def _renderer(self, content: Content) -> Renderer:
         if not self.has_template:
             raise RecordError(
-                f"this row is a chat, but {self._model.name} has no chat template. Set"
+                f"this row is a chat, but {self.model.name} has no chat template. Set"
                 " chat_template to chatml or to a Jinja file, or use an instruct model."
             )
         variables = (self._template_kwargs or {}) | content.template_kwargs
@@ -270,7 +288,7 @@ class Encoder:
         chat, train_on = content.messages, "pair" if prompt_length else self._train_on
         _checked("".join(message["content"] for message in chat))
         found = render_chat(self._renderer(content), chat, train_on, prompt_length, self._memo)
-        tokens, token_at = self._encode(_checked(found.text))
+        tokens, token_at, of_images = self._encode_chat(_checked(found.text), chat)
         if found.ends_open and self._eos is not None and tokens[-1:] != [self._eos]:
             tokens.append(self._eos)
 
@@ -283,6 +301,7 @@ class Encoder:
                     trained[token_at(start, False) : last] = value
                     if last > self.limit:
                         break  # The row ends here.
+        trained[of_images] = False
 
         remarks = {
             "answers": len(answers),
@@ -293,8 +312,12 @@ class Encoder:
         encoded = self._with_one_bos(content.form, tokens, trained, remarks)
         return replace(encoded, notices=found.notices)
 
-    def _encode(self, text: str) -> tuple[list[int], Callable[[int, bool], int]]:
-        """The tokens, and a map from a place in the text to one in them, rounding down or up."""
+    def _encode_chat(self, text: str, chat: Chat) -> tuple[list[int], TokenAt, np.ndarray]:
+        if album := self.model.album:
+            return encoded_with_images(text, chat, album, self._encode)
+        return *self._encode(text), np.zeros(0, int)
+
+    def _encode(self, text: str) -> tuple[list[int], TokenAt]:
         inner, options = self.tokenizer._tokenizer, {"add_special_tokens": False, "verbose": False}
         if not getattr(inner, "is_fast", False):
             tokens = inner.encode(text, **options)
@@ -318,7 +341,7 @@ class Encoder:
             tokens, trained = [self._bos, *tokens], np.append(False, trained)
         if self.adds_bos:
             trained[0] = False  # Also where packing puts it in the middle of a row.
-        return Encoded(form, np.array(tokens, np.int32), trained, remarks)
+        return Encoded(form, as_tokens(tokens), trained, remarks)
 
 
 def _says_something(answer: dict[str, Any]) -> bool:

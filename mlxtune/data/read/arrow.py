@@ -43,6 +43,15 @@ def load_dataset(path: str, complaint: str, **options: Any) -> Any:
         ) from None
 
 
+def leave_images_encoded(feature: Any) -> None:
+    """We decode them ourselves, within our limits, and name the row of a broken one."""
+    if type(feature).__name__ == "Image":
+        feature.decode = False
+    inner = feature.values() if isinstance(feature, dict) else [getattr(feature, "feature", None)]
+    for each in filter(None, inner):
+        leave_images_encoded(each)
+
+
 def _without_nulls(value: Any) -> Any:
     """Arrow gives every object the keys of all the others, with nulls that nobody wrote."""
     if isinstance(value, dict):

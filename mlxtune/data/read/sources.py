@@ -26,7 +26,8 @@ _HASHED_UP_TO_BYTES = 32 * 2**20
 class Part:
     """A file, a split on the Hub, or a caller's `sequence`.
 
-    `version` changes whenever the records may have, and is None if there is no telling.
+    `version` changes whenever the records may have, and is None if there is no telling. The
+    relative paths of images start at `folder`.
     """
 
     name: str
@@ -34,6 +35,7 @@ class Part:
     records: Callable[[Opener], Records]
     version: Callable[[], str | None] = lambda: None
     sequence: Sequence[Any] | None = None
+    folder: Path = Path()
 
     def origin(self, line: int) -> str:
         return f"{self.name}:{line}" if self.sequence is None else f"{self.name}[{line}]"
@@ -133,12 +135,14 @@ def _configured_set(entry: HubSet, splits: list[str]) -> Source:
 
 
 def _hub(name: str, rows: Any, features: Features) -> Part:
+    arrow.leave_images_encoded(rows.info.features)
     version = getattr(rows, "_fingerprint", None)
     return Part(name, features, lambda _: arrow.numbered(rows), lambda: version)
 
 
 def _file(path: Path, features: Features) -> Part:
-    return Part(str(path), features, partial(read_file, path, features), partial(_version, path))
+    records, version = partial(read_file, path, features), partial(_version, path)
+    return Part(str(path), features, records, version, folder=path.absolute().parent)
 
 
 def _version(path: Path) -> str | None:

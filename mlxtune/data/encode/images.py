@@ -1,0 +1,85 @@
+"""What an encoder does about images, whether or not its model is loaded to take them."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mlxtune.config import Features
+from mlxtune.data.encode.errors import RecordError
+from mlxtune.data.encode.image_fields import with_tags
+from mlxtune.data.encode.template import image_tag
+from mlxtune.errors import InputError
+from mlxtune.image_tokens import images_in
+from mlxtune.model.source import ModelSource
+
+_FURTHER_FRAMES = "An image in {rows} has several frames or pages, and only the first is used."
+
+
+class Images:
+    """They `are_wanted` if the model has a vision tower, unless the config rules them out.
+
+    Without an album the first one is an error, after which `were_met` is true.
+    """
+
+    def __init__(self, model: ModelSource, are_allowed: bool) -> None:
+        self.are_wanted, self.were_met = are_allowed and model.has_tower, False
+        self._album = model.album
+
+    def taken_out(self, record: Any, features: Features, folder: Path) -> tuple[Any, list[int]]:
+        """The record with a tag in place of each image, and their tokens."""
+        if not self.are_wanted:
+            return record, []
+        return with_tags(record, features, partial(self._add, folder))
+
+    def tags(self, images: Sequence[Any]) -> str:
+        """The text that stands for these images in a message."""
+        return "".join(image_tag(self._add(Path(), image)) for image in images)
+
+    def account_for(self, images: Sequence[int], sides: Sequence[np.ndarray]) -> tuple[str, ...]:
+        """Refuses a row whose tokens lack one of its images. Returns any notices."""
+        if {*images} - {image for tokens in sides for image in images_in(tokens)}:
+            raise RecordError(
+                "the row has an image, but no message of the user's that could hold it. Give it"
+                " messages, or a prompt and a completion. To leave images out, set vision: false."
+            )
+        assert self._album
+        return (_FURTHER_FRAMES,) * any(self._album.pictures[n].has_frames for n in images)
+
+    def check_known(self, tokens: np.ndarray) -> None:
+        album = self._album
+        if unknown := [n for n in images_in(tokens) if not album or n not in album.pictures]:
+            raise RecordError(
+                f"token {unknown[0]} is no token id, nor that of an image which this trainer has"
+                " read. Give the row as messages."
+            )
+
+    def uncut_length(self, tokens: np.ndarray, limit: int) -> int:
+        """How many tokens are within the limit, less any image that would be cut."""
+        for picture, own in self._album.within(tokens[:limit]) if self._album else ():
+            if len(own) < picture.layout.count:
+                return max(1, int(own[0]))
+        return limit
+
+    def with_placeholders(self, tokens: np.ndarray) -> np.ndarray:
+        return self._album.with_placeholders(tokens) if self._album else tokens
+
+    def _add(self, folder: Path, image: Any) -> int:
+        if not self._album:
+            self.were_met = True
+            raise RecordError(
+                "this has an image, but the model was loaded for text, because the rows that were"
+                " known then had none. Set vision: true."
+            )
+        try:
+            return self._album.add(image, folder).token
+        except InputError as error:
+            raise RecordError(f"{_name(image)} {error}") from None
+
+
+def _name(image: Any) -> str:
+    name = image.get("path") or image.get("url") if isinstance(image, dict) else image
+    is_short = isinstance(name, str | Path) and 0 < len(str(name)) <= 300
+    return f"the image {name}" if is_short and not str(name).startswith("data:") else "an image"

@@ -1,0 +1,10 @@
+"""Vision models, from mlx-vlm. Only `families` and this file may be imported without it."""
+
+from importlib.util import find_spec
+
+from mlxtune.errors import InputError
+
+
+def require_mlx_vlm(wanted_by: str) -> None:
+    if not find_spec("mlx_vlm"):
+        raise InputError(f"{wanted_by} needs mlx-vlm. Install it: pip install 'mlxtune[vision]'")

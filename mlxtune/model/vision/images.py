@@ -1,0 +1,122 @@
+"""Read an image as users have it, and decode it to upright RGB. No URL is fetched."""
+
+import base64
+import io
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlparse
+from urllib.request import url2pathname
+
+from PIL import ExifTags, Image, ImageOps
+
+from mlxtune.errors import InputError, first_line
+
+MAX_BYTES, MAX_PIXELS = 64_000_000, 64_000_000
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")  # Some others start a program.
+_TOO_LARGE = f"has over {MAX_PIXELS // 10**6} megapixels. Scale it down."
+
+
+class ImageError(InputError):
+    """Its message is what follows an image's name in a sentence."""
+
+
+def located(given: Any, folder: Path) -> Path | bytes:
+    """The image's file or its contents. A relative path starts at `folder`."""
+    if isinstance(given, Mapping):  # As datasets, OpenAI and Anthropic write it.
+        if given.get("type") == "base64":
+            return _from_base64(str(given.get("data")))
+        return located(given.get("bytes") or given.get("path") or given.get("url"), folder)
+    if isinstance(given, Image.Image):
+        _check_size(given)
+        with _decoding(), io.BytesIO() as file:
+            _upright(given).save(file, "PNG", compress_level=1)
+            return file.getvalue()
+    if isinstance(given, bytes):
+        return given
+    if not isinstance(given, str | Path) or not (text := str(given).strip()):
+        raise ImageError("should be a file's path, a data URI or the bytes of an image.")
+    if text[:5].lower() == "data:":
+        return _from_base64(text.partition(",")[2])
+    if text.startswith("file://"):
+        return Path(url2pathname(urlparse(text).path))
+    if re.match(r"\w+://", text):
+        raise ImageError("is a URL, and mlxtune fetches none. Download it, and give its path.")
+    return (Path.home() / text[2:] if text.startswith("~/") else folder / text).absolute()
+
+
+def contents(source: Path | bytes) -> bytes:
+    try:
+        if isinstance(source, Path) and not source.is_file():
+            raise ImageError(f"is missing: there is no file {source}. Check the path.")
+        if (len(source) if isinstance(source, bytes) else source.stat().st_size) > MAX_BYTES:
+            raise ImageError(f"is larger than {MAX_BYTES // 10**6} MB. Scale it down.")
+        return source if isinstance(source, bytes) else source.read_bytes()
+    except OSError as error:
+        raise ImageError(f"cannot be read: {error.strerror}. Check its path.") from None
+
+
+def inspected(content: bytes) -> tuple[tuple[int, int], bool]:
+    """Its upright size, and whether it has further frames. It is decoded, to see that it can be."""
+    with _decoding():
+        image = _opened(content)
+        size, has_frames = image.size, getattr(image, "is_animated", False)
+        is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        # A TIFF turns itself, and a phone's JPEG may have a depth map as its second frame.
+        size = (size[1], size[0]) if is_turned and image.format != "TIFF" else size
+        has_frames = has_frames and image.format != "MPO"
+        image.draft(None, (1, 1))  # A JPEG is then decoded at an eighth of its size.
+        image.load()
+    return size, has_frames
+
+
+def decoded(content: bytes) -> Image.Image:
+    with _decoding():
+        return _upright(_opened(content))
+
+
+def _opened(content: bytes) -> Image.Image:
+    _check_size(image := Image.open(io.BytesIO(content), formats=_FORMATS))
+    return image
+
+
+def _check_size(image: Image.Image) -> None:
+    if image.width * image.height > MAX_PIXELS:
+        raise ImageError(_TOO_LARGE)
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """What is transparent becomes white."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I;16"):  # Converting would clip it to the darkest 256 levels.
+        image = image.convert("I").point(lambda level: level / 257)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _from_base64(text: str) -> bytes:
+    try:
+        return base64.b64decode(text)
+    except ValueError as error:
+        raise ImageError(f"is not valid base64 ({first_line(error)}). Encode it again.") from None
+
+
+@contextmanager
+def _decoding() -> Iterator[None]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except ImageError:
+        raise
+    except Image.DecompressionBombError:
+        raise ImageError(_TOO_LARGE) from None
+    except Image.UnidentifiedImageError:
+        raise ImageError(
+            f"is in none of the formats {', '.join(_FORMATS)}. Convert it, or remove the row."
+        ) from None
+    except Exception as error:  # Each of Pillow's decoders fails in its own way.
+        raise ImageError(f"is damaged ({first_line(error)}). Replace it.") from None
