@@ -8,6 +8,7 @@ NAMES = [
     *("zoo", "real_data", "function_calling", "preference", "plan", "alarm", "leak", "data_scale"),
     *("answering", "metal", "frozen", "half_precision", "overnight", "templates"),
     *("first_config", "sweep", "merge", "rewards", "distillation", "sampled_memory"),
+    *("vision", "vision_memory"),
 ]
 
 if __name__ == "__main__":

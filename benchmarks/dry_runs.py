@@ -54,7 +54,7 @@ class Iterations(callbacks.TrainingCallback):
 def without_files():
     """The adapters of a dry run are zeros, which are not worth a gigabyte of writing."""
     with (
-        mock.patch.object(mx, "save_safetensors", lambda file, *_: Path(file).touch()),
+        mock.patch.object(mx, "save_safetensors", lambda file, *_, **__: Path(file).touch()),
         mock.patch.object(checksums, "save", lambda file, *_: file.touch()),
         mock.patch.object(RunFolder, "_write_report", lambda _: None),
     ):

@@ -13,9 +13,11 @@ from examples.distillation import generate as distillation
 from examples.feedback import generate as feedback
 from examples.function_calling import generate as calls
 from examples.persona import generate as persona
+from examples.pictures import generate as pictures
 from examples.preference import generate as pairs
 from examples.rewards import generate as rewards
 from tests.runs import metrics, of_kind
+from tests.vision import tiny as tiny_vision
 
 
 @pytest.mark.parametrize("generate", [calls, pairs, persona, rewards, feedback, distillation])
@@ -28,10 +30,14 @@ def test_a_data_set_is_what_its_generator_writes(generate):
 
 
 @pytest.mark.parametrize("path", sorted(Path("configs").glob("*.yaml")), ids=str)
-def test_a_shipped_config_trains_a_tiny_model(path, train, config, one_block):
+def test_a_shipped_config_trains_a_tiny_model(path, train, config, one_block, tmp_path):
     settings = yaml.safe_load(path.read_bytes()) | {"iters": 8, "val_batches": 1}
     settings |= {key: config[key] for key in ("model", "adapter_path")}
     settings |= {"teacher": one_block} if "teacher" in settings else {}
+    if "image_processor_kwargs" in settings:
+        pictures.generate(data := tmp_path / "data")
+        settings |= {"data": str(data), "model": tiny_vision.save(tmp_path / "model", "smolvlm")}
+        del settings["epochs"], settings["steps_per_eval"]
     first, last = of_kind(events := train(**settings), "validation")
     if "rewards" in settings:  # A random model finds no right answer, so only its gradients tell.
         assert all(step.grad_norm > 0 for step in of_kind(events, "step"))

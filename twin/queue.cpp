@@ -171,6 +171,27 @@ void encode(array& out) {
   q.throttle();
 }
 
+// Whether a graph only counts or indexes. Vision models read such results to find their shapes, so
+// a dry run has to compute them.
+bool is_bookkeeping(std::vector<array> waiting) {
+  auto is_float = [](const array& a) { return issubdtype(a.dtype(), inexact); };
+  if (std::ranges::any_of(waiting, is_float)) {
+    return false;
+  }
+  std::unordered_set<std::uintptr_t> seen;
+  while (!waiting.empty()) {
+    array last = std::move(waiting.back());
+    waiting.pop_back();
+    if (last.dtype() != bool_ && last.nbytes() > READABLE_BYTES) {
+      return false;
+    }
+    if (seen.insert(last.id()).second && last.status() == array::Status::unscheduled) {
+      waiting.insert(waiting.end(), last.inputs().begin(), last.inputs().end());
+    }
+  }
+  return true;
+}
+
 } // namespace
 
 double host_clock() {
@@ -202,7 +223,10 @@ void eval(std::vector<array> outputs) {
     return real(std::move(outputs));
   }
   twin::InMlx inside;
+  double& dry = twin::twin_settings.dry;
+  double was_dry = std::exchange(dry, dry && !twin::is_bookkeeping(outputs));
   real(std::move(outputs));
+  dry = was_dry;
   twin::queue().drain();
 }
 

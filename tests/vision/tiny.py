@@ -14,7 +14,7 @@ from mlxtune.model.vision.loading import hollow_whole
 from tests import tiny
 
 FAMILIES = ["smolvlm", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3"]
-_OPENING, _IMAGE, _CLOSING, _OTHER = range(261, 265)  # The ids of the tokens that are added.
+_OPENING, IMAGE, _CLOSING, _OTHER = range(261, 265)  # The ids of the tokens that are added.
 
 _TEXT = tiny.config(num_hidden_layers=4)
 _SIGLIP = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
@@ -23,7 +23,7 @@ _SIGLIP |= {"image_size": 32, "patch_size": 4}
 _GRID = {"hidden_size": 16, "intermediate_size": 32, "num_heads": 2, "depth": 3, "patch_size": 4}
 _GRID |= {"out_hidden_size": 32, "num_position_embeddings": 16}
 _ROPE = {"type": "default", "mrope_section": [2, 1, 1]}
-_QWEN = {"image_token_id": _IMAGE, "video_token_id": _OTHER}
+_QWEN = {"image_token_id": IMAGE, "video_token_id": _OTHER}
 _QWEN |= {"vision_start_token_id": _OPENING, "vision_end_token_id": _CLOSING}
 _WINDOWS = {"window_size": 16, "fullatt_block_indexes": [1], "model_type": "qwen2_5_vl"}
 _SCANS = tiny.config("qwen3_5", num_hidden_layers=4, full_attention_interval=2)
@@ -32,13 +32,13 @@ _SCANS |= {"rope_parameters": _ROPE | {"rope_theta": 1e4, "partial_rotary_factor
 _GEMMA = tiny.config("gemma3_text", num_hidden_layers=4, sliding_window=21, mm_tokens_per_image=16)
 
 _CONFIGS = {
-    "smolvlm": {"text_config": _TEXT, "vision_config": _SIGLIP, "image_token_id": _IMAGE},
+    "smolvlm": {"text_config": _TEXT, "vision_config": _SIGLIP, "image_token_id": IMAGE},
     "qwen2_5_vl": _TEXT | _QWEN | {"rope_scaling": _ROPE, "vision_config": _GRID | _WINDOWS},
     "qwen3_vl": _QWEN
     | {"text_config": _TEXT | {"rope_scaling": _ROPE}}
     | {"vision_config": _GRID | {"deepstack_visual_indexes": [0, 1]}},
     "qwen3_5": _QWEN | {"text_config": _SCANS, "vision_config": _GRID},
-    "gemma3": {"text_config": _GEMMA, "vision_config": _SIGLIP, "image_token_index": _IMAGE},
+    "gemma3": {"text_config": _GEMMA, "vision_config": _SIGLIP, "image_token_index": IMAGE},
 }
 _CONFIGS["qwen2_vl"] = _CONFIGS["qwen2_5_vl"] | {
     "vision_config": _GRID | {"embed_dim": 16, "hidden_size": 32}
@@ -143,7 +143,7 @@ def chat(*said):
     """Turns of the user and the assistant. A turn is a text, or a list of texts and images."""
 
     def part(value):
-        kind = "text" if isinstance(value, str) else "image"
+        kind = "text" if isinstance(value, str) and not value.endswith(".png") else "image"
         return {"type": kind, kind: value}
 
     return [

@@ -56,7 +56,7 @@ class Record:
             yield (
                 f"In {{rows}}, the {fields} not used. If the model should see such a text, move it"
                 f" into a field that is read: {_listed(self._read)}."
-            )
+            ) + " Images need a vision model." * bool({"image", "images"} & {*left})
 
 
 def _listed(keys: Collection[Any]) -> str:

@@ -1,4 +1,4 @@
-"""Vision models, from mlx-vlm. Only `families` and this file may be imported without it."""
+"""Vision models. They need mlx-vlm, so this package's modules are imported only on demand."""
 
 from importlib.util import find_spec
 
