@@ -43,6 +43,9 @@ class LanguageSide(Seeing):
         self.is_proven = self.model_type in PROVEN
         self.tower = Tower(whole, load, album)
         self._has_scans = _use_mlx_lms_scans(self.layers, whole.config.text_config)
+        for module in self.modules():  # On Metal too, positions take the path that the tests cover.
+            if hasattr(module, "fused_apply"):
+                module.fused_apply = False
         if predicate := getattr(whole, "quant_predicate", None):
             self.quant_predicate = predicate
         self._table = next(
