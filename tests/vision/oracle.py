@@ -24,7 +24,7 @@ class Oracle:
     def logits(self, inputs):
         for name in ("_position_ids", "_rope_deltas"):  # It would reuse those of the last row.
             vars(self.model.language_model)[name] = None
-        return self.model(**inputs).logits[0]
+        return self.model(mask=None, **inputs).logits[0]
 
     def logprobs(self, messages, to_the_end=False):
         """Those of the last answer's tokens, through the one that ends it."""

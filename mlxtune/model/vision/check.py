@@ -43,8 +43,11 @@ def _objection(whole: nn.Module, ours: Seeing, album: Album) -> str | None:
     picture, text = album.add(image, Path()), f"Look at {processor.delimited} and describe it."
     inputs = processor(album.image(picture), text)
     expanded = text.replace(processor.marker, picture.layout.text)
-    ids = np.array([processor.tokenizer.encode(expanded, add_special_tokens=False)])
-    if ids.tolist() != np.array(inputs["input_ids"]).tolist():
+    ids, own = (
+        np.array(inputs["input_ids"]),
+        processor.tokenizer.encode(expanded, add_special_tokens=False),
+    )
+    if ids[0].tolist() not in (own, [processor.tokenizer.bos_token_id, *own]):
         return "its processor gives an image other tokens within a text than alone"
     given = whole.get_input_embeddings(**inputs).to_dict()
     if unknown := sorted({name for name in given if given[name] is not None} - _UNDERSTOOD):

@@ -62,7 +62,7 @@ class Processor:
         """The model's arguments for a text with one marker."""
         try:
             with self._lock:
-                found = dict(self._inner(images=[image], text=[text], add_special_tokens=False))
+                found = dict(utils.process_inputs(self._inner, [text], [image], padding=False))
         except Exception as error:
             raise ImageError(
                 f"has {image.width} x {image.height} pixels, and the model's processor rejects it"
@@ -75,6 +75,7 @@ class Processor:
         if size not in self._layouts:
             found = self(Image.new("RGB", size, "grey"), self.marker)
             ids, grid = np.array(found["input_ids"])[0].tolist(), found.get("image_grid_thw")
+            ids = ids[ids[0] == self.tokenizer.bos_token_id :]  # Some processors always add it.
             self._layouts[size] = Layout(
                 self.tokenizer.decode(ids, clean_up_tokenization_spaces=False),
                 ids.count(self.placeholder),
