@@ -102,14 +102,10 @@ def continuing(config: Config, adapter: Config, place: str) -> Config:
         raise InputError(
             f"Cannot continue {place}: {changes}. Leave that out, and the adapter brings its own."
         )
-    of_the_model = [
-        "model",
-        "q_bits",
-        *["vision", "image_processor_kwargs"] * (adapter.vision is True),
-    ]
-    brought = adapter.model_dump(
-        mode="json", include={*SHAPE, *of_the_model}, exclude_defaults=True
-    )
+    keys = {*SHAPE, "model", "q_bits"}
+    if adapter.vision is True:
+        keys |= {"vision", "image_processor_kwargs"}
+    brought = adapter.model_dump(mode="json", include=keys, exclude_defaults=True)
     brought.get("lora_parameters", {}).pop("dropout", None)
     values = overlaid(brought, config.model_dump(mode="json", exclude_unset=True))
     merged = validated(values, lambda *_: place)

@@ -47,9 +47,15 @@ class Sight:
 
 
 class Seeing(nn.Module):
-    """It is called as mlx-lm's models are, or with a `sight`. Tests cover it if it `is_proven`."""
+    """It is called as mlx-lm's models are, or with a `sight`. Tests cover it if it `is_proven`.
 
+    Its vision `tower` is no part of it. The `whole` model, which has one, is never evaluated.
+    """
+
+    model_type: str
     is_proven: bool
+    tower: Any
+    whole: nn.Module
 
     def sights(self, tiles: Sequence[tuple[np.ndarray, int]], are_blank: bool) -> list[Sight]:
         """Each tile is given as its lines from their start, and its width at their end."""

@@ -66,6 +66,13 @@ def test_the_memory_limit_holds_the_encoder_back_and_empties_the_cache(mac):
     assert mx.get_cache_memory() < 500 * MIB
 
 
+def test_a_dry_run_computes_only_small_graphs_of_whole_numbers(mac):
+    mac(dry=True)
+    assert mx.cumsum(mx.linspace(0, 3, 4).astype(mx.int32)).tolist() == [0, 1, 3, 6]
+    assert (mx.arange(4) + 0.5).tolist() == [0] * 4
+    assert mx.ones(MIB, mx.int32).sum().item() == 0
+
+
 def test_the_footprint_lags(mac):
     mac(dry=True, lag_seconds=3)
     mx.clear_cache()

@@ -2,6 +2,7 @@
 
 import base64
 import csv
+import hashlib
 import io
 import json
 import struct
@@ -183,6 +184,13 @@ def test_a_bad_image_is_named_by_file_and_line(read, fields, words):
         fields = {"image": "bad.png"}
     with pytest.raises(InputError, match=rf"train\.jsonl:2: .*{words}"):
         read([PLAIN | {"image": "cat.png"}, PLAIN | fields])
+
+
+def test_an_images_token_never_changes_since_checkpoints_hold_fingerprints_of_it(read):
+    (read.folder / "dot.bmp").write_bytes(content := encoded(Image.new("RGB", (8, 8)), "BMP"))
+    [row] = read([PLAIN | {"image": "dot.bmp"}])
+    digest = int(hashlib.sha256(content).hexdigest(), 16)
+    assert images_in(row.examples[0].tokens) == [2**62 + digest % 2**61]
 
 
 def test_an_edited_image_is_read_anew_although_its_row_is_the_same(read):

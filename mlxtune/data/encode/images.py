@@ -15,6 +15,7 @@ from mlxtune.errors import InputError
 from mlxtune.image_tokens import images_in
 from mlxtune.model.source import ModelSource
 
+_WITHOUT = "To leave images out, set vision: false."
 _FURTHER_FRAMES = "An image in {rows} has several frames or pages, and only the first is used."
 
 
@@ -32,7 +33,11 @@ class Images:
         """The record with a tag in place of each image, and their tokens."""
         if not self.are_wanted:
             return record, []
-        return with_tags(record, features, partial(self._add, folder))
+        try:
+            return with_tags(record, features, partial(self._add, folder))
+        except RecordError as error:
+            is_first = self._album and not self._album.pictures  # The field may mean another thing.
+            raise RecordError(f"{error} {_WITHOUT}" if is_first else str(error)) from None
 
     def tags(self, images: Sequence[Any]) -> str:
         """The text that stands for these images in a message."""
@@ -43,7 +48,7 @@ class Images:
         if {*images} - {image for tokens in sides for image in images_in(tokens)}:
             raise RecordError(
                 "the row has an image, but no message of the user's that could hold it. Give it"
-                " messages, or a prompt and a completion. To leave images out, set vision: false."
+                f" messages, or a prompt and a completion. {_WITHOUT}"
             )
         assert self._album
         return (_FURTHER_FRAMES,) * any(self._album.pictures[n].has_frames for n in images)

@@ -223,10 +223,10 @@ def _shapes(chat: Chat) -> Iterator[Chat]:
 
 
 def _with_parts(chat: Chat) -> Chat:
-    return [
-        m | {"content": [{"type": "text", "text": text}]} if isinstance(text, str) else m
-        for m, text in ((message, message["content"]) for message in chat)
-    ]
+    def parts(content: Any) -> Any:
+        return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+    return [message | {"content": parts(message["content"])} for message in chat]
 
 
 def _with_images(message: dict[str, Any]) -> dict[str, Any]:

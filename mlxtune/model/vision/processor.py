@@ -1,5 +1,6 @@
 """A model's processor, which turns an image into pixels and into the text of its placeholders."""
 
+import sys
 import threading
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,7 +78,7 @@ class Processor:
             ids, grid = np.array(found["input_ids"])[0].tolist(), found.get("image_grid_thw")
             ids = ids[ids[0] == self.tokenizer.bos_token_id :]  # Some processors always add it.
             self._layouts[size] = Layout(
-                self.tokenizer.decode(ids, clean_up_tokenization_spaces=False),
+                sys.intern(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)),
                 ids.count(self.placeholder),
                 np.shape(found["pixel_values"]),
                 None if grid is None else np.array(grid)[0],

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import cached_property
 from math import prod
 from typing import Any, Protocol
 
@@ -50,7 +51,7 @@ class Tower:
 
     @property
     def dtype(self) -> mx.Dtype:
-        return self._embedding().dtype
+        return self._embedding[1]
 
     def expect(self, pictures: Iterable[Picture]) -> None:
         """Those of one batch. What the store has no room for is kept until the next."""
@@ -63,7 +64,9 @@ class Tower:
             return mx.ones(shape, dtype)
         found: Any = self.store and self.store.read(_key(picture, level), prod(shape) * dtype.size)
         if not found and picture.token not in self._unstored:
-            others = [other for other in self.missing(self._expected.values()) if other != picture]
+            others = [
+                other for other in self.missing(self._expected.values()) if other is not picture
+            ]
             for each, levels in self.run([picture, *others]):
                 if each is picture or self.missing([each]):
                     self._unstored[each.token] = levels
@@ -89,12 +92,12 @@ class Tower:
             whole.set_dtype(mx.float32)
         for picture in pictures:
             arrays = [x.astype(self.dtype).flatten() for x in self._computed(whole, picture)]
-            if [x.size for x in arrays] != [prod(self._shape(picture, n)) for n in self._numbers]:
+            if [x.size for x in arrays] != self._sizes(picture):
                 raise InputError(
                     "The model's processor and its vision tower disagree about an image's tokens."
                     " Check image_processor_kwargs, and that the model's files belong together."
                 )
-            levels = [np.array(arrays.pop(0).view(mx.uint8)) for _ in self._numbers]
+            levels = [np.array(arrays.pop(0).view(mx.uint8)) for _ in range(self.levels)]
             mx.synchronize()  # Nothing is stored that the device has not confirmed.
             if self.store:
                 self.store.make_room(self.stored_bytes(picture), self.levels)
@@ -103,7 +106,7 @@ class Tower:
             yield picture, levels
 
     def stored_bytes(self, picture: Picture) -> int:
-        return sum(prod(self._shape(picture, n)) for n in self._numbers) * self.dtype.size
+        return sum(self._sizes(picture)) * self.dtype.size
 
     def peak_bytes(self, picture: Picture) -> int:
         """An estimate for `run`, from shapes: the weights, the pixels, and one block at work."""
@@ -123,21 +126,22 @@ class Tower:
         pixels = 3 * 4 * prod(picture.layout.pixel_shape)
         return weights + pixels + crops * patches * each * self.dtype.size
 
-    @property
-    def _numbers(self) -> range:
-        return range(self.levels)
-
     def _is_converted(self) -> bool:
         return device.on_cpu() and self.dtype == mx.float32
 
-    def _embedding(self) -> mx.array:
-        """Lazy, for its width and its type."""
-        return embedding_table(self._whole.language_model)(mx.array([0]))
+    @cached_property
+    def _embedding(self) -> tuple[int, mx.Dtype]:
+        """Its width and type. They are first asked for once the model has been converted."""
+        sample = embedding_table(self._whole.language_model)(mx.array([0]))
+        return sample.shape[-1], sample.dtype
 
     def _shape(self, picture: Picture, level: int) -> tuple[int, ...]:
         if self.ends_at and not level:
             return self._patches(picture)
-        return picture.layout.count, self._embedding().shape[-1]
+        return picture.layout.count, self._embedding[0]
+
+    def _sizes(self, picture: Picture) -> list[int]:
+        return [prod(self._shape(picture, level)) for level in range(self.levels)]
 
     def _patches(self, picture: Picture) -> tuple[int, int, int]:
         """The shape of the tower's hidden state: crops, the patches of each, and its width."""
@@ -147,13 +151,13 @@ class Tower:
         return prod(shape[:-3]), prod(shape[-2:]) // self._settings.patch_size**2, width
 
     def _computed(self, whole: nn.Module, picture: Picture) -> list[mx.array]:
-        processor, embedding = self.album.processor, self._embedding()
+        processor, (width, dtype) = self.album.processor, self._embedding
         inputs = processor(self.album.image(picture), processor.delimited)
         at = mx.array(np.flatnonzero(np.array(inputs["input_ids"]) == processor.placeholder))
         taken: list[mx.array] = []
 
         def blank(_: nn.Module, tokens: mx.array) -> mx.array:  # So that the table is never read.
-            return mx.zeros((*tokens.shape, embedding.shape[-1]), embedding.dtype)
+            return mx.zeros((*tokens.shape, width), dtype)
 
         def finish(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
             mx.eval(output := original(block, *args, **kwargs))  # Frees the block's arrays.
