@@ -265,6 +265,7 @@ def test_mistakes(read, written, message):
 @pytest.mark.parametrize("path", sorted(Path("configs").glob("*.yaml")), ids=str)
 def test_shipped_configs_load_without_a_notice(path, caplog):
     config = load_config(path)
-    assert Path(config.data).exists()
+    data = Path(config.data)  # Pictures are not shipped, but the program that draws them is.
+    assert (data.with_name("generate.py") if config.image_processor_kwargs else data).exists()
     assert config.chat_template is None or Path(config.chat_template).exists()
     assert not caplog.text
