@@ -78,7 +78,9 @@ def seeing(tower: "Tower", planner: Planner) -> Phase:
         how = "for every image of every step, because cache_frozen is false"
     elif new:
         disk = size(sum(map(tower.stored_bytes, new)))
-        how = f"once for each of {count(len(new), 'new image')}, whose features take {disk} of disk"
+        how = (
+            f"once for each new image, and stores {disk} of features for {count(len(new), 'image')}"
+        )
     else:
         how = "for any image that is not in the frozen cache"
     return Phase(

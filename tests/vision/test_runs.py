@@ -109,7 +109,7 @@ def test_an_image_that_changes_during_a_run_ends_it_with_its_name(train, pets, t
 
 def test_the_plan_covers_the_tower_without_running_it(config, tower_runs):
     measured, estimated = (preview(load_config(config), estimate) for estimate in (False, True))
-    assert "tower runs once for each of 3 new images" in measured.as_text()
+    assert "KB of features for 3 images" in measured.as_text()
     assert not tower_runs
     assert measured.phases[0].bytes == estimated.phases[0].bytes
     tower = mlxtune.Trainer(config, quiet=True).model.tower
