@@ -186,6 +186,13 @@ def test_a_bad_image_is_named_by_file_and_line(read, fields, words):
         read([PLAIN | {"image": "cat.png"}, PLAIN | fields])
 
 
+def test_a_lost_image_and_further_frames_are_announced(read, caplog):
+    picture(0).save(read.folder / "moving.gif", save_all=True, append_images=[picture(1)])
+    read([PLAIN | {"image": "moving.gif"}, PLAIN | {"prompt": "<image>What?", "image": ""}])
+    assert "train.jsonl:1) has several frames or pages" in caplog.text
+    assert "train.jsonl:2), <image> has no image to stand for" in caplog.text
+
+
 def test_an_images_token_never_changes_since_checkpoints_hold_fingerprints_of_it(read):
     (read.folder / "dot.bmp").write_bytes(content := encoded(Image.new("RGB", (8, 8)), "BMP"))
     [row] = read([PLAIN | {"image": "dot.bmp"}])

@@ -10,12 +10,16 @@ import numpy as np
 from mlxtune.config import Features
 from mlxtune.data.encode.errors import RecordError
 from mlxtune.data.encode.image_fields import with_tags
-from mlxtune.data.encode.template import image_tag
+from mlxtune.data.encode.template import IMAGE_MARK, Chat, image_tag
 from mlxtune.errors import InputError
 from mlxtune.image_tokens import images_in
 from mlxtune.model.source import ModelSource
 
 _WITHOUT = "To leave images out, set vision: false."
+_EMPTY_PLACE = (
+    f"In {{rows}}, {IMAGE_MARK} has no image to stand for, so it is trained as text. Add the image,"
+    " unless that is what you want."
+)
 _FURTHER_FRAMES = "An image in {rows} has several frames or pages, and only the first is used."
 
 
@@ -52,6 +56,11 @@ class Images:
             )
         assert self._album
         return (_FURTHER_FRAMES,) * any(self._album.pictures[n].has_frames for n in images)
+
+    def empty_places(self, chat: Chat) -> tuple[str, ...]:
+        """A notice if a mark is left in the chat, since its image may have been lost."""
+        is_left = self.are_wanted and any(IMAGE_MARK in message["content"] for message in chat)
+        return (_EMPTY_PLACE,) * is_left
 
     def check_known(self, tokens: np.ndarray) -> None:
         album = self._album

@@ -310,7 +310,7 @@ class Encoder:
             "no_stop": int(found.has_other_marker),
         }
         encoded = self._with_one_bos(content.form, tokens, trained, remarks)
-        return replace(encoded, notices=found.notices)
+        return replace(encoded, notices=found.notices + self.images.empty_places(chat))
 
     def _encode_chat(self, text: str, chat: Chat) -> tuple[list[int], TokenAt, np.ndarray]:
         if album := self.model.album:
