@@ -53,10 +53,12 @@ def merged_tensors(trained: Trained, precision: Precision) -> tuple[list[Tensor]
 
 
 def _updates(trained: Trained) -> Arrays:
-    model = trained.adapted(trained.base())
-    updates = {f"{path}.weight": layer.update() for path, layer in adapter_layers(model).items()}
-    before, stored = parameters(_whole(trained.base())), trained.stored.tensors
-    return updates | {k: stored[k].astype(mx.float32) - before[k] for k in stored if k in before}
+    layers, stored = adapter_layers(trained.adapted(trained.base())), trained.stored.tensors
+    updates = {f"{path}.weight": layer.update() for path, layer in layers.items()}
+    if tuned_in_full := [name for name in stored if name.rpartition(".")[0] not in layers]:
+        before = parameters(_whole(trained.base()))
+        updates |= {name: stored[name].astype(mx.float32) - before[name] for name in tuned_in_full}
+    return updates
 
 
 def _whole(model: nn.Module) -> nn.Module:

@@ -27,8 +27,9 @@ def prefilled(model: nn.Module, prompts: list[list[int]], tile_tokens: int) -> l
 
 def after(model: nn.Module, prompts: list[list[int]]) -> list[Sight]:
     """If the model takes images, how it sees each prompt's last token, and so all later ones."""
-    lines = [(np.array([prompt]), 1) for prompt in prompts]
-    return model.sights(lines, False) if isinstance(model, Seeing) else []
+    if not isinstance(model, Seeing):
+        return []
+    return model.sights([(np.array([prompt]), 1) for prompt in prompts], False)
 
 
 def _side_by_side(model: nn.Module, distinct: list[tuple[int, ...]], tile_tokens: int) -> list[Any]:

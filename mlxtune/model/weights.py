@@ -22,20 +22,27 @@ _GROUP_SIZE = 64
 
 def load_model(folder: Path, trust_remote_code: bool = False) -> nn.Module:
     """The model in `folder`. Nothing is read from disk until `materialize`."""
-    try:
-        with plainly_named(folder) as plain:
-            model, _ = utils.load_model(plain, lazy=True, trust_remote_code=trust_remote_code)
-    except (OSError, ValueError, RuntimeError, TypeError, KeyError, ImportError) as error:
-        raise InputError(
-            f"{folder}: mlx-lm cannot load this model: {first_line(error)}. Check that its files"
-            " are complete."
-        ) from None
+    with read_by("mlx-lm", folder) as plain:
+        model, _ = utils.load_model(plain, lazy=True, trust_remote_code=trust_remote_code)
     freeze(model)
     return model
 
 
 @contextmanager
-def plainly_named(folder: Path) -> Iterator[Path]:
+def read_by(library: str, folder: Path) -> Iterator[Path]:
+    """Yields the path to hand to the library, and explains its failure to load the model."""
+    try:
+        with _plainly_named(folder) as plain:
+            yield plain
+    except (OSError, ValueError, RuntimeError, TypeError, KeyError, ImportError) as error:
+        raise InputError(
+            f"{folder}: {library} cannot load this model: {first_line(error)}. Check that its files"
+            " are complete."
+        ) from None
+
+
+@contextmanager
+def _plainly_named(folder: Path) -> Iterator[Path]:
     """mlx-lm takes the path for a glob pattern, so for `a[1]` it would read the weights of `a1`."""
     if glob.escape(str(folder)) == str(folder):
         yield folder

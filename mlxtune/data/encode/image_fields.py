@@ -10,14 +10,14 @@ from typing import Any
 from mlxtune.config import Features
 from mlxtune.data.encode.errors import RecordError
 from mlxtune.data.encode.forms import SIDES, as_record
-from mlxtune.data.encode.messages import IMAGE_PARTS, holds_messages, parsed, text_of
+from mlxtune.data.encode.messages import IMAGE_PARTS, holds_messages, known_role, parsed, text_of
 from mlxtune.data.encode.record import is_blank
 from mlxtune.data.encode.template import IMAGE_MARK, image_tag
 from mlxtune.text import count
 
 MAX_IMAGES = 64
 
-_BESIDE, _USERS = ("images", "image"), ("user", "human")
+_BESIDE = ("images", "image")
 _SOURCE_KEYS = ("image_url", "image", "url", "path", "source")
 
 Add = Callable[[Any], int]
@@ -84,13 +84,13 @@ def _has_image_parts(chat: Any) -> bool:
     return any(isinstance(parts, list) and any(map(_is_image_part, parts)) for parts in contents)
 
 
-def _role(message: Any) -> str:
+def _role(message: Any) -> str | None:
     role = message.get("role") or message.get("from") if isinstance(message, Mapping) else None
-    return str(role).strip().lower()
+    return known_role(str(role))
 
 
 def _opens_a_chat(chat: list[Any]) -> bool:
-    return any(_role(message) in (*_USERS, "system") for message in chat[:1])
+    return any(_role(message) in ("user", "system") for message in chat[:1])
 
 
 def _with_texts(message: Any, tag: Callable[[Any], str], beside: list[str]) -> Any:
@@ -132,7 +132,7 @@ def _placed(chat: list[Any], tags: list[str]) -> list[Any]:
     for message in chat:
         if key := _content_key(message):
             content = fill(message[key])
-            if left and not marks and _role(message) in _USERS:
+            if left and not marks and _role(message) == "user":
                 opening, left = "".join(left), []
                 is_in_parts = isinstance(content, list)
                 content = (

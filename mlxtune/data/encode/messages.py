@@ -27,6 +27,11 @@ def turn(role: str, content: str) -> dict[str, Any]:
     return {"role": role, "content": content}
 
 
+def known_role(written: str) -> str | None:
+    """The usual name of a role, under any of its other names."""
+    return _ROLES.get(written.strip().lower())
+
+
 def text_of(value: Any, what: str) -> str:
     if isinstance(value, WrittenFloat):
         return value.text
@@ -96,7 +101,7 @@ def _message(written: Any, what: str, notices: list[str]) -> dict[str, Any]:
 def _role(written: Any, is_sharegpt: bool, what: str) -> str:
     if not isinstance(written, str):
         raise RecordError(f"{what} needs a role, such as user or assistant.")
-    if role := _ROLES.get(written.strip().lower()):
+    if role := known_role(written):
         return role
     if (meant := near_miss(written.lower(), _ROLES)) or is_sharegpt:
         hint = f"Did you mean {meant}?" if meant else "Use system, human, gpt or observation."

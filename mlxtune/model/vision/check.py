@@ -15,7 +15,6 @@ from mlxtune import failures
 from mlxtune.engine.patches import intercept, original
 from mlxtune.engine.sight import Seeing, forward
 from mlxtune.errors import InputError, first_line
-from mlxtune.model.vision.album import Album
 
 _BLOCKS = 4  # Only the weights of so many are read.
 _TOLERANCE, _HALF_PRECISION_TOLERANCE = 1e-3, 0.03
@@ -23,10 +22,10 @@ _UNDERSTOOD = {"inputs_embeds", "position_ids", "rope_deltas"}
 _UNDERSTOOD |= {"visual_pos_masks", "deepstack_visual_embeds"}
 
 
-def check_images(whole: nn.Module, ours: Seeing, album: Album) -> None:
-    """`ours` is the language side of mlx-vlm's `whole` model."""
+def check_images(ours: Seeing) -> None:
+    """This reads weights of its `whole` model, so `ours` should be a copy that is let go."""
     try:
-        reason = _objection(whole, ours, album)
+        reason = _objection(ours)
     except Exception as failure:  # Model code may raise anything when taken apart.
         if failures.recognize(failure):
             raise
@@ -38,7 +37,8 @@ def check_images(whole: nn.Module, ours: Seeing, album: Album) -> None:
         )
 
 
-def _objection(whole: nn.Module, ours: Seeing, album: Album) -> str | None:
+def _objection(ours: Seeing) -> str | None:
+    whole, album = ours.whole, ours.tower.album
     processor, image = album.processor, Image.effect_mandelbrot((168, 112), (-2, -1, 1, 1), 50)
     picture, text = album.add(image, Path()), f"Look at {processor.delimited} and describe it."
     inputs = processor(album.image(picture), text)

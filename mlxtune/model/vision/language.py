@@ -21,7 +21,7 @@ from mlxtune.image_tokens import is_image
 from mlxtune.model.vision.album import Album, Picture
 from mlxtune.model.vision.check import check_images
 from mlxtune.model.vision.families import PROVEN
-from mlxtune.model.vision.tower import Tower
+from mlxtune.model.vision.tower import Tower, module_at
 
 
 class _Part(NamedTuple):
@@ -48,16 +48,15 @@ class LanguageSide(Seeing):
                 module.fused_apply = False
         if predicate := getattr(whole, "quant_predicate", None):
             self.quant_predicate = predicate
-        self._table = next(
-            path for path, m in self.named_modules() if m is embedding_table(self.language_model)
-        )
+        table = embedding_table(self.language_model)  # An adapter may take its place later.
+        self._table = next(path for path, module in self.named_modules() if module is table)
 
     @property
     def layers(self) -> list[nn.Module]:
         return self.whole.layers
 
     def __call__(self, tokens: mx.array, cache: Any = None, sight: Sight | None = None) -> mx.array:
-        embedded, options = _at(self, self._table)(tokens), dict[str, Any]()
+        embedded, options = module_at(self, self._table)(tokens), dict[str, Any]()
         if sight and sight.embedded:
             embedded[sight.places] = sight.embedded().astype(embedded.dtype)
         if sight and sight.added:
@@ -88,8 +87,7 @@ class LanguageSide(Seeing):
         return found
 
     def check_images(self) -> None:
-        whole = self._load()
-        check_images(whole, LanguageSide(whole, self._load, self.tower.album), self.tower.album)
+        check_images(LanguageSide(self._load(), self._load, self.tower.album))
 
     def take_projector(self) -> tuple[str, nn.Module]:
         if not (path := self.tower.album.processor.family.projector):
@@ -97,7 +95,7 @@ class LanguageSide(Seeing):
                 f"train_projector is not known to work for {self.model_type} models. Leave it out."
             )
         *parents, name = path.split(".")
-        owner, projector = self, _at(self.whole, path)
+        owner, projector = self, module_at(self.whole, path)
         for parent in parents:
             owner = owner.setdefault(parent, nn.Module())
         owner[name], self.tower.ends_at = projector, path
@@ -148,18 +146,14 @@ class LanguageSide(Seeing):
         for picture, span in parts:
             features = tower.features(picture, level, are_blank)
             if tower.ends_at and not level:
-                features = _at(self, tower.ends_at)(features).reshape(picture.layout.count, -1)
+                features = module_at(self, tower.ends_at)(features).reshape(
+                    picture.layout.count, -1
+                )
                 features = PROVEN[self.model_type].embedded(
                     self.whole, features, picture.layout.grid
                 )
             lines.append(features[span])
         return mx.concatenate(lines)
-
-
-def _at(module: nn.Module, path: str) -> nn.Module:
-    for name in path.split("."):
-        module = module[name]
-    return module
 
 
 def _use_mlx_lms_scans(blocks: Sequence[nn.Module], settings: Any) -> bool:

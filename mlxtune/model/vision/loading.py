@@ -43,11 +43,5 @@ def hollow_whole(config: dict[str, Any]) -> nn.Module:
 
 
 def _load(folder: Path, trust_remote_code: bool) -> nn.Module:
-    try:
-        with weights.plainly_named(folder) as plain:
-            return utils.load_model(plain, lazy=True, trust_remote_code=trust_remote_code)
-    except (OSError, ValueError, RuntimeError, TypeError, KeyError, ImportError) as error:
-        raise InputError(
-            f"{folder}: mlx-vlm cannot load this model: {first_line(error)}. Check that its files"
-            " are complete."
-        ) from None
+    with weights.read_by("mlx-vlm", folder) as plain:
+        return utils.load_model(plain, lazy=True, trust_remote_code=trust_remote_code)

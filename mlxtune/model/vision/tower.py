@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, reduce
 from math import prod
+from operator import getitem
 from typing import Any, Protocol
 
 import mlx.core as mx
@@ -171,10 +172,14 @@ class Tower:
             stack.enter_context(intercept([embedding_table(whole.language_model)], blank))
             stack.enter_context(intercept(_blocks(whole), finish))
             if self.ends_at:
-                stack.enter_context(intercept([dict(whole.named_modules())[self.ends_at]], take))
+                stack.enter_context(intercept([module_at(whole, self.ends_at)], take))
             found = whole.get_input_embeddings(**inputs)
         later = found.deepstack_visual_embeds if self.levels > 1 else []
         return [taken[0] if taken else found.inputs_embeds[0, at], *later]
+
+
+def module_at(root: nn.Module, path: str) -> nn.Module:
+    return reduce(getitem, path.split("."), root)
 
 
 def _key(picture: Picture, level: int) -> str:
