@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from mlxtune.config import Config
+from mlxtune.data.columns import with_strings_as_trained
 from mlxtune.data.encode.errors import RecordError
 from mlxtune.data.given import BatchReader
 from mlxtune.data.splits import without_rows
@@ -27,6 +28,8 @@ def chat(arguments: argparse.Namespace, given: Config) -> None:
     sampling = Sampling(arguments.max_tokens, arguments.temp, arguments.nucleus, 0, given.seed)
     with only_new_warnings(but=OF_A_TEST):
         config = settings_of(arguments.run, given, cache_frozen=False)
+        if "chat_template" not in given.model_fields_set:
+            config = with_strings_as_trained(config)
         config = config.model_copy(update={"vision": True}) if arguments.images else config
         files = ModelFiles.of(config)
         config = config.model_copy(update={"max_seq_length": files.context, "objective": "sft"})
@@ -74,7 +77,7 @@ class _Conversation:
         prompt = prompt if self._messages else self._images + prompt
         messages = [*self._messages, {"role": "user", "content": prompt}]
         tokens = self._reader.prompts(
-            [messages if self._encoder.has_template or self._images else prompt]
+            [messages if self._encoder.format.has_template or self._images else prompt]
         )
         self._shown, self._sampling = "", replace(self._sampling, seed=self._sampling.seed + 1)
         [sample] = self._model.answers(tokens, self._sampling, self._stream)

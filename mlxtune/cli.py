@@ -85,7 +85,10 @@ def _config(arguments: argparse.Namespace) -> "Config":
     from mlxtune.config import load_config
     from mlxtune.config.flags import read_flags
 
-    return load_config(arguments.config or {}, read_flags(arguments))
+    flags = read_flags(arguments)
+    if "model" in flags and arguments.command != "init":
+        flags.setdefault("allow_changed_base", True)
+    return load_config(arguments.config or {}, flags)
 
 
 def _lora(arguments: argparse.Namespace) -> None:
@@ -117,7 +120,7 @@ def _data(arguments: argparse.Namespace) -> None:
 
 def _init(arguments: argparse.Namespace) -> None:
     config = _config(arguments)
-    from mlxtune.init import init
+    from mlxtune.init.command import init
 
     with redirect_stdout(sys.stderr):
         init(config, arguments.output)

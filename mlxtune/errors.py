@@ -1,6 +1,7 @@
 """Errors that are meant for users: a message and an exit code, never a traceback."""
 
 import difflib
+import shlex
 from collections.abc import Iterable, Sequence
 
 on_command_line = False
@@ -46,6 +47,11 @@ class SilentRankError(MlxtuneError):
 def switch(name: str) -> str:
     """How the user turns a setting on: with a flag on the command line, or in Python's config."""
     return "--" + name.replace("_", "-") if on_command_line else f"{name}=True"
+
+
+def naming_the_model(name: str) -> str:
+    """How the user says that a run is to be used on this model, whatever it was trained on."""
+    return f"--model {shlex.quote(name)}" if on_command_line else "allow_changed_base=True"
 
 
 def near_miss(name: str, known: Iterable[str], cutoff: float = 0.8) -> str | None:

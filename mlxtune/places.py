@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 
 SETTINGS_FILE = "adapter_config.json"
+CHECKPOINT_FILE = "checkpoint.safetensors"
+ROWS_FILE = "rows.safetensors"
 TEMPLATE_FILE = "trained_template.jinja"
 REPORT_FILE = "report.html"
 COMPARISON_FILE = "comparison.html"

@@ -2,8 +2,8 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -62,6 +62,13 @@ class Example:
         return values
 
 
+class Identity(NamedTuple):
+    """Digests of a record's prompt, and of all that it says."""
+
+    prompt: int = 0
+    whole: int = 0
+
+
 @dataclass(frozen=True)
 class Row:
     """One example, or the chosen and the rejected one of a pair. They always run together.
@@ -75,6 +82,7 @@ class Row:
     origin: str
     scores_prompt: bool = False
     case: str = ""
+    identity: Identity = field(default=Identity(), compare=False)
 
     @property
     def length(self) -> int:

@@ -63,3 +63,20 @@ def test_completions_that_wait_in_a_checkpoint_are_trained(stored_copy):
     last = metrics("run", "step")[-1]
     assert (last["iter"], last["reward"]) == (4, 4.5)
     assert last["loss"] == pytest.approx(-0.049627, rel=1e-3)
+
+
+@pytest.mark.parametrize("by_folder_alone", [True, False])
+@pytest.mark.parametrize(("name", "loss"), [("chats3", 5.517271), ("strings3", 0.418333)])
+def test_a_run_keeps_the_defaults_that_it_began_with(stored_copy, name, loss, by_folder_alone):
+    """One has whole chats, rows that come twice and adamw_torch. One has strings and a dropout."""
+    stored_copy(name)
+    source = {"adapter_path": "run"} if by_folder_alone else "run.yaml"
+
+    def stop_at_5(event):
+        if event.event == "step" and event.iter == 5:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):  # The rest then resumes from today's format.
+        mlxtune.train(load_config(source, {"resume": True}), [stop_at_5], quiet=True)
+    result = mlxtune.train(load_config(source, {"resume": True}), quiet=True)
+    assert result.valid_loss == pytest.approx(loss, rel=1e-4)

@@ -11,6 +11,7 @@ from mlxtune.config import other_trainers
 from mlxtune.config.schema import Config
 from mlxtune.config.yaml_file import parse_yaml
 
+_LISTS = ("sample_prompts", "rewards", "reward_weights", "unused_columns")
 _NESTED = (
     "chat_template_kwargs",
     "hf_dataset",
@@ -85,7 +86,7 @@ def _value(name: str, value: Any) -> Any:
     field = Config.model_fields.get(name)
     if value == "null" and field and field.default is None:
         return None
-    may_be_list = not field or name in ("sample_prompts", "rewards", "reward_weights")
+    may_be_list = not field or name in _LISTS
     is_yaml = name in (*_NESTED, *other_trainers.REFUSED) or (may_be_list and value.startswith("["))
     return parse_yaml(value, _flag(name))[0] if is_yaml else value
 

@@ -17,11 +17,13 @@ from mlxtune.config.objectives import (
     RewardSettings,
     SamplingSettings,
 )
+from mlxtune.config.record import RunRecord
 from mlxtune.config.values import (
     AutoOrNot,
     Batches,
     Bits,
     Budget,
+    Columns,
     Count,
     Location,
     Names,
@@ -58,6 +60,8 @@ class Features(Settings):
     prompt_feature: str = "prompt"
     completion_feature: str = "completion"
     chat_feature: str = "messages"
+    label_feature: str = "label"
+    unused_columns: Columns = ()
 
 
 class DataSet(Settings):
@@ -105,6 +109,12 @@ class ModelSettings(Settings):
     """Which model is loaded, and how."""
 
     model: Location = setting("Qwen/Qwen3-0.6b", "A folder, or a name on the Hub.")
+    revision: str | None = setting(
+        None, "A branch, tag or commit of a model on the Hub. A run keeps to the commit it found."
+    )
+    allow_changed_base: bool = setting(
+        False, "Use a run although its base model has changed. The flag `--model` implies this."
+    )
     trust_remote_code: bool = setting(False, "Run code that comes with the model.")
     q_bits: Bits | None = setting(
         None,
@@ -162,9 +172,11 @@ class DataSettings(Settings):
     max_seq_length: Whole = setting(2048, "Rows are cut to this many tokens.", ge=2)
     train_on: Literal["all", "assistant", "last"] | None = setting(
         None,
-        "Train on `all` of a chat (the default), each `assistant` turn, or the `last`.",
+        "Train on each `assistant` turn of a chat (the default), on the `last`, or on `all` of it.",
     )
-    mask_prompt: bool = setting(False, "The same as `train_on: last`.")
+    mask_prompt: bool | None = setting(
+        None, "As in mlx-lm: `true` is `train_on: last`, and `false` is `train_on: all`."
+    )
     packing: bool = setting(False, "Join plain texts into rows of `max_seq_length`.")
     group_by_length: bool = setting(
         True, "Draw each update from rows of like length, so that little is padding."
@@ -172,7 +184,9 @@ class DataSettings(Settings):
     streaming: bool = setting(False, "Tokenize as training goes, with no cache.")
     shuffle_buffer: Count = setting(1000, "Rows that a stream is shuffled within.")
     chat_template: Location | None = setting(
-        None, "A Jinja file, or `chatml`, in place of the model's own template."
+        None,
+        "A Jinja file, or `chatml`, in place of the model's own template. With `none`, a prompt"
+        " and its answer are strings that are joined as they are.",
     )
     chat_template_kwargs: dict[str, Any] = setting(
         {}, "Variables for the template, such as `{enable_thinking: false}`. A row's win."
@@ -186,10 +200,14 @@ class DataSettings(Settings):
         _FEATURES.completion_feature, "The field that holds its answer."
     )
     chat_feature: str = setting(_FEATURES.chat_feature, "The field that holds a chat.")
+    label_feature: str = setting(
+        _FEATURES.label_feature, "For `kto`, the field that says if an answer is good or bad."
+    )
+    unused_columns: Columns = setting((), "Fields that are meant to be left unread.")
 
     @property
     def trained_turns(self) -> str:
-        return self.train_on or ("last" if self.mask_prompt else "all")
+        return self.train_on or {None: "assistant", True: "last", False: "all"}[self.mask_prompt]
 
     @property
     def features(self) -> Features:
@@ -351,10 +369,13 @@ class Config(
     AdapterSettings,
     ModelSettings,
 ):
-    """The settings of a run. Those that `mlx_lm.lora` has keep their names and defaults.
+    """The settings of a run. Those that `mlx_lm.lora` has keep their names.
 
-    A part of the program that needs one group of them takes that group's class.
+    A part of the program that needs one group of them takes that group's class. `run_record` is no
+    setting: it comes with a stored run or adapter.
     """
+
+    run_record: RunRecord = RunRecord.model_construct()
 
     @model_validator(mode="before")
     @classmethod

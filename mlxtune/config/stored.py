@@ -5,22 +5,25 @@ import os
 from pathlib import Path
 from typing import Any
 
-from mlxtune.config.schema import Config, Features, HubSet, LoraParameters
+from mlxtune.config.migrations import from_format_1
+from mlxtune.config.schema import Config, HubSet, LoraParameters
 from mlxtune.errors import InputError, first_line
 from mlxtune.places import BEST_FOLDER, SETTINGS_FILE, TEMPLATE_FILE
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SHAPE = ("fine_tune_type", "num_layers", "lora_parameters", "train_projector")
 """The settings without which an adapter's weights mean nothing."""
 SHORT_KEYS = "mlxtune_keys"
 """The `keys` in our own form, where those of `lora_parameters` are whole paths for mlx-vlm."""
+BUILT_IN_TEMPLATES = ("chatml", "none")
 PATHS = ("model", "data", "chat_template", "resume_adapter_file", "teacher")
 
 # mlx-lm also stores the keys that it ignored, so only those that it acts on are believed.
-_OF_MLX_LM = {*SHAPE, *Features.model_fields, "model", "data", "hf_dataset", "mask_prompt"}
+_OF_MLX_LM = {*SHAPE, "model", "data", "hf_dataset", "mask_prompt"}
+_OF_MLX_LM |= {"text_feature", "prompt_feature", "completion_feature", "chat_feature"}
 _OF_MLX_LM |= {"max_seq_length", "batch_size", "seed"}
 # These say what one command does, and not what the run is.
-OF_THE_COMMAND = {"train", "test", "resume", "overwrite", "adapter_path"}
+OF_THE_COMMAND = {"train", "test", "resume", "overwrite", "adapter_path", "allow_changed_base"}
 
 
 def settings_file(place: Path) -> Path:
@@ -41,8 +44,12 @@ def read_stored(place: Path) -> dict[str, Any] | None:
     path = settings_file(place)
     try:
         stored = json.loads(path.read_bytes())
-        if stored.get("mlxtune_format_version", FORMAT_VERSION) <= FORMAT_VERSION:
-            return _located(_settings(stored, path), stored, run_folder(place))
+        version, run = stored.get("mlxtune_format_version", FORMAT_VERSION), run_folder(place)
+        if version == 1:
+            stored = from_format_1(stored, run)
+        if version <= FORMAT_VERSION:
+            values = _located(_settings(stored, path), stored, run)
+            return _with_template(values, [path.parent, run])
     except (FileNotFoundError, NotADirectoryError):
         return None
     except InputError:
@@ -75,13 +82,8 @@ def _settings(stored: dict[str, Any], path: Path) -> dict[str, Any]:
         ]
     if hub:
         values["hf_dataset"] = hub
-    if is_ours:
-        values.setdefault("group_by_length", False)  # Older runs keep their order of rows.
-        values.setdefault("vision", False)  # They also left a column of images unread.
-    if values.get("optimizer") == "adafactor" and "weight_decay" not in stored:
-        # Runs from before that setting existed let Adafactor choose its own rate.
-        arguments = values.setdefault("optimizer_config", {})
-        arguments["adafactor"] = {"relative_step": True} | (arguments.get("adafactor") or {})
+    if not is_ours:
+        values.setdefault("mask_prompt", False)  # That is mlx-lm's default.
     return values
 
 
@@ -97,22 +99,22 @@ def _located(values: dict[str, Any], stored: dict[str, Any], run: Path) -> dict[
         return name if found is None or same_place(str(found), name) else str(found)
 
     for key in PATHS:
-        if values.get(key) and isinstance(values[key], str):
+        is_built_in = key == "chat_template" and values.get(key) in BUILT_IN_TEMPLATES
+        if values.get(key) and isinstance(values[key], str) and not is_built_in:
             values[key] = locate(values[key])
     for key in ("data", "hf_dataset"):
         if isinstance(values.get(key), list):
             values[key] = [entry | {"path": locate(entry["path"])} for entry in values[key]]
-    template, copy = values.get("chat_template"), run / TEMPLATE_FILE
-    if template not in (None, "chatml") and copy.is_file():
-        original = Path(values["chat_template"])
-        if not original.is_file() or _text(original) != _text(copy):
-            values["chat_template"] = str(copy)
+    return values
+
+
+def _with_template(values: dict[str, Any], folders: list[Path]) -> dict[str, Any]:
+    """Add the text of the run's chat template to its record."""
+    files = [folder / TEMPLATE_FILE for folder in folders if (folder / TEMPLATE_FILE).is_file()]
+    if files and "run_record" in values:
+        values["run_record"]["prompt_format"]["template"] = files[0].read_text("utf-8-sig")
     return values
 
 
 def same_place(first: str, second: str) -> bool:
     return os.path.realpath(first) == os.path.realpath(second)
-
-
-def _text(path: Path) -> str:
-    return path.read_text("utf-8-sig", errors="replace")

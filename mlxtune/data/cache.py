@@ -21,7 +21,7 @@ from mlxtune.rows import Row
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 5  # Part of the key, so raise it with any change to the store or to encoding.
+FORMAT_VERSION = 6  # Part of the key, so raise it with any change to the store or to encoding.
 _VERSIONS_KEPT = 4
 _ABANDONED_SECONDS = 86400
 

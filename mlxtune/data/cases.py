@@ -107,14 +107,16 @@ def _readings(
 ) -> Iterator[tuple[Content, Content]]:
     """Each prompt that the record answers, last first, with the whole of the record."""
     if encoder.objective.pairs:
-        pair = read_pair(record, features, encoder.system_prompt)
+        pair = read_pair(record, features, encoder.format)
         yield from [(pair.prompt, pair.chosen)] * (pair.chosen.tokens is None)
         return
     if encoder.objective.has_labels:
-        exchange = read_exchange(record, features, encoder.system_prompt)
+        exchange = read_exchange(record, features, encoder.format)
         yield from [(exchange.prompt, exchange.whole)] if exchange.whole else []
         return
-    whole = read_content(record, features, encoder.prefers_chats, encoder.system_prompt)
+    whole = read_content(record, features, encoder.format, encoder.prefers_chats)
+    if whole.answer_start is not None:
+        yield Content(whole.form, whole.text[: whole.answer_start]), whole
     for at in reversed(range(1, len(whole.messages))):
         if whole.messages[at]["role"] == "assistant" and whole.messages[at].get("weight", 1):
             yield replace(whole, messages=whole.messages[:at]), whole

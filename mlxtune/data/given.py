@@ -12,6 +12,7 @@ from mlxtune.config import Features
 from mlxtune.data.encode import forms
 from mlxtune.data.encode.errors import RecordError
 from mlxtune.data.encode.forms import Content
+from mlxtune.data.encode.messages import text_of
 from mlxtune.data.encode.pairs import read_prompt
 from mlxtune.data.encode.tokenize import Encoder
 from mlxtune.data.pipeline import as_row
@@ -40,6 +41,7 @@ class BatchReader:
                 rows.append(as_row(found, self.encoder, origin))
                 if self.encoder.objective.completions_per_prompt and not found.case:
                     raise RecordError("the prompt is empty, too long, or marked as not to train.")
+            self.encoder.check_notices(found, origin)
             self._notify(found.notices, origin)
         return rows
 
@@ -80,6 +82,9 @@ class BatchReader:
         fields = prompt if isinstance(prompt, Mapping) else {self._features.chat_feature: prompt}
         fields, _ = self.encoder.images.taken_out(fields, self._features, Path())
         record = forms.as_record(fields, self._features)
+        if forms.is_continued(record, self._features, self.encoder.format, []):
+            key = self._features.prompt_feature
+            return Content("strings", text_of(record[key], key))
         if not (chat := read_prompt(record, self._features)) or chat[-1]["role"] == "assistant":
             raise RecordError(
                 "a prompt should be a text, token ids, or messages that do not end with the"
@@ -87,7 +92,7 @@ class BatchReader:
             )
         request = Content("messages", messages=chat)
         wrap = "conversations" in record
-        return forms.in_its_setting(request, record, self.encoder.system_prompt, wrap)
+        return forms.in_its_setting(request, record, self.encoder.format.system_prompt, wrap)
 
     def _check_length(self, length: int) -> None:
         if length > self.encoder.limit:

@@ -1,25 +1,45 @@
-"""Keep a test honest: score the rows that training held out, and name those that it saw."""
+"""Keep a score honest: find the rows that a run held out, and know those that it trained on."""
 
-import hashlib
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from mlxtune.config import Config
-from mlxtune.config.flags import groups
-from mlxtune.config.stored import same_place
+from mlxtune.config.stored import run_folder, same_place, settings_file
+from mlxtune.data.ledger import Ledger, divide
+from mlxtune.data.order import Evaluation
 from mlxtune.data.read.files import SPLIT_NAMES
 from mlxtune.data.read.sources import Part, Source, training_sources
 from mlxtune.data.sets import RowSet
 from mlxtune.errors import InputError, first_line, some
-from mlxtune.rows import Row
+from mlxtune.output import metrics
+from mlxtune.places import ROWS_FILE
+from mlxtune.text import count
 
 log = logging.getLogger(__name__)
 
 Tokenize = Callable[[Sequence[Part]], RowSet]
+Locate = Callable[[Path], Path]
+"""Where this process finds a file of a run's folder. Among ranks, only the first need have it."""
 
-# These settings of the data do not change which rows there are.
-_KEEP_THE_ROWS = {"data", "hf_dataset", "valid_fraction", "group_by_length", "streaming"}
+_NAME_OTHERS = "Put the rows back as they were, or name a file of rows to score in --data."
+
+
+def ledger_at(place: str, locate: Locate = Path) -> Ledger | None:
+    """That of the run whose adapter is at `place`. Those of mlx-lm and of format 1 have none."""
+    return Ledger.read(locate(run_folder(Path(place).expanduser()) / ROWS_FILE))
+
+
+def inherited_ledger(config: Config, locate: Locate) -> Ledger | None:
+    """For a run that continues an adapter: the rows that were seen before it began."""
+    if not config.trains or not config.resume_adapter_file:
+        return None
+    own = ledger_at(config.adapter_path, locate) if config.resume else None
+    return own or ledger_at(config.resume_adapter_file, locate)
 
 
 def share_held_out(config: Config, source: Source) -> float:
@@ -27,58 +47,115 @@ def share_held_out(config: Config, source: Source) -> float:
     return 0 if source.parts.get("valid") or not config.val_batches else config.valid_fraction
 
 
-def sets_of_a_test_alone(
-    config: Config,
-    run: Config | None,
-    own: list[RowSet],
-    stored: Tokenize,
-) -> list[RowSet]:
-    """`own` are the test sets that `data` names, and `run` is how the adapter was trained.
+def divided(
+    rows: RowSet, share: float, config: Config, earlier: Ledger | None = None
+) -> tuple[RowSet, RowSet]:
+    """The rows that a run with these settings trains on, and those that it holds out."""
+    if config.run_record.began_in_format_1 or config.streaming:
+        return rows.divide_by_place(share, config.seed)
+    return divide(rows, share, config.seed, earlier)
 
-    The base model is scored on the rows that a run with these settings would hold out.
+
+@dataclass
+class RunRows:
+    """The rows of the run at `place`, which was trained with `config`.
+
+    Without a `stored` ledger, they are worked out from the run's data as it is now.
     """
-    files = [part.name for rows in own for part in rows.store.parts]
-    if not run and (not config.valid_fraction or any(map(_is_for_evaluation, files))):
-        return own
-    training = run or config
-    learned = [part.name for source in training_sources(training) for part in source.parts["train"]]
+
+    place: str
+    config: Config
+    stored: Ledger | None
+    tokenize: Tokenize
+
+    @cached_property
+    def ledger(self) -> Ledger:
+        if self.stored:
+            return self.stored
+        if self.config.streaming:  # A stream may be too long to read through.
+            return Ledger.of([], [])
+        try:
+            return Ledger.of(*self._divided_anew(training_sources(self.config)))
+        except InputError as error:
+            log.warning(
+                "The rows could not be compared with those trained on: %s.", first_line(error)
+            )
+            return Ledger.of([], [])
+
+    def held_out(self) -> list[RowSet]:
+        """Those that `valid_fraction` held out, wherever they now stand in the run's data."""
+        sources = training_sources(self.config, fetch=bool(self.config.valid_fraction))
+        sources = [source for source in sources if share_held_out(self.config, source)]
+        if not sources or (self.stored and not len(self.stored.held_out)):
+            return []
+        names = some([part.name for source in sources for part in source.parts["train"]])
+        if not self.stored:
+            held = self._divided_anew(sources)[1]
+            self._check_unchanged(held, names)
+            return [rows for rows in held if len(rows)]
+        sets = [self.tokenize(source.parts["train"]) for source in sources]
+        held = [rows.where(self.stored.holds_out(rows.identities())) for rows in sets]
+        found, wanted = sum(map(len, held)), len(self.stored.held_out)
+        if not found:
+            raise InputError(
+                f"{names} has no row left that {self.place} held out and never trained on."
+                f" {_NAME_OTHERS}"
+            )
+        if found < wanted:
+            log.warning(
+                "Only %s of the %s that were held out can be scored. The others are no longer in"
+                " %s, or an earlier run has trained on them.",
+                f"{found:,}",
+                count(wanted, "row"),
+                names,
+            )
+        return [rows for rows in held if len(rows)]
+
+    def _divided_anew(self, sources: list[Source]) -> tuple[list[RowSet], list[RowSet]]:
+        trained, held = [], []
+        for source in sources:
+            rows = self.tokenize(source.parts["train"])
+            if share := share_held_out(self.config, source):
+                rows, rest = divided(rows, share, self.config)
+                held.append(rest)
+            trained.append(rows)
+        return trained, held
+
+    def _check_unchanged(self, held: list[RowSet], names: str) -> None:
+        """A run without a ledger still has a fingerprint of its validation set in its metrics."""
+        config, file = self.config, run_folder(Path(self.place)) / metrics.FILE
+        if not self.place or config.streaming or not file.is_file():
+            return
+        starts = [event for event in metrics.read(file) if event.get("event") == "start"]
+        if not starts or not (known := starts[-1].get("validation_set")):
+            return
+        size = config.batch_size
+        validated = Evaluation(held, size, size * config.val_batches, config.seed)
+        if validated.fingerprint() != known:
+            raise InputError(
+                f"{names} has changed since {settings_file(Path(self.place)).parent} was trained,"
+                " or is tokenized in another way, and that run has no list of the rows that it"
+                f" held out. {_NAME_OTHERS}"
+            )
+
+
+def sets_to_score(config: Config, run: RunRows, named: list[RowSet]) -> list[RowSet]:
+    """The sets that `data` has `named` for a test, or if those are the run's own, what it held out.
+
+    The base model is scored on the rows that a run with its settings would hold out.
+    """
+    files = [part.name for rows in named for part in rows.store.parts]
+    if not run.place and (not config.valid_fraction or any(map(_is_for_evaluation, files))):
+        return named
     if files:
+        sources = training_sources(run.config)
+        learned = [part.name for source in sources for part in source.parts["train"]]
         is_same_data = any(same_place(a, b) for a in files for b in learned)
     else:
-        is_same_data = _places(config) == _places(training)
-    if training.streaming and not is_same_data:
-        return own  # A stream may be too long to read through.
-    seen, held = divided(training, stored, is_same_data and not files and not training.streaming)
-    if is_same_data and held:
-        own = in_place_of_a_test_set(held, training)
-        if run and (changed := _changes_of_rows(run, config)):
-            log.warning(
-                "With another %s than in training, these may not be the rows that were held out.",
-                " and ".join(changed),
-            )
-    if run:
-        warn_of_overlap(own, seen)
-    return own
-
-
-def divided(
-    run: Config, stored: Tokenize, fetch: bool = False
-) -> tuple[list[RowSet], list[RowSet]]:
-    """The rows that a run trained on, and those that it held out. None if they cannot be read."""
-    seen, held = [], []
-    try:
-        for source in training_sources(run, fetch and bool(run.valid_fraction)):
-            rows = stored(source.parts["train"])
-            if (share := share_held_out(run, source)) and len(rows):
-                rows, rest = rows.divide(share, run.seed)
-                held += [rest] if len(rest) else []
-            seen.append(rows)
-    except InputError as error:
-        log.warning(
-            "The test rows could not be compared with those trained on: %s.", first_line(error)
-        )
-        return [], []
-    return seen, held
+        is_same_data = _places(config) == _places(run.config)
+    if is_same_data and (held := run.held_out()):
+        return in_place_of_a_test_set(held, run.config)
+    return named
 
 
 def in_place_of_a_test_set(held: list[RowSet], training: Config) -> list[RowSet]:
@@ -91,27 +168,40 @@ def in_place_of_a_test_set(held: list[RowSet], training: Config) -> list[RowSet]
     return held
 
 
-def warn_of_overlap(test: Sequence[RowSet], training: Sequence[RowSet], run: str = "") -> None:
-    tested = [(_digest(row), row.origin) for row in _rows(test)]
-    wanted = {digest for digest, _ in tested}
-    seen = wanted.intersection(map(_digest, _rows(training))) if wanted else set()
-    if origins := [origin for digest, origin in tested if digest in seen]:
+def without_trained(sets: list[RowSet], ledger: Ledger, run: str) -> list[RowSet] | None:
+    """The rows that the run has not trained on, or None if there are no others."""
+    were_trained = [ledger.has_trained(rows.identities()) for rows in sets]
+    if all(mask.all() for mask in were_trained):
+        return None
+    if origins := _origins(sets, were_trained):
+        log.warning(
+            "%s has trained on %s of the %s to score (%s), so those are left out.",
+            run,
+            f"{len(origins):,}",
+            count(sum(map(len, sets)), "row"),
+            some(origins),
+        )
+    return [rows.where(~mask) for rows, mask in zip(sets, were_trained, strict=True)]
+
+
+def warn_of_overlap(test: Sequence[RowSet], ledger: Ledger, run: str = "") -> None:
+    if origins := _origins(test, [ledger.has_trained(rows.identities()) for rows in test]):
         log.warning(
             "%s of the %s test rows are also training rows%s (%s), so the test loss says little"
             " about new data. Name other rows in data, or hold some out with valid_fraction.",
             f"{len(origins):,}",
-            f"{len(tested):,}",
-            f" of {run}" * bool(run),
+            f"{sum(map(len, test)):,}",
+            f" of {run}" if run else "",
             some(origins),
         )
 
 
-def _rows(sets: Sequence[RowSet]) -> Iterable[Row]:
-    return (rows.stored(index) for rows in sets for index in range(len(rows)))
-
-
-def _digest(row: Row) -> bytes:
-    return hashlib.blake2b(row.to_bytes(), digest_size=12).digest()
+def _origins(sets: Sequence[RowSet], masks: Sequence[np.ndarray]) -> list[str]:
+    return [
+        rows.origin(index)
+        for rows, mask in zip(sets, masks, strict=True)
+        for index in np.flatnonzero(mask).tolist()
+    ]
 
 
 def _is_for_evaluation(file: str) -> bool:
@@ -120,8 +210,3 @@ def _is_for_evaluation(file: str) -> bool:
 
 def _places(config: Config) -> list[Path]:
     return [Path(entry.path).resolve() for entry in config.hf_dataset or config.data_sets]
-
-
-def _changes_of_rows(run: Config, config: Config) -> list[str]:
-    names = [name for name in [*groups()["data"], "objective"] if name not in _KEEP_THE_ROWS]
-    return [name for name in names if getattr(run, name) != getattr(config, name)]

@@ -12,7 +12,7 @@ import numpy as np
 from mlxtune.data.lengths import by_length, window_rows
 from mlxtune.data.sets import RowSet
 from mlxtune.data.stream import Stream
-from mlxtune.rows import Row
+from mlxtune.rows import Row, fingerprint
 
 _MIX_PERIOD = 10_000
 
@@ -141,6 +141,9 @@ class Evaluation:
     def __iter__(self) -> Iterator[list[Row]]:
         for start in range(0, len(self.places), self._size):
             yield [among[index] for among, index in self.places[start : start + self._size]]
+
+    def fingerprint(self) -> str:
+        return fingerprint(row for batch in self.stored() for row in batch)
 
     def stored(self) -> Iterator[list[Row]]:
         """The batches as they were at the start, without asking a caller's sequence again."""

@@ -7,6 +7,7 @@ from typing import IO, Any
 import numpy as np
 
 from mlxtune.data.encode.errors import RecordError
+from mlxtune.data.encode.identity import identity_of_tokens
 from mlxtune.data.encode.tokenize import Encoded, Encoder
 from mlxtune.data.read.files import Opener
 from mlxtune.data.read.sources import Part
@@ -24,9 +25,11 @@ def plain_opener(path: Path) -> IO[bytes]:
 
 def encode(record: Any, part: Part, line: int, encoder: Encoder) -> Encoded:
     try:
-        return encoder(record, part.features, part.folder)
+        found = encoder(record, part.features, part.folder)
     except RecordError as error:
         raise InputError(f"{part.origin(line)}: {error}") from None
+    encoder.check_notices(found, part.origin(line))
+    return found
 
 
 def as_row(found: Encoded, encoder: Encoder, origin: str) -> Row:
@@ -34,7 +37,8 @@ def as_row(found: Encoded, encoder: Encoder, origin: str) -> Row:
     examples = (Example(side.tokens, side.trained, **side.extras) for side in sides)
     limit, uncut = encoder.limit, encoder.images.uncut_length
     cut = (e.cut(uncut(e.tokens, limit)) if len(e.tokens) > limit else e for e in examples)
-    return Row(tuple(cut), origin, encoder.objective.scores_prompt, found.case)
+    identity = found.identity or identity_of_tokens([found.tokens])
+    return Row(tuple(cut), origin, encoder.objective.scores_prompt, found.case, identity)
 
 
 def why_useless(row: Row) -> str | None:

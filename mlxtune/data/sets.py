@@ -57,14 +57,31 @@ class RowSet:
         part, line = self.place(index)
         return part.origin(line)
 
-    def divide(self, fraction: float, seed: int) -> tuple["RowSet", "RowSet"]:
-        picks = itertools.takewhile(lambda index: index < len(self), held_out(fraction, seed))
-        held = np.fromiter(picks, np.int32)[: len(self) - 1]
-        rest = np.delete(np.arange(len(self), dtype=np.int32), held)
-        return replace(self, chosen=rest), replace(self, chosen=held)
+    def identities(self) -> np.ndarray:
+        identities = self.store.identities()
+        return identities if self.chosen is None else identities[self.chosen]
+
+    def where(self, is_wanted: np.ndarray) -> "RowSet":
+        """The rows for which the mask is true."""
+        if is_wanted.all() and self.chosen is None:
+            return self
+        places = np.flatnonzero(is_wanted).astype(np.int32)
+        return replace(self, chosen=places if self.chosen is None else self.chosen[places])
+
+    def divide_by_place(self, fraction: float, seed: int) -> tuple["RowSet", "RowSet"]:
+        """Rows to train on and rows to hold out, whatever they say, as a stream divides them."""
+        is_held = np.zeros(len(self), bool)
+        is_held[places_held_out(len(self), fraction, seed)] = True
+        return self.where(~is_held), self.where(is_held)
 
     def _place(self, index: int) -> int:
         return int(index if self.chosen is None else self.chosen[index])
+
+
+def places_held_out(count: int, fraction: float, seed: int) -> np.ndarray:
+    """Those among so many rows. At least one row is left."""
+    picks = itertools.takewhile(lambda index: index < count, held_out(fraction, seed))
+    return np.fromiter(picks, np.int32)[: max(0, count - 1)]
 
 
 def held_out(fraction: float, seed: int) -> Iterator[int]:

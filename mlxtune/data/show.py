@@ -39,7 +39,7 @@ def print_jsonl(config: Config) -> None:
 
 
 def print_report(config: Config, samples: int) -> None:
-    data, console = _load(config), Console(soft_wrap=True)
+    data, console = _load(config, gives_notes=False), Console(soft_wrap=True)
 
     def say(text: str = "") -> None:
         console.print(Text(printable(text)))
@@ -75,7 +75,6 @@ def print_report(config: Config, samples: int) -> None:
             say(f"{title}: {names if whole else 'held out of ' + names}")
             own = rows.store.summary if whole else None
             say("\n".join(_Tally(rows, set(), 0).lines(own, data.encoder)) + "\n")
-    data.report_streams()
 
 
 class _Tally:
@@ -102,10 +101,13 @@ class _Tally:
 
     def lines(self, summary: Summary | None, encoder: Encoder) -> Iterator[str]:
         tokens, limit = self.tokens, encoder.limit
-        yield (
-            f"  {self.lengths.total():,} rows, {tokens:,} tokens, of which {self.trained:,}"
-            f" ({self.trained / max(1, tokens):.0%}) are trained"
-        )
+        if encoder.objective.completions_per_prompt:
+            yield f"  {self.lengths.total():,} prompts, {tokens:,} tokens. Completions are sampled."
+        else:
+            yield (
+                f"  {self.lengths.total():,} rows, {tokens:,} tokens, of which {self.trained:,}"
+                f" ({self.trained / max(1, tokens):.0%}) are trained"
+            )
         if self.images and (album := encoder.model.album):
             low, *_, high = sorted(2 * [album.pictures[n].layout.count for n in self.images])
             each = f"{low:,} to " * (low < high) + f"{high:,}"
@@ -120,7 +122,7 @@ class _Tally:
             lost = f", losing {counts['tokens_lost']:,} tokens" * bool(counts["cut"])
             yield f"  Rows cut to {limit:,} tokens: {counts['cut']:,}{lost}"
             yield f"  Rows skipped, with nothing to learn: {counts['skipped'] + counts['alike']:,}"
-            yield from (f"  {notice}" for notice in summary.about_rows())
+            yield from (f"  {note}" for note in summary.notes(limit).values())
         if self.lengths:
             yield "  Tokens in a row:"
             yield from self._histogram()
@@ -148,10 +150,10 @@ def _as_json(example: Example, encoder: Encoder) -> dict[str, list[float]]:
     return {name: values.tolist() for name, values in fields.items()}
 
 
-def _load(config: Config) -> Splits:
+def _load(config: Config, gives_notes: bool = True) -> Splits:
     config = with_default_data(config)
-    files = ModelFiles.find(config.model, config.trust_remote_code)
-    return load_splits(config, files.as_asked(config))
+    files = ModelFiles.base_of(config).as_asked(config)
+    return load_splits(config, files, gives_notes=gives_notes)
 
 
 def _in_file_order(feed: Epochs | Stream) -> Iterable[Row]:

@@ -16,6 +16,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import IO
 
+import numpy as np
+
 from mlxtune.data.pipeline import Place
 from mlxtune.data.read.sources import Part
 from mlxtune.data.summary import Summary
@@ -24,10 +26,11 @@ from mlxtune.rows import Row
 
 # A file is the rows' tokens, an entry for each row, a JSON trailer, the trailer's length, and a
 # checksum of all that. Each entry is followed by a checksum of its own.
-_ENTRY = struct.Struct("<QIIIQI")  # Offset, bytes, size, part, line, the row's checksum.
+_ENTRY = struct.Struct("<QIIIQIQQ")  # Offset, bytes, size, part, line, checksum, identity.
 _LENGTH = struct.Struct("<Q")
 _CHECKSUM_BYTES = 4
 _CHUNK_BYTES = 2**16
+_IDENTITY = slice(_ENTRY.size - 16, _ENTRY.size)
 
 
 class DamagedStoreError(MlxtuneError):
@@ -56,7 +59,9 @@ def _pieces(rows: Iterable[tuple[Place, Row]], summary: Summary) -> Iterator[byt
         for place, row in rows:
             stored = row.to_bytes()
             digest.update(_LENGTH.pack(len(stored)) + stored)
-            entry = _ENTRY.pack(offset, len(stored), row.size, *place, zlib.crc32(stored))
+            entry = _ENTRY.pack(
+                offset, len(stored), row.size, *place, zlib.crc32(stored), *row.identity
+            )
             entries.write(entry + zlib.crc32(entry).to_bytes(_CHECKSUM_BYTES))
             offset, count = offset + len(stored), count + 1
             yield stored
@@ -91,7 +96,7 @@ class Store:
         return self._count
 
     def __getitem__(self, index: int) -> Row:
-        offset, length, _, part, line, checksum = self._entry(index)
+        offset, length, _, part, line, checksum = self._entry(index)[:6]
         if zlib.crc32(stored := self._read(length, offset)) != checksum:
             raise DamagedStoreError
         return Row.from_bytes(stored, self.parts[part].origin(line))
@@ -104,7 +109,18 @@ class Store:
         part, line = self._entry(index)[3:5]
         return self.parts[part], line
 
-    def _entry(self, index: int) -> tuple[int, int, int, int, int, int]:
+    def identities(self) -> np.ndarray:
+        """A line for each row, without reading the rows."""
+        size, found = _ENTRY.size + _CHECKSUM_BYTES, np.zeros((self._count, 2), np.uint64)
+        for start in range(0, self._count, _CHUNK_BYTES):
+            count = min(_CHUNK_BYTES, self._count - start)
+            entries = np.frombuffer(self._read(count * size, self._entries + start * size), "u1")
+            found[start : start + count] = (
+                entries.reshape(count, size)[:, _IDENTITY].copy().view("<u8")
+            )
+        return found
+
+    def _entry(self, index: int) -> tuple[int, ...]:
         size = _ENTRY.size + _CHECKSUM_BYTES
         stored = self._read(size, self._entries + index * size)
         if zlib.crc32(stored[: _ENTRY.size]) != int.from_bytes(stored[_ENTRY.size :]):

@@ -4,6 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+import xxhash
+
+from mlxtune.data.encode.errors import UnusedColumns
 from mlxtune.errors import some
 from mlxtune.text import count
 
@@ -20,6 +23,7 @@ class Summary:
     origins: dict[str, list[str]] = field(default_factory=dict)
     longest: int = 0
     longest_origin: str = ""
+    unused_columns: list[str] = field(default_factory=list)
 
     def note(self, what: str, origin: str) -> None:
         self.counts[what] += 1
@@ -29,19 +33,22 @@ class Summary:
     def notice(self, sentence: str, origin: str) -> None:
         """Count a row for a sentence that has `{rows}` in it."""
         is_new = sentence not in self.counts
+        if is_new and isinstance(sentence, UnusedColumns) and len(self.origins) < _KINDS_KEPT:
+            self.unused_columns += [n for n in sentence.names if n not in self.unused_columns]
         self.note(_OTHERS if is_new and len(self.origins) >= _KINDS_KEPT else sentence, origin)
 
-    def about_rows(self) -> Iterator[str]:
-        """The sentences that were given to `notice`, with their rows."""
+    def notes(self, limit: int) -> dict[str, str]:
+        """What the user should know, each under a key by which a run remembers having said it."""
+        notes = {}
         for sentence, origins in self.origins.items():
             if "{rows}" in sentence:
                 total = self.counts[sentence]
                 rows = f"{count(total, 'row')} ({some(origins, total=total)})"
-                yield sentence.replace("{rows}", rows, 1)
+                notes[_key(sentence)] = sentence.replace("{rows}", rows, 1)
+        return notes | {_key(note): note for note in self._about_counts(limit)}
 
-    def notices(self, limit: int) -> Iterator[str]:
+    def _about_counts(self, limit: int) -> Iterator[str]:
         counts = self.counts
-        yield from self.about_rows()
         if counts["cut"]:
             yield (
                 f"{self._rows('cut')} cut to {limit:,} tokens, losing {counts['tokens_lost']:,}"
@@ -51,11 +58,6 @@ class Summary:
             yield f"{self._rows('skipped')} skipped, with no token left to learn."
         if counts["alike"]:
             yield f"{self._rows('alike')} skipped, as chosen and rejected are the same."
-        if counts["template_unused"]:
-            yield (
-                f"{counts['template_unused']:,} rows are strings, which are used as written."
-                " Write them as messages to have the chat template applied."
-            )
         if bool(counts["good"]) != bool(counts["bad"]):
             yield (
                 f"All answers in {self.longest_origin.rpartition(':')[0] or 'the set'} are labelled"
@@ -68,11 +70,6 @@ class Summary:
             )
         if counts["no_request"]:
             yield f"{counts['no_request']:,} rows have an empty request. Is the right column read?"
-        if counts["no_stop"]:
-            yield (
-                "The template ends an answer with a marker that is not the model's end token. To"
-                " stop there, give that marker to mlx_lm.generate as --extra-eos-token."
-            )
         if counts["text_unmasked"]:
             yield f"{counts['text_unmasked']:,} rows are plain text, so all their tokens train."
         if counts["unpacked"]:
@@ -82,3 +79,7 @@ class Summary:
         number = self.counts[what]
         places = some(self.origins[what], total=number)
         return f"{count(number, 'row')} ({places}) {'was' if number == 1 else 'were'}"
+
+
+def _key(note: str) -> str:
+    return xxhash.xxh32_hexdigest(ascii(note).encode())

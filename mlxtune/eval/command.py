@@ -59,10 +59,11 @@ def _candidates(runs: Sequence[str], given: Config, rows: int) -> Iterator[Candi
     trained = [read_config(Path(config.adapter_path)) for config in configs]
     if not (first := configs[0]).names_data:
         raise InputError(f"{runs[0]} does not name its data. Name rows to score in --data.")
+    by_place = dict(zip(runs, trained, strict=True))
     for name, config, own in zip(runs, configs, trained, strict=True):
         config = config.model_copy(update={k: getattr(first, k) for k in _OF_THE_FIRST_RUN})
         files = ModelFiles.of(config)
-        data = load_held_out(config, files, trained[0], rows, (name, own))
+        data = load_held_out(config, files, by_place, rows)
         if own is trained[0]:
             yield (base := Candidate("base", base_of(config), files, data))
         elif _origins(data) != _origins(base.data):
@@ -101,9 +102,6 @@ def _usual_metrics(base: Candidate) -> list[str]:
 def _result(measured: Sequence[Measured]) -> dict[str, Any]:
     """docs/formats.md describes it."""
     base, test = measured[0], measured[0].candidate.data.test
-    parts = [
-        (part.name, rows.chosen is not None) for rows in test.sets for part in rows.store.parts
-    ]
     answers = [
         {"row": case.origin, "prompt": case.shown, "expected": case.expected}
         | {"answers": [each.samples[number].text for each in measured]}
@@ -111,12 +109,22 @@ def _result(measured: Sequence[Measured]) -> dict[str, Any]:
     ]
     return {
         "format_version": evaluation.FORMAT_VERSION,
-        "data": some([f"the rows held out of {name}" if held else name for name, held in parts]),
+        "data": _described(base.candidate.data),
         "rows": len(test.drawn),
         "rows_available": sum(map(len, test.sets)),
         "results": [_entry(each, measured[:number]) for number, each in enumerate(measured)],
         "answers": answers,
     }
+
+
+def _described(data: Splits) -> str:
+    """Where the scored rows come from."""
+    names = []
+    for rows in data.test.sets:
+        kind = "" if rows.chosen is None else "the rows held out of "
+        kind = "the training rows in " if data.was_trained else kind
+        names += [kind + part.name for part in rows.store.parts]
+    return some(names)
 
 
 def _entry(own: Measured, earlier: Sequence[Measured]) -> dict[str, Any]:

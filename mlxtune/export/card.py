@@ -1,5 +1,6 @@
 """A model card, in the Hub's format. It names no path of this machine, and quotes no data."""
 
+import json
 import re
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -44,9 +45,10 @@ def model_card(trained: Trained, kind: str, name: str, findings: Sequence[str] =
     if shape.names_data:
         sets = shape.hf_dataset or shape.data_sets
         settings["data"] = ", ".join(_public_name(entry.path) for entry in sets)
-    notes = ["It was trained with a chat template of its own."] * (trained.template is not None)
-    if shape.system_prompt:
-        notes.append(f"It was trained with the system prompt {_code(shape.system_prompt)}.")
+    if trained.files.commit:
+        settings["revision"] = trained.files.commit
+    if kind == "gguf" and trained.template:
+        usage += " --jinja --chat-template-file ADAPTER.gguf.jinja"
     paragraphs = [
         f"---\n{yaml.safe_dump(facts, sort_keys=False)}---",
         f"# {_code(name)}",
@@ -55,11 +57,24 @@ def model_card(trained: Trained, kind: str, name: str, findings: Sequence[str] =
         f"```\n{usage}\n```",
         "## Training",
         "\n".join(f"- {key}: {_code(str(value))}" for key, value in settings.items()),
-        *notes,
+        *_about_prompts(trained),
         *["## Measurements"] * bool(findings),
         *findings,
     ]
     return "\n\n".join(paragraphs) + "\n"
+
+
+def _about_prompts(trained: Trained) -> list[str]:
+    shape, notes = trained.shape, []
+    if shape.system_prompt:
+        notes.append(f"It was trained with the system prompt {_code(shape.system_prompt)}.")
+    for name, value in shape.chat_template_kwargs.items():
+        notes.append(f"It was trained with {_code(f'{name}: {json.dumps(value)}')}.")
+    if trained.template:
+        notes.append("The chat template that comes with it gives the prompts of its training.")
+    if trained.prompt_format and (marker := trained.prompt_format.marker_of_several_tokens):
+        notes.append(f"Its answers end with the text {_code(marker)}. Make that a stop string.")
+    return notes
 
 
 def _public_name(place: str) -> str:

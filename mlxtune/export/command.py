@@ -37,14 +37,14 @@ def export(arguments: argparse.Namespace) -> None:
     if arguments.format != "merged" and (precision.dtype or precision.quantize):
         raise InputError("--dtype and --quantize are for --format merged. Leave them out.")
     is_gguf = arguments.format == "gguf"
-    places = [output, *(_beside(output) if is_gguf else [])]
-    for place in places:
-        if os.path.lexists(place) and (is_gguf or not place.is_dir() or any(place.iterdir())):
-            raise InputError(f"--output: {place} exists already. Remove it, or name another place.")
-
     trained = Trained.open(
         Path(arguments.run).expanduser(), arguments.model, arguments.trust_remote_code
     )
+    places = [output, *(_beside(output, trained) if is_gguf else [])]
+    for place in places:
+        if os.path.lexists(place) and (is_gguf or not place.is_dir() or any(place.iterdir())):
+            raise InputError(f"--output: {place} {_what_is_at(place, trained)}. Name a new place.")
+
     writers: dict[str, Callable[[Trained], Callable[[Path], Survival | None]]] = {
         "merged": partial(merged_writer, precision=precision),
         "peft": peft_writer,
@@ -65,13 +65,8 @@ def export(arguments: argparse.Namespace) -> None:
             )
             texts = {draft / "README.md": card}
             if for_ollama:
-                texts = dict(
-                    zip(
-                        (draft.with_name(p.name) for p in places[1:]),
-                        (for_ollama, card),
-                        strict=True,
-                    )
-                )
+                beside = (draft.with_name(place.name) for place in places[1:])
+                texts = dict(zip(beside, (for_ollama, card, trained.template or ""), strict=False))
             for path, text in texts.items():
                 path.write_text(text, "utf-8")
     except (OSError, RuntimeError) as error:  # MLX reports a failed write as the latter.
@@ -84,11 +79,20 @@ def export(arguments: argparse.Namespace) -> None:
     log.info("Wrote %s.", ", ".join(map(str, places)))
 
 
-def _beside(adapter: Path) -> list[Path]:
-    """Where a GGUF file's Modelfile and model card go."""
+def _what_is_at(place: Path, trained: Trained) -> str:
+    sources = {"base model": trained.files.folder, "run": trained.stored.path}
+    for name, source in sources.items():
+        if source.resolve().is_relative_to(place.resolve()):
+            return f"holds the {name} that is being exported"
+    return "exists already, and an export never overwrites anything"
+
+
+def _beside(adapter: Path, trained: Trained) -> list[Path]:
+    """Where a GGUF file's Modelfile, model card and any chat template for llama.cpp go."""
     usual, own = adapter.parent / "Modelfile", adapter.parent / f"{adapter.name}.Modelfile"
     is_taken = os.path.lexists(usual) or usual == adapter
-    return [own if is_taken else usual, adapter.parent / f"{adapter.name}.md"]
+    places = [own if is_taken else usual, adapter.parent / f"{adapter.name}.md"]
+    return [*places, adapter.parent / f"{adapter.name}.jinja"] if trained.template else places
 
 
 def _judge(

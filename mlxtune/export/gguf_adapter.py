@@ -1,6 +1,5 @@
 """A LoRA adapter that llama.cpp and Ollama load on a GGUF file of the same base model."""
 
-import logging
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
@@ -13,8 +12,6 @@ from mlxtune.errors import InputError
 from mlxtune.export.trained import Trained
 from mlxtune.model import lora
 from mlxtune.model.files import ModelFiles
-
-log = logging.getLogger(__name__)
 
 _ARCHITECTURES = {
     "llama": gguf.MODEL_ARCH.LLAMA,
@@ -59,11 +56,6 @@ def gguf_writer(trained: Trained) -> Callable[[Path], None]:
         if ".linear_attn." in path:
             down, up = _in_tiled_order(path, down, up, files)
         tensors |= {f"{name}.weight.lora_a": down, f"{name}.weight.lora_b": up}
-    if trained.template is not None:
-        log.warning(
-            "An adapter holds no chat template. The Modelfile has it for Ollama. For llama.cpp,"
-            " pass the run's trained_template.jinja as --chat-template-file."
-        )
 
     def write(path: Path) -> None:
         writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])

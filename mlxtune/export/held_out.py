@@ -24,9 +24,9 @@ def findings(trained: Trained, merged: Path, remedy: str) -> list[str] | None:
     """Sentences that give the losses. None if there are no such rows, or they cannot be scored."""
     try:
         with only_new_warnings(but=OF_A_TEST):
-            return (
-                list(_findings(trained, merged, remedy)) if _holds_rows_out(trained.shape) else None
-            )
+            if not _holds_rows_out(trained.shape):
+                return None
+            return list(_findings(trained, merged, remedy)) or None
     except MlxtuneError as error:
         log.warning("The merged model's loss could not be measured. %s", error)
         return None
@@ -44,8 +44,10 @@ def _holds_rows_out(run: Config) -> bool:
 def _findings(trained: Trained, merged: Path, remedy: str) -> Iterator[str]:
     files = trained.files
     given = Config(model=files.name, trust_remote_code=files.trust_remote_code, cache_frozen=False)
-    config = settings_of(str(trained.stored.path), given)
-    data = load_held_out(config, files, trained.shape, _MOST_ROWS)
+    config = settings_of(place := str(trained.stored.path), given)
+    data = load_held_out(config, files, {place: trained.shape}, _MOST_ROWS)
+    if data.was_trained:
+        return
     models = {
         "the base model": (base_of(config), files),
         "the adapter": (config, files),

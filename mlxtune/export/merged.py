@@ -10,6 +10,7 @@ import mlx.core as mx
 
 from mlxtune.engine.trees import Arrays
 from mlxtune.export.precision import Precision
+from mlxtune.export.prompting import write_json, write_stop_tokens, write_template
 from mlxtune.export.rounding import Survival, stored
 from mlxtune.export.tensors import Tensor, merged_tensors
 from mlxtune.export.trained import Trained
@@ -27,7 +28,7 @@ def merged_writer(trained: Trained, precision: Precision) -> Callable[[Path], Su
         folder.mkdir()
         survival = Survival()
         _write_shards(folder, _shards(tensors, precision, survival), metadata)
-        _write_json(folder / "config.json", config)
+        write_json(folder / "config.json", config)
         _copy_tokenizer(trained, folder)
         _change_image_processor(trained.shape.image_processor_kwargs, folder)
         return survival
@@ -59,7 +60,7 @@ def _write_shards(folder: Path, shards: Iterator[Arrays], metadata: dict[str, st
         (folder / f"{number}.safetensors").rename(folder / f"model{part}.safetensors")
         files |= dict.fromkeys(names, f"model{part}.safetensors")
     index = {"metadata": {"total_size": total}, "weight_map": files}
-    _write_json(folder / "model.safetensors.index.json", index)
+    write_json(folder / "model.safetensors.index.json", index)
 
 
 def _config(trained: Trained, precision: Precision, tensors: list[Tensor]) -> dict[str, Any]:
@@ -85,12 +86,9 @@ def _copy_tokenizer(trained: Trained, folder: Path) -> None:
         if wanted and file.is_file() and file.name not in _NOT_COMPANIONS:
             shutil.copyfile(file, folder / file.name)
     if trained.template is not None:
-        (folder / "chat_template.jinja").write_text(trained.template, "utf-8")
-        (folder / "chat_template.json").unlink(missing_ok=True)
-        if (path := folder / "tokenizer_config.json").exists():
-            settings = json.loads(path.read_bytes())
-            settings.pop("chat_template_type", None)  # mlx-lm would prefer the one that it names.
-            _write_json(path, settings | {"chat_template": trained.template})
+        write_template(folder, trained.template)
+    if trained.prompt_format:
+        write_stop_tokens(folder, trained.prompt_format)
 
 
 def _change_image_processor(changes: dict[str, Any], folder: Path) -> None:
@@ -99,8 +97,4 @@ def _change_image_processor(changes: dict[str, Any], folder: Path) -> None:
         settings = json.loads(path.read_bytes())
         is_own = path.name == "preprocessor_config.json"
         (settings if is_own else settings.get("image_processor", {})).update(changes)
-        _write_json(path, settings)
-
-
-def _write_json(path: Path, value: Any) -> None:
-    path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", "utf-8")
+        write_json(path, settings)

@@ -33,7 +33,7 @@ def modelfile(trained: Trained, adapter: str, base: str) -> str:
         return "\n".join(lines) + "\n"
     config = trained.shape.model_copy(update={"objective": "sft"})
     encoder = without_rows(config, trained.files).encoder
-    if template := _template(encoder) if encoder.has_template else "{{ .Prompt }}":
+    if template := _template(encoder) if encoder.format.has_template else "{{ .Prompt }}":
         lines.append(f'TEMPLATE """{template}"""')
     else:
         log.warning(
@@ -49,9 +49,14 @@ def _template(encoder: Encoder) -> str | None:
 
     def render(chat: Chat) -> str:  # llama.cpp adds the first token itself.
         text = encoder.prompt_text(Content("messages", messages=chat))
-        return text.removeprefix(encoder.tokenizer.bos_token or "") if encoder.adds_bos else text
+        return (
+            text.removeprefix(encoder.tokenizer.bos_token or "")
+            if encoder.format.adds_bos
+            else text
+        )
 
-    own = [{"role": "system", "content": encoder.system_prompt}] * bool(encoder.system_prompt)
+    system_prompt = encoder.format.system_prompt
+    own = [{"role": "system", "content": system_prompt}] if system_prompt else []
     try:
         start, after_user, after_answer, end = _pieces(render, own, "user", "assistant", "user")
         longer = _pieces(render, own, *["user", "assistant"] * 2, "user")

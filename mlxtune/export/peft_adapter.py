@@ -43,6 +43,7 @@ def peft_writer(trained: Trained) -> Callable[[Path], None]:
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": trained.files.name,
+        "revision": trained.files.commit,
         "target_modules": sorted({name.partition(".lora_")[0] for name in tensors}),
         "r": shape.rank,
         "lora_alpha": shape.scale * shape.rank,

@@ -1,6 +1,7 @@
 """A base model with a stored adapter on it. Nothing here reads weights: arrays stay lazy."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,23 +10,32 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from mlxtune.config import Config
+from mlxtune.config.remembered import on_another_base
+from mlxtune.data.columns import with_strings_as_trained
+from mlxtune.data.encode.prompt_format import PromptFormat
 from mlxtune.engine.trees import Arrays
 from mlxtune.errors import InputError
+from mlxtune.export.prompting import standalone_template
 from mlxtune.model import adapters
 from mlxtune.model.attach import adapted_layers, attach_all
 from mlxtune.model.files import WEIGHTS, ModelFiles
 from mlxtune.model.lora import Adapter
-from mlxtune.places import BEST_FOLDER, SETTINGS_FILE, TEMPLATE_FILE
+from mlxtune.places import SETTINGS_FILE
 
 
 @dataclass(frozen=True)
 class Trained:
-    """`template` is the chat template that training used in place of the model's own."""
+    """`shape` has the run's settings. Only a model without a tokenizer has no `prompt_format`."""
 
     files: ModelFiles
     shape: Config
     stored: adapters.StoredWeights
-    template: str | None
+    prompt_format: PromptFormat | None
+
+    @cached_property
+    def template(self) -> str | None:
+        """A chat template that prompts as training did, unless the model's own does."""
+        return standalone_template(self.prompt_format) if self.prompt_format else None
 
     @classmethod
     def open(cls, place: Path, model: str | None, trust_remote_code: bool) -> "Trained":
@@ -36,15 +46,19 @@ class Trained:
         shape, stored = adapters.read_config(run), adapters.StoredWeights.open(place)
         if not model and not (shape.model and "model" in shape.model_fields_set):
             raise InputError(f"{run / SETTINGS_FILE} names no model. Give it in --model.")
+        shape = with_strings_as_trained(shape)
+        shape = on_another_base(shape, model) if model else shape
+        shape = shape.model_copy(update={"trust_remote_code": trust_remote_code})
         try:
-            files = ModelFiles.find(model or shape.model, trust_remote_code)
+            files = ModelFiles.base_of(shape)
         except InputError as error:
-            raise InputError(
-                f"{error} --model names another place." if not model else str(error)
-            ) from None
+            is_lost = not model and not Path(shape.model).is_dir()
+            advice = " --model names another place." if is_lost else ""
+            raise InputError(f"{error}{advice}") from None
         files = files.in_bits(None if files.quantization else shape.q_bits).as_asked(shape)
-        template = (run.parent if run.name == BEST_FOLDER else run) / TEMPLATE_FILE
-        return cls(files, shape, stored, template.read_text("utf-8") if template.exists() else None)
+        if not files.has_tokenizer:
+            return cls(files, shape, stored, None)
+        return cls(files, shape, stored, PromptFormat(shape, files, files.tokenizer()))
 
     def base(self) -> nn.Module:
         return self.files.load()[0]

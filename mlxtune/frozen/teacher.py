@@ -36,7 +36,7 @@ def find_teacher(config: Config, student: ModelSource) -> ModelFiles:
             f"teacher: {name} is an adapter. mlxtune export --format merged makes a model of it."
         )
     try:
-        files = ModelFiles.find(name, config.trust_remote_code)
+        files = ModelFiles.find(name, config.trust_remote_code, config.run_record.teacher_commit)
     except InputError as error:
         raise InputError(f"teacher: {str(error).removeprefix('model: ')}") from None
     if getattr(student, "has_tokenizer", True):

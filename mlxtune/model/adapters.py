@@ -19,7 +19,7 @@ from mlxtune.errors import InputError, first_line
 log = logging.getLogger(__name__)
 
 WEIGHTS_FILE = "adapters.safetensors"
-METADATA = {"format": "mlx", "mlxtune_format_version": str(FORMAT_VERSION)}
+METADATA = {"format": "mlx", "mlxtune_format_version": "1"}
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,8 @@ def settings_text(config: Config, keys: list[str], paths: Sequence[str] = ()) ->
     mlx-vlm reads only the whole `paths` of the adapted layers, and mlx-lm reads those too.
     """
     stored = config.model_dump(mode="json")
+    del stored["run_record"]["prompt_format"]["template"]  # It has a file of its own.
+    del stored["allow_changed_base"]
     stored["mlxtune_format_version"] = FORMAT_VERSION
     stored["mlxtune_working_directory"] = str(Path.cwd())
     stored["lora_parameters"]["keys"] = sorted(paths) or keys or None

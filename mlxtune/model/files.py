@@ -14,8 +14,9 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.utils import disable_progress_bars
 from mlx_lm import utils
 
-from mlxtune.config import ModelSettings
-from mlxtune.errors import InputError, first_line
+from mlxtune.config import Config, ModelSettings
+from mlxtune.config.record import BaseRecord
+from mlxtune.errors import InputError, first_line, naming_the_model
 from mlxtune.model.source import ModelSource
 from mlxtune.model.vision import require_mlx_vlm
 from mlxtune.model.watched import samples
@@ -31,6 +32,7 @@ _UNTRAINABLE = {
     "phi3small": "its block-sparse attention crashes the process on a causal mask",
 }
 WEIGHTS = "model*.safetensors"
+_VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "merges.txt", "*.model", "*.tiktoken")
 _TOKENIZER_SUFFIXES = (".json", ".jinja", ".model", ".txt", ".tiktoken", ".py")
 
 
@@ -39,7 +41,7 @@ class ModelFiles(ModelSource):
     """A model whose `config.json` is at hand. Its weights may still be on the Hub.
 
     One that `is_hollow` loads without them, and has only their shapes. With `q_bits`, it is
-    quantized as it loads.
+    quantized as it loads. One from the Hub has a `commit`, from which all its files come.
     """
 
     name: str
@@ -49,16 +51,45 @@ class ModelFiles(ModelSource):
     is_hollow: bool = False
     q_bits: int | None = None
     album: "Album | None" = None
+    commit: str | None = None
 
     @classmethod
-    def of(cls, settings: ModelSettings) -> "ModelFiles":
-        files = cls.find(settings.model, settings.trust_remote_code).in_bits(settings.q_bits)
-        return files.as_asked(settings)
+    def of(cls, config: Config) -> "ModelFiles":
+        """The base model of a run, in the form that its settings ask for."""
+        return cls.base_of(config).in_bits(config.q_bits).as_asked(config)
 
     @classmethod
-    def find(cls, name: str, trust_remote_code: bool = False) -> "ModelFiles":
+    def base_of(cls, config: Config) -> "ModelFiles":
+        """The files that a stored run was trained on, or that a new one names."""
+        known = config.run_record.base
+        if config.revision and Path(config.model).is_dir():
+            raise InputError(f"revision is for the Hub, and {config.model} is a folder. Remove it.")
+        files = cls.find(config.model, config.trust_remote_code, known.commit or config.revision)
+        if not known.weights or not files.has_weights or not (change := files._change(known)):
+            return files
+        if files.commit:  # A run of format 1 has no commit, but the Hub's cache may have its files.
+            for folder in sorted(files.folder.parent.iterdir()):
+                earlier = replace(files, folder=folder, commit=folder.name)
+                is_whole = earlier.has_weights and (folder / "config.json").exists()
+                if is_whole and not earlier._change(known):
+                    return cls.find(config.model, config.trust_remote_code, earlier.commit)
+        if config.allow_changed_base:
+            log.warning("The %s of %s changed since the run was trained.", change, files.name)
+            return files
+        remedy = "Name the run's commit in revision" if files.commit else "Put the original back"
+        raise InputError(
+            f"The base model has changed since the run was trained: {files.name} has other {change}"
+            f" now, and an adapter fits only the model that it learned on. {remedy}, or pass"
+            f" {naming_the_model(files.name)} to use the model as it is now."
+        )
+
+    @classmethod
+    def find(
+        cls, name: str, trust_remote_code: bool = False, revision: str | None = None
+    ) -> "ModelFiles":
+        patterns = [pattern for pattern in utils.DEFAULT_ALLOW_PATTERNS if pattern != WEIGHTS]
         with disable_progress_bars():
-            folder = _folder(name, [p for p in utils.DEFAULT_ALLOW_PATTERNS if p != WEIGHTS])
+            folder = _folder(name, patterns, revision)
         try:
             config = utils.load_config(folder)
             check_trainable(config.get("model_type"))
@@ -76,7 +107,8 @@ class ModelFiles(ModelSource):
             raise InputError(
                 f"{folder / 'config.json'}: {first_line(error)}. Use a model that mlx-lm loads."
             ) from None
-        return cls(name, folder, config, trust_remote_code)
+        commit = None if Path(name).is_dir() else folder.name  # So the Hub's cache names it.
+        return cls(name, folder, config, trust_remote_code, commit=commit)
 
     @property
     def quantization(self) -> dict[str, Any] | None:
@@ -110,7 +142,6 @@ class ModelFiles(ModelSource):
                 f"q_bits is {bits}, but {self.name} is quantized already, in another way. Leave"
                 " q_bits out, or name the model that this one was made from."
             )
-        log.warning("q_bits has no effect, because %s has %d bits already.", self.name, bits)
         return self
 
     def load(self) -> tuple[nn.Module, Path | None]:
@@ -126,7 +157,9 @@ class ModelFiles(ModelSource):
         return quantized(model, self.q_bits) if self.q_bits else model, folder
 
     def fetch_weights(self) -> Path:
-        folder = _folder(self.name, utils.DEFAULT_ALLOW_PATTERNS)
+        if self.has_weights:
+            return self.folder
+        folder = _folder(self.name, utils.DEFAULT_ALLOW_PATTERNS, self.commit)
         if not any(folder.glob(WEIGHTS)):
             raise InputError(f"{self.name} has no {WEIGHTS}. Use a model that mlx-lm loads.")
         return folder
@@ -149,6 +182,20 @@ class ModelFiles(ModelSource):
             for sample in samples(path):
                 digest.update(sample)
         return {"model": digest.hexdigest()}
+
+    def record(self) -> BaseRecord:
+        digest = hashlib.sha256()
+        for path in sorted(path for name in _VOCABULARY_FILES for path in self.folder.glob(name)):
+            digest.update(path.read_bytes())
+        weights = self.identity()["model"]
+        return BaseRecord(commit=self.commit, weights=weights, vocabulary=digest.hexdigest())
+
+    def _change(self, known: BaseRecord) -> str | None:
+        """Names the files that differ from those that a run knows, if any do."""
+        now = self.record()
+        if now.weights != known.weights:
+            return "weights or config.json"
+        return None if known.vocabulary in (None, now.vocabulary) else "tokenizer files"
 
     def version(self) -> str:
         """Changes with any write to the files that the model is built from."""
@@ -198,7 +245,7 @@ def _is_for_mlx_vlm(config: dict[str, Any]) -> bool:
     return False
 
 
-def _folder(name: str, patterns: list[str]) -> Path:
+def _folder(name: str, patterns: list[str], revision: str | None) -> Path:
     if not name:
         raise InputError(
             "No model is named, as in a run that was handed its model in Python. Name its folder"
@@ -212,7 +259,7 @@ def _folder(name: str, patterns: list[str]) -> Path:
     if name.startswith((".", "/")) or len(path.parts) > 2:
         raise InputError(f"model: there is no folder {name}. Check the path.")
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     except Exception as error:  # The Hub's client passes on errors of its HTTP library.
         raise InputError(
             f"model: {name} is not a folder, and the Hub did not serve it ({first_line(error)})."

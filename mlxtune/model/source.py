@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 import mlx.nn as nn
 
 from mlxtune.config import ModelSettings
+from mlxtune.config.record import BaseRecord
 from mlxtune.errors import InputError
 
 if TYPE_CHECKING:
@@ -41,6 +42,10 @@ class ModelSource(ABC):
     @abstractmethod
     def identity(self) -> dict[str, str]:
         """What a checkpoint stores in order to notice another model."""
+
+    def record(self) -> BaseRecord:
+        """What a run stores in order to find its base again, and to notice a change of it."""
+        return BaseRecord()
 
     @abstractmethod
     def tokenizer(self) -> Any: ...

@@ -24,7 +24,7 @@ from mlxtune.output.report.verdict import replay
 from mlxtune.output.terminal import only_new_warnings
 from mlxtune.places import COMPARISON_FILE
 from mlxtune.sweep import halving
-from mlxtune.sweep.grid import Candidate, candidates
+from mlxtune.sweep.grid import Candidate, candidates, validation_set_of_started
 from mlxtune.text import count, printable, table
 from mlxtune.training import checkpoint
 from mlxtune.training.trainer import Trainer
@@ -105,9 +105,7 @@ class _Standings:
 
     def _trained(self, candidate: Candidate, until: int) -> Any:
         """Its lowest validation loss since the start, or None if it has diverged."""
-        is_started = (
-            candidate.name in self._started and (candidate.folder / checkpoint.FILE).exists()
-        )
+        is_started = self._can_resume(candidate)
         changes: dict[str, Any] = {"resume": is_started, "overwrite": not is_started}
         if "cache_frozen" not in candidate.config.model_fields_set:
             changes["cache_frozen"] = True  # All candidates read what the first one computes.
@@ -146,19 +144,51 @@ class _Standings:
                 raise InputError(
                     f"{self._path} was written by a newer mlxtune. Upgrade to read it."
                 )
-            is_same = state["candidates"] == self._definition
+            is_same = [*map(_comparable, state["candidates"])] == [
+                *map(_comparable, self._definition)
+            ]
             self._losses, self._started = dict(state["losses"]), list(state["started"])
         except InputError:
             raise
-        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise InputError(f"{self._path} is damaged: {first_line(error)}. {again}") from None
         if not is_same:
             raise InputError(f"{self._path.parent} holds a sweep with other settings. {again}")
+        try:
+            self._check_inputs()
+        except InputError as error:
+            raise InputError(f"Cannot resume {self._path.parent}. {error} {again}") from None
         log.warning("Resuming the sweep in %s. %s", self._path.parent, again)
+
+    def _check_inputs(self) -> None:
+        """The stored losses compare with new ones only on the same model and rows."""
+        validation_sets = set()
+        for each in self._entrants:
+            if self._can_resume(each):
+                validation_sets.add(validation_set_of_started(each))
+            elif each.name in self._started:  # Its checkpoint has been deleted.
+                starts = History.read(each.folder).of("start") if each.folder.is_dir() else []
+                validation_sets |= {start["validation_set"] for start in starts[-1:]}
+                validation_sets.add(each.validation_set)
+            else:
+                validation_sets.add(each.validation_set)
+        if len(validation_sets) > 1:
+            raise InputError("Its candidates would no longer be validated on the same tokens.")
+
+    def _can_resume(self, candidate: Candidate) -> bool:
+        return candidate.name in self._started and (candidate.folder / checkpoint.FILE).exists()
 
     def _store(self) -> None:
         state = {"candidates": self._definition, "started": self._started, "losses": self._losses}
         write_json(self._path, {"format_version": FORMAT_VERSION, **state})
+
+
+def _comparable(settings: dict[str, Any]) -> dict[str, Any]:
+    """Earlier releases stored two values in another way. A candidate's own run checks those."""
+    settings = {k: v for k, v in settings.items() if (k, v) != ("mask_prompt", False)}
+    if settings.get("optimizer") == "adamw_torch":
+        settings["optimizer"] = "adamw"
+    return settings
 
 
 def _validations(candidate: Candidate, at: int) -> list[dict[str, Any]]:

@@ -16,20 +16,27 @@ from mlxtune.config.yaml_file import parse_yaml, yaml_value
 from mlxtune.data.splits import load_splits
 from mlxtune.errors import InputError
 from mlxtune.model.files import ModelFiles
-from mlxtune.rows import fingerprint
+from mlxtune.training import checkpoint
+from mlxtune.training.checkpoint import Checkpoint
 from mlxtune.training.optimizer import build_optimizer, with_optimizer_chosen
+from mlxtune.training.setup import data_at
 
 _MOST_CANDIDATES = 100
+_ROWS = "the validation rows or their tokens"
 _EXAMPLE = "learning_rate=1e-5,1e-4"
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """`name` gives its values in the grid. `iters` is the length of its whole run."""
+    """`name` gives its values in the grid. `iters` is the length of its whole run.
+
+    `validation_set` is a fingerprint of the rows that it would be validated on if it began now.
+    """
 
     name: str
     config: Config
     iters: int
+    validation_set: str
 
     @property
     def folder(self) -> Path:
@@ -58,8 +65,21 @@ def candidates(
                 f" {found[0].name}. Train the two with mlxtune lora, and compare them with mlxtune"
                 " eval." + " For batch_size, val_batches: -1 mends this." * ("batch_size" in axes)
             )
-        found.append(Candidate(name, config, iters))
+        found.append(Candidate(name, config, iters, yardstick[_ROWS]))
     return found
+
+
+def validation_set_of_started(candidate: Candidate) -> str:
+    """Raises if the model or the rows are no longer those that the candidate has trained on."""
+    stored = Checkpoint.open(candidate.folder / checkpoint.FILE)
+    config = remembered(candidate.config.model_copy(update={"resume": True}))
+    data = load_splits(config, ModelFiles.of(config), gives_notes=False)
+    known = stored.state["progress"]["validation_set"]
+    if data_at(config, data, stored.done) != stored.state["data"]:
+        raise InputError("The training data has changed since the sweep began.")
+    if data.valid.fingerprint() != known:
+        raise InputError("The validation set has changed since the sweep began.")
+    return known
 
 
 def _axes(grid: Sequence[str]) -> dict[str, list[Any]]:
@@ -97,15 +117,15 @@ def _checked(config: Config) -> tuple[int, dict[str, Any]]:
     """Returns the run's iterations, and all that its validation loss is measured with."""
     config = with_optimizer_chosen(remembered(config))
     build_optimizer(config)
-    data = load_splits(config, ModelFiles.of(config))
+    data = load_splits(config, ModelFiles.of(config), gives_notes=False)
     if not data.valid:
         raise InputError(
             "A sweep compares validation losses, and there is no validation set. Set"
             " valid_fraction: 0.1 to hold out a tenth of the rows."
         )
-    objective, rows = data.encoder.objective, (row for rows in data.valid.stored() for row in rows)
+    objective = data.encoder.objective
     yardstick = {
         "the objective": (objective.name, objective.settings),
-        "the validation rows or their tokens": fingerprint(rows),
+        _ROWS: data.valid.fingerprint(),
     }
     return data.completed(config).iters, yardstick

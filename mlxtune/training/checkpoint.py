@@ -21,6 +21,7 @@ from mlxtune.engine.trees import Arrays, trainable
 from mlxtune.errors import InputError, first_line, switch
 from mlxtune.model.adapters import StoredWeights
 from mlxtune.output.divergence import Divergence
+from mlxtune.places import CHECKPOINT_FILE
 from mlxtune.training import checksums
 from mlxtune.training.progress import Progress
 from mlxtune.training.updates import MASTER, Updater
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 3
 _FIRST_WITH_CHECKSUM = 3
-FILE = "checkpoint.safetensors"
+FILE = CHECKPOINT_FILE
 _IDENTITY_OF_FORMAT_1 = {"group_by_length": False, "objective": "sft", "q_bits": None}
 _FIXED_SETTINGS = {"fine_tune_type", "optimizer", "seed", "group_by_length"}
 _FIXED_SETTINGS |= {
@@ -179,6 +180,7 @@ class Checkpoint:
 
     def _refusal(self, reason: str) -> str:
         return (
-            f"Cannot resume {self.path.parent}: {reason}. Undo that, or start a new run with"
-            f" {switch('overwrite')} or another adapter_path."
+            f"Cannot resume {self.path.parent}: {reason}. Undo that, or start a new run, with"
+            f" another adapter_path or with {switch('overwrite')}. To keep what this one has"
+            f" learned, give the new run resume_adapter_file: {self.path.parent}."
         )

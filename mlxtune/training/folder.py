@@ -9,7 +9,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from weakref import WeakValueDictionary, finalize
 
 from mlxtune.atomic import PARTIAL, replacing
 from mlxtune.config import OutputSettings
+from mlxtune.data.ledger import Ledger
 from mlxtune.engine import Plan
 from mlxtune.engine.trees import Arrays
 from mlxtune.errors import InputError, MlxtuneError, switch
@@ -27,6 +28,7 @@ from mlxtune.places import (
     BEST_FOLDER,
     EVALUATION_FILE,
     REPORT_FILE,
+    ROWS_FILE,
     SETTINGS_FILE,
     TEMPLATE_FILE,
     TENSORBOARD_FOLDER,
@@ -41,7 +43,7 @@ log = logging.getLogger(__name__)
 _HOME = Path(__file__).parents[2]
 _OURS = (
     *(checkpoint.FILE, adapters.WEIGHTS_FILE, SETTINGS_FILE, BEST_FOLDER, TEMPLATE_FILE),
-    EVALUATION_FILE,
+    *(EVALUATION_FILE, ROWS_FILE),
     *(reference.WEIGHTS_FILE, reference.TABLE_FILE, metrics.FILE, REPORT_FILE, TENSORBOARD_FOLDER),
 )
 _NUMBERED = re.compile(r"(\d{7,})_" + re.escape(adapters.WEIGHTS_FILE))
@@ -115,11 +117,17 @@ class RunFolder:
         self.saved_at = found.done if found else 0
         return found
 
-    def describe(self, settings: str, template: str | None, run: dict[str, Any]) -> None:
-        """What is stored with the run: a template too, if the model itself does not have it."""
+    def describe(
+        self,
+        settings: str,
+        template: str | None,
+        run: dict[str, Any],
+        ledger: Callable[[], Ledger],
+    ) -> None:
+        """What is stored with the run. The `ledger` of its rows is made only to be written."""
         texts = {SETTINGS_FILE: settings, TEMPLATE_FILE: template}
         self._descriptions = {k: text.encode() for k, text in texts.items() if text is not None}
-        self._run = run
+        self._run, self._ledger = run, ledger
 
     def open(self) -> None:
         """Make room for a new run, or go on with this one. Nothing of an earlier one is lost."""
@@ -140,6 +148,7 @@ class RunFolder:
             log.warning("The files of an earlier run were moved to %s.", self._set_aside(earlier))
         for name in self._descriptions:
             self._write_description(self.path / name)
+        self._keep_ledger()
         self.is_open = True
 
     def rewind(self, progress: Progress) -> None:
@@ -190,6 +199,7 @@ class RunFolder:
         for name in self._descriptions:
             if not (self.path / name).exists():
                 self._write_description(self.path / name)
+        self._keep_ledger()
         if numbered is not None:
             adapters.save_weights(trained, self.path / f"{numbered:07d}_{adapters.WEIGHTS_FILE}")
         adapters.save_weights(trained, self.path / adapters.WEIGHTS_FILE)
@@ -207,7 +217,8 @@ class RunFolder:
 
     def save_best(self, trained: Arrays) -> None:
         self.check()
-        self._write_description(self.path / BEST_FOLDER / SETTINGS_FILE)
+        for name in self._descriptions:
+            self._write_description(self.path / BEST_FOLDER / name)
         adapters.save_weights(trained, self.path / BEST_FOLDER / adapters.WEIGHTS_FILE)
 
     def save_copy(self, trained: Arrays, folder: Path) -> None:
@@ -219,6 +230,7 @@ class RunFolder:
             )
         for name in self._descriptions:
             self._write_description(folder / name)
+        self._ledger().write(folder / ROWS_FILE)
         adapters.save_weights(trained, folder / adapters.WEIGHTS_FILE)
 
     def record(self, event: Event) -> None:
@@ -240,6 +252,10 @@ class RunFolder:
     def _checkpoint_version(self) -> tuple[int, ...] | None:
         status = self._checkpoint_path.stat() if self._checkpoint_path.exists() else None
         return status and (status.st_ino, status.st_mtime_ns)
+
+    def _keep_ledger(self) -> None:
+        if not (self.path / ROWS_FILE).exists():
+            self._ledger().write(self.path / ROWS_FILE)
 
     def _write_description(self, path: Path) -> None:
         with replacing(path) as partial:

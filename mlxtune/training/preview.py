@@ -32,7 +32,9 @@ def preview(config: Config, estimate: bool = False) -> Forecast:
         teacher_files = replace(teacher_files, is_hollow=estimate or not teacher_files.has_weights)
         files = replace(files, is_hollow=files.is_hollow or teacher_files.is_hollow)
     if config.names_data and (files.has_weights or files.has_tokenizer):
-        data = load_splits(config, files, tested=shape)  # It stays alive, as in a run.
+        data = load_splits(
+            config, files, tested=None if config.trains else shape, gives_notes=False
+        )
         config, files = data.completed(config), data.model_for(files, config)
         data.announce(config)
         span = span_of(data, config.grad_accumulation_steps)

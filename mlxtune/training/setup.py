@@ -15,6 +15,7 @@ import mlx.optimizers as optim
 from mlxtune import device, events
 from mlxtune.config import Config
 from mlxtune.config.flags import groups
+from mlxtune.config.record import RunRecord
 from mlxtune.config.remembered import Reader, continuing, remembered, stored_config
 from mlxtune.config.sources import with_default_data
 from mlxtune.config.stored import read_stored
@@ -157,7 +158,7 @@ def load(
     data = (
         given
         if isinstance(given, Splits)
-        else load_splits(config, source, given, tested, objective)
+        else load_splits(config, source, given, tested, objective, locate=ranks.from_leader)
     )
     config, source = data.completed(config), data.model_for(source, config)
 
@@ -208,11 +209,25 @@ def load(
     guard.explain(f"Rank {ranks.rank}. " * (ranks.size > 1))
     if folder:
         paths = [*adapted_layers(model)] if source.album else []
-        settings = settings_text(config, adapter_keys(model), paths)
-        folder.describe(settings, data.encoder.template_source, run)
+        record = _record(config, source, data, teacher_files)
+        stored_as = config.model_copy(update={"run_record": record})
+        settings = settings_text(stored_as, adapter_keys(model), paths)
+        folder.describe(settings, record.prompt_format.template, run, data.ledger)
     cache = forecast.caching.cache
     policy = Policy(engine, objective, config.neftune_alpha, reference, cache, teacher)
     return config, data, policy, updater, guard, progress
+
+
+def _record(
+    config: Config, source: ModelSource, data: Splits, teacher: ModelFiles | None
+) -> RunRecord:
+    return RunRecord(
+        base=source.record(),
+        prompt_format=data.encoder.format.record(),
+        teacher_commit=teacher.commit if teacher else None,
+        notes=tuple(sorted({*config.run_record.notes, *data.notes()})),
+        began_in_format_1=config.run_record.began_in_format_1,
+    )
 
 
 def planning(

@@ -40,8 +40,8 @@ def init(cli, config, tmp_path):
 def test_its_config_trains_as_it_is(init, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     settings = init(animal_chats(20), model=tiny.save(tmp_path / "base", template=None))
-    wanted = {"train_on": "assistant", "valid_fraction": 0.1, "chat_template": "chatml"}
-    assert wanted.items() <= settings.items()
+    wanted = {"unused_columns": ["n"], "valid_fraction": 0.1, "chat_template": "chatml"}
+    assert {key: settings[key] for key in wanted} == wanted
     assert "That is 23 iterations" in (tmp_path / "new.yaml").read_text()
     assert cli("lora", "-c", "new.yaml", "--sample-max-tokens", 2)[0] == 0
     first, *_, last = metrics("adapters", "validation")

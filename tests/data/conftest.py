@@ -3,6 +3,16 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
+from mlxtune.config import Config
+from mlxtune.data.encode.prompt_format import PromptFormat
+from mlxtune.model.files import ModelFiles
+
+
+@pytest.fixture(scope="session")
+def prompt_format(model_folder):
+    files = ModelFiles.find(model_folder)
+    return PromptFormat(Config(), files, files.tokenizer())
+
 
 @pytest.fixture(scope="session")
 def tokenizer(model_folder):

@@ -95,7 +95,7 @@ def test_unused_fields_are_named_once_and_shown(read, rows, cli, config_file, tm
     read(records, **settings)
     notice = "rows.jsonl:1, 2, 3, 4, 5 and 2 more), the field context is not used."
     assert rows.said.count(notice) == 1
-    assert "a field that is read: instruction, response." in rows.said
+    assert "Only instruction, response are read." in rows.said
     assert (
         notice in cli("data", "-c", config_file(data=str(tmp_path / "rows.jsonl"), **settings))[1]
     )
@@ -108,9 +108,9 @@ def test_unused_fields_are_named_once_and_shown(read, rows, cli, config_file, tm
     ),
     prefer_chat=st.booleans(),
 )
-def test_no_field_vanishes_unannounced(form, more, prefer_chat):
+def test_no_field_vanishes_unannounced(prompt_format, form, more, prefer_chat):
     record = {key: f"<{key}>" for key in more} | form("<asked>", "<answered>")
-    example = read_content(record, Features(), prefer_chat)
+    example = read_content(record, Features(), prompt_format, prefer_chat)
     seen, said = example.text + json.dumps(example.messages), " ".join(example.notices)
     unused = said.partition("not used")[0].lower()
     for key, value in record.items():
@@ -142,11 +142,9 @@ def test_a_marked_row_is_left_out(read, rows, mark, train_on):
     assert f"The field {next(iter(mark))} marks 1 row" in rows.said
 
 
-def test_a_class_is_no_mark_and_other_weights_are_named(read, rows):
-    records = [{"text": "Bad film.", "label": 0}, chat(HI, HELLO, label=0)]
-    assert len(read([*records, chat(HI, HELLO | {"weight": 0.5})])) == 3
+def test_a_class_is_no_mark(read, rows):
+    assert len(read([chat(HI, HELLO, label=0), chat(HI, HELLO, label=2)])) == 2
     assert "the field label is not used" in rows.said
-    assert "a weight other than 0 or 1" in rows.said
 
 
 def test_an_answer_is_no_mark(read):

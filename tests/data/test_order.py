@@ -184,7 +184,7 @@ def test_the_cache_is_used_until_something_changes(rows, tmp_path, monkeypatch):
         edit_in_place,
         swap_two_tokens,
         lambda: template.write_text("x" + tiny.TEMPLATE),
-        lambda: settings.update(train_on="last"),
+        lambda: settings.update(train_on="all"),
         lambda: settings.update(max_seq_length=41),
     ):
         change()

@@ -132,7 +132,7 @@ def test_it_carries_the_template_of_training(exported, tmp_path):
         mlx_lm.load(str(output))[1],
         transformers.AutoTokenizer.from_pretrained(output),
     ):
-        assert tokenizer.apply_chat_template(chat, tokenize=False) == "[é]"
+        assert tokenizer.apply_chat_template(chat, tokenize=False) == "<s>[é]"
 
 
 @pytest.mark.parametrize("bits", [None, 4])

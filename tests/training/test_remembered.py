@@ -161,12 +161,13 @@ def test_a_continued_adapter_brings_its_model_and_shape(train, config, model_fol
             mlxtune.train(settings | change, quiet=True)
 
 
-def test_weights_without_their_settings_get_a_notice(train, config, tmp_path, caplog):
-    train()
-    train(
-        resume_adapter_file=shutil.copy(f"{config['adapter_path']}/adapters.safetensors", tmp_path)
-    )
-    assert "the adapter's scale is not known. It continues at scale 20" in caplog.text
+def test_weights_without_their_settings_need_their_scale(train, config, tmp_path):
+    last = of_kind(train(), "validation")[-1]
+    alone = shutil.copy(f"{config['adapter_path']}/adapters.safetensors", tmp_path)
+    with pytest.raises(mlxtune.InputError, match="scale is not known"):
+        train(resume_adapter_file=alone)
+    events = train(resume_adapter_file=alone, lora_parameters={"scale": 20})
+    assert of_kind(events, "validation")[0].loss == pytest.approx(last.loss, rel=1e-5)
 
 
 @pytest.mark.parametrize("action", ["resume", "test"])

@@ -23,15 +23,13 @@ _UNSTOPPED = (
 class Rendered:
     """A chat's text, with the `trained` ranges of its characters, less the `masked` ones.
 
-    It `ends_open` if its last answer needs the model's end token, and `has_other_marker` if the
-    template closes answers with something at which generation does not stop.
+    It `ends_open` if its last answer needs the model's end token.
     """
 
     text: str
     trained: list[tuple[int, int]]
     masked: list[tuple[int, int]]
     ends_open: bool
-    has_other_marker: bool
     notices: tuple[str, ...]
 
 
@@ -74,7 +72,7 @@ def render_chat(
         trained = [] if not whole and last in unwanted else [(start, size)]
         masked = _masked(chat, marked, spans, unwanted)
     notes = tuple(dict.fromkeys(notices))
-    return Rendered(text + stop, trained, masked, ends_open, has_other_marker, notes)
+    return Rendered(text + stop, trained, masked, ends_open, notes)
 
 
 def _with_reasoning(render: Renderer, chat: Chat, marked: Marked) -> Chat:

@@ -6,8 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from mlxtune.data.encode import reasoning
+from mlxtune.data.encode.errors import LostToTemplate, Refusal
 from mlxtune.data.encode.locate import Marked, unused_prefix
 from mlxtune.data.encode.template import Chat, Renderer, calls_of, with_function
+from mlxtune.errors import near_miss
 
 _CHATML = "chat_template: chatml renders them."
 # Marks check the first three. An id only ties a result to its call, as their order also does.
@@ -21,6 +23,12 @@ def notices(render: Renderer, chat: Chat, text: str, marked: Marked) -> Iterator
     yield from _schemas_and_arguments(render, chat, text, marked)
     yield from _fields(render, chat, text)
     for name in render.ignored_variables(chat, text):
+        if meant := near_miss(name, render.template.variables_read(render.tools) or ()):
+            yield Refusal(
+                f"The chat template does not read {name[:40]}, which chat_template_kwargs sets for"
+                f" {{rows}}. Did you mean {meant}?"
+            )
+            continue
         yield (
             f"The chat template does not read {name[:40]}, which chat_template_kwargs sets for"
             " {rows}. Check its spelling against the template, or remove it."
@@ -39,10 +47,13 @@ def _pieces(chat: Chat, marked: Marked) -> Iterator[str]:
             " a marked copy. Read them with mlxtune data."
         )
     last_request = max((i for i, m in enumerate(chat) if m["role"] == "user"), default=-1)
+    anchored = {anchor.piece.message for anchor in marked.anchors}
     for index, kind in marked.dropped:
         role = chat[index]["role"][:40]
         if kind == "call":
-            yield f"The chat template leaves out the tool calls of {{rows}}. {_CHATML}"
+            yield LostToTemplate(
+                f"The chat template leaves out the tool calls of {{rows}}. {_CHATML}"
+            )
         elif kind == "reasoning" and index < last_request:
             yield (
                 "The chat template leaves out the reasoning of earlier answers in {rows}. To train"
@@ -50,18 +61,19 @@ def _pieces(chat: Chat, marked: Marked) -> Iterator[str]:
                 f" {reasoning.CLOSE} around its reasoning."
             )
         elif kind == "reasoning":
-            yield (
+            yield LostToTemplate(
                 "The chat template leaves out the reasoning of {rows}. To train it, put it at the"
                 f" start of the answer's content, between {reasoning.OPEN} and {reasoning.CLOSE}."
+                " Otherwise remove it."
             )
         elif kind == "text" and "tool_calls" in chat[index]:
             yield f"The chat template leaves out texts that come with a call in {{rows}}. {_CHATML}"
         elif kind == "text":
-            yield (
+            notice = (
                 f"The chat template leaves out {role} messages, or part of their text, in {{rows}}."
                 f" {_CHATML}"
             )
-    anchored = {anchor.piece.message for anchor in marked.anchors}
+            yield notice if index in anchored else LostToTemplate(notice)
     if marked.exact and any(
         m["role"] == "assistant" and not m["content"].strip() and "tool_calls" not in m
         for index, m in enumerate(chat)
@@ -117,7 +129,8 @@ def _schemas_and_arguments(
     lost = dict.fromkeys(kind for found, kind in kinds.items() if found not in kept)
     for kind in lost:
         if not (kind.endswith("of the tools") and "tools" in lost):
-            yield f"The chat template leaves out the {kind} of {{rows}}. {_CHATML}"
+            notice = f"The chat template leaves out the {kind} of {{rows}}. {_CHATML}"
+            yield notice if kind == "descriptions of the tools" else LostToTemplate(notice)
 
 
 def _fields(render: Renderer, chat: Chat, text: str) -> Iterator[str]:

@@ -10,6 +10,7 @@ from typing import Any
 from mlxtune.config import Features
 from mlxtune.data.encode.errors import RecordError
 from mlxtune.data.encode.forms import SIDES, as_record
+from mlxtune.data.encode.marks import MARKS
 from mlxtune.data.encode.messages import IMAGE_PARTS, holds_messages, known_role, parsed, text_of
 from mlxtune.data.encode.record import is_blank
 from mlxtune.data.encode.template import IMAGE_MARK, image_tag
@@ -19,6 +20,7 @@ MAX_IMAGES = 64
 
 _BESIDE = ("images", "image")
 _SOURCE_KEYS = ("image_url", "image", "url", "path", "source")
+_READ_IN_A_PART = {"type", "index", *_SOURCE_KEYS, *MARKS}
 
 Add = Callable[[Any], int]
 """Takes an image as it is given, and returns its token."""
@@ -29,11 +31,9 @@ def with_tags(written: Any, features: Features, add: Add) -> tuple[Any, list[int
     if not isinstance(written, Mapping):
         return written, []
     fields, tokens = as_record(written, features, _BESIDE).fields, list[int]()
-    asked = features.prompt_feature
-    chats = [asked, features.chat_feature, "conversations", *SIDES, features.completion_feature]
-    chats = [key for key in dict.fromkeys(chats) if holds_messages(fields.get(key))]
+    asked, chats = features.prompt_feature, _chat_keys(fields, features)
     beside = [image for key in _BESIDE for image in _listed(fields.get(key), key)]
-    if not beside and not any(_has_image_parts(fields[key]) for key in chats):
+    if not beside and not any(_image_parts(fields[key]) for key in chats):
         return written, []
 
     def tag(image: Any) -> str:
@@ -57,6 +57,35 @@ def with_tags(written: Any, features: Features, add: Add) -> tuple[Any, list[int
     return fields, tokens
 
 
+def names_images(written: Any, features: Features) -> bool:
+    """Whether a record has images in a field of their own, which is not accepted as unused."""
+    if not isinstance(written, Mapping):
+        return False
+    read = features.prompt_feature, features.completion_feature, features.text_feature
+    taken = {name.lower() for name in (*read, *features.unused_columns)}
+    return any(
+        str(key).strip().lower() in set(_BESIDE) - taken and not is_blank(value) and value != "[]"
+        for key, value in written.items()
+    )
+
+
+def ignored_keys(written: Any, features: Features) -> list[str]:
+    """What the record's image parts say beside where their images are, such as a size."""
+    if not isinstance(written, Mapping):
+        return []
+    fields = as_record(written, features).fields
+    chats = (fields[key] for key in _chat_keys(fields, features))
+    parts = (part for chat in chats for part in _image_parts(chat))
+    keys = (key for part in parts for key, value in part.items() if not is_blank(value))
+    return [str(key)[:40] for key in dict.fromkeys(keys) if key not in _READ_IN_A_PART]
+
+
+def _chat_keys(fields: Mapping[Any, Any], features: Features) -> list[str]:
+    keys = [features.prompt_feature, features.chat_feature, "conversations", *SIDES]
+    keys.append(features.completion_feature)
+    return [key for key in dict.fromkeys(keys) if holds_messages(fields.get(key))]
+
+
 def _listed(value: Any, key: str) -> list[Any]:
     if isinstance(value, str) and re.match(r"\s*\[.*\]\s*$", value, re.DOTALL):
         value = parsed(value, key)  # A cell of a table.
@@ -77,11 +106,12 @@ def _is_image_part(part: Any) -> bool:
     return isinstance(part, Mapping) and part.get("type") in IMAGE_PARTS
 
 
-def _has_image_parts(chat: Any) -> bool:
+def _image_parts(chat: Any) -> list[Mapping[str, Any]]:
     if isinstance(chat, str) and "image" not in chat:
-        return False
+        return []
     contents = (m[key] for m in _messages(chat, "the chat") if (key := _content_key(m)))
-    return any(isinstance(parts, list) and any(map(_is_image_part, parts)) for parts in contents)
+    lists = (parts for parts in contents if isinstance(parts, list))
+    return [part for parts in lists for part in parts if _is_image_part(part)]
 
 
 def _role(message: Any) -> str | None:

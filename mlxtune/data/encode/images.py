@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from mlxtune.config import Features
-from mlxtune.data.encode.errors import RecordError
-from mlxtune.data.encode.image_fields import with_tags
+from mlxtune.data.encode.errors import RecordError, Refusal
+from mlxtune.data.encode.image_fields import ignored_keys, names_images, with_tags
 from mlxtune.data.encode.template import IMAGE_MARK, Chat, image_tag
-from mlxtune.errors import InputError
+from mlxtune.errors import InputError, some
 from mlxtune.image_tokens import images_in
 from mlxtune.model.source import ModelSource
 
@@ -31,7 +31,26 @@ class Images:
 
     def __init__(self, model: ModelSource, are_allowed: bool) -> None:
         self.are_wanted, self.were_met = are_allowed and model.has_tower, False
-        self._album = model.album
+        self._album, self._model_name = model.album, model.name
+        self._are_unseen = are_allowed and not model.has_tower
+        self.key = [self.are_wanted, self._are_unseen]
+
+    def notices(self, record: Any, features: Features) -> tuple[str, ...]:
+        """For what the model will not get of a record's images."""
+        if self._are_unseen and names_images(record, features):
+            return (
+                Refusal(
+                    f"There is an image in {{rows}}, and {self._model_name} cannot see it. Use a"
+                    f" vision model, named in the config. {_WITHOUT}"
+                ),
+            )
+        if self.are_wanted and (keys := ignored_keys(record, features)):
+            return (
+                f"In {{rows}}, an image part has {some(keys)}, which is not used. All images are"
+                " sized by the model's processor. image_processor_kwargs changes that, as in"
+                " {max_pixels: 200704}.",
+            )
+        return ()
 
     def taken_out(self, record: Any, features: Features, folder: Path) -> tuple[Any, list[int]]:
         """The record with a tag in place of each image, and their tokens."""

@@ -9,10 +9,10 @@ from mlxtune.data.encode import forms, ids
 from mlxtune.data.encode.errors import RecordError
 from mlxtune.data.encode.forms import SIDES, Chat, Content
 from mlxtune.data.encode.messages import holds_messages, text_of
+from mlxtune.data.encode.prompt_format import PromptFormat
 from mlxtune.data.encode.record import Record
 from mlxtune.data.encode.template import shared_start
 
-_CHAT_FIELDS = ("conversations", "instruction", "system", "tools", "chat_template_kwargs")
 _NO_ANSWER = (
     "The chosen answer is empty in {rows}, which would teach the model to say nothing, so such"
     " pairs are skipped. Fill it in."
@@ -32,21 +32,23 @@ class Pair:
     rejected: Content
 
 
-def read_pair(written: Any, features: Features, system_prompt: str | None = None) -> Pair:
+def read_pair(written: Any, features: Features, prompt_format: PromptFormat) -> Pair:
     if not isinstance(written, Mapping):
         raise RecordError("a row should be an object with prompt, chosen and rejected.")
     record = forms.as_record(written, features)
     if not all(key in record for key in SIDES):
-        raise RecordError(_explain(record, features))
-    values = [record.peek(key) for key in (*SIDES, features.prompt_feature)]
-    if all(isinstance(side, Mapping) and ids.has_ids(Record(side, ())) for side in values[:2]):
+        raise RecordError(_explain(record, features, prompt_format))
+    values = [record.peek(key) for key in SIDES]
+    if all(isinstance(side, Mapping) and ids.has_ids(Record(side, ())) for side in values):
         sides = (ids.read_ids(Record(record[key], ())) for key in SIDES)
         found = (Content("preference ids", tokens=tokens, trained=mask) for tokens, mask in sides)
         pair = Pair(forms.nothing("preference ids"), *found)
-    elif has_chat_field(record, features) or system_prompt or any(map(holds_messages, values)):
-        pair = _chats(record, features, system_prompt)
+    elif forms.is_continued(record, features, prompt_format, SIDES):
+        pair = _texts(record, features.prompt_feature)
+    elif _has_no_prompt(record, features) and not prompt_format.system_prompt:
+        pair = _whole_texts(record, prompt_format)
     else:
-        pair = _texts(record, features)
+        pair = _chats(record, features, prompt_format.system_prompt)
     # Where the prompt is only what two texts share, one may rightly end where the other goes on.
     is_implied = not pair.prompt.messages and features.prompt_feature not in record
     prompt = replace(pair.prompt, text="") if is_implied else pair.prompt
@@ -55,12 +57,14 @@ def read_pair(written: Any, features: Features, system_prompt: str | None = None
         record.remarks.append(_NO_ANSWER if is_unanswered else _NO_REJECTED)
     if forms.is_left_out(record) or is_unanswered:
         pair = Pair(*[forms.nothing(pair.prompt.form)] * 3)
-    return replace(pair, chosen=replace(pair.chosen, notices=tuple(record.notices())))
+    return replace(pair, chosen=replace(pair.chosen, notices=tuple(record.notices(features))))
 
 
-def has_chat_field(record: Record, features: Features) -> bool:
-    """A column counts also where it is empty, so that all rows of a table are read alike."""
-    return any(key in record.fields for key in (features.chat_feature, *_CHAT_FIELDS))
+def _has_no_prompt(record: Record, features: Features) -> bool:
+    """Whether its sides are two whole texts."""
+    has_messages = any(holds_messages(record.peek(key)) for key in SIDES)
+    has_prompt = features.prompt_feature in record or forms.has_chat_column(record, features)
+    return not has_messages and not has_prompt
 
 
 def _is_silent(side: Content, prompt: Content) -> bool:
@@ -70,14 +74,24 @@ def _is_silent(side: Content, prompt: Content) -> bool:
     return side.tokens is None and not calls and not "".join(said).strip()
 
 
-def _texts(record: Record, features: Features) -> Pair:
+def _texts(record: Record, key: str) -> Pair:
+    sides = (forms.joined("preference texts", record, key, side) for side in SIDES)
+    return Pair(Content("preference texts", text_of(record[key], key)), *sides)
+
+
+def _whole_texts(record: Record, prompt_format: PromptFormat) -> Pair:
+    """The prompt is the start that they share."""
     chosen, rejected = (text_of(record[key], key) for key in SIDES)
-    if (key := features.prompt_feature) in record:
-        prompt = text_of(record[key], key)
-        chosen, rejected = prompt + chosen, prompt + rejected
-    else:  # A space belongs to the word after it, as it does for most tokenizers.
-        prompt = chosen[: shared_start(chosen, rejected)].removesuffix(" ")
+    field = None if prompt_format.strings_by_objective else forms.likely_prompt(record)
+    if field and str(record.peek(field)).strip() not in chosen:
+        raise RecordError(f"chosen and rejected need a prompt. {_naming(field)}")
+    # A space belongs to the word after it, as it does for most tokenizers.
+    prompt = chosen[: shared_start(chosen, rejected)].removesuffix(" ")
     return Pair(*(Content("preference texts", text) for text in (prompt, chosen, rejected)))
+
+
+def _naming(field: str) -> str:
+    return f"If {field} holds it, set prompt_feature: {field}."
 
 
 def _chats(record: Record, features: Features, system_prompt: str | None) -> Pair:
@@ -89,10 +103,12 @@ def _chats(record: Record, features: Features, system_prompt: str | None) -> Pai
             read_prompt(record, features)  # It only repeats the start of these whole chats.
     else:
         prompt = read_prompt(record, features)
+    if not prompt and (field := forms.likely_prompt(record)):
+        raise RecordError(f"chosen and rejected need a prompt. {_naming(field)}")
     if not prompt:
         raise RecordError(
-            f"chosen and rejected need a prompt. Add {features.prompt_feature}, or begin both with"
-            " the same messages."
+            f"chosen and rejected need a prompt. Add {features.prompt_feature}, name its field in"
+            " prompt_feature, or begin both with the same messages."
         )
     for key, answer in zip(SIDES, (chosen, rejected), strict=True):
         if answer[0]["role"] != "assistant":
@@ -113,16 +129,16 @@ def read_prompt(record: Record, features: Features) -> Chat:
     return forms.alpaca_request(record) if "instruction" in record else []
 
 
-def _explain(record: Record, features: Features) -> str:
+def _explain(record: Record, features: Features, prompt_format: PromptFormat) -> str:
     hint = forms.hint(record, features)
     if present := [key for key in SIDES if key in record]:
         [missing] = {*SIDES} - {*present}
         return f"the row has {present[0]} but no {missing}. Add it.{hint}"
     try:
-        form = forms.read_content(record.fields, features, prefer_chat=False).form
+        form = forms.read_content(record.fields, features, prompt_format, prefer_chat=False).form
     except RecordError:
         return (
             f"the row has the fields {record.names()}. A preference pair needs chosen and"
             f" rejected.{hint}"
         )
-    return f"this is a {form} row, with no chosen and rejected. Set objective: sft to train on it."
+    return f"this is a {form} row, with no chosen and rejected. It needs objective: sft."

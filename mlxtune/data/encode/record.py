@@ -3,7 +3,20 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+from mlxtune.config import Features
+from mlxtune.data.encode.errors import UnusedColumns
 from mlxtune.errors import some
+
+# What people call the column that a model is given, and the one that it should write.
+PROMPT_NAMES = (
+    *("prompt", "question", "query", "problem", "request", "instruction", "input", "inputs"),
+    *("text", "sentence", "content", "message", "body", "review", "document", "article", "user"),
+)
+ANSWER_NAMES = (
+    *("completion", "answer", "response", "output", "outputs", "reply", "solution", "target"),
+    *("label", "labels", "category", "class", "intent", "sentiment", "summary", "assistant"),
+)
+_MOST_NAMES = 100
 
 
 def is_blank(value: Any) -> bool:
@@ -46,17 +59,26 @@ class Record:
     def names(self) -> str:
         return _listed(self.fields) or "(none)"
 
-    def notices(self) -> Iterator[str]:
+    def notices(self, features: Features) -> Iterator[str]:
         """Call once the row has been read."""
         yield from self.remarks
-        if left := self.unread():
-            fields = (
-                f"field {_listed(left)} is" if len(left) == 1 else f"fields {_listed(left)} are"
+        accepted = {name.lower() for name in features.unused_columns}
+        if not (left := [key for key in self.unread() if str(key).lower() not in accepted]):
+            return
+        fields = f"field {_listed(left)} is" if len(left) == 1 else f"fields {_listed(left)} are"
+        advice = f"Only {_listed(self._read)} is read."
+        if len(self._read) > 1:
+            advice = f"Only {_listed(self._read)} are read."
+        elif answers := [key for key in left if str(key).lower() in ANSWER_NAMES]:
+            advice = (
+                f"To predict {answers[0]}, set prompt_feature: {_listed(self._read)} and"
+                f" completion_feature: {answers[0]}."
             )
-            yield (
-                f"In {{rows}}, the {fields} not used. If the model should see such a text, move it"
-                f" into a field that is read: {_listed(self._read)}."
-            ) + " Images need a vision model." * bool({"image", "images"} & {*left})
+        notice = UnusedColumns(
+            f"In {{rows}}, the {fields} not used. {advice} unused_columns accepts such fields."
+        )
+        notice.names = [str(key) for key in left[:_MOST_NAMES]]
+        yield notice
 
 
 def _listed(keys: Collection[Any]) -> str:

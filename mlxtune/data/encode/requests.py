@@ -8,13 +8,13 @@ from mlxtune.config import Features
 from mlxtune.data.encode import forms, marks
 from mlxtune.data.encode.errors import RecordError
 from mlxtune.data.encode.forms import Content
-from mlxtune.data.encode.messages import holds_messages, text_of
-from mlxtune.data.encode.pairs import has_chat_field, read_prompt
+from mlxtune.data.encode.messages import text_of
+from mlxtune.data.encode.pairs import read_prompt
+from mlxtune.data.encode.prompt_format import PromptFormat
 from mlxtune.data.encode.record import Record, is_blank
 
 _ANSWER_FIELDS = ("output", "response")
 _EXPECTED_FIELDS = ("answer", "solution", "expected")
-_LABELS = {"good": 1.0, "desirable": 1.0, "bad": 0.0, "undesirable": 0.0}
 
 
 @dataclass(frozen=True)
@@ -38,31 +38,28 @@ class Exchange:
         plain = (v for v in values if not is_blank(v) and isinstance(v, str | int | float))
         return next(map(_as_written, plain), self.answer.get("content"))
 
-    def label(self) -> float:
+    def label(self, features: Features) -> float:
         """1 for a good answer, and 0 for a bad one."""
-        if not (key := next((key for key in marks.VERDICTS if key in self.record), None)):
+        if not (key := marks.verdict_key(self.record, features)):
             raise RecordError(
                 f"the row has the fields {self.record.names()}. kto needs a label too: true for a"
-                " good answer, or false for a bad one."
+                " good answer, or false for a bad one. Another name goes in label_feature."
             )
-        value = self.record[key]
-        if (label := _LABELS.get(str(value).strip().lower(), marks.amount(value))) not in (0, 1):
+        if (label := marks.verdict(self.record[key])) is None:
             raise RecordError(f"{key} should be true for a good answer, or false for a bad one.")
-        return float(bool(label))
+        return float(label)
 
 
-def read_exchange(written: Any, features: Features, system_prompt: str | None) -> Exchange:
-    """As in TRL, strings are taken as written, and messages go through the chat template."""
+def read_exchange(written: Any, features: Features, prompt_format: PromptFormat) -> Exchange:
     if not isinstance(written, Mapping):
         raise RecordError('a row should be an object, such as {"prompt": "..."}.')
     record = forms.as_record(written, features, _EXPECTED_FIELDS)
     asked = features.prompt_feature
     answered = next((k for k in (features.completion_feature, *_ANSWER_FIELDS) if k in record), "")
-    has_messages = any(holds_messages(record.peek(key)) for key in (asked, answered))
-    if asked in record and not (has_messages or system_prompt or has_chat_field(record, features)):
-        text = text_of(record[asked], asked)
-        whole = Content("strings", text + text_of(record[answered], answered)) if answered else None
-        return Exchange(Content("strings", text), whole, record)
+    if forms.is_continued(record, features, prompt_format, [answered]):
+        request = Content("strings", text_of(record[asked], asked))
+        whole = forms.joined("strings", record, asked, answered) if answered else None
+        return Exchange(request, whole, record)
     chat = read_prompt(record, features)
     answer = forms.turns(record, answered, "assistant") if answered else []
     if not answer and asked not in record and chat and chat[-1]["role"] == "assistant":
@@ -76,7 +73,9 @@ def read_exchange(written: Any, features: Features, system_prompt: str | None) -
     if chat[-1]["role"] == "assistant":
         raise RecordError("the prompt ends with the assistant's message. End it with the user's.")
     request = Content("messages", messages=chat)
-    request = forms.in_its_setting(request, record, system_prompt, "conversations" in record)
+    request = forms.in_its_setting(
+        request, record, prompt_format.system_prompt, "conversations" in record
+    )
     whole = replace(request, messages=request.messages + answer) if answer else None
     return Exchange(request, whole, record)
 

@@ -4,7 +4,7 @@ import bisect
 import inspect
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -38,26 +38,51 @@ def read_template(name: str) -> str:
         _compile_jinja_template(template)
     except (OSError, UnicodeError) as error:
         raise InputError(
-            f"chat_template: {first_line(error)}. Name a UTF-8 Jinja file, or chatml."
+            f"chat_template: {first_line(error)}. Name a UTF-8 Jinja file, chatml or none."
         ) from None
     except jinja2.TemplateSyntaxError as error:
         raise InputError(f"{path}:{error.lineno}: {error.message} Correct the template.") from None
     return template
 
 
-class Template:
-    """A tokenizer's chat template and its special tokens. `source` replaces the template."""
+def own_template(tokenizer: Any) -> str | None:
+    """The Jinja text of a model's own template, unless it is written in Python or there is none."""
+    source = None if tokenizer._chat_template else tokenizer._tokenizer.chat_template
+    if not isinstance(source, dict):
+        return source
+    if "tool_use" not in source:
+        return source.get("default")
+    with_tools, default = source["tool_use"], source.get("default", "")
+    return "{% if tools is not none %}" + with_tools + "{% else %}" + default + "{% endif %}"
 
-    def __init__(self, tokenizer: Any, source: str | None, takes_images: bool = False) -> None:
+
+class Template:
+    """A tokenizer's chat template and its special tokens.
+
+    `source` replaces the template. Generation stops at the model's end tokens and at `more_stops`.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        source: str | None,
+        takes_images: bool = False,
+        more_stops: Sequence[str] = (),
+    ) -> None:
         self._tokenizer, self._source, self._takes_images = tokenizer, source, takes_images
-        ids = sorted(i for i in tokenizer.eos_token_ids if i is not None)
-        self.stop_tokens = tuple(filter(None, tokenizer.convert_ids_to_tokens(ids)))
+        ids = {token for token in tokenizer.eos_token_ids if token is not None}
+        ids |= {tokenizer.convert_tokens_to_ids(stop) for stop in more_stops} - {
+            None,
+            tokenizer.unk_token_id,
+        }
+        self.stop_ids: list[int] = sorted(ids)
+        self.stop_tokens = tuple(filter(None, tokenizer.convert_ids_to_tokens(self.stop_ids)))
         self._names: dict[str, set[str]] = {}
 
     def render(self, chat: Chat, tools: Any, variables: dict[str, Any], prompt: bool) -> str:
         """With `prompt`, the text ends in the generation prompt."""
         chat = [_with_images(message) for message in chat] if self._takes_images else chat
-        chat = _with_parts(chat) if self._wants_parts else chat
+        chat = _with_parts(chat) if self.wants_parts else chat
         return reasoning.revealed(self._apply(chat, tools, variables, prompt))
 
     def end_marker(self, variables: dict[str, Any]) -> str | None:
@@ -131,7 +156,7 @@ class Template:
         return {*names, "messages"} - {"documents", "kwargs"}
 
     @cached_property
-    def _wants_parts(self) -> bool:
+    def wants_parts(self) -> bool:
         """Some templates of vision models read a message's text only from a list of parts."""
 
         def shows_answer(chat: Chat) -> bool:

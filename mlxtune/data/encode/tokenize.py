@@ -14,20 +14,23 @@ import numpy as np
 
 from mlxtune.config import Config, Features
 from mlxtune.data.encode.chats import render_chat
-from mlxtune.data.encode.errors import RecordError
+from mlxtune.data.encode.errors import RecordError, Refusal
 from mlxtune.data.encode.forms import Content, is_left_out, read_content
+from mlxtune.data.encode.identity import identity_of, identity_of_tokens
 from mlxtune.data.encode.image_text import TokenAt, encoded_with_images
 from mlxtune.data.encode.images import Images
 from mlxtune.data.encode.messages import holds_messages
 from mlxtune.data.encode.pairs import Pair, read_pair
+from mlxtune.data.encode.prompt_format import PromptFormat
 from mlxtune.data.encode.requests import Exchange, read_exchange
-from mlxtune.data.encode.template import Chat, Renderer, Template, read_template, shared_start
+from mlxtune.data.encode.template import Chat, Renderer, shared_start
 from mlxtune.data.read.text import MAX_ROW_CHARACTERS
 from mlxtune.image_tokens import as_tokens, is_image
 from mlxtune.model.source import ModelSource
 from mlxtune.objectives import Objective
-from mlxtune.rows import Example
+from mlxtune.rows import Example, Identity
 
+_UNMASKED_IDS = "train_on cannot mask the token ids of {rows}. Give labels too."
 _NO_ROOM = "The prompt leaves no room for a completion in {rows}. Raise max_seq_length."
 _LITTLE_ROOM = (
     "In {rows}, max_seq_length leaves less room than max_completion_length, so completions may be"
@@ -52,6 +55,7 @@ class Encoded:
     notices: tuple[str, ...] = ()
     extras: dict[str, np.ndarray] = field(default_factory=dict)
     case: str = ""
+    identity: Identity | None = None
 
 
 class Encoder:
@@ -60,38 +64,48 @@ class Encoder:
     def __init__(self, config: Config, model: ModelSource, objective: Objective) -> None:
         self.limit = model.max_tokens(config.max_seq_length)
         self.packing = config.packing
-        self.template_source = read_template(config.chat_template) if config.chat_template else None
         self.tokenizer = tokenizer = model.tokenizer()
+        self.format = PromptFormat(config, model, tokenizer)
         self.images = Images(model, config.vision is not False)
-        self._template = Template(tokenizer, self.template_source, bool(model.album))
         self._memo: dict[Any, Any] = {}
-        self.has_template = bool(self.template_source or tokenizer.has_chat_template)
-        self.model, self._train_on = model, config.trained_turns
-        self.objective, self.system_prompt = objective, config.system_prompt
-        self._template_kwargs = config.chat_template_kwargs
+        self.model, self.objective, self._train_on = model, objective, config.trained_turns
         self._room = config.max_completion_length if objective.completions_per_prompt else 0
         if objective.pairs or objective.has_labels or self._room:
             self._train_on = "all"  # Such a row says itself which its answer is.
         self.prefers_chats = self._train_on != "all"
+        self._asks_for_masks = self.prefers_chats and bool(config.train_on or config.mask_prompt)
+        self._keeps_refused_rows = config.run_record.began_in_format_1
         self._vocabulary = model.setting("vocab_size")
         self._bos, self._eos = tokenizer.bos_token_id, tokenizer.eos_token_id
-        self.adds_bos = tokenizer.encode("a")[:1] == [self._bos]
+
+    @property
+    def stops(self) -> list[list[int]]:
+        return self.format.stops
 
     @cached_property
     def key(self) -> str:
         """All that decides the rows, apart from the records."""
         libraries = [version(name) for name in ("mlxtune", "mlx-lm", "transformers")]
-        settings = [self.limit, self.packing, self._train_on, self.template_source, libraries]
-        settings += [self.system_prompt, repr(self._template_kwargs)]
+        settings = [self.limit, self.packing, self._train_on, self._asks_for_masks, libraries]
+        settings += [self.format.key, self._keeps_refused_rows]
         settings += [self.objective.pairs, self.objective.scores_prompt, self.objective.appends_eos]
-        settings += [self.objective.has_labels, self._room, self.images.are_wanted]
+        settings += [self.objective.has_labels, self._room, self.images.key]
         text = json.dumps([*settings, self.model.tokenizer_fingerprint()])
         return hashlib.sha256(text.encode()).hexdigest()
 
+    def check_notices(self, found: Encoded, origin: str) -> None:
+        """Raise the error of a notice that says that the row would not train as it was meant."""
+        for notice in found.notices:
+            if isinstance(notice, Refusal) and not self._keeps_refused_rows:
+                raise notice.error(f"{origin}: {notice.replace('{rows}', 'this row', 1)}")
+
     def __call__(self, record: Any, features: Features, folder: Path = Path()) -> Encoded:
         """The relative paths of its images start at `folder`."""
+        about_images = self.images.notices(record, features)
         record, images = self.images.taken_out(record, features, folder)
         found = self._record(record, features)
+        if about_images:
+            found = replace(found, notices=about_images + found.notices)
         if not images or not len(found.tokens):
             return found
         if self.objective.needs_teacher:
@@ -104,15 +118,29 @@ class Encoder:
         if given and all(isinstance(each, Example) for each in given):
             return self._examples(given)
         if self._room or self.objective.has_labels:
-            exchange = read_exchange(record, features, self.system_prompt)
-            return self._to_complete(exchange, features) if self._room else self._labelled(exchange)
+            exchange = read_exchange(record, features, self.format)
+            found = (self._to_complete if self._room else self._labelled)(exchange, features)
+            identity = identity_of([exchange.whole or exchange.prompt], exchange.prompt)
+            return replace(found, identity=identity)
         if self.objective.pairs:
-            pair = read_pair(record, features, self.system_prompt)
+            pair = read_pair(record, features, self.format)
             found, content = self._pair(pair), pair.chosen
+            identity = identity_of([pair.chosen, pair.rejected], pair.prompt)
         else:
-            content = read_content(record, features, self.prefers_chats, self.system_prompt)
+            content = read_content(record, features, self.format, self.prefers_chats)
+            found, identity = self._example(content), identity_of([content])
+        return replace(found, notices=content.notices + found.notices, identity=identity)
+
+    def _example(self, content: Content) -> Encoded:
+        if content.answer_start is None:
             found = self._whole(content)
-        return replace(found, notices=content.notices + found.notices)
+            if self._asks_for_masks and content.form == "token ids" and found.trained[1:].all():
+                return replace(found, notices=(_UNMASKED_IDS,) if len(found.tokens) else ())
+            return found
+        prompt = Content(content.form, content.text[: content.answer_start])
+        [found] = self._answers(prompt, [content]) if self.prefers_chats else [self._whole(content)]
+        has_answer = bool(content.text[content.answer_start :].strip())
+        return replace(found, form=content.form, trained=found.trained & has_answer)
 
     def prompt(self, request: Content) -> list[int]:
         """The tokens that an answer follows: a text as it is, or a chat under its template."""
@@ -127,17 +155,6 @@ class Encoder:
     def prompt_text(self, request: Content) -> str:
         render = self._renderer(request)
         return render(render.accepted(request.messages)[0], prompt=True)
-
-    @cached_property
-    def stops(self) -> list[list[int]]:
-        """The runs of tokens that end an answer: the model's end tokens, and the template's marker.
-
-        A base model that is trained under a template learns to stop at that marker.
-        """
-        stops = [[token] for token in self.tokenizer.eos_token_ids if token is not None]
-        marker = self._template.end_marker(self._template_kwargs) if self.has_template else None
-        tokens = self._encode(marker)[0] if marker else []
-        return stops + [tokens] * bool(tokens and tokens not in stops)
 
     def answer_of(self, request: Content, whole: Content) -> tuple[str, list[dict[str, Any]]]:
         """The text of the message that follows the `request` in a chat, and its tool calls."""
@@ -174,7 +191,8 @@ class Encoder:
             replace(self._whole(content), extras=example.extras)
             for content, example in zip(contents, given, strict=True)
         )
-        return replace(first, rejected=next(iter(second), None))
+        identity = identity_of_tokens([example.tokens for example in given])
+        return replace(first, rejected=next(iter(second), None), identity=identity)
 
     def _pair(self, pair: Pair) -> Encoded:
         if pair.chosen.tokens is not None:
@@ -182,16 +200,21 @@ class Encoder:
         chosen, rejected = self._answers(pair.prompt, [pair.chosen, pair.rejected])
         return replace(chosen, rejected=rejected, notices=chosen.notices + rejected.notices)
 
-    def _labelled(self, exchange: Exchange) -> Encoded:
+    def _labelled(self, exchange: Exchange, features: Features) -> Encoded:
+        if not exchange.whole and (key := features.completion_feature) in exchange.record.fields:
+            raise RecordError(f"{key} should be text, not null. Fill it in, or remove the row.")
         if not exchange.whole:
             raise RecordError(
                 f"the row has the fields {exchange.record.names()}. kto needs an answer too. Add"
                 " completion, or end the messages with the assistant's."
             )
-        label, [found] = exchange.label(), self._answers(exchange.prompt, [exchange.whole])
+        label, [found] = exchange.label(features), self._answers(exchange.prompt, [exchange.whole])
         trained = found.trained & (not is_left_out(exchange.record))
         remarks = found.remarks | {"good" if label else "bad": 1}
-        notices, extras = (*exchange.record.notices(), *found.notices), {"label": np.array(label)}
+        notices, extras = (
+            (*exchange.record.notices(features), *found.notices),
+            {"label": np.array(label)},
+        )
         return replace(found, trained=trained, remarks=remarks, notices=notices, extras=extras)
 
     def _to_complete(self, exchange: Exchange, features: Features) -> Encoded:
@@ -253,8 +276,7 @@ class Encoder:
         ]
 
     def _remarks(self, request: Content) -> dict[str, int]:
-        unused, empty = int(self.has_template), int(not request.text.strip())
-        return {} if request.messages else {"template_unused": unused, "no_request": empty}
+        return {} if request.messages else {"no_request": int(not request.text.strip())}
 
     def _whole(self, content: Content, prompt_length: int = 0) -> Encoded:
         """A side of a pair has a `prompt_length`, in messages."""
@@ -267,22 +289,15 @@ class Encoder:
 
     def _plain(self, content: Content) -> Encoded:
         tokens = self.tokenizer.encode(_checked(content.text), verbose=False)
-        has_ended = content.text.rstrip().endswith(self._template.stop_tokens)
+        has_ended = content.text.rstrip().endswith(self.format.template.stop_tokens)
         if self._eos is not None and tokens[-1:] != [self._eos] and not has_ended:
             tokens.append(self._eos)
-        remarks = {"text_unmasked": int(self._train_on != "all")}
+        remarks = {"text_unmasked": int(self._asks_for_masks and content.answer_start is None)}
         trained = np.full(len(tokens), bool(content.text.strip()))
         return self._with_one_bos("text", tokens, trained, remarks)
 
     def _renderer(self, content: Content) -> Renderer:
-        if not self.has_template:
-            raise RecordError(
-                f"this row is a chat, but {self.model.name} has no chat template. Set"
-                " chat_template to chatml or to a Jinja file, or use an instruct model."
-            )
-        variables = (self._template_kwargs or {}) | content.template_kwargs
-        self._template.check_variables(variables)
-        return Renderer(self._template, content.tools, variables)
+        return self.format.renderer(content.tools, content.template_kwargs)
 
     def _chat(self, content: Content, prompt_length: int) -> Encoded:
         chat, train_on = content.messages, "pair" if prompt_length else self._train_on
@@ -307,7 +322,6 @@ class Encoder:
             "answers": len(answers),
             "no_request": int(any(m["role"] == "user" and not m["content"].strip() for m in chat)),
             "answers_masked": max(0, len(answers) - 1) * (train_on == "last"),
-            "no_stop": int(found.has_other_marker),
         }
         encoded = self._with_one_bos(content.form, tokens, trained, remarks)
         return replace(encoded, notices=found.notices + self.images.empty_places(chat))
@@ -337,9 +351,9 @@ class Encoder:
     ) -> Encoded:
         while len(tokens) > 2 and tokens[0] == tokens[1] == self._bos:
             tokens, trained = tokens[1:], trained[1:]
-        if self.adds_bos and tokens[:1] != [self._bos]:
+        if self.format.adds_bos and tokens[:1] != [self._bos]:
             tokens, trained = [self._bos, *tokens], np.append(False, trained)
-        if self.adds_bos:
+        if self.format.adds_bos:
             trained[0] = False  # Also where packing puts it in the middle of a row.
         return Encoded(form, as_tokens(tokens), trained, remarks)
 

@@ -12,14 +12,16 @@ _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 20
 
 
-def read_csv(file: IO[bytes], name: str, fields: Collection[str]) -> text.Records:
-    """`fields` are the column names that mean something, by which the header is recognized."""
+def read_csv(
+    file: IO[bytes], name: str, fields: Collection[str], more_names: Collection[str] = ()
+) -> text.Records:
+    """`fields` are the column names that mean something. They or `more_names` show the header."""
     known = {field.lower(): field for field in fields}
     source = text.lines(text.decoded(file), name)
     top = list(itertools.islice(source, _HEADER_WITHIN))
     if not "".join(top).strip():
         return
-    skipped, dialect = _find_header(top, name, known)
+    skipped, dialect = _find_header(top, name, {*known, *more_names})
     rows = _rows(itertools.chain(top[skipped:], source), name, skipped, dialect)
     header_line, written = next(rows)
     header = [known.get(_plain(cell), cell.strip()) for cell in written]

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -23,14 +23,17 @@ SPLIT_NAMES = {
 }
 
 
-def read_file(path: Path, features: Features, opener: Opener) -> text.Records:
+def read_file(
+    path: Path, features: Features, opener: Opener, more_names: Sequence[str] = ()
+) -> text.Records:
+    """A table's header is the line that has one of the usual names, or of `more_names`."""
     name, suffix = str(path), path.suffix.lower()
     try:
         with opener(path) as file:
             if suffix == ".parquet":
                 yield from arrow.read_parquet(file, name)
             elif suffix in (".csv", ".tsv"):
-                yield from csv_rows.read_csv(file, name, field_names(features))
+                yield from csv_rows.read_csv(file, name, field_names(features), more_names)
             elif suffix == ".txt":
                 yield from text.read_plain(file, name, features.text_feature)
             else:

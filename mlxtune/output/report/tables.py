@@ -87,6 +87,7 @@ def settings(folder: Path) -> dict[str, str]:
     """The page is of use without them too."""
     with suppress(OSError, ValueError, AttributeError, TypeError, RecursionError):
         stored = json.loads((folder / SETTINGS_FILE).read_bytes())
+        stored.pop("run_record", None)
         stored |= {f"lora_parameters.{k}": v for k, v in stored.pop("lora_parameters", {}).items()}
         return {
             key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

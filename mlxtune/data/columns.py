@@ -1,0 +1,101 @@
+"""Look at a whole training set, so that its columns are read as they were meant."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+
+from mlxtune.config import Config, Features
+from mlxtune.data.encode import forms, marks
+from mlxtune.data.encode.messages import holds_messages
+from mlxtune.data.encode.record import Record
+from mlxtune.data.pipeline import plain_opener
+from mlxtune.data.read.sources import Part, training_sources
+from mlxtune.errors import InputError, near_miss, some
+
+_RECORDS_OF_A_STREAM = 1000
+_NAMING = ("text_feature", "prompt_feature", "completion_feature", "chat_feature", "label_feature")
+
+
+def records_of(
+    parts: Sequence[Part], most: int | None = None
+) -> Iterator[tuple[str, Record, Part]]:
+    """Each record that has fields, with its origin. `most` limits those of each part."""
+    for part in parts:
+        for line, written in islice(part.records(plain_opener), most):
+            if isinstance(written, Mapping):
+                yield part.origin(line), forms.as_record(written, part.features), part
+
+
+def check_named_columns(parts: Sequence[Part], is_stream: bool) -> None:
+    """Refuse a setting such as `prompt_feature` that names a column which no row has."""
+    missing = {
+        (key, getattr(part.features, key))
+        for part in parts
+        for key in _NAMING
+        if getattr(part.features, key) != Features.model_fields[key].default
+    }
+    if not missing:
+        return
+    columns: dict[str, None] = {}
+    for _, record, _ in records_of(parts, _RECORDS_OF_A_STREAM if is_stream else None):
+        if not (missing := {(key, name) for key, name in missing if name not in record.fields}):
+            return
+        columns = columns or dict.fromkeys(map(str, record.written))
+    if columns:
+        key, name = min(missing)
+        spellings = {column.lower(): column for column in columns}
+        meant = near_miss(name.lower(), spellings, 0.6)
+        hint = f"Did you mean {spellings[meant]}?" if meant else f"It has {some([*columns], 10)}."
+        raise InputError(f"{key}: there is no column {name} in {parts[0].name}. {hint}")
+
+
+def check_no_bad_answers(parts: Sequence[Part], is_stream: bool) -> None:
+    """Refuse to imitate answers that a column of verdicts marks as bad.
+
+    A row whose label is false is left out as it is read. A 0 may also be a class, or a score.
+    """
+    first_bad = None
+    for origin, record, part in records_of(parts, _RECORDS_OF_A_STREAM if is_stream else None):
+        key = marks.verdict_key(record, part.features)
+        if not key or not _has_answer(record, part.features):
+            break
+        value = record.peek(key)
+        if marks.verdict(value) is None:
+            return
+        if not marks.verdict(value) and not marks.is_truth_value(value):
+            first_bad = first_bad or (origin, key, value)
+    if first_bad:
+        origin, key, value = first_bad
+        raise InputError(
+            f"{origin}: {key} is {value}, which marks a bad answer, and this run would teach that"
+            " answer. Set objective: kto to learn from good and bad answers. If the column means"
+            f" something else, set unused_columns: [{key}]."
+        )
+
+
+def with_strings_as_trained(run: Config) -> Config:
+    """A run of format 1 that joined its strings says so only by its data, if that is at hand."""
+    if not run.run_record.prompt_format.strings_by_objective or run.system_prompt:
+        return run
+    if run.objective in ("sft", "distill") and not run.on_policy:
+        return run
+    try:
+        parts = [part for source in training_sources(run) for part in source.parts["train"]]
+        are_strings = [
+            not forms.has_chat_column(record, part.features)
+            and not any(map(holds_messages, map(record.peek, _texts(part.features))))
+            for _, record, part in records_of(parts, _RECORDS_OF_A_STREAM)
+        ]
+    except InputError:
+        return run
+    if not are_strings or not all(are_strings):
+        return run
+    return run.model_copy(update={"chat_template": "none", "chat_template_kwargs": {}})
+
+
+def _texts(features: Features) -> list[str]:
+    return [features.prompt_feature, features.completion_feature, *forms.SIDES]
+
+
+def _has_answer(record: Record, features: Features) -> bool:
+    keys = [features.completion_feature, features.chat_feature, "conversations"]
+    return any(key in record for key in (*keys, "output", "response"))

@@ -1,0 +1,103 @@
+"""Which rows a run trained on and which it held out, by their content and not their place."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from mlxtune.atomic import replacing
+from mlxtune.data.sets import RowSet, places_held_out
+from mlxtune.errors import InputError, first_line
+
+FORMAT_VERSION = 1
+_PROMPT, _WHOLE = 0, 1
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """Each array has a line for each row, with its `Identity`: two digests, and none of its text.
+
+    `trained` includes the rows of the adapters that the run continues.
+    """
+
+    trained: np.ndarray
+    held_out: np.ndarray
+
+    @classmethod
+    def of(
+        cls, trained: Sequence[RowSet], held_out: Sequence[RowSet], earlier: "Ledger | None" = None
+    ) -> "Ledger":
+        seen = _identities(trained)
+        if earlier:
+            seen = np.concatenate([seen, earlier.trained[~_is_in(earlier.trained, seen, _WHOLE)]])
+        return cls(seen, _identities(held_out))
+
+    @classmethod
+    def read(cls, path: Path) -> "Ledger | None":
+        """None if there is no such file."""
+        if not path.is_file():
+            return None
+        try:
+            with safe_open(path, "numpy") as file:
+                if int(file.metadata()["mlxtune_format_version"]) <= FORMAT_VERSION:
+                    return cls(file.get_tensor("trained"), file.get_tensor("held_out"))
+        except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{path}, which lists the rows that the run has seen, is damaged"
+                f" ({first_line(error)}). Restore it, or delete it."
+            ) from None
+        raise InputError(f"{path} was written by a newer mlxtune. Upgrade to read it.")
+
+    def write(self, path: Path) -> None:
+        arrays = {"trained": self.trained, "held_out": self.held_out}
+        with replacing(path) as partial:
+            save_file(arrays, partial, {"mlxtune_format_version": str(FORMAT_VERSION)})
+
+    def has_trained(self, identities: np.ndarray) -> np.ndarray:
+        return _is_in(identities, self.trained, _WHOLE)
+
+    def has_trained_prompt(self, identities: np.ndarray) -> np.ndarray:
+        return _is_in(identities, self.trained, _PROMPT)
+
+    def holds_out(self, identities: np.ndarray) -> np.ndarray:
+        """A held-out row is still known by its prompt after its answer has been corrected."""
+        is_same = _is_in(identities, self.held_out, _WHOLE) & ~self.has_trained(identities)
+        by_prompt = _is_in(identities, self.held_out, _PROMPT)
+        return is_same | (by_prompt & ~self.has_trained_prompt(identities))
+
+
+def divide(
+    rows: RowSet, share: float, seed: int, earlier: Ledger | None = None
+) -> tuple[RowSet, RowSet]:
+    """Rows to train on, and about this `share` to hold out. Equal rows stay together.
+
+    What an `earlier` run held out stays held out, and what it trained on does not become so,
+    unless that would leave one side empty.
+    """
+    identities = rows.identities()
+    is_held = np.zeros(len(rows), bool)
+    if earlier:
+        is_held = earlier.holds_out(identities)
+        is_new = ~is_held & ~earlier.has_trained_prompt(identities)
+        is_held[is_new] = _drawn(identities[is_new], share, seed)
+    if is_held.all() or not is_held.any():
+        is_held = _drawn(identities, share, seed)
+    return rows.where(~is_held), rows.where(is_held)
+
+
+def _drawn(identities: np.ndarray, share: float, seed: int) -> np.ndarray:
+    """Which rows are held out. The draw counts each distinct row once, at its first place."""
+    contents = identities[:, _WHOLE]
+    distinct = contents[np.sort(np.unique(contents, return_index=True)[1])]
+    return np.isin(contents, distinct[places_held_out(len(distinct), share, seed)])
+
+
+def _identities(sets: Sequence[RowSet]) -> np.ndarray:
+    return np.concatenate([np.zeros((0, 2), np.uint64), *(rows.identities() for rows in sets)])
+
+
+def _is_in(identities: np.ndarray, known: np.ndarray, column: int) -> np.ndarray:
+    return np.isin(identities[:, column], known[:, column])

@@ -1,0 +1,236 @@
+"""A run has one prompt format, which training, every command and the merged model all use."""
+
+import json
+import random
+import shutil
+from pathlib import Path
+
+import mlx_lm
+import pytest
+import transformers
+from tokenizers import Tokenizer
+
+import mlxtune
+from mlxtune.model.sampling import Sampling
+from mlxtune.training.policy import Policy
+from tests import tiny
+
+THINKING = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}{{ style }}\n"
+    "{% if m.role == 'assistant' and not enable_thinking %}<think></think>{% endif %}"
+    "{{ m.content }}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}"
+    "<|im_start|>assistant{{ style }}\n{% if not enable_thinking %}<think></think>{% endif %}"
+    "{% endif %}"
+)
+BRACKETS = (
+    "{% for m in messages %}{% if m.role == 'assistant' %}{{ m.content }}{{ eos_token }}"
+    "{% else %}[INST]{{ m.role }}: {{ m.content }}[/INST]{% endif %}{% endfor %}"
+)
+AWKWARD = "Say \"hi\", {{ 1 + 1 }} {% raw %} \\n é 😀\nand '%}'."
+SETTINGS = [
+    {},
+    {"system_prompt": AWKWARD},
+    {"chat_template_kwargs": {"enable_thinking": False, "style": " (terse)"}},
+    {"chat_template": "chatml", "system_prompt": "Be brief."},
+    {"chat_template": BRACKETS},
+]
+OBJECTIVES = {
+    "sft": {},
+    "dpo": {},
+    "orpo": {},
+    "kto": {},
+    "grpo": {"rewards": "exact", "num_generations": 2, "max_completion_length": 2, "beta": 0.1},
+    "distill": {},
+}
+
+
+def turn(role, text):
+    return {"role": role, "content": text}
+
+
+def record(form, objective, prompt):
+    is_pair = objective in ("dpo", "orpo")
+    asked = {
+        "strings": {"prompt": prompt},
+        "lists": {"prompt": [turn("user", prompt)]},
+        "messages": {"messages": [turn("user", prompt)]},
+        "ShareGPT": {"conversations": [{"from": "human", "value": prompt}]},
+        "Alpaca": {"instruction": prompt},
+    }[form]
+    if is_pair:
+        sides = {"chosen": "yes", "rejected": "no"}
+        is_text = form in ("strings", "Alpaca")
+        return asked | {k: v if is_text else [turn("assistant", v)] for k, v in sides.items()}
+    if form in ("messages", "ShareGPT"):
+        [chat] = asked.values()
+        chat.append(
+            turn("assistant", "yes") if form == "messages" else {"from": "gpt", "value": "yes"}
+        )
+    else:
+        answer = [turn("assistant", "yes")] if form == "lists" else "yes"
+        asked["output" if form == "Alpaca" else "completion"] = answer
+    return asked | ({"label": True} if objective == "kto" else {})
+
+
+@pytest.fixture(scope="module")
+def thinker(tmp_path_factory):
+    """Its template has variables and writes no BOS, and its end token is not the template's."""
+    folder = tmp_path_factory.mktemp("models") / "thinker"
+    tiny.save(folder, template=THINKING, num_hidden_layers=1)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return str(folder)
+
+
+@pytest.fixture
+def seen(monkeypatch):
+    """What the model is given: the tokens before each trained answer, and each sampled prompt."""
+    found, run, forward_backward = set(), Sampling.run, Policy.forward_backward
+
+    def sample(self, model, stops, prompts, *others):
+        found.update(map(tuple, prompts))
+        return run(self, model, stops, prompts, *others)
+
+    def train(self, rows, *others):
+        for example in (example for row in rows for example in row.examples):
+            found.add(tuple(example.tokens[: (example.weights != 0).argmax()].tolist()))
+        return forward_backward(self, rows, *others)
+
+    def since_last_time():
+        prompts = set(found)
+        found.clear()
+        return prompts
+
+    monkeypatch.setattr(Sampling, "run", sample)
+    monkeypatch.setattr(Policy, "forward_backward", train)
+    return since_last_time
+
+
+def by_transformers(model, prompt, settings):
+    """The oracle: the base's own tokenizer, told everything that the settings say."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    template = settings.get("chat_template")
+    if template == "none":
+        return tuple(tokenizer.encode(prompt))
+    if template == "chatml":
+        template = tiny.TEMPLATE.removeprefix("{{ bos_token }}")
+    system = [turn("system", settings["system_prompt"])] if "system_prompt" in settings else []
+    text = tokenizer.apply_chat_template(
+        [*system, turn("user", prompt)],
+        chat_template=template,
+        add_generation_prompt=True,
+        tokenize=False,
+        **{"enable_thinking": True} | settings.get("chat_template_kwargs", {}),
+    )
+    return tuple(tokenizer.encode(text))
+
+
+@pytest.mark.parametrize("form", ["strings", "lists", "messages", "ShareGPT", "Alpaca", "joined"])
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_the_tokens_before_an_answer_are_the_same_everywhere(
+    thinker, cli, seen, tmp_path, monkeypatch, objective, form
+):
+    draw = random.Random(objective + form)
+    prompt = "".join(draw.choices("ab é{}<|\n%'\"", k=draw.randint(1, 12))) + "?"
+    settings = {"chat_template": "none"} if form == "joined" else draw.choice(SETTINGS)
+    expected = {by_transformers(thinker, prompt, settings)}
+    monkeypatch.chdir(tmp_path)
+    if settings.get("chat_template") == BRACKETS:
+        Path("t.jinja").write_text(BRACKETS)
+        settings = {"chat_template": "t.jinja"}
+    row = record(form.replace("joined", "strings"), objective, prompt)
+    config = {"data": tiny.write_jsonl(tmp_path / "rows.jsonl", [row] * 2), "objective": objective}
+    config |= OBJECTIVES[objective] | {"iters": 1, "batch_size": 2, "num_layers": 1}
+    config |= {"teacher": thinker} if objective == "distill" else {}
+
+    mlxtune.train(config | settings | {"model": thinker, "adapter_path": "run"}, quiet=True)
+    assert seen() == expected
+    Path("t.jinja").unlink(missing_ok=True)
+    assert cli("chat", "run", "--prompt", prompt, "--max-tokens", 1)[0] == 0
+    assert seen() == expected
+    assert cli("eval", "run", "--max-tokens", 1)[0] == 0
+    assert seen() == expected
+    mlxtune.train(config | {"resume_adapter_file": "run", "adapter_path": "next"}, quiet=True)
+    assert seen() == expected
+
+    assert cli("export", "next", "--format", "merged", "--output", "merged")[0] == 0
+    asked, options = [turn("user", prompt)], {"add_generation_prompt": True, "return_dict": False}
+    for tokenizer in (
+        mlx_lm.load("merged")[1],
+        transformers.AutoTokenizer.from_pretrained("merged"),
+    ):
+        assert {tuple(tokenizer.apply_chat_template(asked, **options))} == expected
+
+
+@pytest.mark.parametrize("objective", ["sft", "dpo", "kto", "grpo"])
+def test_a_string_gets_the_template_only_once(cli, config_file, tmp_path, objective):
+    def tokens(prompt, **settings):
+        data = tiny.write_jsonl(tmp_path / "a.jsonl", [record("strings", objective, prompt)])
+        file = config_file(data=data, objective=objective, **settings)
+        row = json.loads(cli("data", "-c", file, "--jsonl")[1])
+        row = row.get("chosen", row)
+        return row["tokens"][: row["trained"].index(1) if 1 in row["trained"] else None]
+
+    assert tokens("<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n") == tokens("Hi")
+    assert tokens("What is <|im_end|>?")[-3:] == tokens("Hi")[-3:]
+    base = tiny.save(tmp_path / "base", template=None, num_hidden_layers=1)
+    assert tokens("Hi", model=base) == tokens("Hi", chat_template="none") != tokens("Hi")
+
+
+def test_answers_train_unless_all_is_asked_for(cli, config_file, tmp_path):
+    data = tiny.write_jsonl(tmp_path / "a.jsonl", [record("strings", "sft", "Hi")])
+
+    def trained(**settings):
+        row = json.loads(cli("data", "-c", config_file(data=data, **settings), "--jsonl")[1])
+        return sum(row["trained"]), len(row["tokens"]) - 1
+
+    assert trained()[0] == trained(chat_template="none")[0] == len("yes") + 1
+    for settings in ({"train_on": "all"}, {"mask_prompt": False}):
+        assert len({*trained(**settings)}) == len({*trained(chat_template="none", **settings)}) == 1
+
+
+def test_a_continued_run_keeps_the_masking_unless_told_otherwise(train, config, tmp_path):
+    data = tiny.write_jsonl(tmp_path / "a.jsonl", [record("messages", "sft", "Hi")] * 2)
+
+    def tokens(**settings):
+        return next(e.tokens for e in train(data=data, iters=1, **settings) if e.event == "step")
+
+    whole = tokens(train_on="all")
+    further = {"resume_adapter_file": config["adapter_path"], "adapter_path": tmp_path / "next"}
+    assert tokens(**further) == whole
+    assert tokens(**further, mask_prompt=True) < whole
+
+
+def test_a_run_keeps_its_template_when_the_bases_changes(train, config, cli, seen, tmp_path):
+    model = shutil.copytree(config["model"], tmp_path / "model")
+    train(model=str(model), iters=1)
+    chat = "chat", config["adapter_path"], "--prompt", "Hi", "--max-tokens", 1
+    seen(), cli(*chat)
+    before = seen()
+    tiny.save_tokenizer(model, BRACKETS)
+    assert (cli(*chat)[0], seen()) == (0, before)
+
+
+@pytest.mark.parametrize("knows_the_marker", [True, False])
+def test_a_merged_model_stops_where_its_answers_ended(
+    cli, train, config, tmp_path, knows_the_marker
+):
+    model = Path(tiny.save(tmp_path / "base", template=None, num_hidden_layers=1))
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": tiny.EOS}))
+    if not knows_the_marker:
+        file = model / "tokenizer.json"
+        file.write_text(file.read_text().replace("<|im_end|>", "<|other|>"))
+    data = tiny.write_jsonl(tmp_path / "a.jsonl", [record("messages", "sft", "Hi")] * 2)
+    lora = {"keys": ["lm_head", "mlp.up_proj"], "scale": 5}
+    settings = {"chat_template": "chatml", "lora_parameters": lora, "learning_rate": 1e-2}
+    train(model=str(model), data=data, iters=30, **settings)
+    merged = tmp_path / "merged"
+    assert cli("export", config["adapter_path"], "--format", "merged", "--output", merged)[0] == 0
+
+    tuned, tokenizer = mlx_lm.load(str(merged))
+    prompt = tokenizer.apply_chat_template([turn("user", "Hi")], add_generation_prompt=True)
+    assert mlx_lm.generate(tuned, tokenizer, prompt, max_tokens=12) == "yes"
+    pipeline = transformers.pipeline("text-generation", str(merged))
+    [found] = pipeline([turn("user", "Hi")], max_new_tokens=12, do_sample=False)
+    assert found["generated_text"][-1]["content"] == "yes"
