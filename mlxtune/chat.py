@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from mlxtune.config import Config
 from mlxtune.data.encode.errors import RecordError
@@ -13,7 +14,8 @@ from mlxtune.data.given import BatchReader
 from mlxtune.data.splits import without_rows
 from mlxtune.errors import InputError, OutOfMemoryError
 from mlxtune.model.files import ModelFiles
-from mlxtune.model.sampling import Sampling
+from mlxtune.model.replies import Reply, parse_reply, settled
+from mlxtune.model.sampling import Sample, Sampling, opening_of
 from mlxtune.output.terminal import only_new_warnings
 from mlxtune.text import printable
 from mlxtune.training.tuned import OF_A_TEST, Tuned, base_of, loaded, settings_of
@@ -55,7 +57,6 @@ class _Conversation:
         self._model, self._sampling, self._encoder = model, sampling, model.data.encoder
         self._reader = BatchReader(self._encoder, config.features)
         self._messages: list[dict[str, str]] = []
-        self._shown = ""
 
     def hold(self) -> None:
         for line in _lines():
@@ -67,30 +68,77 @@ class _Conversation:
                 try:
                     self.answer(line)
                 except (InputError, OutOfMemoryError) as error:
-                    reason = str(error).removeprefix("prompts[0]: ")
-                    log.warning("There is no answer: %s %s clears the history.", reason, _RESET)
+                    log.warning("%s %s clears the history.", error, _RESET)
 
     def answer(self, prompt: str) -> None:
+        try:
+            self._take_turn(prompt)
+        except InputError as error:
+            # Here max_seq_length is the model's whole context already.
+            reason = str(error).removeprefix("prompts[0]: ")
+            reason = reason.replace(", or raise max_seq_length", " to fit the model's context")
+            raise InputError(f"There is no answer: {reason}") from None
+
+    def _take_turn(self, prompt: str) -> None:
         prompt = prompt if self._messages else self._images + prompt
         messages = [*self._messages, {"role": "user", "content": prompt}]
         tokens = self._reader.prompts(
             [messages if self._encoder.has_template or self._images else prompt]
         )
-        self._shown, self._sampling = "", replace(self._sampling, seed=self._sampling.seed + 1)
-        [sample] = self._model.answers(tokens, self._sampling, self._stream)
-        self._show(sample.text + "\n")
-        if sample.finish_reason == "length":
-            log.warning("The answer was cut off. --max-tokens allows a longer one.")
-        self._messages = [*messages, {"role": "assistant", "content": sample.text}]
+        self._sampling = replace(self._sampling, seed=self._sampling.seed + 1)
+        screen = _Screen()
+        watch = partial(self._stream, screen, opening_of(tokens[0], self._encoder.tokenizer))
+        [sample] = self._model.answers(tokens, self._sampling, watch)
+        reply = sample.reply()
+        screen.finish(reply)
+        self._explain_ending(sample, reply)
+        if not reply.is_thinking:
+            # Calls stay as they were written. No tool answers them, which some templates demand.
+            content = reply.answer if reply.calls else sample.plain(reply.answer)
+            self._messages = [*messages, {"role": "assistant", "content": content}]
 
-    def _stream(self, answers: list[list[int]]) -> None:
-        """The last tokens may be the start of a stop, or half a character, so those wait."""
+    def _stream(self, screen: "_Screen", opening: str, answers: list[list[int]]) -> None:
+        """Shows the answer so far. The start of a stop, of a tag or of a character has to wait."""
         waiting = max(map(len, self._encoder.stops), default=1)
-        self._show(self._encoder.tokenizer.decode(answers[0][:-waiting]).rstrip("\ufffd"))
+        text = self._encoder.tokenizer.decode(answers[0][:-waiting]).rstrip("\ufffd")
+        screen.extend(parse_reply(settled(opening + text), is_cut=True))
 
-    def _show(self, text: str) -> None:
-        print(printable(text[len(self._shown) :]), end="", flush=True)
-        self._shown = max(text, self._shown, key=len)
+    def _explain_ending(self, sample: Sample, reply: Reply) -> None:
+        if sample.finish_reason == "stop":
+            if reply.is_thinking:
+                log.warning("The model stopped before it ended its thought, so there is no answer.")
+            return
+        what = "The answer was cut off"
+        if reply.is_thinking:
+            what = "The thought was cut off before any answer"
+        if len(sample.tokens) >= self._encoder.limit:
+            log.warning("%s, because the conversation fills the model's context.", what)
+        else:
+            log.warning("%s. --max-tokens allows a longer one.", what)
+
+
+class _Screen:
+    """Prints a reply as it grows: its reasoning to standard error, and its answer to the output."""
+
+    def __init__(self) -> None:
+        self._reasoning = self._answer = ""
+
+    def extend(self, reply: Reply) -> None:
+        if not self._answer and reply.reasoning.startswith(self._reasoning):
+            more = reply.reasoning.removeprefix(self._reasoning)
+            if reply.reasoning and reply.answer:
+                more += "\n\n"
+            print(printable(more), end="", file=sys.stderr, flush=True)
+            self._reasoning = reply.reasoning
+        if reply.answer.startswith(self._answer):
+            print(printable(reply.answer.removeprefix(self._answer)), end="", flush=True)
+            self._answer = reply.answer
+
+    def finish(self, reply: Reply) -> None:
+        self.extend(reply)
+        if self._answer != reply.answer:  # A late tag has shown that this was not the answer.
+            print("\n" + printable(reply.answer), end="")
+        print(flush=True)
 
 
 def _lines() -> Iterator[str]:

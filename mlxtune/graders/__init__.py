@@ -1,5 +1,5 @@
 """Functions that score a model's answers: the metrics of `mlxtune eval`, and GRPO's rewards."""
 
-from mlxtune.graders.grader import Grader, find_graders, is_code
+from mlxtune.graders.grader import Grader, find_graders, is_code, metric_flags
 
-__all__ = ["Grader", "find_graders", "is_code"]
+__all__ = ["Grader", "find_graders", "is_code", "metric_flags"]

@@ -1,81 +1,83 @@
 """The graders that come with mlxtune. Each gives None for a row that it cannot judge."""
 
 import json
-import re
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from decimal import Decimal
+from collections.abc import Callable
 from typing import Any
 
 from mlxtune.data.cases import Case
-from mlxtune.data.encode import reasoning
-
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")
-_OBJECT_START = re.compile(r'\{\s*"')
-
-
-def _exact(answer: str, case: Case) -> bool | None:
-    return None if case.expected is None else _final(answer) == _final(case.expected)
+from mlxtune.data.encode.errors import RecordError
+from mlxtune.data.encode.messages import read_tools
+from mlxtune.graders.numbers import final_number
+from mlxtune.graders.phrases import has_phrase
+from mlxtune.model.replies import Reply, parse_reply
+from mlxtune.model.tool_calls import Call, Tools
 
 
-def _contains(answer: str, case: Case) -> bool | None:
-    expected = _final(case.expected or "").casefold()
-    return expected in _final(answer).casefold() if expected else None
-
-
-def _number(answer: str, case: Case) -> bool | None:
-    expected = _last_number(case.expected or "")
-    return None if expected is None else _last_number(answer) == expected
-
-
-def _json(answer: str, _: Case) -> bool:
+def tools_of(case: Case) -> Tools:
+    """Returns the functions that a row offers."""
     try:
-        json.loads(_final(answer), parse_constant=int)  # This refuses NaN, as JSON does.
+        return read_tools(case.columns.get("tools"), wrap=True)
+    except RecordError:  # A row of plain strings may use that name for something else.
+        return None
+
+
+def _expected(case: Case) -> Reply:
+    return parse_reply(case.expected or "", tools_of(case))
+
+
+def _exact(reply: Reply, case: Case) -> bool | None:
+    if case.expected is None or (expected := _expected(case)).is_thinking:
+        return None
+    return not reply.is_thinking and reply.answer.strip() == expected.answer.strip()
+
+
+def _contains(reply: Reply, case: Case) -> bool | None:
+    expected = _expected(case).answer.strip()
+    return has_phrase(reply.answer, expected) if expected else None
+
+
+def _number(reply: Reply, case: Case) -> bool | None:
+    if not (expected := final_number(_expected(case).answer)):
+        return None
+    given = final_number(reply.answer)
+    return given is not None and given.equals(expected)
+
+
+def _json(reply: Reply, _: Case) -> bool:
+    try:
+        json.loads(reply.answer.strip(), parse_constant=int)  # This refuses NaN, as JSON does.
     except (ValueError, RecursionError):
         return False
     return True
 
 
-def _tool_call(answer: str, case: Case) -> bool | None:
-    """Calls that a template does not write as JSON have to match to the letter."""
-    if not (expected := [*map(_plain, case.calls)] or [*_calls(case.expected or "")]):
+def _tool_call(reply: Reply, case: Case) -> bool | None:
+    """Compares calls. Those in a format that no parser knows have to match to the letter."""
+    # Both count, since a format without types reads the row's 1 back as "1".
+    in_fields = [call for call in map(Call.of, case.calls) if call]
+    in_text = list(_expected(case).calls)
+    if not case.calls and not in_text:
         return None
-    return [*_calls(answer)] == expected or _exact(answer, case)
+    made = [vars(call) for call in reply.calls]
+    for expected in (in_fields, in_text):
+        if expected and _is_same_json(made, [vars(call) for call in expected]):
+            return True
+    return bool(_exact(reply, case))
 
 
-BUILT_IN: dict[str, Callable[[str, Case], bool | None]] = {
+def _is_same_json(a: Any, b: Any) -> bool:
+    """Compares as `==` does, except that true is not 1."""
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(_is_same_json(a[key], b[key]) for key in a)
+    if isinstance(a, list) and isinstance(b, list):
+        return len(a) == len(b) and all(map(_is_same_json, a, b))
+    return isinstance(a, bool) == isinstance(b, bool) and a == b
+
+
+BUILT_IN: dict[str, Callable[[Reply, Case], bool | None]] = {
     "exact": _exact,
     "contains": _contains,
     "number": _number,
     "json": _json,
     "tool_call": _tool_call,
 }
-
-
-def _final(text: str) -> str:
-    """An answer without its reasoning, and without the white space around it."""
-    return text.rpartition(reasoning.CLOSE)[2].strip()
-
-
-def _last_number(text: str) -> Decimal | None:
-    numbers = _NUMBER.findall(_final(text))
-    return Decimal(numbers[-1].replace(",", "")) if numbers else None
-
-
-def _calls(text: str) -> Iterator[tuple[Any, Any]]:
-    """The JSON objects in a text that name a function, whatever tags or lists are around them."""
-    text, at = _final(text), 0
-    while start := _OBJECT_START.search(text, at):
-        at = start.end()
-        with suppress(ValueError, RecursionError):
-            found, end = json.JSONDecoder().raw_decode(text, start.start())
-            if "name" in found:
-                at = end
-                yield _plain(found)
-
-
-def _plain(call: dict[str, Any]) -> tuple[Any, Any]:
-    arguments = call.get("arguments", call.get("parameters", {}))
-    with suppress(ValueError, TypeError, RecursionError):
-        arguments = json.loads(arguments)
-    return call["name"], arguments

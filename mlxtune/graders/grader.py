@@ -1,6 +1,5 @@
 """Find a grader by its name, and call a user's own as TRL calls a reward function."""
 
-import asyncio
 import inspect
 import logging
 import math
@@ -9,6 +8,7 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
 from importlib import util
@@ -16,9 +16,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from mlxtune.config import Config
 from mlxtune.data.cases import Case
 from mlxtune.errors import InputError, TerminatedError, first_line, near_miss
-from mlxtune.graders.builtin import BUILT_IN
+from mlxtune.graders.builtin import BUILT_IN, tools_of
+from mlxtune.graders.event_loop import wait_for
+from mlxtune.model.replies import Reply
 from mlxtune.model.sampling import Sample
 
 log = logging.getLogger(__name__)
@@ -50,10 +53,24 @@ class Grader:
 
     name: str
     score: Callable[[Sequence[Case], Sequence[Sample]], Scores]
+    is_built_in: bool = False
 
 
 def is_code(name: str) -> bool:
     return name.rpartition(":")[0].endswith(".py")
+
+
+def metric_flags(config: Config) -> list[str] | None:
+    """Returns the words that `mlxtune eval RUN` needs after it, to score a run with this config.
+
+    Code runs only if the command names it. The result is None if no command can do that, because
+    the rewards are functions that a program passed.
+    """
+    if config.objective != "grpo":
+        return []
+    if not config.rewards:
+        return None
+    return ["--metric", *dict.fromkeys(config.rewards)] if any(map(is_code, config.rewards)) else []
 
 
 def find_graders(
@@ -68,7 +85,7 @@ def find_graders(
     for name, found in zip(names, wanted, strict=True):
         file, _, function = name.rpartition(":")
         if isinstance(found, str) and name in BUILT_IN:
-            graders.append(Grader(name, partial(_one_by_one, BUILT_IN[name])))
+            graders.append(Grader(name, partial(_one_by_one, BUILT_IN[name]), is_built_in=True))
             continue
         if isinstance(found, str) and not is_code(name):
             hint = f" Did you mean {meant}?" if (meant := near_miss(name, BUILT_IN)) else ""
@@ -92,9 +109,10 @@ def _name_of(function: Any) -> str:
 
 
 def _one_by_one(
-    function: Callable[[str, Case], bool | None], cases: Sequence[Case], samples: Sequence[Sample]
+    function: Callable[[Reply, Case], bool | None], cases: Sequence[Case], samples: Sequence[Sample]
 ) -> Scores:
-    verdicts = (function(sample.text, case) for case, sample in zip(cases, samples, strict=True))
+    pairs = zip(cases, samples, strict=True)
+    verdicts = (function(sample.reply(tools_of(case)), case) for case, sample in pairs)
     return [None if verdict is None else float(verdict) for verdict in verdicts]
 
 
@@ -139,15 +157,14 @@ def _call(
     cases: Sequence[Case],
     samples: Sequence[Sample],
 ) -> Any:
-    """Where a row's prompt is a list of messages, so is its completion."""
+    """Calls a function with TRL's arguments. It may change them, as each entry is its own copy."""
     fields = {key for case in cases for key in case.columns if isinstance(key, str)}
     arguments: dict[str, Any] = {"expected": [case.expected for case in cases]}
-    arguments |= {key: [case.columns.get(key) for case in cases] for key in fields - {"prompt"}}
-    arguments["prompts"] = [case.request if case.is_text else case.prompt for case in cases]
-    arguments["completions"] = [
-        text if case.is_text else [{"role": "assistant", "content": text}]
-        for case, text in zip(cases, (sample.plain_text for sample in samples), strict=True)
-    ]
+    for key in fields - {"prompt"}:
+        arguments[key] = [deepcopy(case.columns.get(key)) for case in cases]
+    arguments["prompts"] = [c.request if c.is_text else deepcopy(c.prompt) for c in cases]
+    arguments["completions"] = list(map(_completion, cases, samples))
+    arguments["completion_texts"] = [sample.text for sample in samples]
     arguments["completion_ids"] = [s.tokens[s.weights != 0].tolist() for s in samples]
     arguments |= {"trainer_state": state, "log_metric": state.log_metric}
     arguments |= {"log_extra": state.log_extra}
@@ -156,8 +173,18 @@ def _call(
         arguments = {key: value for key, value in arguments.items() if key in parameters}
     with redirect_stdout(sys.stderr):
         found = function(**arguments)
-        found = asyncio.run(found) if inspect.iscoroutine(found) else found
+        found = wait_for(found) if inspect.isawaitable(found) else found
     return found.tolist() if hasattr(found, "tolist") else found
+
+
+def _completion(case: Case, sample: Sample) -> str | list[dict[str, Any]]:
+    """Returns a text if the row's prompt is a text, and otherwise a list of one message."""
+    if not case.is_text:
+        return [sample.as_message(tools_of(case))]
+    if sample.text == sample.plain_text:
+        return sample.text
+    # Without the special tokens, nothing might show where a thought or a header ends.
+    return sample.plain(sample.reply().answer)
 
 
 def _failing_row(

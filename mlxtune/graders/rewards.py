@@ -39,6 +39,11 @@ class Rewards:
         self.state.logged.clear()
         return np.array([grader.score(cases, samples) for grader in self._graders], float).T
 
+    def of_own_functions(self, scores: np.ndarray) -> dict[str, np.ndarray]:
+        """Returns the columns of the graders that are not built in, by their names."""
+        columns = zip(self._names, self._graders, scores.T, strict=True)
+        return {name: column for name, grader, column in columns if not grader.is_built_in}
+
     def totals(self, scores: np.ndarray) -> np.ndarray:
         """NaN where no grader applies."""
         return np.where(np.isnan(scores).all(axis=1), np.nan, np.nan_to_num(scores) @ self._weights)

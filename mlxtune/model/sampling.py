@@ -18,11 +18,15 @@ from mlxtune.engine import Engine, WeightLoader
 from mlxtune.engine.patches import intercept, original
 from mlxtune.engine.sight import Sight
 from mlxtune.errors import InputError
+from mlxtune.image_tokens import is_image
 from mlxtune.model import prefill
+from mlxtune.model.replies import Reply, opening, parse_reply
+from mlxtune.model.tool_calls import Tools
 from mlxtune.rows import Example
 
 _COPIES = 2  # The caches are copied whenever they grow, or a sequence leaves the batch.
 _BYTES_FOR_A_LOGIT = 32  # In float32, and sorted for top-p.
+_OPENING_TOKENS = 64  # How far back in a prompt a thought or a header may have been opened.
 
 Stops = list[list[int]]
 """The runs of tokens that end an answer."""
@@ -33,7 +37,7 @@ class Sample(Example):
 
     `text` is the answer alone. If `finish_reason` is `stop`, the last token is the one at which the
     model stopped, and is not part of `text`. Otherwise it is `length`. `plain_text` leaves
-    out special tokens too.
+    out special tokens too. `message` is the answer as a chat's message.
     """
 
     def __init__(self, prompt: list[int], answer: list[int], tokenizer: Any, stops: Stops) -> None:
@@ -42,9 +46,47 @@ class Sample(Example):
         self.finish_reason = "stop" if stop else "length"
         self.text: str = tokenizer.decode(said := answer[: len(answer) - len(stop)])
         self.plain_text: str = tokenizer.decode(said, skip_special_tokens=True)
+        self._opening = opening_of(prompt, tokenizer)
+        self._special_tokens = []
+        if self.text != self.plain_text:
+            hidden = (t for t in set(said) if not tokenizer.decode([t], skip_special_tokens=True))
+            self._special_tokens = sorted(tokenizer.decode([token]) for token in hidden)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The `role` and `content`, and any `reasoning_content` and `tool_calls`."""
+        return self.as_message(tools=None)
+
+    def as_message(self, tools: Tools) -> dict[str, Any]:
+        """Returns a new `message`, in which the arguments of calls have the types of the tools."""
+        reply = self.reply(tools)
+        message: dict[str, Any] = {"role": "assistant", "content": self.plain(reply.content)}
+        if reply.reasoning:
+            message["reasoning_content"] = self.plain(reply.reasoning)
+        if reply.calls:
+            message["tool_calls"] = [{"type": "function", "function": vars(c)} for c in reply.calls]
+        return message
+
+    def reply(self, tools: Tools = None) -> Reply:
+        """Returns the parts of `text`, with any special tokens that are not tags left in them."""
+        return parse_reply(self._opening + self.text, tools, is_cut=self.finish_reason == "length")
+
+    def plain(self, part: str) -> str:
+        """Returns a part of `text` without special tokens."""
+        if part == self.text:
+            return self.plain_text
+        for token in self._special_tokens:
+            part = part.replace(token, "")
+        return part
 
     def __repr__(self) -> str:
         return f"<Sample {self.text!r}>"
+
+
+def opening_of(prompt: list[int], tokenizer: Any) -> str:
+    """Returns the tag or the header with which a prompt has begun its answer, if it has."""
+    end = np.array(prompt[-_OPENING_TOKENS:], np.int64)
+    return opening(tokenizer.decode(end[~is_image(end)].tolist()))
 
 
 @dataclass(frozen=True)

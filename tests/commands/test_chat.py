@@ -45,7 +45,16 @@ def test_a_conversation_streams_remembers_and_is_reset(taught, cli, prompts, mon
     assert (code, out.startswith("meow\n"), out.endswith("\nmeow\n")) == (0, True, True)
     assert [piece for piece in pieces if piece][:4] == list("meow")
     assert ["meow" in prompt for prompt in prompts] == [False, True, False]
-    assert "the limit is 4,096" in said
+    assert ("the limit is 4,096" in said, "max_seq_length" in said) == (True, False)
+
+
+def test_a_full_context_is_not_blamed_on_a_setting(train, config, cli, tmp_path):
+    model = tiny.save(tmp_path / "short", num_hidden_layers=1, max_position_embeddings=48)
+    train(model=model, train_data=[chat("a", "b")], val_batches=0, iters=1)
+    for length, exit_code in ((26, 0), (60, 2)):
+        code, _, said = cli("chat", config["adapter_path"], "--prompt", "x" * length)
+        assert (code, "the model's context" in said) == (exit_code, True)
+        assert ("max_seq_length" in said, "--max-tokens" in said) == (False, False)
 
 
 def test_it_uses_the_template_and_the_system_prompt_of_training(train, config, cli, prompts):

@@ -1,0 +1,175 @@
+"""Find the tool calls in an answer: between the tags of mlx-lm's parsers, or as plain JSON.
+
+The tags in the text choose the parser, and not the model, since a run may use another template.
+"""
+
+import json
+import pkgutil
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from mlx_lm import tool_parsers
+from mlx_lm.tool_parsers import glm47, qwen3_coder
+
+Tools = list[Any] | None
+"""The schemas of the functions on offer. They give arguments a type where a format has none."""
+
+_JSON_START = re.compile(r'(?:\[\s*+)?\{\s*+"')
+_NAME = re.compile(r"\s*+[\w.-]++\s*+(?:<arg_key>|$)")
+_MOST_TRIES = 256
+# On broken markup, the time of mlx-lm's patterns grows with the square or the cube of the length.
+_LONGEST_MARKUP, _MOST_REPEATS = 32_000, 128
+_REPEATED_MARKUP = re.compile(r"call:|arg_key>|<\|open\|>|<atem:|<param|<invoke|<function")
+
+
+@dataclass(frozen=True)
+class Call:
+    """A function's name, and its arguments as JSON values."""
+
+    name: str
+    arguments: dict[str, Any]
+
+    @classmethod
+    def of(cls, written: Any) -> "Call | None":
+        """Reads a call from a JSON object. Its arguments may be JSON in a string."""
+        if not isinstance(written, dict) or not isinstance(name := written.get("name"), str):
+            return None
+        arguments = written.get("arguments", written.get("parameters"))
+        try:
+            # Python's literals include sets and bytes, which are refused on the way through JSON.
+            text = arguments if isinstance(arguments, str) else json.dumps(arguments)
+            arguments = json.loads(text.strip() or "null")
+        except (ValueError, TypeError, RecursionError):
+            return None
+        if arguments is None:
+            return cls(name, {})
+        return cls(name, arguments) if isinstance(arguments, dict) else None
+
+
+@dataclass(frozen=True)
+class _Format:
+    """Calls stand between `start` and `end`. Without an `end`, they last to the end of the text."""
+
+    start: str
+    end: str
+    parse: Callable[[str, Tools], Any]
+
+
+def split_calls(text: str, tools: Tools = None) -> tuple[str, list[Call]]:
+    """Returns the text without its calls, and the calls. One that is malformed stays in the text.
+
+    So does one in JSON without tags, unless there are `tools`: it may be the answer itself.
+    """
+    rest, calls = _split_tagged(text, tools)
+    if not calls:
+        rest, calls = _split_json(text, tools)
+        if not tools:
+            return text, calls
+    return (rest.strip(), calls) if calls else (text, [])
+
+
+@cache
+def _formats() -> list[_Format]:
+    by_start = {}
+    for found in pkgutil.iter_modules(tool_parsers.__path__):
+        module = import_module(f"{tool_parsers.__name__}.{found.name}")
+        start = module.tool_call_start
+        by_start[start] = _Format(start, module.tool_call_end, module.parse_tool_call)
+    for name in ("tool_call", "seed:tool_call"):
+        by_start[f"<{name}>"] = _Format(f"<{name}>", f"</{name}>", _parse_shared_tag)
+    return list(by_start.values())
+
+
+def _parse_shared_tag(body: str, tools: Tools) -> Any:
+    """Reads what is in `<tool_call>`, a tag that three formats share."""
+    if body.lstrip().startswith("<function="):
+        return qwen3_coder.parse_tool_call(body.strip(), tools)
+    if _NAME.match(body):  # GLM's parser would make a call of any text at all.
+        return glm47.parse_tool_call(body, tools)
+    return json.loads(body)
+
+
+def _split_tagged(text: str, tools: Tools) -> tuple[str, list[Call]]:
+    if not (present := [each for each in _formats() if each.start in text]):
+        return text, []
+    form = min(present, key=lambda each: text.index(each.start))
+    rest, *sections = text.split(form.start, _MOST_TRIES)
+    calls = []
+    for section in sections:
+        body, end, after = section.partition(form.end) if form.end else (section, "", "")
+        if end == form.end and (found := _parsed(form, body, tools)):
+            calls += found
+            rest += after
+        else:
+            rest += form.start + section
+    return rest, calls
+
+
+def _parsed(form: _Format, body: str, tools: Tools) -> list[Call]:
+    """Returns the calls between one pair of tags, or none if any of them is malformed."""
+    try:
+        written = json.loads(body)
+    except (ValueError, RecursionError):
+        if len(body) > _LONGEST_MARKUP or len(_REPEATED_MARKUP.findall(body)) > _MOST_REPEATS:
+            return []
+        try:
+            with warnings.catch_warnings(action="ignore"):  # Of odd escapes in Python's literals.
+                written = form.parse(body, tools)
+        except Exception:  # Each parser fails in its own way.
+            return []
+    calls = [Call.of(each) for each in (written if isinstance(written, list) else [written])]
+    return [call for call in calls if call] if all(calls) else []
+
+
+def _split_json(text: str, tools: Tools) -> tuple[str, list[Call]]:
+    rest, calls, kept_from = "", [], 0
+    for start, end, value in _json_values(text):
+        if found := _calls_within(value, tools):
+            calls += found
+            rest, kept_from = rest + text[kept_from:start], end
+    return rest + text[kept_from:], calls
+
+
+def _json_values(text: str) -> Iterator[tuple[int, int, Any]]:
+    """Yields the start, the end and the value of each object or list of objects in a text."""
+    at = 0
+    for _ in range(_MOST_TRIES):
+        if not (found := _JSON_START.search(text, at)):
+            return
+        try:
+            value, at = json.JSONDecoder().raw_decode(text, found.start())
+        except json.JSONDecodeError as error:
+            at = max(error.pos, found.end())
+        except (ValueError, RecursionError):
+            return
+        else:
+            yield found.start(), at, value
+
+
+def _calls_within(value: Any, tools: Tools) -> list[Call]:
+    """Returns the calls in a JSON value, whatever lists and objects are around them."""
+    calls, waiting = [], [value]
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, list):
+            waiting += reversed(value)
+        elif isinstance(value, dict):
+            if _is_meant_as_call(value, tools) and (call := Call.of(value)):
+                calls.append(call)
+            else:
+                waiting += reversed(value.values())
+    return calls
+
+
+def _is_meant_as_call(value: dict[str, Any], tools: Tools) -> bool:
+    """Tells a call from a function's schema, and from any other object that has a name."""
+    if "arguments" in value or ("parameters" in value and "description" not in value):
+        return True
+    functions = (tool.get("function") for tool in tools or [])
+    names = [function.get("name") for function in functions if isinstance(function, dict)]
+    return value.keys() == {"name"} and value["name"] in names
