@@ -9,9 +9,12 @@ import numpy as np
 from mlxtune.config import Config
 from mlxtune.data.cases import Case, cases_at
 from mlxtune.data.splits import Splits
+from mlxtune.errors import InputError
 from mlxtune.eval.uncertainty import Column
 from mlxtune.graders import Grader
+from mlxtune.graders.builtin import BUILT_IN
 from mlxtune.model.files import ModelFiles
+from mlxtune.model.replies import Reply
 from mlxtune.model.sampling import Sample, Sampling
 from mlxtune.output.chore import Chore
 from mlxtune.text import count
@@ -48,6 +51,7 @@ def measure(candidate: Candidate, graders: Sequence[Grader], max_tokens: int) ->
     """Without graders, it answers only the few rows that are shown."""
     name, data, greedy = candidate.name, candidate.data, Sampling(max_tokens, 0, 1, 0, 0)
     cases = cases_at(data.test.drawn[: None if graders else SHOWN_ROWS])
+    _check_some_apply(graders, cases)
     samples, scores = list[Sample](), [list[float | None]() for _ in graders]
     with loaded(candidate.config, candidate.files, data) as model:
         losses = None if candidate.config.objective == "grpo" else model.losses(f"Scoring {name}")
@@ -58,18 +62,41 @@ def measure(candidate: Candidate, graders: Sequence[Grader], max_tokens: int) ->
                 for grader, own in zip(graders, scores, strict=True):
                     own += grader.score(some, samples[start:])
                 chore.note(len(samples))
-    if graders and (cut := sum(sample.finish_reason == "length" for sample in samples)):
-        log.warning(
-            "%s did not finish %s within --max-tokens or max_seq_length.",
-            name,
-            count(cut, "answer"),
-        )
+    if graders:
+        _tell_of_unfinished(name, samples, max_tokens)
     if not losses:  # Prompts have no loss of their own, so it is minus the sum of their scores.
         totals = 0 - np.nansum(np.array(scores, float), axis=0)
         losses = Losses([case.origin for case in cases], {"loss": totals}, np.ones(len(cases)))
     columns = {name: Column(sums, losses.counts) for name, sums in losses.sums.items()}
     for grader, own in zip(graders, scores, strict=True):
-        columns[grader.name + "_metric" * (grader.name in losses.sums)] = Column.of(own)
+        heading = f"{grader.name}_metric" if grader.name in losses.sums else grader.name
+        columns[heading] = Column.of(own)
         if missing := own.count(None):
             log.warning("%s does not apply to %d of the %d rows.", grader.name, missing, len(own))
     return Measured(candidate, losses, columns, cases, samples)
+
+
+def _check_some_apply(graders: Sequence[Grader], cases: Sequence[Case]) -> None:
+    """Refuses built-in metrics that have nothing to compare with, before any model is loaded."""
+    if not graders or not all(grader.is_built_in for grader in graders):
+        return
+    names = [grader.name for grader in graders]
+    if all(BUILT_IN[name](Reply(), case) is None for name in names for case in cases):
+        raise InputError(
+            f"No row has an expected answer that {' or '.join(names)} can judge, starting with"
+            f" {cases[0].origin}. Choose another --metric, or name other rows in --data."
+        )
+
+
+def _tell_of_unfinished(name: str, samples: Sequence[Sample], max_tokens: int) -> None:
+    cut = [sample for sample in samples if sample.finish_reason == "length"]
+    if cut:
+        is_max_tokens = all(sample.weights.sum() == max_tokens for sample in cut)
+        limits = "--max-tokens" if is_max_tokens else "--max-tokens and --max-seq-length"
+        log.warning("%s did not finish %s within %s.", name, count(len(cut), "answer"), limits)
+    if thinking := sum(sample.reply().is_thinking for sample in samples):
+        log.warning(
+            "%s was still thinking at the end of %s. An unfinished thought has no answer.",
+            name,
+            count(thinking, "row"),
+        )

@@ -32,23 +32,46 @@ class Column:
         """How much each row moves the mean, to first order."""
         return (self.values - self.mean * self.counts) / (self.counts.sum() or np.nan)
 
-    @property
-    def is_binary(self) -> bool:
-        return bool(np.isin([self.values, self.counts], (0, 1)).all())
-
 
 def difference(after: Column, before: Column) -> dict[str, float]:
-    """With the `margin` of its 95% confidence interval. Both are over the same rows, in pairs."""
+    """Returns the `mean` difference over the same rows, and the `margin` of its 95% interval.
+
+    An accuracy's interval is not symmetric, so it also gets its `low` and `high` ends. Its margin
+    is the distance to the end that lies towards 0.
+    """
     change, rows = after.mean - before.mean, np.count_nonzero(after.counts + before.counts)
-    if rows < 2:
+    if rows < 2 or np.isnan(change):
         return {"mean": change, "margin": np.nan}
     with np.errstate(invalid="ignore"):
         variance = np.square(after.influence - before.influence).sum() * rows / (rows - 1)
-    if after.is_binary and before.is_binary:
-        # One imagined row for each side, as Bonett and Price add, or a few rows that all agree
-        # would seem to leave no doubt.
-        variance += 2 / (rows + 2) ** 2
-    return {"mean": change, "margin": float(_student(int(rows) - 1) * np.sqrt(variance))}
+    if not _are_accuracies(after, before):
+        return {"mean": change, "margin": float(_student(int(rows) - 1) * np.sqrt(variance))}
+    if np.array_equal(after.counts, before.counts):
+        low, high = _bonett_price(after.values - before.values, int(rows))
+    else:  # The rows are not all pairs. Two imagined ones keep a doubt where all agree.
+        margin = _student(int(rows) - 1) * np.sqrt(variance + 2 / (rows + 2) ** 2)
+        low, high = change - margin, change + margin
+    low, high = max(-1.0, float(low)), min(1.0, float(high))
+    margin = change - low if change >= 0 else high - change
+    return {"mean": change, "margin": margin, "low": low, "high": high}
+
+
+def _are_accuracies(after: Column, before: Column) -> bool:
+    """Tells whether all rows score 0 or 1. As GRPO's loss, such a score is 0 or -1."""
+    values = {*after.values, *before.values}
+    return {*after.counts, *before.counts} <= {0, 1} and (values <= {0, 1} or values <= {0, -1})
+
+
+def _bonett_price(changes: np.ndarray, rows: int) -> tuple[float, float]:
+    """Returns the interval of a difference between paired shares, after Bonett and Price.
+
+    They add one imagined gain and one loss, or a few rows that all agree would leave no doubt.
+    """
+    gains = (np.count_nonzero(changes > 0) + 1) / (rows + 2)
+    losses = (np.count_nonzero(changes < 0) + 1) / (rows + 2)
+    centre = gains - losses
+    margin = _Z * np.sqrt((gains + losses - centre**2) / (rows + 2))
+    return centre - margin, centre + margin
 
 
 def _student(freedom: int) -> float:

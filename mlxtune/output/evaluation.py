@@ -7,8 +7,8 @@ from mlxtune.text import count, one_line, table
 
 FORMAT_VERSION = 1
 LEGEND = (
-    "± gives the 95% confidence interval of a difference. If it is larger than the difference,"
-    " these rows do not show which model is better."
+    "Each difference has its 95% confidence interval, as ± or as a range. If that includes 0, these"
+    " rows do not show which model is better."
 )
 _ANSWERS_SHOWN, _SHOWN_CHARACTERS = 3, 300
 
@@ -31,7 +31,7 @@ def cells(result: Result) -> list[list[str]]:
         lines.append([entry["name"], *(number(figures[name]) for name in names)])
         for key, other in zip(("against_base", "against_first"), entries, strict=False):
             if key in entry:
-                changes = (_change(**entry[key][name]) for name in names)
+                changes = (_change(entry[key][name]) for name in names)
                 lines.append([f"  minus {other['name']}", *changes])
     return lines
 
@@ -45,8 +45,13 @@ def number(value: float | None) -> str:
     return "none" if value is None else f"{value:.3f}"
 
 
-def _change(mean: float | None, margin: float | None) -> str:
-    return "none" if mean is None else f"{mean:+.3f} ± {'?' if margin is None else number(margin)}"
+def _change(change: dict[str, float | None]) -> str:
+    mean, margin = change["mean"], change["margin"]
+    if mean is None:
+        return "none"
+    if "low" in change:
+        return f"{mean:+.3f} ({change['low']:+.3f} to {change['high']:+.3f})"
+    return f"{mean:+.3f} ± {'?' if margin is None else number(margin)}"
 
 
 def _answers(result: Result) -> Iterator[str]:

@@ -2,7 +2,9 @@
 
 import json
 import math
+import re
 import shutil
+from itertools import combinations_with_replacement
 from pathlib import Path
 
 import datasets
@@ -93,7 +95,7 @@ def test_several_saves_stand_side_by_side(taught, cli, evaluated):
     out = cli("eval", *saves, "--rows", 5, "--max-tokens", 8)[1]
     assert "Scored 5 of 12 rows" in out
     assert f"{best['loss']:.3f}" in out
-    assert out.count(" ± ") == 6
+    assert len(re.findall(r"\d ± [\d.]+ +[-+][\d.]+ \([-+][\d.]+ to [-+][\d.]+\)", out)) == 3
 
 
 def test_a_test_set_comes_before_a_validation_set(train, config, evaluated, tmp_path):
@@ -172,6 +174,7 @@ def test_mistakes_are_explained(taught, train, config, cli, tmp_path):
         ([config["adapter_path"]], "does not name its data"),
         ([taught["adapter_path"], "--rows", 0], "--rows is 0"),
         ([taught["adapter_path"], "--max-tokens", 0], "max_tokens is 0"),
+        ([taught["adapter_path"], "--metric", "number"], "Choose another --metric"),
     ]:
         code, _, said = cli("eval", *arguments)
         assert (code, words in said) == (2, True), said
@@ -193,5 +196,19 @@ def test_an_interval_covers_the_truth_95_times_in_100(rows, kind):
                 (np.where(luck < 0.5, luck, rng.random(rows)) < 0.5) * counts,
             )
         found = difference(*(Column(values, counts) for values in pair))
-        covered.append(abs(found["mean"] - (0.2 if kind == "loss" else -0.15)) <= found["margin"])
+        if kind == "loss":
+            covered.append(abs(found["mean"] - 0.2) <= found["margin"])
+        else:
+            covered.append(found["low"] <= -0.15 <= found["high"])
     assert 0.92 < np.mean(covered) < (0.98 if rows == 30 else 1.01)
+
+
+@pytest.mark.parametrize("rows", [2, 3, 6])
+def test_the_interval_of_an_accuracy_is_possible_and_leaves_a_doubt(rows):
+    for changes in combinations_with_replacement([(1, 0), (0, 1), (1, 1), (1, None)], rows):
+        after, before = (Column.of(list(side)) for side in zip(*changes, strict=True))
+        if before.counts.any():
+            found = difference(after, before)
+            assert -1 <= found["low"] <= found["mean"] <= found["high"] <= 1
+            assert found["low"] < found["high"]
+            assert (abs(found["mean"]) > found["margin"]) == (found["low"] * found["high"] > 0)
