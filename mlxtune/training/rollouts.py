@@ -1,9 +1,7 @@
 """Batches that the model writes itself: completions of the data's prompts, with their rewards."""
 
 import base64
-import logging
 import zlib
-from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -24,10 +22,8 @@ from mlxtune.rows import Example, Row
 from mlxtune.training import inference
 from mlxtune.training.batches import Batches, Prepared
 from mlxtune.training.progress import Progress
+from mlxtune.training.reward_checks import NO_REWARD_FIX, RewardChecks
 
-log = logging.getLogger(__name__)
-
-_RECENT_GROUPS, _FEWEST_GROUPS = 64, 8
 _SHOWN_CHARACTERS = 2000
 _NEXT_TO_NOTHING = 1e-9  # What a batch counts for in its update if all its tokens are masked.
 
@@ -68,8 +64,7 @@ class Rollouts(Batches):
     def __init__(self, progress: Progress, rewards: Rewards | None, *parts: Any) -> None:
         super().__init__(*parts)
         self._progress, self._rewards = progress, rewards
-        self._were_equal = deque[bool](maxlen=_RECENT_GROUPS)
-        self._said: set[str] = set()
+        self._checks = RewardChecks(progress, speaks=self._ranks.leads)
 
     def following(self, done: int, count: int) -> list[Prepared]:
         config, progress = self._config, self._progress
@@ -78,19 +73,23 @@ class Rollouts(Batches):
         wanted = slice(place % size, place % size + count)
         if place and progress.rollouts.get("round") == number:
             return [_from_json(each) for each in progress.rollouts["batches"][wanted]]
-        batches = self._round(self._data.train.batch(number * size, size), done, size)
+        is_last = (number + 1) * _round_length(config) >= config.iters
+        batches = self._round(self._data.train.batch(number * size, size), done, size, is_last)
         if _round_length(config) > 1:
-            progress.rollouts = {"round": number, "batches": [*map(_as_json, batches)]}
+            progress.rollouts |= {"round": number, "batches": [*map(_as_json, batches)]}
         return batches[wanted]
 
     def given(self, rows: Sequence[Row], done: int) -> Prepared:
         if self._config.num_iterations > 1:
             raise InputError("step samples anew each time, so num_iterations needs fit.")
-        return self._round(rows, done, 1)[0]
+        return self._round(rows, done, 1, is_last=False)[0]
 
     def held_out(self, evaluation: Evaluation) -> Iterator[Prepared]:
         """Rewards are those of the likeliest completions, and then the loss is minus their mean."""
         prompts, config = [row for batch in evaluation for row in batch], self._config
+        patience = config.early_stopping_patience
+        if patience and self._progress.validations_since_best + 1 >= patience:
+            self._checks.stop_if_untrained()  # Or else this validation would end it as a success.
         temperature = 0 if self._rewards else config.temperature
         groups, figures, peak_bytes = self._groups(prompts, 1, temperature, config.seed)
         rows = [Row((group.samples[0],), group.prompt.origin) for group in groups]
@@ -99,7 +98,10 @@ class Rollouts(Batches):
                 yield self._prepared(rows[start : start + config.batch_size])
             return
         if "reward" not in (figures := figures | self._figures(groups)):
-            raise InputError(_no_reward("any held-out row, such as " + prompts[0].origin))
+            raise InputError(
+                f"No reward applies to any held-out row, such as {prompts[0].origin}."
+                f" {NO_REWARD_FIX}"
+            )
         figures["loss"], tokens = 0 - figures["reward"], sum(row.targets for row in rows)
         yield Prepared([], 1, figures, peak_bytes=peak_bytes, sampled_tokens=tokens)
 
@@ -111,7 +113,9 @@ class Rollouts(Batches):
         mine = self._ranks.share([sum(rows[n].size for n in group) for group in groups])
         return [n for index in mine for n in groups[index]]
 
-    def _round(self, prompts: Sequence[Row], done: int, batches: int) -> list[Prepared]:
+    def _round(
+        self, prompts: Sequence[Row], done: int, batches: int, is_last: bool
+    ) -> list[Prepared]:
         config, objective = self._config, self._objective
         seed, each = derive(config.seed, done, 3), objective.completions_per_prompt
         groups, logged, peak_bytes = self._groups(prompts, each, config.temperature, seed)
@@ -119,7 +123,7 @@ class Rollouts(Batches):
         if self._rewards and isinstance(objective, GRPO):
             rewards = np.array([self._rewards.totals(group.scores) for group in groups])
             advantages = objective.advantages(rewards)
-            self._remark_on(groups, rewards, advantages)
+            self._check(groups, rewards, advantages, is_last)
         parts = (slice(start, start + size) for start in range(0, len(groups), size))
         first, *others = (self._batch(groups[p], advantages[p], logged) for p in parts)
         return [replace(first, peak_bytes=peak_bytes), *others]
@@ -195,39 +199,17 @@ class Rollouts(Batches):
             shown[f"{name}_reward"] = float(rewards[at])
         return shown
 
-    def _remark_on(
-        self, groups: Sequence[_Group], rewards: np.ndarray, advantages: np.ndarray
+    def _check(
+        self, groups: Sequence[_Group], rewards: np.ndarray, advantages: np.ndarray, is_last: bool
     ) -> None:
-        if len(unrated := np.flatnonzero(np.isnan(rewards).all(axis=1))):
-            self._say("unrated", _no_reward(groups[unrated[0]].prompt.origin + " or rows like it"))
-        self._were_equal.extend(not line.any() for line in advantages)
-        equal, recent = sum(self._were_equal), len(self._were_equal)
-        if recent >= _FEWEST_GROUPS and 2 * equal > recent:
-            self._say(
-                "equal",
-                f"For {equal} of the last {recent} prompts, all completions got equal rewards, and"
-                " such a group teaches nothing. If the rewards are high, those prompts are learned."
-                " If not, try easier prompts, a reward for partial success, or more"
-                " num_generations.",
-            )
-        if not any(self._trains(sample) for group in groups for sample in group.samples):
-            self._say(
-                "masked",
-                "All completions of an update were cut, and mask_truncated_completions leaves"
-                " nothing of them to learn. Raise max_completion_length.",
-            )
-
-    def _say(self, topic: str, message: str) -> None:
-        if topic not in self._said and self._ranks.leads:
-            self._said.add(topic)
-            log.warning("%s", message)
-
-
-def _no_reward(where: str) -> str:
-    return (
-        f"No reward applies to {where}. The built-in ones compare with a field called answer,"
-        " solution or completion, so add one."
-    )
+        assert self._rewards
+        scores = np.concatenate([group.scores for group in groups])
+        replies = (sample.reply() for group in groups for sample in group.samples)
+        has_thought = [bool(reply.reasoning and reply.answer) for reply in replies]
+        self._checks.note_thoughts(self._rewards.of_own_functions(scores[has_thought]))
+        origins = [group.prompt.origin for group in groups]
+        trains = np.array([[self._trains(sample) for sample in group.samples] for group in groups])
+        self._checks.note(origins, rewards, advantages, trains, is_last)
 
 
 def _as_json(batch: Prepared) -> dict[str, Any]:

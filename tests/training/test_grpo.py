@@ -2,19 +2,23 @@
 
 import json
 import re
+import shlex
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import trl
+import trl.rewards
 
 import mlxtune
+from mlxtune import graders
 from mlxtune.config import load_config
 from mlxtune.config.objectives import RewardSettings, SamplingSettings
 from mlxtune.engine import Engine
 from mlxtune.training import inference
-from tests import tiny
+from tests import scripted, tiny
 from tests.oracle import error
 from tests.runs import metrics, of_kind, weights
 from tests.trl_oracle import SecondStep, first_batch, gradients
@@ -40,6 +44,12 @@ def logging(prompts, log_metric, log_extra, **kwargs):
     log_metric("seen", len(prompts))
     log_extra("column", prompts)
     return [0] * len(prompts)
+
+def never(prompts, **kwargs):
+    return [None] * len(prompts)
+
+def at_first(prompts, trainer_state, **kwargs):
+    return [n if trainer_state.global_step == 0 else None for n in range(len(prompts))]
 """
 SMALL = {"num_generations": 4, "max_completion_length": 10}
 
@@ -160,11 +170,94 @@ def test_equal_rewards_cost_no_backward_pass_and_are_told(train, grpo, named, mo
         if event.event == "start":
             monkeypatch.setattr(Engine, "step", lambda *_: pytest.fail("A step has run."))
 
-    events = train([count_from_now], **grpo | {"rewards": named("constant"), "num_generations": 3})
+    events, settings = [], grpo | {"rewards": named("constant"), "num_generations": 3, "iters": 5}
+    with pytest.raises(mlxtune.InputError, match=r"learned nothing.*got equal rewards"):
+        train([count_from_now, events.append], **settings)
     steps = of_kind(events, "step")
     assert {(s.loss, s.grad_norm, s.metrics["equal_share"]) for s in steps} == {(0, 0, 1)}
     assert steps[0].reward == pytest.approx(0.1)
     assert caplog.text.count("For 8 of the last 8 prompts, all completions got equal rewards") == 1
+
+
+@pytest.mark.parametrize(
+    ("reward", "settings", "words"),
+    [
+        ("never", {}, "For 8 of its 8 prompts, no reward applied.*not only None"),
+        ("never", {"iters": 1000, "batch_size": 4}, "For 64 of its 64 prompts"),
+        ("never", {"num_iterations": 2, "beta": 0.1}, "no reward applied"),
+        ("at_first", {"reward_weights": [0]}, "learned nothing"),
+        ("letters", {"mask_truncated_completions": True}, "Raise max_completion_length"),
+        (
+            "constant",
+            {"valid_fraction": 0.25, "steps_per_eval": 1, "early_stopping_patience": 1},
+            "equal rewards",
+        ),
+    ],
+)
+def test_a_run_that_learns_nothing_fails(
+    cli, config_file, grpo, named, tmp_path, reward, settings, words
+):
+    model = scripted.save(tmp_path / "model", ["one ", "two "])
+    settings |= {"model": model, "rewards": named(reward), "max_completion_length": 1}
+    code, _, said = cli("lora", "-c", config_file(**grpo | settings))
+    assert (code, "Traceback" in said) == (2, False)
+    assert re.search(words, said), said
+
+
+def test_a_resumed_run_remembers_whether_it_has_learned(train, grpo, named):
+    settings = grpo | {"max_completion_length": 1, "resume": True}
+    for _ in range(2):
+        with pytest.raises(mlxtune.InputError, match="learned nothing"):
+            train(**settings | {"rewards": named("never")})
+    train(**settings | {"rewards": named("at_first"), "resume": False}, overwrite=True, iters=1)
+    assert len(of_kind(train(**settings | {"rewards": named("never")}), "step")) == 3
+
+
+def test_a_reward_that_looks_for_a_thoughts_tags_is_told_where_they_are(config, tmp_path, caplog):
+    def as_written(completion_texts):
+        return trl.rewards.think_format_reward([[{"content": text}] for text in completion_texts])
+
+    def places(completions):
+        return list(range(len(completions)))
+
+    config |= SMALL | {"objective": "grpo", "iters": 1, "val_batches": 0}
+    config["model"] = scripted.save(tmp_path / "model", ["<think>", "Hm.", "</think>", "Yes."])
+    rewards, rows = [trl.rewards.think_format_reward, as_written, places], tiny.prompts(2, True)
+    result = mlxtune.train(config, train_data=rows, rewards=rewards, quiet=True)
+    [step] = metrics(result.adapter_path, "step")
+    assert step["metrics"]["rewards/as_written/mean"] == 1
+    assert re.findall(r"(\w+) gave 0 to all", caplog.text) == ["think_format_reward"]
+
+
+def test_the_manuals_commands_and_function_work(cli, model_folder, tmp_path, monkeypatch):
+    """With a tiny model, and a few of the example's rows."""
+    pages = "".join(
+        Path(f"docs/{name}.md").read_text("utf-8") for name in ("rewards", "evaluating")
+    )
+    training, scoring = re.search(r"```sh\n(.*?)```", pages, re.DOTALL)[1].splitlines()
+    small = ["--model", model_folder, "--iters", 1, "--warmup-steps", 0, "--val-batches", 0]
+    for folder in ("configs", "examples/rewards"):
+        shutil.copytree(folder, tmp_path / folder)
+    monkeypatch.chdir(tmp_path)
+    code, _, said = cli(*shlex.split(training, comments=True)[1:], *small)
+    assert code == 0, said
+    short = "--rows", 2, "--max-tokens", 2
+    assert cli(*shlex.split(scoring)[1:], *short)[0] == 0
+    assert shlex.split(scoring)[3:] == graders.metric_flags(load_config("configs/grpo.yaml"))
+    Path("own.py").write_text("".join(re.findall(r"```py\n(.*?)```", pages, re.DOTALL)))
+    for as_messages in (False, True):
+        rows = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.prompts(2, as_messages))
+        own = "--data", rows, "--metric", "own.py:is_short", "own.py:has_thought"
+        code, _, said = cli("eval", "adapters/grpo", *short, *own)
+        assert code == 0, said
+
+
+@pytest.mark.parametrize(
+    ("settings", "flags"),
+    [({}, []), ({"objective": "grpo", "rewards": ["number"]}, []), ({"objective": "grpo"}, None)],
+)
+def test_only_code_needs_flags_for_eval(settings, flags):
+    assert graders.metric_flags(load_config(settings)) == flags
 
 
 @pytest.mark.parametrize(
