@@ -28,7 +28,7 @@ def from_flags(*flags, source=None):
 def test_the_defaults_are_mlx_lms():
     ours = Config().model_dump(exclude_none=True)
     for key, default in lora.CONFIG_DEFAULTS.items():
-        if key not in ("train", "config", "optimizer_config"):
+        if key not in ("train", "config", "optimizer_config", "mask_prompt"):
             assert ours.get(key) == default, key
 
 

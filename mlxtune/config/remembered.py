@@ -88,17 +88,7 @@ def _with_run(config: Config, run: Config) -> Config:
 
 def _with_adapter(config: Config, place: Path, read: Reader) -> Config:
     adapter = stored_config(place, read)
-    if not adapter:
-        knows_scale = "scale" in config.lora_parameters.model_fields_set
-        if place.exists() and config.fine_tune_type != "full" and not knows_scale:
-            raise InputError(
-                f"There is no {settings_file(place)}, so the adapter's scale is not known, and at"
-                " another scale it is another model. Put that file beside it, or write"
-                f" lora_parameters: {{scale: {config.lora_parameters.scale:g}}} if it was trained"
-                " with the default."
-            )
-        return config
-    return continuing(config, adapter, str(place))
+    return continuing(config, adapter, str(place)) if adapter else config
 
 
 def continuing(config: Config, adapter: Config, place: str) -> Config:

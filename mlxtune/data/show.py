@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -25,6 +26,8 @@ from mlxtune.image_tokens import images_in, is_image
 from mlxtune.model.files import ModelFiles
 from mlxtune.rows import Example, Row
 from mlxtune.text import count, printable
+
+log = logging.getLogger(__name__)
 
 _BINS, _BAR = 8, 40
 _LONGEST_PIECE = 600
@@ -122,7 +125,9 @@ class _Tally:
             lost = f", losing {counts['tokens_lost']:,} tokens" * bool(counts["cut"])
             yield f"  Rows cut to {limit:,} tokens: {counts['cut']:,}{lost}"
             yield f"  Rows skipped, with nothing to learn: {counts['skipped'] + counts['alike']:,}"
-            yield from (f"  {note}" for note in summary.notes(limit).values())
+            yield from (f"  {note}" for note in summary.about_rows().values())
+            for note in summary.about_counts(limit):
+                log.warning("%s", note)
         if self.lengths:
             yield "  Tokens in a row:"
             yield from self._histogram()

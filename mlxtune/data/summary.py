@@ -39,15 +39,19 @@ class Summary:
 
     def notes(self, limit: int) -> dict[str, str]:
         """What the user should know, each under a key by which a run remembers having said it."""
+        return self.about_rows() | {_key(note): note for note in self.about_counts(limit)}
+
+    def about_rows(self) -> dict[str, str]:
+        """The sentences that were given to `notice`, with their rows."""
         notes = {}
         for sentence, origins in self.origins.items():
             if "{rows}" in sentence:
                 total = self.counts[sentence]
                 rows = f"{count(total, 'row')} ({some(origins, total=total)})"
                 notes[_key(sentence)] = sentence.replace("{rows}", rows, 1)
-        return notes | {_key(note): note for note in self._about_counts(limit)}
+        return notes
 
-    def _about_counts(self, limit: int) -> Iterator[str]:
+    def about_counts(self, limit: int) -> Iterator[str]:
         counts = self.counts
         if counts["cut"]:
             yield (

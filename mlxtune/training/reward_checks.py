@@ -80,6 +80,9 @@ class RewardChecks:
         if not (idle := self._progress.rollouts.get(_IDLE)):
             return
         cause = max(idle, key=idle.get)
+        if cause == "equal" and idle[cause] < _RECENT_PROMPTS:  # A short trial may just be unlucky.
+            self._say("idle", f"No prompt has taught anything yet. {_EQUAL_FIX}")
+            return
         explanation = {
             "unrated": f"no reward applied. {NO_REWARD_FIX}",
             "masked": f"the completions were cut off, and so are not trained. {_MASKED_FIX}",

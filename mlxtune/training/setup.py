@@ -18,7 +18,7 @@ from mlxtune.config.flags import groups
 from mlxtune.config.record import RunRecord
 from mlxtune.config.remembered import Reader, continuing, remembered, stored_config
 from mlxtune.config.sources import with_default_data
-from mlxtune.config.stored import read_stored
+from mlxtune.config.stored import read_stored, settings_file
 from mlxtune.data.read.sources import GivenData
 from mlxtune.data.splits import Splits, load_splits
 from mlxtune.data.workload import Workload
@@ -186,7 +186,14 @@ def load(
     chooser = cache_chooser(config, source, objective, workload, demand, was_cached)
     teacher = LoadedTeacher(teacher_files, config, workload) if teacher_files else None
     saved, optimizer = earlier or start, build_optimizer(config)
-    verify = saved.check_shapes if saved else None
+    lacks_scale = not earlier and _lacks_scale(config, ranks)
+
+    def verify(model: nn.Module) -> None:
+        if saved:
+            saved.check_shapes(model)
+        if lacks_scale:
+            raise _scale_unknown(config)
+
     engine, forecast = planning(
         config, source, shape, optimizer, objective, demand, chooser, teacher, verify, stored
     ).load()
@@ -306,6 +313,23 @@ def _adapter_to_load(
         shape = read_config(Path(place), _reader(ranks))
     file = Path(place, WEIGHTS_FILE) if Path(place).is_dir() else Path(place)
     return shape, StoredWeights.open(ranks.from_leader(file))
+
+
+def _lacks_scale(config: Config, ranks: Ranks) -> bool:
+    """Whether it continues an adapter whose settings are lost, without naming the scale."""
+    if not config.trains or not config.resume_adapter_file or config.fine_tune_type == "full":
+        return False
+    is_named = "scale" in config.lora_parameters.model_fields_set
+    return not is_named and _reader(ranks)(Path(config.resume_adapter_file)) is None
+
+
+def _scale_unknown(config: Config) -> InputError:
+    return InputError(
+        f"There is no {settings_file(Path(config.resume_adapter_file or ''))}, so the adapter's"
+        " scale is not known, and at another scale it is another model. Put that file beside it,"
+        f" or write lora_parameters: {{scale: {config.lora_parameters.scale:g}}} if it was trained"
+        " with the default."
+    )
 
 
 def _check_ranks_agree(

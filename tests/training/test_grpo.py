@@ -106,6 +106,7 @@ def test_the_loss_and_gradients_are_trls(
     config["model"], rows = talker, tiny.prompts(3, as_messages="beta" in shared)
     shared = SMALL | shared | {"reward_weights": [1.0, 0.3]}
     own = own | {"objective": "grpo", "rewards": named("letters", "sometimes")}
+    own |= {} if "beta" in shared else {"chat_template": "none"}  # TRL joins strings as they are.
     ours = SecondStep(train, config, tmp_path, rows, 5e-3, **shared, **own)
     is_reused, functions = "num_iterations" in shared, {}
     exec(REWARDS, functions)
@@ -171,8 +172,8 @@ def test_equal_rewards_cost_no_backward_pass_and_are_told(train, grpo, named, mo
             monkeypatch.setattr(Engine, "step", lambda *_: pytest.fail("A step has run."))
 
     events, settings = [], grpo | {"rewards": named("constant"), "num_generations": 3, "iters": 5}
-    with pytest.raises(mlxtune.InputError, match=r"learned nothing.*got equal rewards"):
-        train([count_from_now, events.append], **settings)
+    train([count_from_now, events.append], **settings)
+    assert "No prompt has taught anything yet" in caplog.text
     steps = of_kind(events, "step")
     assert {(s.loss, s.grad_norm, s.metrics["equal_share"]) for s in steps} == {(0, 0, 1)}
     assert steps[0].reward == pytest.approx(0.1)
@@ -185,11 +186,16 @@ def test_equal_rewards_cost_no_backward_pass_and_are_told(train, grpo, named, mo
         ("never", {}, "For 8 of its 8 prompts, no reward applied.*not only None"),
         ("never", {"iters": 1000, "batch_size": 4}, "For 64 of its 64 prompts"),
         ("never", {"num_iterations": 2, "beta": 0.1}, "no reward applied"),
-        ("at_first", {"reward_weights": [0]}, "learned nothing"),
+        ("constant", {"batch_size": 16}, "learned nothing.*got equal rewards"),
         ("letters", {"mask_truncated_completions": True}, "Raise max_completion_length"),
         (
             "constant",
-            {"valid_fraction": 0.25, "steps_per_eval": 1, "early_stopping_patience": 1},
+            {
+                "valid_fraction": 0.25,
+                "steps_per_eval": 1,
+                "early_stopping_patience": 1,
+                "batch_size": 64,
+            },
             "equal rewards",
         ),
     ],
@@ -337,7 +343,7 @@ def test_the_answer_that_built_in_rewards_expect_comes_from_any_usual_field(
 
 def test_a_prompt_is_never_cut(train, grpo, caplog, sampled):
     rows = [{"prompt": "a" * length, "level": 1} for length in (5, 14, 19, 30)]
-    train(**grpo, train_data=rows, max_seq_length=20, iters=1)
+    train(**grpo, train_data=rows, max_seq_length=20, iters=1, chat_template="none")
     assert {len(sample.tokens) for sample in sampled[0]} == {16, 20}
     assert re.search(r"no room for a completion in 2 rows \(train_data\[2\], ", caplog.text)
     assert re.search(r"In 1 row \(train_data\[1\]\), max_seq_length leaves less", caplog.text)
@@ -389,6 +395,6 @@ def test_the_settings_of_another_objective_are_left_out_with_a_notice(caplog):
 
 
 def test_a_loop_of_ones_own_passes_prompts(config, grpo):
-    trainer = mlxtune.Trainer(config | grpo, quiet=True)
+    trainer = mlxtune.Trainer(config | grpo | {"chat_template": "none"}, quiet=True)
     step = trainer.step(tiny.prompts(3))
     assert (step.tokens, np.isfinite(step.reward), step.grad_norm > 0) == (120, True, True)

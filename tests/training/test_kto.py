@@ -23,9 +23,9 @@ def as_messages(row):
 @pytest.mark.parametrize(
     ("form", "weights", "settings"),
     [
-        (dict, {}, {}),
+        (dict, {}, {"chat_template": "none"}),
         (as_messages, {"desirable_weight": 1.5, "undesirable_weight": 0.4}, {}),
-        (dict, {}, {"grad_checkpoint": True, "tile_tokens": 20}),
+        (as_messages, {}, {"grad_checkpoint": True, "tile_tokens": 20}),
     ],
     ids=["strings", "messages", "tiles"],
 )

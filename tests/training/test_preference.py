@@ -61,6 +61,8 @@ def config(config, tmp_path):
 )
 def test_the_loss_and_gradients_are_trls(train, config, tmp_path, objective, form, settings):
     rows, rate = [FORMS[form](pair) for pair in strings(3)], 1e-3 if objective == "orpo" else 2e-5
+    if form == "strings":  # TRL joins them as they are.
+        settings = {"chat_template": "none"}
     ours = SecondStep(
         train, config, tmp_path, rows, rate, objective=objective, beta=0.3, **settings
     )
@@ -144,13 +146,9 @@ def test_a_wrong_row_is_named_with_its_remedy(shown, objective, row, words):
     assert words in said
 
 
-def test_strings_without_a_prompt_or_a_template_are_pointed_out(shown):
-    said = shown([{"question": "6 x 7?", "chosen": "42", "rejected": "54"}] * 2)[2]
-    assert "2 rows have an empty request" in said
-    assert "Write them as messages" in said
-    said = shown([messages(strings(1)[0])])[2]
-    assert "empty request" not in said
-    assert "as messages" not in said
+def test_strings_without_a_prompt_are_pointed_out(shown):
+    assert "2 rows have an empty request" in shown([{"chosen": "42", "rejected": "54"}] * 2)[2]
+    assert "empty request" not in shown([messages(strings(1)[0])])[2]
 
 
 def test_pairs_that_teach_nothing_are_skipped_and_named(shown):
@@ -183,7 +181,8 @@ def engine_calls(monkeypatch):
 @both
 def test_each_prompt_runs_once(train, engine_calls, objective):
     rows = [{"prompt": letter * 199, "chosen": "a" * 19, "rejected": "b" * 19} for letter in "xy"]
-    train([engine_calls[1]], objective=objective, train_data=rows, iters=1, val_batches=0)
+    settings = {"iters": 1, "val_batches": 0, "chat_template": "none"}
+    train([engine_calls[1]], objective=objective, train_data=rows, **settings)
     assert [batch.positions for batch in engine_calls[0]["step"]] == [2 * (199 + 2 * 20)]
 
 

@@ -103,7 +103,7 @@ def test_every_way_to_give_an_image_makes_the_same_row(read):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_tokens_are_the_processors_and_no_image_is_trained(read, vision_model, family):
     said = ["A ", "cat.png", " and", "dog.png"], "Pets.", ["cat.png"], "The first."
-    [row, text] = read([{"messages": chat(*said)}, PLAIN], family)
+    [row, text] = read([{"messages": chat(*said)}, PLAIN], family, train_on="all")
     pictures = {name: Image.open(read.folder / name) for name in ("cat.png", "dog.png")}
     turns = [t if isinstance(t, str) else [pictures.get(p, p) for p in t] for t in said]
     oracle, [example] = Oracle(vision_model(family)), row.examples
@@ -114,6 +114,13 @@ def test_the_tokens_are_the_processors_and_no_image_is_trained(read, vision_mode
     assert trained.replace("<|im_start|>", "|").replace("</s>\n", "") == (
         "|user\nA  and|assistant\nPets.|user\n|assistant\nThe first."
     )
+
+
+def test_a_size_in_an_image_part_is_named(read, caplog):
+    read([{"messages": chat(["cat.png"], "A cat.")}])
+    assert "image part" not in caplog.text
+    read([asking({"type": "image", "image": "cat.png", "resized_height": 16})])
+    assert "an image part has resized_height, which is not used" in caplog.text
 
 
 def test_the_manuals_rows_agree(read):
