@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 _BATCHES_LAID_OUT = 64
 _ROWS_LOOKED_AHEAD = 20_000
+_PROMPTS_COMPARED = 64
 _WORTH_JOINING = 0.9  # Of the positions that an update's batches have apart.
 _UPDATES_SAMPLED = 4
 _SCORING_COSTS = 0.4  # Of the time that training on the same tokens takes.
@@ -106,12 +107,18 @@ def shape_of(rows: Sequence[Row]) -> Shape:
     return Shape.of(arrange(*sequences(rows), device.tile_cost()))
 
 
-def for_sampling(config: Config, each: int, prompts: int, prompt: int, length: int) -> Demand:
-    """So many `prompts` of a batch, whose `each` completions all run to the full `length`."""
+def for_sampling(
+    config: Config, each: int, prompts: int, prompt: int, length: int, shared: int = 0
+) -> Demand:
+    """So many `prompts` of a batch, whose `each` completions all run to the full `length`.
+
+    The prompts begin with so many `shared` tokens, as those of a chat template.
+    """
     rows, trained = [], np.arange(length) >= prompt
+    own = max(0, min(shared, prompt - 2))
     for number in range(prompts * each):
         tokens = np.where(trained, 1 + number % each, 1)
-        tokens[:2] = 1 + np.array(divmod(number // each, 16))  # So that the prompts differ.
+        tokens[own : own + 2] = 1 + np.array(divmod(number // each, 16))  # So that the prompts differ.
         rows.append(Row((Example(tokens, trained),), ""))
     shape, count = shape_of(rows), len(rows) * config.grad_accumulation_steps
     return Demand(shape if config.trains else None, shape, completions=count, sampled_length=length)
@@ -128,8 +135,15 @@ def _of_prompts(workload: Workload, config: Config) -> Demand:
     length = min(data.encoder.limit, longest + config.max_completion_length)
     prompts = max(1, len(workload.share([1] * config.batch_size)))
     each = data.encoder.objective.completions_per_prompt
-    found = for_sampling(config, each, prompts, longest, length)
+    found = for_sampling(config, each, prompts, longest, length, _shared_tokens(workload))
     return replace(found, longest_rows=(origin,) * bool(origin))
+
+
+def _shared_tokens(workload: Workload) -> int:
+    """How many tokens the first rows all begin with."""
+    rows = itertools.islice(workload.sample(), _PROMPTS_COMPARED)
+    columns = zip(*(row.examples[0].tokens.tolist() for row in rows), strict=False)
+    return sum(1 for _ in itertools.takewhile(lambda column: len(set(column)) == 1, columns))
 
 
 def _of_streams(streams: Sequence[Stream], examples: int, iters: float, limit: int) -> Demand:
