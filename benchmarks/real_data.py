@@ -51,6 +51,8 @@ def expected_tokens(path, model, template):
 PUBLIC = "wikisql", "sharegpt-identity.json", "glaive-toolcall.json"
 for path in map(Path, sys.argv[1:] or map(public, PUBLIC)):
     for model, template in ((SMOL + "-Instruct", None), (SMOL, "chatml")):
+        if "toolcall" in path.name:  # The model's own template has no place for calls.
+            template = "chatml"
         config = {"model": model, "chat_template": template, "data": str(path), "val_batches": 0}
         data = load_splits(load_config(config | {"max_seq_length": 10**6}), ModelFiles.find(model))
         pairs = list(
@@ -59,7 +61,7 @@ for path in map(Path, sys.argv[1:] or map(public, PUBLIC)):
         wrong = sum(row.examples[0].tokens.tolist() != tokens for row, tokens in pairs)
         targets.at_most(f"{path.name}, {model}: rows of {len(pairs)} that differ", wrong, 0)
     with tempfile.TemporaryDirectory() as scratch:
-        config |= {"adapter_path": scratch, "iters": 3, "batch_size": 1, "train_on": "assistant"}
+        config |= {"adapter_path": scratch, "iters": 3, "batch_size": 1}
         loss = mlxtune.train(config, quiet=True).train_loss
         targets.at_most(f"{path.name}: loss of the third iteration", loss, math.log(49152))
 targets.finish()

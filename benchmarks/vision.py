@@ -55,7 +55,7 @@ def learning(scratch):
 def workload(scratch):
     generate.generate(scratch / "data")
     config = yaml.safe_load(Path(CONFIG).read_bytes())
-    keys = "model", "image_processor_kwargs", "train_on"
+    keys = "model", "image_processor_kwargs"
     return {key: config[key] for key in keys}, rows_of(scratch / "data", "train")[:ROWS]
 
 

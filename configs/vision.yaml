@@ -5,7 +5,6 @@ data: examples/pictures/data
 adapter_path: adapters/vision
 
 image_processor_kwargs: {do_image_splitting: false} # One crop of 64 tokens, and not 17.
-train_on: assistant
 
 epochs: 4
 learning_rate: 2.0e-4
