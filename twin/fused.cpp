@@ -4,6 +4,7 @@
 // backward keeps alive. The values come from the CPU's fallback, which runs off the books.
 #include <cstring>
 #include <set>
+#include <unordered_map>
 
 #include "twin.h"
 
@@ -196,10 +197,75 @@ class HalfGatherMM : public Fused {
   std::shared_ptr<Primitive> wide_;
 };
 
+// The graph behind `result`, built again on other inputs. `copies` starts with those, by id.
+array rebuilt(const array& result, std::unordered_map<std::uintptr_t, array>& copies) {
+  if (!copies.count(result.id()) && result.has_primitive()) {
+    Arrays inputs, outputs = result.outputs();
+    std::vector<Shape> shapes;
+    std::vector<Dtype> dtypes;
+    for (auto& input : result.inputs()) {
+      inputs.push_back(rebuilt(input, copies));
+    }
+    for (auto& output : outputs) {
+      shapes.push_back(output.shape());
+      dtypes.push_back(output.dtype());
+    }
+    Arrays again = array::make_arrays(shapes, dtypes, result.primitive_ptr(), inputs);
+    for (size_t i = 0; i < outputs.size(); i++) {
+      copies.emplace(outputs[i].id(), again[i]);
+    }
+  }
+  return copies.count(result.id()) ? copies.at(result.id()) : result;
+}
+
+// What `mx.fast.metal_kernel` makes: all from `inputs` to `results` as one kernel with no gradient.
+class CustomKernel : public Fused {
+ public:
+  CustomKernel(const Arrays& inputs, const Arrays& results)
+      : Fused({"CustomKernel", [inputs, results](const Arrays& given) {
+                 std::unordered_map<std::uintptr_t, array> copies;
+                 for (size_t i = 0; i < inputs.size(); i++) {
+                   copies.emplace(inputs[i].id(), given[i]);
+                 }
+                 Arrays values;
+                 for (auto& result : results) {
+                   values.push_back(rebuilt(result, copies));
+                 }
+                 return values;
+               }}) {}
+
+  Arrays vjp(const Arrays& primals, const Arrays& cotangents, const std::vector<int>& argnums,
+             const Arrays& outputs) override {
+    return Primitive::vjp(primals, cotangents, argnums, outputs); // MLX's own error.
+  }
+};
+
+thread_local bool next_depends_is_a_kernel = false;
+
 } // namespace
+
+// ctypes cannot pass arrays, so custom_kernels.py hands them over through `mx.depends`.
+extern "C" void twin_make_next_depends_a_kernel() {
+  next_depends_is_a_kernel = true;
+}
+
 } // namespace twin
 
 namespace mlx::core {
+
+std::vector<array> depends(const std::vector<array>& results, const std::vector<array>& inputs) {
+  static auto real = twin::original(depends);
+  if (!std::exchange(twin::next_depends_is_a_kernel, false)) {
+    return real(results, inputs);
+  }
+  auto primitive = std::make_shared<twin::CustomKernel>(inputs, results);
+  std::vector<Shape> shapes;
+  for (auto& result : results) {
+    shapes.push_back(result.shape());
+    primitive->dtypes.push_back(result.dtype());
+  }
+  return array::make_arrays(shapes, primitive->dtypes, primitive, inputs);
+}
 
 array gather_mm(array a, array b, std::optional<array> left, std::optional<array> right, bool is_sorted, StreamOrDevice s) {
   static auto real = twin::original(gather_mm);

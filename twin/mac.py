@@ -63,6 +63,8 @@ def modelled_time():
 def _stand_in_for_the_gpu():
     import mlx.core as mx
 
+    from twin.custom_kernels import metal_kernel
+
     class Gpu(mx.Device):
         """Runs on the CPU, and equals the GPU."""
 
@@ -76,6 +78,7 @@ def _stand_in_for_the_gpu():
         working_set = int(native.settings().working_set_bytes)
         return {
             "device_name": "Metal twin",
+            "architecture": "applegpu_g16s",  # An M4 Pro's or Max's.
             "memory_size": working_set * 3 // 2,
             "max_recommended_working_set_size": working_set,
             "resource_limit": 499_000,
@@ -89,6 +92,7 @@ def _stand_in_for_the_gpu():
 
     real_load, gpu = mx.load, Gpu(mx.cpu)
     mx.default_device, mx.device_info, mx.load = lambda: gpu, device_info, load
+    mx.metal.is_available, mx.fast.metal_kernel = lambda: True, metal_kernel
 
 
 def _stand_in_for_macos():
