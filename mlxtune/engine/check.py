@@ -1,8 +1,7 @@
 """Find out how finely a model can be cut, by comparing a tiny step with plain autodiff."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 
 import mlx.core as mx
@@ -12,6 +11,7 @@ from mlx.utils import tree_flatten
 
 from mlxtune import failures
 from mlxtune.engine.batch import MIN_WIDTH
+from mlxtune.engine.kernels import training
 from mlxtune.engine.layout import arrange
 from mlxtune.engine.schedule import Plan
 from mlxtune.engine.sight import Seeing
@@ -171,19 +171,3 @@ def _relative_error(found: Gradient, expected: Gradient) -> float:
     difference = mx.stack([mx.square(a - b).sum() for a, b in pairs]).sum()
     size = mx.stack([mx.square(b).sum() for _, b in pairs]).sum()
     return float(mx.maximum(mx.sqrt(difference / size), mx.abs(found.loss / expected.loss - 1)))
-
-
-@contextmanager
-def training(model: nn.Module, dropout: bool = True) -> Iterator[None]:
-    """In evaluation mode some layers take Metal kernels that have no gradient, so stay out of it.
-
-    Dropout stays as it is, or is turned off.
-    """
-    modes = [(module, module.training) for module in model.modules()]
-    for module, mode in modes:
-        module._training = not isinstance(module, nn.Dropout) or (mode and dropout)
-    try:
-        yield
-    finally:
-        for module, mode in modes:
-            module._training = mode

@@ -1,11 +1,12 @@
-"""Operations that are swapped while a step runs, to suit the back end's kernels."""
+"""Keep a step on those of the back end's kernels that have a gradient."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.models import gated_delta
+import mlx.nn as nn
+from mlx_lm.models import gated_delta, rwkv7
 from mlx_lm.models.base import create_causal_mask
 
 from mlxtune.engine.patches import swapped
@@ -33,4 +34,34 @@ def suited_kernels() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(swapped(mx.fast, "scaled_dot_product_attention", attend))
         stack.enter_context(swapped(gated_delta, "gated_delta_ops", scan))
+        stack.enter_context(swapped(rwkv7, "wkv7_kernel", _wkv7_by_token))
         yield
+
+
+@contextmanager
+def training(model: nn.Module, dropout: bool | None = None) -> Iterator[None]:
+    """Put the model in training mode for a while. `dropout` is turned on or off, or left as it is.
+
+    In evaluation mode some layers take Metal kernels that have no gradient.
+    """
+    modes = [(module, module.training) for module in model.modules()]
+    for module, mode in modes:
+        if isinstance(module, nn.Dropout):
+            module._training = mode if dropout is None else dropout
+        else:
+            module._training = True
+    try:
+        yield
+    finally:
+        for module, mode in modes:
+            module._training = mode
+
+
+def _wkv7_by_token(*arrays: mx.array) -> tuple[mx.array, mx.array]:
+    """RWKV 7's scan in plain operations. On Metal, mlx-lm takes its kernel even in training."""
+    *sequences, state = arrays
+    outputs = []
+    for token in range(sequences[0].shape[1]):
+        output, state = rwkv7._wkv7_step_ops(*(each[:, token] for each in sequences), state)
+        outputs.append(output.squeeze(-1))
+    return mx.stack(outputs, axis=1).astype(sequences[0].dtype), state

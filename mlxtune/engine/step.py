@@ -15,7 +15,7 @@ import numpy as np
 from mlxtune.engine import layout
 from mlxtune.engine.batch import Batch
 from mlxtune.engine.head import Loss
-from mlxtune.engine.kernels import suited_kernels
+from mlxtune.engine.kernels import suited_kernels, training
 from mlxtune.engine.noise import noisy_embeddings
 from mlxtune.engine.pace import Observer, Pace
 from mlxtune.engine.schedule import Plan, Schedule
@@ -80,7 +80,9 @@ class Engine:
         return part
 
     def step(self, batch: Batch, loss: Loss, plan: Plan) -> Gradient:
-        with self._running() as seed:
+        """The loss and its gradient, in whichever mode the model was left."""
+        mode = nullcontext() if self.model.training else training(self.model)
+        with mode, self._running() as seed:
             if self.support is Support.WHOLE:
                 logprobs, grads = self._plain(_with_its_scorer_ready(batch), loss)
             else:

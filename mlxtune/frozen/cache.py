@@ -16,7 +16,7 @@ from mlx.utils import tree_flatten
 from mlxtune import device
 from mlxtune.engine import Batch, Engine
 from mlxtune.engine.batch import Tile
-from mlxtune.engine.check import training
+from mlxtune.engine.kernels import training
 from mlxtune.engine.split import Split
 from mlxtune.frozen.segments import Cutter, Segment
 from mlxtune.frozen.store import NoStore, Store

@@ -172,7 +172,8 @@ class Guard:
                 f" {size(max(0, room))}. Sample fewer tokens, or raise memory_budget."
             )
         while True:
-            yield self._attempt((at_once, loader), failed := list[Failure]())
+            failed = list[Failure]()
+            yield self._sampling_attempt((at_once, loader), reading + at_once * each, failed)
             if not failed:
                 return
             if self._is_lack_of_memory(failure := failed[0]):
@@ -234,6 +235,16 @@ class Guard:
             if not (failure := failures.recognize(error)):
                 raise
             failed.append(failure)
+
+    @contextmanager
+    def _sampling_attempt(self, offer: T, needed: int, failed: list[Failure]) -> Iterator[T]:
+        """Above MLX's memory limit a GPU waits after each command buffer, and reuses no buffer."""
+        self._bound_cache(needed)
+        try:
+            with self._attempt(offer, failed):
+                yield offer
+        finally:
+            self._bound_cache()
 
     def _drop_weights(self) -> None:
         """A program that calls the model itself reads weights that are meant to stay on disk."""
@@ -330,10 +341,13 @@ class Guard:
             log.warning("The plan is now to %s.", describe(need.plan))
             self._announce()
 
-    def _bound_cache(self) -> None:
-        forecast = replace(self._forecast, need=self._need)
-        carried = 0 if forecast.cache_is_fixed else self._need.peak_bytes
-        limits.bound_cache(forecast.cache_bytes, carried, forecast.peak_bytes)
+    def _bound_cache(self, sampling_bytes: int = 0) -> None:
+        """Set MLX's limits for a step, the teacher or tower that runs within one, and sampling."""
+        forecast, step_bytes = self._forecast, self._need.peak_bytes
+        within_a_step = [phase.bytes for phase in forecast.phases if phase.name != "sampling"]
+        most = max(step_bytes, sampling_bytes, *within_a_step)
+        carried = 0 if forecast.cache_is_fixed else step_bytes
+        limits.bound_cache(forecast.cache_bytes, carried, forecast.planner.ledger.resident + most)
 
     def _announce(self) -> None:
         forecast = replace(self._forecast, need=self._need)

@@ -45,7 +45,7 @@ def wired_bytes(setting: str | int) -> int:
 
 
 def bound_cache(cache_bytes: int, step_bytes: int, peak_bytes: int) -> None:
-    """Let MLX's memory with its buffer cache pass a step's `peak_bytes` by only `cache_bytes`.
+    """Let MLX's memory with its buffer cache pass `peak_bytes` by only `cache_bytes`.
 
     A GPU's allocator evicts from the cache as it nears the memory limit. So there the cache can
     also carry the `step_bytes` of one step over to the next, which spares fetching them again.

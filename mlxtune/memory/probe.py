@@ -16,6 +16,7 @@ from mlx.utils import tree_flatten
 
 from mlxtune.engine import Batch, Engine, Plan, Scorer, Support, WeightLoader
 from mlxtune.engine.batch import MIN_WIDTH, Tile
+from mlxtune.engine.kernels import training
 from mlxtune.engine.pace import Stage
 from mlxtune.engine.scorer import piece_positions
 from mlxtune.engine.trees import trainable
@@ -78,7 +79,11 @@ class Probe:
         self._is_retiming = False
 
     def step(self, plan: Plan, shape: Shape, room: Room) -> Cost:
-        plan = replace(plan, part_tokens=None, keep_tokens=0)
+        """What a training step costs, even if a validation or sampling has changed the mode."""
+        with training(self._engine.model, dropout=True):
+            return self._step(replace(plan, part_tokens=None, keep_tokens=0), shape, room)
+
+    def _step(self, plan: Plan, shape: Shape, room: Room) -> Cost:
         if self._engine.support is Support.WHOLE:
             measure = partial(self._at_once, plan, [], lambda e, batch: e.step(batch, mx.sum, plan))
             return climb(measure, shape, room, linear=False)

@@ -10,7 +10,11 @@ from tests.programs import missing
 from twin import native
 
 OF_PEAKS_AND_PLANS = ["tests/engine/test_memory.py", "tests/memory/test_plan.py"]
-OF_PEAKS_AND_PLANS += ["tests/metal/rules.py", "tests/metal/real_size.py"]
+OF_PEAKS_AND_PLANS += [
+    "tests/metal/rules.py",
+    "tests/metal/real_size.py",
+    "tests/metal/branches.py",
+]
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="A Mac needs no twin.")
 
