@@ -12,7 +12,8 @@ import numpy as np
 from mlxtune.engine.batch import Batch, Tile
 from mlxtune.engine.pace import Deferred, Pace, Stage
 from mlxtune.engine.scorer import Piece, Scorer
-from mlxtune.engine.split import Split, derive
+from mlxtune.engine.seeds import derive
+from mlxtune.engine.split import Split
 from mlxtune.engine.trees import Arrays, add, with_cotangents
 
 Loss = Callable[[mx.array], mx.array]

@@ -23,6 +23,7 @@ from mlxtune.engine.batch import MIN_WIDTH, Batch, Tile
 from mlxtune.engine.call import HIDDEN, Call, Link
 from mlxtune.engine.noise import noisy_embeddings
 from mlxtune.engine.patches import intercept, original
+from mlxtune.engine.seeds import derive
 from mlxtune.engine.sight import Sight, forward, sights_of
 from mlxtune.engine.state import Carrier, KeysValues, UnsupportedError, blank_carriers
 from mlxtune.engine.trees import Parameters, trainable
@@ -165,11 +166,6 @@ class Split:
                 raise UnsupportedError(_OUT_OF_ORDER)
             self._known_outputs[carry] = _patterns(traffic, carriers)
         return self._known_outputs[carry]
-
-
-def derive(*numbers: int) -> int:
-    """A seed for MLX from a few integers."""
-    return hash(numbers) % 2**63
 
 
 def _patterns(traffic: list[tuple[Any, Any]], carriers: Any) -> list[Any]:

@@ -20,8 +20,9 @@ from mlxtune.engine.noise import noisy_embeddings
 from mlxtune.engine.pace import Observer, Pace
 from mlxtune.engine.schedule import Plan, Schedule
 from mlxtune.engine.scorer import Piece
+from mlxtune.engine.seeds import derive
 from mlxtune.engine.sight import forward, sights_of
-from mlxtune.engine.split import Split, derive
+from mlxtune.engine.split import Split
 from mlxtune.engine.spool import Spool, spool_in
 from mlxtune.engine.state import blank_carriers
 from mlxtune.engine.traversal import Traversal, WeightLoader

@@ -1,0 +1,27 @@
+"""Seeds that are the same in every Python, so that a stored run resumes anywhere."""
+
+_PRIME_1, _PRIME_2, _PRIME_5 = 11400714785074694791, 14029467366897019727, 2870177450012600261
+_WORD = 2**64
+
+
+def derive(*numbers: int) -> int:
+    """A seed for MLX from a few integers.
+
+    Each goes through a round of xxHash64. Stored runs depend on the exact values, which equal
+    `hash(numbers) % 2**63` in a 64-bit CPython 3.11.
+    """
+    state = _PRIME_5
+    for number in numbers:
+        state = (state + _reduced(int(number)) * _PRIME_2) % _WORD
+        state = (state << 31 | state >> 33) % _WORD
+        state = state * _PRIME_1 % _WORD
+    state = (state + (len(numbers) ^ _PRIME_5 ^ 3527539)) % _WORD
+    return 1546275796 if state == _WORD - 1 else state % 2**63
+
+
+def _reduced(number: int) -> int:
+    """The number modulo 2**61 - 1, with its sign. -1 becomes -2."""
+    size = abs(number) % (2**61 - 1)
+    if number >= 0:
+        return size
+    return -2 if size == 1 else -size
