@@ -22,7 +22,7 @@ from mlxtune.frozen.segments import Cutter, Segment
 from mlxtune.frozen.store import NoStore, Store
 from mlxtune.rows import Row
 
-FORMAT_VERSION = 1  # Part of the key, so raise it with any change to what an entry holds.
+FORMAT_VERSION = 2  # Part of the key, so raise it with any change to what an entry holds.
 # So many pass each block while it is loaded. Reading a block then takes a fraction of the time
 # that computing does, and a kill loses a minute's work on the largest models.
 GROUP_TOKENS = 8192

@@ -19,7 +19,7 @@ from mlxtune.engine.traversal import NotStreamableError, WeightLoader
 from mlxtune.errors import InputError, first_line, switch
 from mlxtune.model.files import WEIGHTS
 from mlxtune.model.watched import WatchedFile
-from mlxtune.model.weights import sanitized
+from mlxtune.model.weights import sanitized, stored_bits
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,9 @@ class StreamedWeights(WeightLoader):
 
     def start(self) -> None:
         self._slots = {k: [s for s in slots if s.is_frozen] for k, slots in self._slots.items()}
+        for slot in (slot for slots in self._slots.values() for slot in slots):
+            if stored_bits(slot.layer) and "scales" not in slot.layer:
+                raise NotStreamableError(f"{slot.name} was dequantized after loading")
         if self._folder:
             found = self._open()
             for slot in (slot for slots in self._slots.values() for slot in slots):

@@ -99,6 +99,17 @@ def test_a_4_bit_bfloat16_model(train, tmp_path, cpu_float32):
     assert losses(cached) == pytest.approx(losses(plain), rel=1e-4 if cpu_float32 else 1e-2)
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("settings", [{}, {"offload": "all"}], ids=str)
+def test_a_model_that_is_quantized_as_it_loads(train, tmp_path, family, settings):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "moe_intermediate_size": 64}
+    model = tiny.save(tmp_path / "model", family, **sizes)
+    settings = settings | {"model": model, "q_bits": 4, "iters": 1, "val_batches": 0}
+    plain, cached = (train(**settings, cache_frozen=choice) for choice in (False, True))
+    assert cached_blocks(cached) == 2
+    assert losses(cached) == pytest.approx(losses(plain), rel=1e-5)
+
+
 def test_each_row_is_computed_once_whatever_the_rate_or_rank(train, computed):
     train()
     assert 22 < len(computed) == len(set(computed))
