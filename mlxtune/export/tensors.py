@@ -2,7 +2,6 @@
 
 import logging
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +11,7 @@ import mlx.nn as nn
 from mlxtune.engine.sight import Seeing
 from mlxtune.engine.trees import Arrays, pull_back
 from mlxtune.errors import InputError
+from mlxtune.export import layout
 from mlxtune.export.precision import Precision
 from mlxtune.export.trained import Trained, adapter_layers, parameters
 from mlxtune.model.lora import dense_weight
@@ -19,7 +19,7 @@ from mlxtune.model.weights import is_quantized, sanitized
 
 log = logging.getLogger(__name__)
 
-_OWN_NAMES = re.compile(r"switch_mlp|language_model|^model\.h\.")
+_OWN_NAMES = re.compile(r"switch_mlp|^language_model\.|^model\.h\.")
 
 
 @dataclass(frozen=True)
@@ -37,19 +37,32 @@ class Tensor:
 
 
 def merged_tensors(trained: Trained, precision: Precision) -> tuple[list[Tensor], dict[str, str]]:
-    """With the files' metadata. They keep the base's own layout unless either is quantized."""
+    """With the files' metadata. Unless they are to be quantized, they have transformers' layout."""
     base, updates = trained.base(), _updates(trained)
     if precision.quantize:
         return _in_mlx_layout(base, updates, precision), {"format": "mlx"}
     if is_quantized(base) or trained.files.setting("quantization_config"):
-        tensors, metadata = _in_mlx_layout(base, updates, precision), {"format": "mlx"}
+        tensors = _in_mlx_layout(base, updates, precision) + _unused_tower(trained, base)
+        metadata = {"format": "mlx"}
     else:
         stored, metadata = trained.tensors()
         tensors = _in_stored_layout(base, stored, updates)
-    tensors = _experts_apart(base, tensors)
+    tensors = layout.for_transformers(base, trained.files.config, tensors)
     if metadata.get("format") == "mlx" and any(_OWN_NAMES.search(t.name) for t in tensors):
-        log.warning("The base model is laid out for mlx-lm, so transformers may not load this one.")
+        log.warning(
+            "The base model is laid out for mlx-lm, so transformers may not load this one. For"
+            " transformers, name the model that the base was converted from in --model."
+        )
     return tensors, metadata or {"format": "pt"}
+
+
+def _unused_tower(trained: Trained, base: nn.Module) -> list[Tensor]:
+    """Every Qwen3.5 has a vision tower, which mlx-lm leaves out and transformers expects."""
+    if isinstance(base, Seeing) or trained.files.config.get("model_type") not in layout.QWEN3_5:
+        return []
+    stored = trained.tensors()[0]
+    tower = [Tensor(name, x) for name, x in stored.items() if name.startswith("vision_tower.")]
+    return [] if any(tensor.name.endswith(".scales") for tensor in tower) else tower
 
 
 def _updates(trained: Trained) -> Arrays:
@@ -119,25 +132,6 @@ def _in_mlx_layout(model: nn.Module, updates: Arrays, precision: Precision) -> l
     if precision.quantize and not any(tensor.quantization for tensor in tensors):
         raise InputError("No layer's width is a multiple of the group. Lower --q-group-size.")
     return tensors + [Tensor(name, array, updates.get(name)) for name, array in plain.items()]
-
-
-def _experts_apart(model: nn.Module, tensors: list[Tensor]) -> list[Tensor]:
-    """mlx-lm stacks experts. transformers wants them apart, which mlx-lm may well read too."""
-    apart = []
-    for tensor in tensors:
-        if ".switch_mlp." not in tensor.name:
-            apart.append(tensor)
-            continue
-        for number, base in enumerate(tensor.base):
-            name = tensor.name.replace(".switch_mlp.", f".experts.{number}.")
-            apart.append(
-                Tensor(name, base, None if tensor.update is None else tensor.update[number])
-            )
-    stacked = {tensor.name for tensor in tensors if ".switch_mlp." in tensor.name}
-    with suppress(KeyError):
-        if stacked and stacked <= sanitized(model, {t.name: t.base for t in apart}).keys():
-            return apart
-    return tensors
 
 
 def _quantization(

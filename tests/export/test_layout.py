@@ -1,0 +1,93 @@
+"""A merged model has transformers' layout, even if its base was converted for MLX."""
+
+import json
+
+import mlx.core as mx
+import mlx_lm
+import mlx_vlm.utils
+import numpy as np
+import pytest
+import torch
+import transformers
+from mlx.utils import tree_flatten
+
+from tests import tiny, zoo
+from tests.export.logits import TOKENS, assert_tuned, by_mlx_lm, by_transformers
+from tests.runs import weights
+from tests.vision import tiny as tiny_vision
+
+_SCANS = tiny.config("qwen3_5", num_hidden_layers=2, full_attention_interval=2)
+_SCANS |= {"linear_conv_kernel_dim": 4, "partial_rotary_factor": 1.0, "eos_token_id": tiny.EOS}
+_SCANS |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+_ROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 1.0}
+_TEXT = _SCANS | {"rope_parameters": _ROPE | {"mrope_section": [2, 1, 1]}}
+_TEXT |= {"hidden_size": 64}  # Routers are quantized in groups of 64.
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_EXPERTS |= {"shared_expert_intermediate_size": 32, "norm_topk_prob": True}
+_EXPERTS |= {"decoder_sparse_step": 1, "mlp_only_layers": []}
+CONFIGS = {
+    "qwen3_5": {"text_config": _TEXT | {"model_type": "qwen3_5_text"}},
+    "qwen3_5_moe": {"text_config": _TEXT | _EXPERTS | {"model_type": "qwen3_5_moe_text"}},
+    "qwen3_next": _SCANS | _EXPERTS | {"hidden_size": 64},
+    "lfm2": zoo.config("lfm2") | {"block_auto_adjust_ff_dim": False},
+}
+
+
+def converted(folder, family, bits):
+    """As mlx_lm.convert leaves a model, with norms that differ from each other."""
+    settings = CONFIGS[family] | {"model_type": family}
+    model_class, arguments_class = mlx_lm.utils._get_classes(settings)
+    mx.random.seed(0)
+    model = model_class(arguments_class.from_dict(json.loads(json.dumps(settings))))
+    model.apply(lambda x: x + 0.1 * mx.random.normal(x.shape) if x.ndim == 1 else x)
+    if bits:
+        model, settings = mlx_lm.utils.quantize_model(model, settings, 32, bits)
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(settings))
+    tensors = dict(tree_flatten(model.parameters()))
+    mx.save_safetensors(str(folder / "model.safetensors"), tensors, {"format": "mlx"})
+    tiny.save_tokenizer(folder)
+    return str(folder)
+
+
+@pytest.mark.parametrize(("family", "bits"), [*((name, 4) for name in CONFIGS), ("qwen3_5", None)])
+def test_both_libraries_compute_the_tuned_model(exported, config, tmp_path, family, bits):
+    model = converted(tmp_path / "model", family, bits)
+    code, said, output = exported("merged", model=model, iters=1, learning_rate=1e-2)
+    assert code == 0, said
+    assert "laid out for mlx-lm" not in said
+    assert_tuned(by_mlx_lm(output), model, config["adapter_path"])
+    assert_tuned(by_transformers(output), model, config["adapter_path"])
+
+
+@pytest.mark.parametrize("vision", [True, False])
+def test_a_vision_model_keeps_its_tower(exported, config, tmp_path, vision):
+    model = tiny_vision.save(tmp_path / "model", "qwen3_5", bits=4)
+    code, said, output = exported("merged", model=model, iters=1, learning_rate=1e-2, vision=vision)
+    assert code == 0, said
+    whole, found = transformers.AutoModelForImageTextToText.from_pretrained(
+        output, output_loading_info=True
+    )
+    assert not found["missing_keys"]
+    logits = whole.eval()(torch.tensor([TOKENS])).logits[0].detach().numpy()
+    assert_tuned(logits, model, config["adapter_path"])
+    loaded = mlx_vlm.utils.load_model(output)
+    logits = loaded.language_model(mx.array([TOKENS])).logits[0]
+    assert_tuned(np.array(logits), model, config["adapter_path"])
+    before = weights(model, "model.safetensors")["vision_tower.patch_embed.proj.weight"]
+    after = whole.model.visual.patch_embed.proj.weight.detach().permute(0, 2, 3, 4, 1)
+    assert mx.array_equal(mx.array(after.numpy()), before)
+
+
+def test_step3p5_has_its_norms_as_they_were_published(exported, config, tmp_path):
+    model = tmp_path / "model"
+    model.mkdir()
+    (model / "config.json").write_text(json.dumps(zoo.config("step3p5")))
+    zoo.model("step3p5").save_weights(str(model / "model.safetensors"))
+    tiny.save_tokenizer(model)
+    code, said, output = exported("merged", model=str(model), iters=1, learning_rate=1e-2)
+    assert code == 0, said
+    name = "model.norm.weight"
+    before, after = (weights(folder, "model.safetensors")[name] for folder in (model, output))
+    assert mx.allclose(after, before - 1)
+    assert_tuned(by_mlx_lm(output), model, config["adapter_path"])
