@@ -1,5 +1,7 @@
 """Write a file so that a crash or a full disk leaves either the old one or the new one."""
 
+import errno
+import fcntl
 import json
 import os
 from collections.abc import Iterator
@@ -10,6 +12,7 @@ from mlxtune import failures
 from mlxtune.errors import InputError, MlxtuneError, first_line
 
 PARTIAL = ".partial-"
+_UNSUPPORTED = errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, errno.ENOTTY
 
 
 @contextmanager
@@ -18,9 +21,9 @@ def replacing(path: Path) -> Iterator[Path]:
     partial = path.with_name(PARTIAL + path.name)  # MLX insists on the suffix.
     try:
         yield partial
-        _flush(partial)
+        flush(partial)
         partial.replace(path)
-        _flush(path.parent)
+        flush(path.parent)
     except (OSError, RuntimeError) as error:  # MLX reports a failed write as the latter.
         if failures.recognize(error):
             raise
@@ -44,9 +47,32 @@ def writable(flag: str, name: str) -> Path:
     return path
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
+    """Wait until a file's contents, or a folder's names, would survive a loss of power."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        if not _flushed_by_macos(descriptor):
+            os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def is_sidecar(path: Path) -> bool:
+    """Whether it is a `._NAME`, in which macOS keeps the attributes of `NAME` on exFAT or SMB.
+
+    macOS renames and deletes it along with `NAME`.
+    """
+    return path.name.startswith("._")
+
+
+def _flushed_by_macos(descriptor: int) -> bool:
+    """There, `fsync` leaves the data in the drive's own cache. Some file systems offer no more."""
+    if not (command := getattr(fcntl, "F_FULLFSYNC", None)):
+        return False
+    try:
+        fcntl.fcntl(descriptor, command)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+        return False
+    return True

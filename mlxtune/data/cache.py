@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from mlxtune.atomic import flush
+from mlxtune.data import cache_files
 from mlxtune.data.encode.tokenize import Encoder
 from mlxtune.data.pipeline import Place, one_pass
 from mlxtune.data.read.sources import Part
@@ -79,11 +81,11 @@ def _fill(
     summary: Summary,
 ) -> Store:
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
-    descriptor, name = tempfile.mkstemp(".partial", dir=path.parent)
+    descriptor, name = tempfile.mkstemp(".partial", f"{path.name}.", dir=path.parent)
     try:
         with os.fdopen(descriptor, "w+b") as file:
             write_store(file, rows, summary)
-            os.fsync(descriptor)
+            flush(Path(name))
             Path(name).replace(path)
             _tidy(path.parent, family)
             return Store(file, parts)
@@ -93,11 +95,12 @@ def _fill(
 
 def _tidy(folder: Path, family: str) -> None:
     """Drop the oldest versions of one set, and what killed runs left."""
-    with suppress(OSError):  # Another run may be doing the same.
-        old = sorted(folder.glob(f"{family}-*.rows"), key=os.path.getmtime)[:-_VERSIONS_KEPT]
-        cutoff = time.time() - _ABANDONED_SECONDS
-        for file in old + [f for f in folder.glob("*.partial") if f.stat().st_mtime < cutoff]:
-            file.unlink()
+    versions, cutoff = cache_files.finished(folder, family), time.time() - _ABANDONED_SECONDS
+    old = sorted(versions, key=lambda path: versions[path].st_mtime)[:-_VERSIONS_KEPT]
+    unfinished = cache_files.unfinished(folder)
+    for path in old + [path for path, status in unfinished.items() if status.st_mtime < cutoff]:
+        with suppress(OSError):  # Another run may be doing the same.
+            path.unlink()
 
 
 def _with_progress(

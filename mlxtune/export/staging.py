@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from mlxtune.atomic import flush, is_sidecar
 from mlxtune.errors import TerminatedError
 
 log = logging.getLogger(__name__)
@@ -30,10 +31,13 @@ def staged(place: Path) -> Iterator[Path]:
     with _signals_raising(), _locked_scratch(place.parent) as scratch:
         yield scratch / place.name
         for path in scratch.rglob("*"):
-            with _opened(path) as descriptor:
-                os.fsync(descriptor)  # Some file systems find only now that they are full.
-        for path in sorted(scratch.iterdir(), key=lambda path: path.name != place.name):
-            path.replace(place.with_name(path.name))
+            if not is_sidecar(path):
+                flush(path)  # Some file systems find only now that they are full.
+        (scratch / place.name).replace(place)
+        for path in list(scratch.iterdir()):
+            if not is_sidecar(path):
+                path.replace(place.with_name(path.name))
+        flush(place.parent)
 
 
 @contextmanager
@@ -50,11 +54,12 @@ def _locked_scratch(parent: Path) -> Iterator[Path]:
 
 
 def _remove_abandoned(parent: Path) -> None:
-    for folder in parent.glob(_UNFINISHED + "*"):
+    for folder in parent.glob(_UNFINISHED + "[a-z0-9_]" * 8):  # As tempfile names them.
         with suppress(OSError), _opened(folder) as descriptor:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(folder)
-            log.info("Removed %s, which a killed export had left behind.", folder)
+            shutil.rmtree(folder, ignore_errors=True)  # A sidecar may be gone before its turn.
+            if not folder.exists():
+                log.info("Removed %s, which a killed export had left behind.", folder)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import resource
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -63,3 +64,36 @@ def test_sigterm_ends_an_export_cleanly(exported, monkeypatch):
     assert (code, "stopped by SIGTERM" in said) == (143, True)
     assert not list(output.parent.iterdir())
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+@pytest.mark.parametrize("kind", ["gguf", "merged"])
+def test_an_export_onto_exfat(exported, monkeypatch, kind):
+    """There macOS keeps a file's attributes in `._NAME`, and renames that along with `NAME`."""
+
+    def sidecar(path):
+        return Path(path).with_name(f"._{Path(path).name}")
+
+    def written(path, *arguments, **options):
+        for each in (path, *path.parents[:1], *path.parent.iterdir()):
+            if "unfinished" in str(each.parent) and not each.name.startswith("._"):
+                sidecar(each).touch()
+        return write_text(path, *arguments, **options)
+
+    def renamed(source, target):
+        replace(source, target)
+        if sidecar(source).exists():
+            replace(sidecar(source), sidecar(target))
+
+    write_text, replace = Path.write_text, os.replace
+    monkeypatch.setattr(Path, "write_text", written)
+    monkeypatch.setattr(os, "replace", renamed)
+    code, said, output = exported(kind)
+    assert code == 0, said
+    assert output.exists() and sidecar(output).exists()
+
+
+def test_a_folder_that_is_only_named_like_an_unfinished_export_stays(tmp_path):
+    (kept := tmp_path / "mlxtune-unfinished-export-to-look-at").mkdir()
+    with staged(tmp_path / "new") as partial:
+        partial.touch()
+    assert kept.exists()
