@@ -55,10 +55,10 @@ _CONSEQUENCE = {
 }
 
 
-def engine_for(model: nn.Module, loader: WeightLoader | None = None) -> Engine:
+def engine_for(model: nn.Module, loader: WeightLoader | None = None, quiet: bool = False) -> Engine:
     """The leanest engine that gives this model's exact gradients. Attach adapters first."""
     support, reason = support_of(model, loader)
-    if support is not Support.TILES:
+    if support is not Support.TILES and not quiet:
         home = type(model).__module__.rpartition(".")[2]
         name = model.model_type if isinstance(model, Seeing) else home
         log.warning("%s cannot run in tiles: %s. %s", name, reason, _CONSEQUENCE[support])

@@ -17,6 +17,7 @@ from mlxtune.engine.state import UnsupportedError
 from mlxtune.errors import InputError
 from mlxtune.frozen.boundary import NO_TILES, ObstacleError, engine_above, is_tied
 from mlxtune.frozen.cache import FrozenCache
+from mlxtune.frozen.store import disk_limit
 from mlxtune.model import cpu
 from mlxtune.model.files import ModelFiles
 from mlxtune.model.lora import dense_weight
@@ -68,8 +69,12 @@ class LoadedTeacher:
             unused = [*model.layers, *[table] * (not is_tied(model, table))]
             self.loader = StreamedWeights(model, folder, unused)
             self.loader.start()
-            facts = files.name, files.version(), sample, int(config.cache_limit)
-            self.cache = FrozenCache(whole.split, len(model.layers), *facts)
+            blocks, limit = len(model.layers), disk_limit(config)
+            self.cache = FrozenCache(
+                whole.split, blocks, files.name, files.version(), sample, limit
+            )
+            if not config.trains:
+                self.cache.store.keep_quiet()
         except (ObstacleError, UnsupportedError) as obstacle:
             raise self._refusal(str(obstacle)) from None
 

@@ -89,8 +89,9 @@ def _note_state(carrier: Any, found: Anatomy) -> None:
 def _observed(block: nn.Module, found: Anatomy) -> Iterator[None]:
     def layer(module: nn.Module, x: mx.array, *args: Any, **kwargs: Any) -> Any:
         y = original(module, x, *args, **kwargs)
+        outputs = y if isinstance(y, tuple | list) else [y]  # A router gives experts and weights.
         # A convolution is followed by a SiLU, and DoRA keeps an output to scale it.
-        found.save(y, times=2 if isinstance(module, nn.Conv1d) or "m" in module else 1)
+        found.save(*outputs, times=2 if isinstance(module, nn.Conv1d) or "m" in module else 1)
         if isinstance(module, Adapter) and module.dropout._p_1 < 1:
             found.save(x, times=1 + 1 / x.itemsize)  # Its own copy, and the mask.
         elif trainable(module) and not recipe_of(x) and all(x is not s for s in found.seen):

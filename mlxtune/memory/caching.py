@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 import mlx.nn as nn
 
 from mlxtune import device
-from mlxtune.config import MemorySettings
+from mlxtune.config import Config
 from mlxtune.data.workload import Workload
 from mlxtune.engine.traversal import NotStreamableError
 from mlxtune.frozen.boundary import Boundary, ObstacleError
 from mlxtune.frozen.cache import GROUP_TOKENS, FrozenCache, store_key
-from mlxtune.frozen.store import Store
+from mlxtune.frozen.store import Store, disk_limit, remedy_for
 from mlxtune.image_tokens import images_in
 from mlxtune.memory import meter
 from mlxtune.memory.planner import Fill
@@ -32,13 +32,15 @@ _WORTH_SAVING = 0.03  # Of a run's arithmetic.
 class Caching:
     """What the frozen cache does for a run, or the `reason` why it is not used.
 
-    If it `would_serve`, a lack of memory is cause enough to use it after all. `block_bytes` are
-    the weights of one block, and `freed_bytes` all those that can leave memory.
+    If it `would_serve`, a lack of memory is cause enough to use it after all. If it
+    `wants_more_disk` than its usual share, only a run that would not fit gets that. `block_bytes`
+    are the weights of one block, and `freed_bytes` all those that can leave memory.
     """
 
     reason: str | None
     would_serve: bool = False
     lacks_room: bool = False
+    wants_more_disk: bool = False
     remedy: str | None = None  # The setting that would let it be used.
     cache: FrozenCache | None = None
     workload: Workload | None = None
@@ -76,7 +78,8 @@ class Caching:
 
     def as_text(self) -> str:
         if not self.cache:
-            return f"The frozen cache is not used, because {self.reason}."
+            remedy = f" It needs {self.remedy}." if self.lacks_room else ""
+            return f"The frozen cache is not used, because {self.reason}.{remedy}"
         freed = f", and {size(self.freed_bytes)} of weights leave memory" * bool(self.freed_bytes)
         if not self.workload:
             disk = f"{size(self.cache.bytes_for_a_token)} of disk for each token"
@@ -95,16 +98,18 @@ class Caching:
 class CacheChooser:
     """A run that would send so many `positions` through the frozen blocks without the cache.
 
-    Without a `workload`, its data is not at hand. `stored` is what a resumed run chose.
+    Without a `workload`, its data is not at hand. `stored` is what a resumed run chose. If
+    the cache `is_needed` for the run to fit, it may take more than a tenth of the free disk.
     """
 
     source: ModelSource
-    settings: MemorySettings
+    settings: Config
     workload: Workload | None
     positions: float
     obstacle: str | None = None
     stored: bool | None = None
     is_short_of_memory: bool = False
+    is_needed: bool = False
 
     def choose(
         self, model: nn.Module, loader: StreamedWeights | None
@@ -138,9 +143,10 @@ class CacheChooser:
         # Hidden states go first, as a step that has them needs no features.
         new_bytes = caching.missing_bytes if caching.cache else 0
         key = store_key(files.version(), tower.ends_at, str(tower.dtype))
-        tower.store = Store(
-            key, f"{files.name} (images)", int(self.settings.cache_limit) - new_bytes
-        )
+        limit = disk_limit(self.settings, self.is_needed) - new_bytes
+        tower.store = Store(key, f"{files.name} (images)", max(0, limit))
+        if not self.settings.trains:
+            tower.store.keep_quiet()
         if self.workload and (new_bytes or not caching.cache):
             examples = (example for row in self.workload.rows() for example in row.examples)
             tokens = dict.fromkeys(n for example in examples for n in images_in(example.tokens))
@@ -154,11 +160,13 @@ class CacheChooser:
         return self.source
 
     def _weighed(self, unused: Caching, boundary: Boundary, files: ModelFiles) -> Caching:
-        workload, limit = self.workload, int(self.settings.cache_limit)
+        workload, limit = self.workload, disk_limit(self.settings, self.is_needed)
         sample = workload.sample() if workload else []
         cache = FrozenCache(
             boundary.split, boundary.blocks, files.name, files.version(), sample, limit
         )
+        if not self.settings.trains:
+            cache.store.keep_quiet()
         allowed, each = cache.store.allowed_bytes(), cache.bytes_for_a_token
         tokens = missing = 0
         for segment in cache.segments(workload.rows() if workload else []):
@@ -167,13 +175,23 @@ class CacheChooser:
         used = replace(unused, cache=cache, workload=workload)
         used = replace(used, disk_bytes=tokens * each, missing_bytes=missing * each)
         used = replace(used, speedup=1 + boundary.lower / boundary.upper)
+        lacks_room = used.disk_bytes > allowed
+        is_at_its_share = limit < self.settings.cache_limit
+        wants_more_disk = lacks_room and is_at_its_share
         if self.settings.cache_frozen is True or self.stored:
-            return used
-        if used.disk_bytes > allowed:
-            bound = "cache_limit" if allowed == limit else "half of the disk's room"
-            reason = f"the rows would take more than {size(allowed)}, which is {bound}"
-            remedy = "a higher cache_limit" if allowed == limit else "more room on the disk"
-            return replace(unused, reason=reason, remedy=remedy, lacks_room=True)
+            return replace(used, wants_more_disk=wants_more_disk)
+        if lacks_room:
+            if is_at_its_share:
+                bound = "a tenth of the free disk"
+            else:
+                bound = "cache_limit" if allowed == limit else "half of the free disk"
+            return replace(
+                unused,
+                reason=f"the rows would take more than {size(allowed)}, which is {bound}",
+                remedy=remedy_for(allowed),
+                lacks_room=True,
+                wants_more_disk=wants_more_disk,
+            )
         saved = boundary.lower * (self.positions - _FILLING_COSTS * missing)
         is_faster = saved > _WORTH_SAVING * self.positions * (boundary.lower + boundary.upper)
         if self.is_short_of_memory or (is_faster and workload and self.stored is None):

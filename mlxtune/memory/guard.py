@@ -10,7 +10,7 @@ from typing import TypeVar
 import mlx.core as mx
 
 from mlxtune import events, failures
-from mlxtune.config import MemorySettings
+from mlxtune.config import Config
 from mlxtune.engine import Engine, Plan, Support, WeightLoader
 from mlxtune.engine.patches import swapped
 from mlxtune.engine.trees import Arrays
@@ -48,7 +48,7 @@ class Guard:
         self,
         engine: Engine,
         forecast: Forecast,
-        settings: MemorySettings,
+        settings: Config,
         pending: Callable[[], Arrays],
         emit: events.Callback,
         setbacks: Setbacks,
@@ -86,6 +86,8 @@ class Guard:
         is_slowed = planner.train and self.plan.recompute and not asked
         is_tight = is_slowed or forecast.process_bytes > _ROOMY_UP_TO * forecast.budget.target
         log.info("%s%s", heading, forecast.as_text() if is_tight else forecast.in_brief())
+        if not settings.trains:  # The run has given these notes already.
+            return
         if is_slowed:
             log.warning("Activations that would not fit are recomputed, which takes longer.")
         if planner.support is Support.WHOLE and settings.offload == "activations":
@@ -101,7 +103,10 @@ class Guard:
                 size(recommended),
             )
         if forecast.process_bytes > forecast.budget.target:
-            log.warning("This is more than the machine can comfortably give, so it may swap.")
+            log.warning(
+                "This is more than the machine can comfortably give, so it may swap. Close other"
+                " programs, or lower batch_size or max_seq_length."
+            )
 
     @contextmanager
     def limits(self) -> Iterator[None]:

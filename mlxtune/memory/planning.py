@@ -11,7 +11,7 @@ import mlx.nn as nn
 import mlx.optimizers as optim
 
 from mlxtune import device
-from mlxtune.config import MemorySettings
+from mlxtune.config import Config
 from mlxtune.engine import Engine, Plan, Support, engine_for
 from mlxtune.engine.sight import Seeing
 from mlxtune.engine.traversal import NotStreamableError
@@ -28,8 +28,9 @@ from mlxtune.memory.limits import Budget
 from mlxtune.memory.planner import Costs, Fill, Ledger, Need, Planner
 from mlxtune.memory.probe import Probe
 from mlxtune.model.attach import adapted_layers
+from mlxtune.model.files import ModelFiles
 from mlxtune.model.streaming import StreamedWeights
-from mlxtune.model.weights import is_quantized, materialize
+from mlxtune.model.weights import is_quantized, materialize, warn_of_wildcards
 from mlxtune.objectives import Objective
 
 log = logging.getLogger(__name__)
@@ -57,7 +58,7 @@ class Planning:
     objective: Objective
     demand: Demand
     batches_in_an_update: int
-    settings: MemorySettings
+    settings: Config
     budget: Budget
     chooser: CacheChooser
     stored: Plan | None = None
@@ -67,6 +68,8 @@ class Planning:
 
     def load(self) -> tuple[Engine, Forecast]:
         """Weights stay in memory if they can. If the forecast is `estimated`, none were read."""
+        if self.settings.trains and isinstance(self.chooser.source, ModelFiles):
+            warn_of_wildcards(self.chooser.source.folder)
         offload, budget = self.settings.offload, self.budget
         if offload != "auto" or self.is_given:
             return self._advised(*self._fastest(offload == "all", budget.limit))
@@ -82,22 +85,33 @@ class Planning:
                 return self._advised(engine, forecast)
             del engine, forecast
         except NotStreamableError as refusal:
-            log.warning("%s", refusal)
+            if self.settings.trains:
+                log.warning("%s", refusal)
         return self._advised(*self._fastest(False, budget.limit))
 
     def _fastest(self, streamed: bool, limit: int) -> tuple[Engine, Forecast]:
         """Where the frozen cache saves no time by itself, the memory that it frees may."""
         engine, forecast = self._try(streamed, limit, self.chooser)
-        caching, need = forecast.caching, forecast.need
-        is_slowed = need.plan.recompute and forecast.planner.may_keep and not self.stored
-        is_slowed = is_slowed and bool(self.chooser.workload)  # Unknown rows may not fit the disk.
-        is_short = forecast.process_bytes > self.budget.target or (
-            is_slowed and caching.freed_bytes > _WORTH_FREEING * need.bytes
-        )
-        if streamed or not (is_short and caching.would_serve and engine.support is Support.TILES):
+        if streamed or engine.support is not Support.TILES:
+            return engine, forecast
+        if not (chooser := self._chooser_for_less_memory(forecast)):
             return engine, forecast
         del engine, forecast
-        return self._try(streamed, limit, replace(self.chooser, is_short_of_memory=True))
+        return self._try(streamed, limit, chooser)
+
+    def _chooser_for_less_memory(self, forecast: Forecast) -> CacheChooser | None:
+        """One that uses the frozen cache for the memory that it frees, if the run needs that."""
+        caching, need = forecast.caching, forecast.need
+        without_it = forecast.process_bytes
+        if caching.cache:  # Its weights would be in memory, and fewer activations would be kept.
+            without_it += caching.unread_bytes - need.step.held_bytes
+        if without_it > self.budget.target and (caching.would_serve or caching.wants_more_disk):
+            return replace(self.chooser, is_short_of_memory=True, is_needed=True)
+        is_slowed = need.plan.recompute and forecast.planner.may_keep and not self.stored
+        is_slowed = is_slowed and bool(self.chooser.workload)  # Unknown rows may not fit the disk.
+        if is_slowed and caching.would_serve and caching.freed_bytes > _WORTH_FREEING * need.bytes:
+            return replace(self.chooser, is_short_of_memory=True)
+        return None
 
     def _try(self, streamed: bool, limit: int, chooser: CacheChooser) -> tuple[Engine, Forecast]:
         """Only a model that is loaded shows whether it runs in tiles, as the frozen cache needs."""
@@ -137,7 +151,7 @@ class Planning:
                 holds_all = not streamed and host + ledger.resident + caching.unread_bytes <= limit
                 engine = engine_above(caching.blocks, model, loader, whole_loader, holds_all)
             else:
-                engine = engine_for(model, loader)
+                engine = engine_for(model, loader, quiet=not self.settings.trains)
             if teacher:
                 teacher.load_head()
             # This counts whatever else the program holds among the weights.

@@ -47,14 +47,18 @@ def _plainly_named(folder: Path) -> Iterator[Path]:
     if glob.escape(str(folder)) == str(folder):
         yield folder
         return
-    log.warning(
-        "mlx-lm takes the [, ? or * in %s for a wildcard. Rename the folder before you load it"
-        " with mlx-lm's own commands.",
-        folder,
-    )
     with tempfile.TemporaryDirectory() as scratch:
         (link := Path(scratch, "model")).symlink_to(folder.absolute())
         yield link
+
+
+def warn_of_wildcards(folder: Path) -> None:
+    if glob.escape(str(folder)) != str(folder):
+        log.warning(
+            "mlx-lm takes the [, ? or * in %s for a wildcard. Rename the folder before you load it"
+            " with mlx-lm's own commands.",
+            folder,
+        )
 
 
 def hollow_model(config: dict[str, Any]) -> nn.Module:

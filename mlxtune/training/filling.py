@@ -1,5 +1,6 @@
 """Fill the frozen cache before a run begins, for the model, its vision tower and its teacher."""
 
+import logging
 from collections.abc import Generator
 from typing import TYPE_CHECKING
 
@@ -7,14 +8,19 @@ from mlxtune.data.workload import Workload
 from mlxtune.engine import Engine
 from mlxtune.engine.sight import Seeing
 from mlxtune.frozen.cache import FrozenCache, in_groups
+from mlxtune.frozen.store import used_bytes
 from mlxtune.memory.guard import Guard
 from mlxtune.output.chore import Chore
+from mlxtune.places import cache_folder
+from mlxtune.text import size
 from mlxtune.training.distributed import Ranks
 from mlxtune.training.policy import Policy
 from mlxtune.training.signals import Signals
 
 if TYPE_CHECKING:
     from mlxtune.model.vision.tower import Tower
+
+log = logging.getLogger(__name__)
 
 _IMAGES_AT_ONCE = 16
 
@@ -30,6 +36,19 @@ def fill(policy: Policy, guard: Guard, ranks: Ranks, signals: Signals) -> None:
                     return
     finally:
         groups.close()
+
+
+def report_cache(policy: Policy) -> None:
+    """If the run has used the frozen cache, say what stays on the disk, and how to delete it."""
+    model = policy.engine.model
+    has_features = isinstance(model, Seeing) and model.tower.store
+    has_teacher = policy.teacher and policy.teacher.stores
+    if (policy.cache or has_features or has_teacher) and (used := used_bytes()):
+        log.info(
+            "The frozen cache keeps %s in %s for later runs. `mlxtune cache --clear` deletes it.",
+            size(used),
+            cache_folder(),
+        )
 
 
 def _filling(policy: Policy, guard: Guard) -> Generator[bool, None, None]:

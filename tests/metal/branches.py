@@ -1,7 +1,6 @@
 """The paths that mlx-lm and mlx-vlm take only on Metal, through kernels that have no gradient."""
 
 import mlx.core as mx
-import numpy as np
 import pytest
 from mlx_lm.models.cache import make_prompt_cache
 

@@ -2,17 +2,24 @@
 
 import errno
 import os
+import re
+import shutil
 import stat
 import subprocess
 import sys
 import tempfile
 from collections import namedtuple
 from pathlib import Path
+from unittest.mock import Mock
 
 import mlx.core as mx
 import pytest
 
+import mlxtune
 from mlxtune.frozen import cache, store
+from mlxtune.memory import system
+from mlxtune.text import size
+from mlxtune.training.filling import report_cache
 from tests import tiny
 from tests.oracle import error
 from tests.runs import of_kind, weights
@@ -124,13 +131,61 @@ def test_rows_that_would_pass_the_limit(train, caplog):
     assert of_kind(cached, "step")[-1].loss == pytest.approx(of_kind(plain, "step")[-1].loss, 1e-4)
 
 
-def test_half_of_the_free_disk_stays_free(train, monkeypatch):
-    usage = namedtuple("Usage", "free")
-    monkeypatch.setattr(
-        store.shutil, "disk_usage", lambda _: usage(40_000 - sum(stored().values()))
-    )
-    train()
-    assert 10_000 < sum(stored().values()) <= 20_000
+@pytest.fixture
+def disk(monkeypatch):
+    """Makes the disk so many bytes large."""
+
+    def resize(total):
+        usage = namedtuple("Usage", "free")
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: usage(total - sum(stored().values())))
+
+    return resize
+
+
+@pytest.mark.parametrize(("settings", "most"), [({}, 10_000), ({"cache_limit": "1GB"}, 50_000)])
+def test_it_takes_a_tenth_of_the_free_disk_or_up_to_half_if_told(train, disk, settings, most):
+    disk(100_000)
+    train(**settings, iters=11)
+    assert most / 2 < sum(stored().values()) <= most
+
+
+def test_it_is_not_chosen_for_speed_if_it_would_take_more_than_a_tenth(train, disk, caplog):
+    caplog.set_level("INFO")
+    disk(300_000)
+    settings = {"cache_frozen": "auto", "iters": 33, "val_batches": 0}
+    train(**settings)
+    assert not stored()
+    assert "more than 30.0 KB, which is a tenth of the free disk" in caplog.text
+    train(**settings, cache_limit="1GB")
+    assert sum(stored().values()) > 30_000
+
+
+@pytest.mark.parametrize("choice", ["auto", True])
+def test_it_takes_more_than_a_tenth_if_the_run_needs_it_to_fit(
+    train, disk, tmp_path, monkeypatch, caplog, choice
+):
+    model = tiny.save(tmp_path / "model", intermediate_size=2048, num_hidden_layers=40)  # 32 MB
+    settings = {"model": model, "cache_frozen": choice, "iters": 2, "val_batches": 0}
+    settings |= {"train_data": tiny.texts(4, 30, 30)}  # 15 kB
+    before = mx.get_active_memory()
+    monkeypatch.setattr(system, "process_bytes", lambda: 10**9 + mx.get_active_memory() - before)
+    disk(50_000)
+    [plan] = of_kind(train(**settings, memory_budget=10**9 + 50 * 10**6), "plan")
+    assert (plan.cached_blocks, plan.weights_on_disk) == (39, False)
+    assert sum(stored().values()) > 14_000
+    assert "takes no more" not in caplog.text
+
+
+def test_a_run_can_say_what_it_left_and_how_to_delete_that(config, cli, caplog, own_cache):
+    caplog.set_level("INFO")
+    for choice in (False, True):
+        assert "mlxtune cache" not in caplog.text
+        trainer = mlxtune.Trainer(config | {"cache_frozen": choice}, quiet=True)
+        trainer.fit()
+        report_cache(trainer._policy)
+    assert f"keeps {size(sum(stored().values()))} in {own_cache}" in caplog.text
+    assert cli(*re.findall("`mlxtune (.+?)`", caplog.messages[-1])[0].split())[0] == 0
+    assert not stored()
 
 
 def test_an_interrupted_fill_keeps_its_finished_groups(train, computed, monkeypatch):
@@ -175,3 +230,34 @@ def test_the_command_shows_and_clears_only_what_we_keep(train, cli, own_cache, c
     assert "tokenized rows, in 2 files" in shown
     assert cli("cache", "--clear")[0] == 0
     assert [path.name for path in own_cache.iterdir()] == ["notes.txt"]
+
+
+def test_nothing_is_deleted_that_is_not_ours(train, disk, cli, own_cache, tmp_path):
+    names = ["download.partial", "tmpa1b2c3d4.partial", f"{'a' * 24}-notes.rows"]
+    names += ["frozen/mine/thesis.txt", "frozen/mine/model.txt", f"frozen/{'a' * 24}/{'b' * 32}"]
+    theirs = [own_cache / name for name in names]
+    train()
+    theirs.append(next(iter(stored())).with_name("notes.txt"))
+    for path in theirs:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+        os.utime(path, (0, 0))
+    data = tiny.write_jsonl(tmp_path / "new" / "train.jsonl", tiny.texts(8, seed=9))
+    disk(40_000)
+    train(data=data)  # It tokenizes, and evicts.
+    assert all(path.exists() for path in theirs)
+    assert cli("cache", "--clear")[0] == 0
+    assert {path for path in own_cache.rglob("*") if path.is_file()} == set(theirs)
+
+
+def test_what_a_killed_tokenizing_left_goes_after_a_day(train, own_cache, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "unlink", lambda *_, **__: None)
+        patch.setattr("mlxtune.data.cache.write_store", Mock(side_effect=KeyboardInterrupt))
+        train()
+    [left] = own_cache.iterdir()
+    train(iters=1)
+    assert left.exists()
+    os.utime(left, (0, 0))
+    train(data=tiny.write_jsonl(tmp_path / "new" / "train.jsonl", tiny.texts(4)), iters=1)
+    assert not left.exists()
