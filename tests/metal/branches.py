@@ -13,6 +13,7 @@ from mlxtune.memory.probe import Probe
 from mlxtune.model.sampling import Sampling
 from tests import tiny, zoo
 from tests.oracle import assert_same_step, error, padded, plain_step, ragged
+from tests.vision import tiny as tiny_vision
 from twin import custom_kernels, models
 
 pytestmark = [pytest.mark.worst_case, pytest.mark.usefixtures("fresh_probes")]
@@ -166,6 +167,24 @@ def test_a_vision_model_decodes_rows_of_unlike_length(kernels, monkeypatch, leng
     expected = mx.fast.scaled_dot_product_attention(q[1:], k[1:, :, 3:], v[1:, :, 3:], scale=0.1)
     assert error(found[1:], expected) < 1e-2
     assert len(kernels) == (1 if length < 1024 else 2)
+
+
+def test_a_vision_models_answers_do_not_depend_on_its_kernels(
+    config, tmp_path, kernels, monkeypatch
+):
+    def answers():
+        found = trainer.generate(["a", "b" * 9], max_tokens=3, temperature=0)
+        return [sample.tokens.tolist() for sample in found]
+
+    text = tiny_vision.config("qwen3_5")["text_config"] | SCANS | {"head_dim": 64}
+    text["rope_parameters"]["partial_rotary_factor"] = 1 / 8
+    monkeypatch.setitem(tiny_vision._CONFIGS["qwen3_5"], "text_config", text)
+    model = tiny_vision.save(tmp_path / "model", "qwen3_5", dtype=mx.float16)
+    trainer = mlxtune.Trainer(config | {"model": model, "vision": True}, quiet=True)
+    found = answers()
+    assert {"gated_delta_step", "qwen3_5_ragged_sdpa_1p_fp16_d64_v64"} <= kernels
+    monkeypatch.setattr(mx.metal, "is_available", lambda: False)
+    assert found == answers()
 
 
 def test_mlx_vlms_rope_kernel_has_the_values_of_its_plain_path(kernels):
