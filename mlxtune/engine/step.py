@@ -15,13 +15,14 @@ import numpy as np
 from mlxtune.engine import layout
 from mlxtune.engine.batch import Batch
 from mlxtune.engine.head import Loss
-from mlxtune.engine.kernels import suited_kernels
+from mlxtune.engine.kernels import suited_kernels, training
 from mlxtune.engine.noise import noisy_embeddings
 from mlxtune.engine.pace import Observer, Pace
 from mlxtune.engine.schedule import Plan, Schedule
 from mlxtune.engine.scorer import Piece
+from mlxtune.engine.seeds import derive
 from mlxtune.engine.sight import forward, sights_of
-from mlxtune.engine.split import Split, derive
+from mlxtune.engine.split import Split
 from mlxtune.engine.spool import Spool, spool_in
 from mlxtune.engine.state import blank_carriers
 from mlxtune.engine.traversal import Traversal, WeightLoader
@@ -80,7 +81,9 @@ class Engine:
         return part
 
     def step(self, batch: Batch, loss: Loss, plan: Plan) -> Gradient:
-        with self._running() as seed:
+        """The loss and its gradient, in whichever mode the model was left."""
+        mode = nullcontext() if self.model.training else training(self.model)
+        with mode, self._running() as seed:
             if self.support is Support.WHOLE:
                 logprobs, grads = self._plain(_with_its_scorer_ready(batch), loss)
             else:
