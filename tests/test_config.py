@@ -71,8 +71,8 @@ def test_flags_win_over_the_file():
         ({}, "--lr-schedule cosine --wei 0.1", {"lr_schedule": "cosine", "weight_decay": 0.1}),
         (
             {},
-            "--ran=5 --w off --chat-t a",
-            {"rank_timeout": 5, "wired_limit": "off", "chat_template": "a"},
+            "--rank-t=5 --wi off --adapter a --lr 0.1",
+            {"rank_timeout": 5, "wired_limit": "off", "adapter_path": "a", "learning_rate": 0.1},
         ),
     ],
 )
@@ -87,12 +87,12 @@ def test_rank_in_python():
 
 
 def test_abbreviations_are_echoed_in_full(cli, config_file, capsys):
-    said = cli("data", "--conf", config_file(), "--ran", 16)[2]
+    said = cli("data", "--conf", config_file(), "--rank-t", 16)[2]
     assert "--conf is read as --config." in said
-    assert "--ran is read as --rank-timeout." in said
+    assert "--rank-t is read as --rank-timeout." in said
     with pytest.raises(SystemExit, match="2"):
-        cli("lora", "--max", 5)
-    assert "--max could be --max-seq-length, --max-grad-norm." in capsys.readouterr().err
+        cli("lora", "--ran", 5)
+    assert "--ran could be --rank, --rank-timeout." in capsys.readouterr().err
 
 
 def test_a_config_of_axolotls(read):
@@ -127,7 +127,7 @@ def test_a_config_of_axolotls(read):
         "batch_size": 2,
         "grad_accumulation_steps": 4,
         "epochs": 2,
-        "optimizer": "adamw",
+        "optimizer": "adamw_torch",
         "lr_schedule": "cosine",
         "warmup_steps": 10,
         "save_every": 200,
@@ -241,6 +241,7 @@ def test_as_editors_save_it(read, encoding):
         ("optimizer: lion", "'adam', 'adamw'"),
         ("lr_schedule: {name: cosine_decay}", "lr_schedule.arguments is missing"),
         ("memory_budget: 12", "with its unit"),
+        ("cache_limit: 20KB", "cache_limit is '20KB', but it should be at least 1MB"),
         ("data:\n- path: a\n  weight: -1", "run.yaml:3: data.0.weight is -1"),
         ("data:\n- path: a\n  wieght: 1", "run.yaml:3: .*Did you mean weight"),
         ("streaming: true\nepochs: 1", "run.yaml:2: a stream has no known length"),

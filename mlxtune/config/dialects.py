@@ -9,10 +9,11 @@ from typing import Any
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
+from mlxtune.config import methods
 from mlxtune.config import other_trainers as others
-from mlxtune.config.objectives import FIELDS_OF, OBJECTIVE_FIELDS
 from mlxtune.config.schema import Config, DataSet, HubSet, LoraParameters, Schedule
 from mlxtune.config.values import Count, Number, Whole
+from mlxtune.config.yaml_file import yaml_value
 from mlxtune.errors import InputError, near_miss
 
 log = logging.getLogger(__name__)
@@ -23,6 +24,9 @@ Where = Callable[..., str]
 _LORA = "lora_parameters"
 # What mlx-lm and mlxtune store in adapter_config.json beside the settings.
 _RECORDS = ("config", "mlxtune_format_version", "mlxtune_working_directory")
+# A group that is not known may be ignored, unless it has one of these.
+_OF_THE_LOSS = {"objective", "loss_type", "beta", "rewards", "reward_funcs", "teacher"}
+_OF_THE_LOSS |= {"label_smoothing", *methods.METHOD_KEYS}
 
 
 @dataclass(frozen=True)
@@ -41,17 +45,24 @@ class Translation:
     """One file's or command line's settings, under the names that `Config` has.
 
     Each change gets a notice. `where` also finds a key that was written under another name.
+    `objective` is that of a flag, which wins over the file's.
     """
 
-    def __init__(self, written: Mapping[Any, Any], where: Where) -> None:
+    def __init__(self, written: Mapping[Any, Any], where: Where, objective: Any = None) -> None:
         self._where = where
         self._places: dict[tuple[str, ...], str] = {}
-        self.values = values = _known(written, Config, {*others.NAMES, *_RECORDS}, where, ())
+        written = self._with_trl_unindented(written)
+        named = self._methods_among(written)
+        aliases = {*others.NAMES, *_RECORDS, *named}
+        self.values = values = _known(written, Config, aliases, self.where, ())
         for name in _RECORDS:
             values.pop(name, None)
-        self._advise()
+        self._name_objective(named)
+        self._objective = str(objective or values.get("objective")).lower()
+        self._switch()
         self._rename()
         self._respell()
+        self._advise()
         self._count_updates()
         self._gather_lora()
         if hub := values.pop("hf_dataset", None):
@@ -69,36 +80,109 @@ class Translation:
 
     def _set(self, path: tuple[str, ...], value: Any, old: str, place: str) -> None:
         values, new = self.values[path[0]] if path[1:] else self.values, path[-1]
-        if values.get(new) is not None:
+        if values.get(new) is None:
+            if not isinstance(value, Relative):
+                log.warning("%s: %s is read as %s: %s.", place, old, new, value)
+            values[new], self._places[path] = value, place
+        elif old in others.SUPERSEDED:
             log.warning("%s: %s is ignored, because %s is set.", place, old, new)
-            return
-        if not isinstance(value, Relative):
-            log.warning("%s: %s is read as %s: %s.", place, old, new, value)
-        values[new], self._places[path] = value, place
+        elif _comparable(value) != _comparable(values[new]):
+            meant = new if isinstance(value, Relative) else f"{new}: {value}"
+            raise InputError(
+                f"{place}: {old} stands for {meant}, which is set to something else at"
+                f" {self.where(*path)}. Keep one."
+            )
+
+    def _with_trl_unindented(self, written: Mapping[Any, Any]) -> Mapping[Any, Any]:
+        """Lift the settings out of the group `trl`, where axolotl has them."""
+        if not isinstance(group := written.get("trl"), Mapping):
+            return written
+        lifted = {key: value for key, value in written.items() if key != "trl"}
+        for key, value in group.items():
+            place = self._where("trl", str(key))
+            if value is not None and lifted.setdefault(key, value) != value:
+                raise InputError(f"{place}: {key} is set twice. Keep one of the two.")
+            self._places[(str(key),)] = place
+        return lifted
+
+    @staticmethod
+    def _methods_among(written: Mapping[Any, Any]) -> list[str]:
+        """Return the keys that name a method, other than `objective`."""
+        taken = {*Config.model_fields, *others.NAMES} - {*methods.METHOD_KEYS}
+        entries = {str(key).replace("-", "_"): value for key, value in written.items()}
+        return [k for k, v in entries.items() if k not in taken and methods.names_a_method(k, v)]
+
+    def _name_objective(self, keys: Collection[str]) -> None:
+        for name, value in self._take(keys):
+            if value:
+                place = self.where(name)
+                self._set(("objective",), methods.objective_for(name, value, place), name, place)
+        if self.values.get("pref_loss") == "orpo":  # LLaMA-Factory has it as a loss of DPO's.
+            if self.values.get("objective") == "dpo":
+                del self.values["objective"]
+            self._set(
+                ("objective",), self.values.pop("pref_loss"), "pref_loss", self.where("pref_loss")
+            )
 
     def _advise(self) -> None:
         refusals = []
-        if self.values.get("adapter") == "qlora":
+        if self.values.get("fine_tune_type") == "qlora":
             advice = others.REFUSED["load_in_4bit"]
-            refusals.append(f"{self.where('adapter')}: adapter: qlora is not supported. {advice}")
+            refusals.append(f"{self.where('fine_tune_type')}: qlora is not supported. {advice}")
         for name, value in self._take(others.REFUSED):
-            if value:
+            if not self._is_off(name, value):
+                entry = name if isinstance(value, bool | list | dict) else f"{name}: {value}"
                 advice = others.REFUSED[name]
-                refusals.append(f"{self.where(name)}: {name} is not supported. {advice}")
+                refusals.append(f"{self.where(name)}: {entry} is not supported. {advice}")
+        if advice := self._advice_for_adam():
+            refusals.append(advice)
         if refusals:
             raise InputError("\n".join(refusals))
         for name, _ in self._take(others.NEEDLESS):
             log.warning("%s: %s has no effect. %s", self.where(name), name, others.NEEDLESS[name])
 
-    def _rename(self) -> None:
+    def _is_off(self, name: str, value: Any) -> bool:
+        """Tell whether a refused key has a value that asks for what is done anyway."""
+        if name in others.OF_SAMPLING and self._objective not in ("grpo", "distill"):
+            return True
+        if name in ("ref_model", "reference_model_path") and value == self.values.get("model"):
+            return not self.values.get("resume_adapter_file")
+        return value in others.OFF[name] if name in others.OFF else not value
+
+    def _advice_for_adam(self) -> str:
+        """Spell out the `optimizer_config` for transformers' keys, unless they are its defaults."""
+        given = {k: _read(v, Number, self.where(k), k) for k, v in self._take(others.ADAM)}
+        changed = [name for name, value in given.items() if value != others.ADAM[name]]
+        if not changed:
+            return ""
+        first, second, epsilon = (others.ADAM | given).values()
+        optimizer, choice = self.values.get("optimizer"), ""
+        if optimizer not in ("adam", "adamw", "adamw_torch"):
+            optimizer, choice = "adamw_torch", "optimizer: adamw_torch and "
+        arguments = f"{{betas: [{first}, {second}], eps: {yaml_value(epsilon)}}}"
+        return (
+            f"{self.where(changed[0])}: {changed[0]} is not supported. Write {choice}"
+            f"optimizer_config: {{{optimizer}: {arguments}}} in place of {', '.join(changed)}."
+        )
+
+    def _switch(self) -> None:
+        settings = []
         for name, value in self._take(others.SWITCHES):
             key, on, off = others.SWITCHES[name]
             if (meant := on if _read(value, bool, self.where(name), name) else off) is not None:
-                if meant == "dora" and self.values.get("adapter") == "lora":
-                    del self.values["adapter"]  # That is how axolotl asks for DoRA.
+                settings.append((name, key, meant))
+        # Each switch can only mask more of a chat, so the one that masks most holds.
+        masks = [meant for _, key, meant in settings if key == "train_on"]
+        narrowest = max(masks, key=["all", "assistant", "last"].index, default=None)
+        for name, key, meant in settings:
+            if meant == "dora":  # Others ask for it with `adapter: lora` and this switch.
+                kinds = [old for old, new in others.RENAMED.items() if new == key]
+                self._take([old for old in kinds if self.values.get(old) == "lora"])
+            if key != "train_on" or meant == narrowest:
                 self._set((key,), meant, name, self.where(name))
-        is_grpo = str(self.values.get("objective") or self.values.get("rl")).lower() == "grpo"
-        in_completions = self._take(others.IN_COMPLETIONS if is_grpo else ())
+
+    def _rename(self) -> None:
+        in_completions = self._take(others.IN_COMPLETIONS if self._objective == "grpo" else ())
         for name, value in self._take(others.RENAMED):
             self._set((others.RENAMED[name],), value, name, self.where(name))
         for name, value in in_completions:
@@ -166,7 +250,8 @@ class Translation:
             if key == "alpha":
                 key, value = "scale", Relative(name, _read(value, Number, place, name), place)
             elif key == "keys" and isinstance(value, str):
-                value = None if value == "all-linear" else re.split(r"[,\s]+", value.strip())
+                is_all = value in ("all-linear", "all")
+                value = None if is_all else re.split(r"[,\s]+", value.strip())
             self._set((_LORA, key), value, name, place)
 
     def _sets(self, value: Any, schema: type[BaseModel], key: str) -> list[Any]:
@@ -198,7 +283,6 @@ def resolve(values: dict[str, Any], where: Where, stored: Callable[[], Mapping[s
         log.warning(
             "%s: %s is read as scale: %s, at rank %d.", alpha.place, alpha.name, scale, rank
         )
-    _drop_those_of_other_objectives(values, where, stored)
     name = "grad_accumulation_steps"
     for key, updates in values.items():
         if isinstance(updates, Relative):
@@ -210,16 +294,14 @@ def resolve(values: dict[str, Any], where: Where, stored: Callable[[], Mapping[s
             )
 
 
-def _drop_those_of_other_objectives(
-    values: dict[str, Any], where: Where, stored: Callable[[], Mapping[str, Any]]
-) -> None:
-    """Other tools' configs have such keys with other values, as `loss_type: sigmoid` for DPO."""
-    fields = OBJECTIVE_FIELDS
-    if changed := [k for k, value in values.items() if k in fields and value != fields[k].default]:
-        objective = str(values.get("objective") or stored().get("objective", "sft"))
-        for key in (key for key in changed if key not in FIELDS_OF.get(objective, ())):
-            log.warning("%s: %s has no effect, as the objective is %s.", where(key), key, objective)
-            del values[key]
+def _comparable(value: Any) -> Any:
+    """Return a value in a form that is the same from a file and from a flag."""
+    if isinstance(value, Relative):
+        value = value.value
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        return value.lower() if isinstance(value, str) else value
 
 
 def _read(value: Any, kind: Any, place: str, key: str) -> Any:
@@ -255,6 +337,11 @@ def _known(
                 f"{place}: {written} is read as one word. Write {joined[1]}: {joined[2]}, with a"
                 " colon and a space."
             )
+        elif isinstance(value, Mapping) and (inner := _OF_THE_LOSS & value.keys()):
+            raise InputError(
+                f"{place}: {written} is not a group of settings, so its {min(inner)} would be"
+                " ignored. Write its keys without indentation."
+            )
         elif meant := _meant(key, schema, parent):
             raise InputError(f"{place}: {written} is not a setting here. Did you mean {meant}?")
         else:
@@ -273,5 +360,5 @@ def _meant(key: str, schema: type[BaseModel], parent: tuple[str, ...]) -> str | 
         if not parent and key != "name" and key in nested.model_fields:
             return f"{key}, indented under {name}"
     plain = re.sub(r"\W+", "_", key.lower())
-    understood = () if parent else others.NAMES - {*others.NEEDLESS, *others.REFUSED}
+    understood = () if parent else others.NAMES - {*others.NEEDLESS, *others.REFUSED, *others.ADAM}
     return near_miss(plain, schema.model_fields) or near_miss(plain, understood, 0.9)

@@ -20,19 +20,6 @@ _NESTED = (
     "optimizer_config",
 )
 
-# An abbreviation that was one of these flags stays so, whatever flags come later. Add nothing.
-_FIRST_RELEASED = """
-    model trust_remote_code cpu_float32 fine_tune_type num_layers lora_parameters
-    resume_adapter_file data hf_dataset valid_fraction max_seq_length train_on mask_prompt packing
-    group_by_length streaming shuffle_buffer chat_template text_feature prompt_feature
-    completion_feature chat_feature train objective beta iters epochs batch_size
-    grad_accumulation_steps seed optimizer optimizer_config learning_rate lr_schedule max_grad_norm
-    neftune_alpha early_stopping_patience rank_timeout memory_budget on_leak grad_checkpoint
-    offload tile_tokens clear_cache_threshold wired_limit steps_per_eval val_batches test
-    test_batches adapter_path resume overwrite save_total_limit save_every steps_per_report
-    report_to project_name
-"""
-
 
 def add_flags(
     parser: argparse.ArgumentParser, shown: Collection[str] | None = None, defaults: bool = True
@@ -56,29 +43,29 @@ def add_flags(
             group.add_argument(_flag(name), default=argparse.SUPPRESS, help=meaning, **options)
     for name in sorted(other_trainers.NAMES):
         hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
-        if not _is_abbreviation(_flag(name)):
+        if name != "adapter":  # Users of mlx-lm write that for --adapter-path.
             parser.add_argument(_flag(name), nargs="?", const="true", **hidden)
 
 
 def meant_by(start: str, flags: Collection[str]) -> list[str]:
-    """The flags that an abbreviation may stand for. Later ones give way to those first released."""
-    names = {f: f.removeprefix("--").removeprefix("no-").replace("-", "_") for f in flags}
-    fits = [f for f in flags if f.startswith(start) and names[f] not in other_trainers.NAMES]
-    later = {*Config.model_fields} - {*_FIRST_RELEASED.split()}
-    return [start] if start in flags else [f for f in fits if names[f] not in later] or fits
-
-
-def _is_abbreviation(flag: str) -> bool:
-    return sum(_flag(name).startswith(flag) for name in _FIRST_RELEASED.split()) == 1
+    """Return the flags that an abbreviation may stand for. Other trainers' must be in full."""
+    if start in flags:
+        return [start]
+    theirs = {_flag(name) for name in other_trainers.NAMES}
+    return [flag for flag in flags if flag.startswith(start) and flag not in theirs]
 
 
 def read_flags(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The settings that were given as flags."""
-    return {
+    """Return the settings that were given as flags, and the run that `eval` or `chat` is given."""
+    given = vars(arguments)
+    flags = {
         name: _value(name, value)
-        for name, value in vars(arguments).items()
+        for name, value in given.items()
         if name in Config.model_fields or name in other_trainers.NAMES
     }
+    if run := given.get("run") or given.get("runs", [None])[0]:  # Its objective judges the flags.
+        flags |= {"adapter_path": run, "train": False, "test": True}
+    return flags
 
 
 def _value(name: str, value: Any) -> Any:

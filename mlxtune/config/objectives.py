@@ -59,6 +59,9 @@ class RewardSettings(Settings):
     importance_sampling_level: Literal["token", "sequence"] = setting(
         "token", "Take that ratio for each token, or one for a whole completion, as GSPO does."
     )
+    use_bias_correction_kl: bool = setting(
+        True, "Multiply the KL term by that ratio. Off, it is the term of GRPO's paper."
+    )
     mask_truncated_completions: bool = setting(
         False, "Do not train on completions that were cut before the model stopped."
     )

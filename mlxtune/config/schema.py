@@ -228,8 +228,10 @@ class TrainingSettings(Settings):
     seed: Whole = setting(
         0, "Fixes the adapters' start, the row order and dropout.", ge=0, lt=2**63
     )
-    optimizer: Literal["adam", "adamw", "muon", "sgd", "adafactor"] = setting(
-        "adam", "The optimizer."
+    optimizer: Literal["adam", "adamw", "adamw_torch", "muon", "sgd", "adafactor"] = setting(
+        "adam",
+        "`adam` and `adamw` are mlx-lm's. `adamw_torch` is PyTorch's AdamW, which corrects the bias"
+        " of its moments, with no weight decay unless that is set.",
     )
     optimizer_config: dict[str, dict[str, Any] | None] = setting(
         {}, "Arguments by optimizer, such as `adamw: {weight_decay: 0.05}`."
@@ -253,6 +255,11 @@ class TrainingSettings(Settings):
         None, "Scale an update's gradient down to at most this norm."
     )
     neftune_alpha: Number = setting(0.0, "Add NEFTune's noise to the embeddings; 5 is usual.", ge=0)
+    disable_dropout: bool | None = setting(
+        None,
+        "Train without dropout. It is the default with `dpo`, `orpo`, `kto`, `grpo` and"
+        " `on_policy`.",
+    )
     early_stopping_patience: Count | None = setting(
         None, "Stop after this many validations in a row without a new best loss."
     )
@@ -380,8 +387,3 @@ class Config(
     @property
     def trains(self) -> bool:
         return not self.test if self.train is None else self.train
-
-    @property
-    def sides(self) -> int:
-        """The examples in a row. It is here for programs that were written against it."""
-        return 2 if self.objective in ("dpo", "orpo") else 1

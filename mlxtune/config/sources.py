@@ -11,6 +11,8 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from mlxtune.config.dialects import Translation, Where, resolve
+from mlxtune.config.methods import drop_settings_of_other_objectives
+from mlxtune.config.objectives import OBJECTIVE_FIELDS
 from mlxtune.config.schema import Config, Schedule
 from mlxtune.config.stored import SHAPE, read_stored
 from mlxtune.config.values import Location
@@ -44,8 +46,8 @@ def load_config(source: ConfigSource, flags: Mapping[str, Any] | None = None) ->
         name, (written, lines) = os.fspath(source), read_yaml(Path(source))
         if not isinstance(written, dict):
             raise InputError(f"{name}:1: expected settings, one `key: value` on each line.")
-    below = Translation(written, _locator(name, lines))
     above = Translation(flags or {}, lambda *path: f"--{path[0].replace('_', '-')}")
+    below = Translation(written, _locator(name, lines), above.values.get("objective"))
 
     def where(*path: str) -> str:
         flag = above.values.get(path[0])
@@ -56,6 +58,9 @@ def load_config(source: ConfigSource, flags: Mapping[str, Any] | None = None) ->
 
     values = overlaid(below.values, above.values)
     resolve(values, where, lambda: _supplied(values))
+    if "beta" in values or values.keys() & OBJECTIVE_FIELDS:
+        named = values.get("objective") or _supplied(values).get("objective")
+        drop_settings_of_other_objectives(values, where, named, below.values.get("objective"))
     config = validated(values, where)
     for loser, winner in PAIRS:
         if values.get(loser) and values.get(winner) and not isinstance(source, Config):

@@ -1,6 +1,7 @@
 """The kinds of value that settings have, with what each accepts."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,6 +12,7 @@ from pydantic import (
     Field,
     FiniteFloat,
     TypeAdapter,
+    WrapValidator,
 )
 
 
@@ -35,10 +37,12 @@ def _all_or_some(value: int) -> int:
     return value
 
 
-def _with_a_unit(value: int) -> int:
-    if value < 10**6:
-        raise ValueError("it should be a size with its unit, such as 12GB")
-    return value
+def _at_least_a_megabyte(value: Any, read: Callable[[Any], int]) -> int:
+    if (size := read(value)) >= 10**6:
+        return size
+    if str(value).strip()[-1].isalpha():
+        raise ValueError("it should be at least 1MB")
+    raise ValueError("it should be a size with its unit, such as 12GB")
 
 
 def _wired(value: Any) -> str | int:
@@ -47,7 +51,7 @@ def _wired(value: Any) -> str | int:
     try:
         return int(TypeAdapter(Budget).validate_python(value))
     except ValueError:
-        raise ValueError("it should be auto, off, or a size such as 8GB") from None
+        raise ValueError("it should be auto, off, or a size of at least 1MB, such as 8GB") from None
 
 
 def _auto_or_not(value: Any) -> str | bool:
@@ -92,7 +96,7 @@ Number = Annotated[FiniteFloat, BeforeValidator(_not_a_truth_value)]
 Count = Annotated[Whole, Field(ge=1)]
 Batches = Annotated[Whole, AfterValidator(_all_or_some)]
 Size = Annotated[ByteSize, BeforeValidator(_not_a_truth_value), Field(ge=0)]
-Budget = Annotated[Size, AfterValidator(_with_a_unit)]
+Budget = Annotated[Size, WrapValidator(_at_least_a_megabyte)]
 Wired = Annotated[Literal["auto", "off"] | int, BeforeValidator(_wired)]
 AutoOrNot = Annotated[Literal["auto"] | bool, BeforeValidator(_auto_or_not)]
 Bits = Annotated[Whole, AfterValidator(_bits)]

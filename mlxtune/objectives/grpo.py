@@ -30,6 +30,7 @@ class GRPO(Objective):
     epsilon: float
     epsilon_high: float | None
     importance_sampling_level: str
+    use_bias_correction_kl: bool
 
     @property
     def completions_per_prompt(self) -> int:
@@ -98,6 +99,8 @@ class GRPO(Objective):
             metrics["clipped_share"] = (shares * is_clipped).sum(axis=1)
         if reference is not None:
             gap = reference - logprobs
-            kl = (mx.expm1(gap) - gap) * change.exp()
+            kl = mx.expm1(gap) - gap
+            if self.use_bias_correction_kl:
+                kl = kl * change.exp()
             losses, metrics["kl"] = losses + self.beta * kl, (shares * kl).sum(axis=1)
         return (shares * losses).sum(axis=1), metrics

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 _CLASSES = {
     "adam": optim.Adam,
     "adamw": optim.AdamW,
+    "adamw_torch": optim.AdamW,
     "muon": optim.Muon,
     "sgd": optim.SGD,
     "adafactor": optim.Adafactor,
@@ -81,8 +82,15 @@ def with_optimizer_chosen(config: Config) -> Config:
     return config.model_copy(update={"optimizer": "adamw"})
 
 
+def _entry_in_use(config: TrainingSettings) -> str:
+    """Return the key of `optimizer_config` that is read. Both AdamWs take the same arguments."""
+    if config.optimizer == "adamw_torch" and not config.optimizer_config.get("adamw_torch"):
+        return "adamw"
+    return config.optimizer
+
+
 def _arguments(config: TrainingSettings) -> dict[str, Any]:
-    name, decay = config.optimizer, config.weight_decay
+    name, decay = _entry_in_use(config), config.weight_decay
     arguments = dict(config.optimizer_config.get(name) or {})
     if name == "adam" and decay:
         raise InputError("weight_decay: adam has none. Write optimizer: adamw.")
@@ -98,6 +106,8 @@ def _arguments(config: TrainingSettings) -> dict[str, Any]:
     if name == "adafactor":  # By MLX's defaults it would ignore the rate that it is given.
         is_relative = arguments.setdefault("relative_step", bool(arguments.get("warmup_init")))
         arguments.setdefault("scale_parameter", is_relative)
+    if config.optimizer == "adamw_torch":
+        return {"bias_correction": True, "weight_decay": 0.0} | arguments
     return arguments
 
 
@@ -130,7 +140,7 @@ def build_optimizer(config: TrainingSettings) -> optim.Optimizer:
 
 def warn_of_surprises(config: TrainingSettings) -> None:
     for name, arguments in config.optimizer_config.items():
-        if arguments and name != config.optimizer:
+        if arguments and name != _entry_in_use(config):
             log.warning(
                 "optimizer_config.%s has no effect, because the optimizer is %s.",
                 name,

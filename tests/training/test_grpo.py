@@ -82,6 +82,7 @@ REUSED = {"num_iterations": 2, "epsilon": 0.05}
     [
         ({}, {}),
         ({"loss_type": "grpo", "temperature": 0.7, "beta": 0.2}, {}),
+        ({"beta": 0.2, "use_bias_correction_kl": False}, {}),
         ({"loss_type": "dr_grpo", "scale_rewards": "none", "mask_truncated_completions": True}, {}),
         ({"scale_rewards": "batch", "mask_truncated_completions": True}, {}),
         (REUSED | {"epsilon_high": 0.1, "beta": 0.1}, {"grad_checkpoint": True, "tile_tokens": 20}),
@@ -292,7 +293,7 @@ def test_the_defaults_are_trls(tmp_path):
 def test_the_settings_of_another_objective_are_left_out_with_a_notice(caplog):
     config = load_config({"objective": "dpo", "loss_type": "sigmoid", "num_iterations": 3})
     assert (config.loss_type, config.num_iterations, config.beta) == ("dapo", 1, 0.1)
-    assert "loss_type has no effect, as the objective is dpo" in caplog.text
+    assert "num_iterations has no effect, as the objective is dpo" in caplog.text
 
 
 def test_a_loop_of_ones_own_passes_prompts(config, grpo):

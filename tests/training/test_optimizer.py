@@ -3,9 +3,15 @@
 import math
 
 import mlx.core as mx
+import numpy as np
 import pytest
+import torch
+from mlx import nn
 
 import mlxtune
+from mlxtune.config import load_config
+from mlxtune.training.optimizer import build_optimizer, learning_rate
+from mlxtune.training.updates import Updater, init_optimizer
 from tests.runs import of_kind, weights
 
 
@@ -66,3 +72,31 @@ def test_adafactor_moves_by_the_rate_that_is_logged(train, config, arguments, ra
     moved = next(v for k, v in weights(config["adapter_path"]).items() if "up_proj.lora_b" in k)
     assert of_kind(events, "step")[0].learning_rate == pytest.approx(rate)
     assert float(mx.sqrt(mx.square(moved).mean())) == pytest.approx(rate, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("settings", "theirs"),
+    [
+        ({}, {"weight_decay": 0}),
+        ({"weight_decay": 0.1}, {"weight_decay": 0.1}),
+        (
+            {"optimizer_config": {"adamw": {"betas": [0.0, 0.95], "eps": 1e-3}}},
+            {"weight_decay": 0, "betas": (0.0, 0.95), "eps": 1e-3},
+        ),
+    ],
+    ids=str,
+)
+def test_adamw_torch_follows_torch(settings, theirs):
+    config = load_config({"optim": "adamw_torch", "learning_rate": 1e-2} | settings)
+    layer, optimizer = nn.Linear(8, 8, bias=False), build_optimizer(config)
+    init_optimizer(optimizer, layer)
+    updater = Updater(layer, optimizer, learning_rate(config), None)
+    updater.start()
+    weight = torch.nn.Parameter(torch.tensor(np.array(layer.weight)))
+    peer = torch.optim.AdamW([weight], lr=1e-2, **theirs)
+    for gradient in np.random.default_rng(0).normal(0.5, 1, (100, 8, 8)).astype(np.float32):
+        updater.accumulate({"weight": mx.array(gradient)}, 1, [])
+        updater.apply()
+        weight.grad = torch.tensor(gradient)
+        peer.step()
+        assert np.abs(np.array(layer.weight) - weight.detach().numpy()).max() < 1e-5

@@ -1,0 +1,128 @@
+"""Which objective a config asks for, in any trainer's words, and whether its settings agree."""
+
+import logging
+import re
+from collections.abc import Callable
+from typing import Any, get_args
+
+from mlxtune.config.objectives import FIELDS_OF, OBJECTIVE_FIELDS, SamplingSettings
+from mlxtune.config.schema import Config
+from mlxtune.errors import InputError
+
+log = logging.getLogger(__name__)
+
+OBJECTIVES: tuple[str, ...] = get_args(Config.model_fields["objective"].annotation)
+
+METHOD_KEYS = ("stage", "rlhf_type", "train_mode", "rl")
+"""The names for `objective` in LLaMA-Factory, ms-swift, mlx-lm-lora and axolotl."""
+
+_LIKE_A_METHOD_KEY = re.compile(r"(^|_)(method|mode|type|stage|task|algo|algorithm|trainer)$")
+_SYNONYMS = {"pt": "sft", "distillation": "distill"}
+_OTHER_METHODS = re.compile(
+    "ppo|rm|reward|rlhf.*|reinforce.*|rloo|gspo|gdpo|dapo|dr_grpo"
+    "|ipo|cpo|simpo|bco|xpo|online_dpo|nash_md|gkd|kd"
+)
+
+# What `loss_type` may say under the objectives that have one loss: TRL's names for that loss.
+_ONLY_LOSS = {
+    "sft": ("nll", "chunked_nll", "cross_entropy"),
+    "dpo": ("sigmoid",),
+    "orpo": ("orpo",),
+    "kto": ("kto",),
+    "distill": ("jsd",),
+}
+_GRPO_LOSSES = get_args(Config.model_fields["loss_type"].annotation)
+
+# Whoever sets one of these wants the objective that reads it, whichever is named.
+_DECISIVE = ("rewards", "teacher", "on_policy")
+
+
+def names_a_method(key: str, value: Any) -> bool:
+    """Tell whether an entry that is no setting of ours chooses the way of training."""
+    if key in METHOD_KEYS:
+        return True
+    method = _plain(value)
+    is_method = method in OBJECTIVES or bool(_OTHER_METHODS.fullmatch(method))
+    return is_method and bool(_LIKE_A_METHOD_KEY.search(key))
+
+
+def objective_for(key: str, value: Any, place: str) -> str:
+    """Return the objective that an entry such as `stage: kto` names, or refuse its method."""
+    if (method := _plain(value)) in OBJECTIVES:
+        return method
+    raise InputError(
+        f"{place}: {key}: {value} is not supported. Write objective with one of"
+        f" {', '.join(OBJECTIVES)} in its place."
+    )
+
+
+def drop_settings_of_other_objectives(
+    values: dict[str, Any],
+    where: Callable[..., str],
+    named: str | None,
+    overridden: str | None,
+) -> None:
+    """Remove what the objective does not read. Refuse it if it asks for other training.
+
+    `named` is the objective, or None if it is left to its default. `overridden` is one that the
+    config file names and a flag replaces, whose settings are expected to be there.
+    """
+    objective = named or "sft"
+    if objective not in OBJECTIVES:
+        return  # Its own validation says what is wrong.
+    trains = values.get("train") or not values.get("test")
+    for key in [key for key in values if key == "beta" or key in OBJECTIVE_FIELDS]:
+        value = _alone(values[key]) if key == "loss_type" else values[key]
+        readers = _objectives_that_read(key, value)
+        if objective in readers:
+            if key == "loss_type" and objective in _ONLY_LOSS:
+                del values[key]  # It names the loss that is used anyway.
+            continue
+        if key == "loss_type" and objective == "grpo" and overridden not in readers:
+            continue  # Its own validation lists the choices.
+        if trains and overridden not in readers:
+            _refuse_if_it_asks_for_more(key, value, readers, named, where(key))
+        if value != Config.model_fields[key].default:
+            log.warning("%s: %s has no effect, as the objective is %s.", where(key), key, objective)
+        del values[key]
+
+
+def _objectives_that_read(key: str, value: Any) -> list[str]:
+    if key == "beta":
+        return [name for name in OBJECTIVES if name != "sft"]
+    if key == "loss_type":
+        losses = _ONLY_LOSS | {"grpo": _GRPO_LOSSES}
+        return [name for name in OBJECTIVES if value in losses[name]]
+    return [name for name in OBJECTIVES if key in FIELDS_OF.get(name, ())]
+
+
+def _refuse_if_it_asks_for_more(
+    key: str, value: Any, readers: list[str], named: str | None, place: str
+) -> None:
+    objective = named or "sft"
+    if key == "loss_type":
+        if named and value == Config.model_fields[key].default:
+            return  # A run's stored settings have it under every objective.
+        remedy = f"Write objective: {readers[0]}, or remove it." if readers else "Remove it."
+        raise InputError(
+            f"{place}: loss_type: {value} is not supported with {objective}, whose only loss is"
+            f" {_ONLY_LOSS[objective][0]}. {remedy}"
+        )
+    # A config may well have a temperature for another program, which generates with the result.
+    suggests_an_objective = not named and key not in SamplingSettings.model_fields
+    if value and (key in _DECISIVE or suggests_an_objective):
+        choices = f"{', '.join(readers[:-1])} or {readers[-1]}" if readers[1:] else readers[0]
+        raise InputError(
+            f"{place}: {key} is set, but the objective is {objective}, which does not use it. Write"
+            f" objective: {choices}, or remove {key}."
+        )
+
+
+def _alone(value: Any) -> Any:
+    """Unwrap a list of one, as TRL writes DPO's `loss_type`."""
+    return value[0] if isinstance(value, list | tuple) and len(value) == 1 else value
+
+
+def _plain(value: Any) -> str:
+    name = str(value).lower().replace("-", "_").removeprefix("llm_")  # As in AutoTrain's llm-dpo.
+    return _SYNONYMS.get(name, name)
