@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
+import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from mlxtune.errors import InputError, first_line
@@ -18,6 +19,8 @@ from mlxtune.errors import InputError, first_line
 MAX_BYTES, MAX_PIXELS = 64_000_000, 64_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")  # Some others start a program.
 _TOO_LARGE = f"has over {MAX_PIXELS // 10**6} megapixels. Scale it down."
+_USUAL_WHITES = (1, 2**8 - 1, 2**16 - 1, 2**31 - 1, 2**32 - 1)
+_DARKEST_SHARE = 1 / 32  # Of white. An image that is all darker would be left with 8 levels.
 
 
 class ImageError(InputError):
@@ -90,12 +93,35 @@ def _check_size(image: Image.Image) -> None:
 
 def _upright(image: Image.Image) -> Image.Image:
     """What is transparent becomes white."""
+    tags = getattr(image, "tag_v2", None)
+    is_unsigned = tags is not None and tags.get(ExifTags.Base.SampleFormat, (1,)) == (1,)
     image = ImageOps.exif_transpose(image)
+    if image.mode in ("I", "F"):
+        levels = np.asarray(image)
+        if image.mode == "I" and is_unsigned:  # Pillow reads them as signed.
+            levels = levels.view(np.uint32)
+        image = Image.fromarray(_in_8_bits(levels))
     if image.mode.startswith("I;16"):  # Converting would clip it to the darkest 256 levels.
         image = image.convert("I").point(lambda level: level / 257)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def _in_8_bits(levels: np.ndarray) -> np.ndarray:
+    """Scale floats or 32-bit integers, whose files do not say which level is white.
+
+    It is the lowest usual white that holds them all. If they are negative, or would then be almost
+    black, they are stretched from their own lowest to their highest.
+    """
+    levels = levels.astype(np.float32)
+    finite = levels[np.isfinite(levels)]
+    lowest, highest = (finite.min(), finite.max()) if finite.size else (0, 0)
+    black, white = 0, next((usual for usual in _USUAL_WHITES if highest <= usual), highest)
+    if lowest < highest and (lowest < 0 or highest < white * _DARKEST_SHARE):
+        black, white = lowest, highest
+    shares = np.nan_to_num((levels - black) / (white - black)).clip(0, 1)
+    return np.rint(255 * shares).astype(np.uint8)
 
 
 def _from_base64(text: str) -> bytes:
