@@ -1,0 +1,123 @@
+"""Rows as a program has them, such as a DataFrame or a generator, as a sequence of records."""
+
+import itertools
+import math
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from mlxtune.config import Config
+from mlxtune.data.read import arrow
+from mlxtune.errors import InputError
+
+_MOST_ROWS = 100_000  # An iterable that has more may have no end.
+
+
+def given_sets(train: Any, valid: Any, config: Config) -> dict[str, Sequence[Any] | None]:
+    """Convert `train_data` and `valid_data`. A stream is read as far as the run needs it."""
+    wanted: dict[str, int] = {}
+    if config.streaming:
+        trained = config.iters * config.batch_size + config.shuffle_buffer
+        wanted["train"] = math.ceil(trained / (1 - config.valid_fraction))
+        if config.val_batches >= 0:
+            wanted["valid"] = max(1, config.val_batches) * config.batch_size
+    return {
+        split: None if rows is None else as_sequence(rows, f"{split}_data", wanted.get(split))
+        for split, rows in {"train": train, "valid": valid}.items()
+    }
+
+
+def as_sequence(given: Any, name: str, wanted: int | None = None) -> Sequence[Any]:
+    """Return rows that can be counted and indexed. A sequence of the caller's stays as it is.
+
+    Of an iterable that has no length, only the first `wanted` rows are read, if that is given.
+    """
+    if isinstance(given, str | bytes) or hasattr(given, "__fspath__"):
+        hint = " Name a file in the config, as data." if name.endswith("_data") else ""
+        raise InputError(f"{name} should be a list, even if it has one entry.{hint}")
+    if _is(given, "datasets", "DatasetDict") or _is(given, "datasets", "IterableDatasetDict"):
+        raise InputError(
+            f"{name} has the splits {', '.join(given)}. Pass one, such as"
+            f" {name}[{str(next(iter(given), 'train'))!r}]."
+        )
+    if _is(given, "datasets", "Dataset"):
+        has_transform = given.format["type"] == "custom"  # It may vary its rows.
+        return given if has_transform else _DatasetRows(given.with_format(None))
+    if _is(given, "datasets", "IterableDataset"):
+        return _read((row for _, row in arrow.numbered(given.with_format(None))), name, wanted)
+    if _is(given, "polars", "DataFrame"):
+        given = given.to_arrow()
+    if _is(given, "pyarrow", "Table"):
+        return [arrow.as_record(row, given.schema) for row in given.to_pylist()]
+    if _is(given, "pandas", "DataFrame"):
+        return _of_columns(dict(given.items()), name)
+    if _is(given, "pandas", "Series"):  # Indexing it would go by its labels.
+        return _cells(given)
+    if isinstance(given, Mapping) and 0 not in given:
+        return _of_columns(given, name)
+    if hasattr(given, "__len__") and hasattr(given, "__getitem__"):
+        return given
+    if isinstance(given, Iterable):
+        return _read(given, name, wanted)
+    raise InputError(
+        f"{name} should be a list, a table or a generator, not {type(given).__name__}."
+    )
+
+
+class _DatasetRows(Sequence[Any]):
+    """The records of a `datasets.Dataset`, which stay on disk until they are asked for."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset, self._schema = dataset, dataset.features.arrow_schema
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: Any) -> Any:
+        return arrow.as_record(self._dataset[index], self._schema)
+
+
+def _is(given: Any, library: str, kind: str) -> bool:
+    """Like `isinstance`, without importing a library that the caller has not."""
+    return isinstance(given, getattr(sys.modules.get(library), kind, ()))
+
+
+def _of_columns(columns: Mapping[Any, Any], name: str) -> list[Any]:
+    for key, column in columns.items():
+        if isinstance(column, str | bytes | Mapping) or not hasattr(column, "__len__"):
+            raise InputError(
+                f"{name} should be a list, even if it has one entry. If it is a dictionary of"
+                f" columns, make {key} a list."
+            )
+    if len({len(column) for column in columns.values()}) > 1:
+        lengths = ", ".join(f"{key} has {len(column):,}" for key, column in columns.items())
+        raise InputError(
+            f"The columns of {name} differ in length: {lengths}. Give each a value for every row."
+        )
+    lines = zip(*map(_cells, columns.values()), strict=True)
+    return [arrow.as_record(dict(zip(columns, line, strict=True))) for line in lines]
+
+
+def _cells(column: Any) -> list[Any]:
+    """Return a column's values, with None where pandas has one of its marks for an empty cell."""
+    if not _is(column, "pandas", "Series"):
+        return list(column)
+    cells = zip(column.array, column.isna(), strict=True)
+    return [None if is_empty else value for value, is_empty in cells]
+
+
+def _read(given: Iterable[Any], name: str, wanted: int | None) -> list[Any]:
+    rows = list(itertools.islice(given, wanted or _MOST_ROWS + 1))
+    if not rows:
+        raise InputError(
+            f"{name} gave no rows. A generator can be read only once, so make it anew."
+        )
+    if not wanted and len(rows) > _MOST_ROWS:
+        remedy = "take some rows with itertools.islice"
+        if name == "train_data":
+            remedy = "set streaming: true, which reads as many as iters needs"
+        raise InputError(
+            f"{name} has not ended after {_MOST_ROWS:,} rows. If it does end, pass list({name})."
+            f" If not, {remedy}."
+        )
+    return rows
