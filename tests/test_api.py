@@ -36,6 +36,7 @@ SIGNATURES = {
 
 def test_names():
     assert set(mlxtune.__all__) == NAMES
+    assert {name for name in dir(mlxtune) if not name.startswith("_")} == NAMES
     assert all(getattr(mlxtune, name) for name in NAMES)
 
 

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import mlx.core as mx
 import pytest
 
 from tests import tiny
@@ -40,6 +41,7 @@ def refusal(cli, config_file, config):
         ({"optimizer_config": {"adam": {"betas": 0.9}}}, "adam rejects"),
         ({"lr_schedule": {"name": "cosine_decay", "arguments": [1]}}, "decay_steps"),
         ({"chat_template": "gone.jinja"}, "gone.jinja"),
+        ({"report_to": "swanlb"}, "swanlb is not a tracker. Write swanlab"),
         ({"test": True}, "adapter_config.json"),
         ({}, "has no model*.safetensors"),
     ],
@@ -79,6 +81,12 @@ def test_an_adapter_of_another_shape(refusal, train, tmp_path):
     assert "rank was 2 and is now 4" in refusal(resume_adapter_file=file, rank=4)
     (tmp_path / "first/adapter_config.json").unlink()
     assert "the model and rank that it was trained with" in refusal(resume_adapter_file=file)
+
+
+def test_an_adapter_with_half_of_a_layer(refusal, tmp_path):
+    half = {"model.layers.0.self_attn.q_proj.lora_b": mx.ones((8, 32))}
+    mx.save_safetensors(file := str(tmp_path / "half.safetensors"), half)
+    assert "lacks model.layers.0.self_attn.q_proj.lora_a" in refusal(resume_adapter_file=file)
 
 
 def test_full_fine_tuning_of_quantized_weights(refusal, tmp_path):

@@ -14,6 +14,7 @@ from mlxtune.config import Config
 from mlxtune.engine.trees import trainable
 from mlxtune.model import adapters, cpu
 from mlxtune.model.attach import adapter_keys, attach
+from mlxtune.model.loading import warn_of_limits
 from mlxtune.model.weights import load_model
 from tests import tiny
 from tests.runs import of_kind
@@ -59,6 +60,7 @@ def test_the_warning_comes_exactly_when_mlx_lm_fails(tmp_path, caplog, layer, qu
             caplog.clear()
             model = prepare(load_model(tmp_path))
             attach(model, kind, shape.num_layers, shape.lora_parameters)
+            warn_of_limits(model, shape)
             settings = adapters.settings_text(shape, adapter_keys(model))
             (tmp_path / "adapter_config.json").write_text(settings)
             adapters.save_weights(trainable(model), tmp_path / adapters.WEIGHTS_FILE)

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 WEIGHTS_FILE = "adapters.safetensors"
 METADATA = {"format": "mlx", "mlxtune_format_version": str(FORMAT_VERSION)}
+_OTHER_HALF = {"lora_a": "lora_b", "lora_b": "lora_a"}
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,15 @@ class StoredWeights:
     def check_shapes(self, model: nn.Module) -> None:
         """Unlike mlx-lm, refuse tensors that the model has no place for."""
         wanted = dict(tree_flatten(model.trainable_parameters()))
+        if not self.tensors:
+            raise InputError(f"{self.path} holds no tensors. Use another save.")
         for name, tensor in self.tensors.items():
+            layer, _, part = name.rpartition(".")
+            if part in _OTHER_HALF and f"{layer}.{_OTHER_HALF[part]}" not in self.tensors:
+                raise InputError(
+                    f"{self.path} holds {name}, but lacks {layer}.{_OTHER_HALF[part]}. Use another"
+                    " save."
+                )
             if name not in wanted:
                 raise InputError(
                     f"{self.path} holds {name}, which this run does not train. Use the model,"

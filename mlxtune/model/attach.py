@@ -1,6 +1,5 @@
 """Choose what trains: adapters on some layers, or the last blocks themselves."""
 
-import logging
 from collections.abc import Callable, Iterable
 
 import mlx.core as mx
@@ -10,11 +9,9 @@ from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
 from mlxtune.config import AdapterSettings, LoraParameters
 from mlxtune.engine.sight import Seeing
-from mlxtune.errors import InputError, near_miss, some
+from mlxtune.errors import InputError, near_miss
 from mlxtune.model import lora
 from mlxtune.model.weights import is_quantized, stored_bits
-
-log = logging.getLogger(__name__)
 
 _ADAPTERS: list[tuple[tuple[type, ...], dict[str, Callable[..., lora.Adapter]]]] = [
     ((nn.Linear, nn.QuantizedLinear), {"lora": lora.LoRALinear, "dora": lora.DoRALinear}),
@@ -48,7 +45,6 @@ def attach(model: nn.Module, kind: str, num_layers: int, settings: LoraParameter
     else:
         paths = set(_adaptable(model))
         keys = {found for key in settings.keys for found in _resolve(key, inner, paths)}
-    unloadable = set()
     for parent in [*blocks, model]:
         layers = _adaptable(parent)
         adapters = [(k, _adapter(k, layers[k], kind, settings)) for k in layers if k in keys]
@@ -56,18 +52,10 @@ def attach(model: nn.Module, kind: str, num_layers: int, settings: LoraParameter
             vars(adapter)["_key"] = key
         if adapters:
             parent.update_modules(tree_unflatten(adapters))
-        unloadable |= {key for key, _ in adapters if not _mlx_lm_loads(kind, layers[key])}
     if not adapted_layers(model):
         raise InputError(
             f"None of the last {len(blocks)} blocks has a layer that lora_parameters.keys names."
             " Raise num_layers, or name other layers."
-        )
-    if unloadable and not isinstance(model, Seeing):
-        log.warning(
-            "mlx-lm cannot load this adapter, because its DoRA does not support a quantized"
-            " embedding or a layer of 3, 5 or 6 bits (here %s). Use fine_tune_type: lora, or"
-            " turn the run into a model that mlx-lm loads with mlxtune export --format merged.",
-            some(sorted(unloadable)),
         )
 
 
@@ -108,12 +96,6 @@ def _attach_to_projector(model: nn.Module, kind: str, settings: LoraParameters) 
         model.__dict__["_first_projector"] = dict(first)
 
 
-def _mlx_lm_loads(kind: str, layer: nn.Module) -> bool:
-    if kind != "dora" or not (bits := stored_bits(layer)):
-        return True
-    return 32 % bits == 0 and not isinstance(layer, nn.Embedding | nn.QuantizedEmbedding)
-
-
 def _unfreeze(blocks: list[nn.Module]) -> None:
     if any(is_quantized(b) or any(map(stored_bits, b.modules())) for b in blocks):
         raise InputError(
@@ -134,7 +116,6 @@ def _resolve(key: str, inner: set[str], paths: set[str]) -> Iterable[str]:
     if key in inner or key in paths:
         return [key]
     if matches := sorted(path for path in inner if path.endswith(f".{key}")):
-        log.warning("lora_parameters.keys: %s is read as %s.", key, ", ".join(matches))
         return matches
     outer = {path for path in paths if not path.endswith(tuple(f".{k}" for k in inner))}
     meant = near_miss(key, inner | outer)

@@ -80,8 +80,11 @@ class GivenModel(ModelSource):
                 "The adapters of an earlier trainer are taken off the model. To train them further,"
                 " name their folder in resume_adapter_file."
             )
-        else:
-            log.warning("The model keeps what an earlier trainer has changed of its own weights.")
+        elif trainable(model):
+            log.warning(
+                "The model keeps what an earlier trainer has changed of its own weights. Load it"
+                " again to start from the original ones."
+            )
 
     def identity(self) -> dict[str, str]:
         return {"loaded_model": self._first.fingerprint}

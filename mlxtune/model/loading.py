@@ -9,8 +9,10 @@ from mlx_lm.utils import get_total_parameters
 from mlxtune.config import AdapterSettings
 from mlxtune.engine.sight import Seeing
 from mlxtune.engine.trees import trainable
+from mlxtune.errors import some
 from mlxtune.model import cpu, weights
 from mlxtune.model.attach import adapted_layers, adapter_keys, attach_all
+from mlxtune.model.lora import DoRAEmbedding, DoRALinear
 from mlxtune.model.source import ModelSource
 from mlxtune.model.streaming import StreamedWeights
 
@@ -43,20 +45,38 @@ def build_model(
     return model, loader
 
 
+def warn_of_limits(model: nn.Module, adapters: AdapterSettings) -> None:
+    """At the start of a run, say what it cannot do as asked, and who cannot load its result."""
+    blocks, layers = len(model.layers), adapted_layers(model).values()
+    if adapters.num_layers > blocks and "num_layers" in adapters.model_fields_set:
+        log.warning("num_layers is %d, but the model has %d blocks.", adapters.num_layers, blocks)
+    if isinstance(model, Seeing):
+        has_table = any("embedding" in layer for layer in layers)
+        if has_table or adapters.fine_tune_type == "full":
+            log.warning(
+                "mlx-vlm cannot load %s as an adapter. mlxtune export --format merged makes a model"
+                " that it loads.",
+                "a tuned embedding" if has_table else "a full fine-tune of some blocks",
+            )
+    elif unloadable := {layer._key for layer in layers if not _mlx_lm_loads(layer)}:
+        log.warning(
+            "mlx-lm cannot load this adapter, because its DoRA does not support a quantized"
+            " embedding or a layer of 3, 5 or 6 bits (here %s). Use fine_tune_type: lora, or"
+            " turn the run into a model that mlx-lm loads with mlxtune export --format merged.",
+            some(sorted(unloadable)),
+        )
+
+
+def _mlx_lm_loads(adapter: nn.Module) -> bool:
+    if isinstance(adapter, DoRAEmbedding):
+        return not weights.stored_bits(adapter.embedding)
+    bits = weights.stored_bits(adapter.linear) if isinstance(adapter, DoRALinear) else None
+    return not bits or 32 % bits == 0
+
+
 def announce(model: nn.Module, adapters: AdapterSettings) -> None:
     """Say what trains."""
     blocks, trained = model.layers, sum(value.size for value in trainable(model).values())
-    if adapters.num_layers > len(blocks) and "num_layers" in adapters.model_fields_set:
-        log.warning(
-            "num_layers is %d, but the model has %d blocks.", adapters.num_layers, len(blocks)
-        )
-    has_table = any("embedding" in layer for layer in adapted_layers(model).values())
-    if isinstance(model, Seeing) and (has_table or adapters.fine_tune_type == "full"):
-        log.warning(
-            "mlx-vlm cannot load %s as an adapter. mlxtune export --format merged makes a model"
-            " that it loads.",
-            "a tuned embedding" if has_table else "a full fine-tune of some blocks",
-        )
     log.info(
         "%s on %s in %d of %d blocks%s: %s parameters, %.3f%% of the model.",
         {"lora": "LoRA", "dora": "DoRA", "full": "Full fine-tuning"}[adapters.fine_tune_type],

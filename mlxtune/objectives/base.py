@@ -79,6 +79,11 @@ class Objective:
     def uses_reference(self) -> bool:
         return self.needs_reference
 
+    @property
+    def disables_dropout(self) -> bool:
+        """Whether the loss compares passes of the model, which dropout would set apart."""
+        return bool(self.pairs or self.uses_reference or self.completions_per_prompt)
+
     def head_scorer(self, teacher: Teacher | None) -> Scorer:
         """What makes the figure for each token that `loss` gets."""
         return Scorer()

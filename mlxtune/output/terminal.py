@@ -53,6 +53,13 @@ def notices() -> Iterator[None]:
 
 
 @contextmanager
+def silence() -> Iterator[None]:
+    """Stand in for `notices` where nothing is to be printed, not even the Hub's progress bars."""
+    with disable_progress_bars():
+        yield
+
+
+@contextmanager
 def only_new_warnings(but: Sequence[str] = ()) -> Iterator[None]:
     """For commands that load several models, and would repeat themselves. Progress still shows.
 

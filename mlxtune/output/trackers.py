@@ -6,12 +6,13 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol, Self
 
 from mlxtune import events
 from mlxtune.config import Config
-from mlxtune.errors import MlxtuneError, first_line, near_miss
+from mlxtune.errors import InputError, MlxtuneError, first_line, near_miss
 from mlxtune.places import TENSORBOARD_FOLDER
 from mlxtune.text import printable
 
@@ -105,7 +106,10 @@ _CLIENTS: dict[str, type[_Client]] = {
 
 
 class Trackers:
-    """A callback. A tracker that fails is dropped with a notice, and the run goes on."""
+    """A callback. A tracker that fails is dropped with a notice, and the run goes on.
+
+    One that is unknown or not installed is refused, unless the run is resumed.
+    """
 
     def __init__(self, config: Config) -> None:
         """The libraries are imported now, so that the plan counts their memory."""
@@ -113,14 +117,13 @@ class Trackers:
         self._clients: dict[str, _Client] = {}
         self._started: set[str] = set()
         for name in dict.fromkeys((config.report_to or "").lower().replace(",", " ").split()):
-            if name in _CLIENTS:
+            if name in _CLIENTS and find_spec(name):
                 with self._guarded(name):
                     self._clients[name] = _CLIENTS[name]()
+            elif name != "none" and config.resume:
+                log.warning("The run goes on without a tracker. %s", _why_missing(name))
             elif name != "none":
-                choice = near_miss(name, _CLIENTS) or ", ".join(_CLIENTS)
-                log.warning(
-                    "report_to: %s is not a tracker, and is left out. Try %s.", name, choice
-                )
+                raise InputError(_why_missing(name))
 
     def __enter__(self) -> Self:
         return self
@@ -156,11 +159,18 @@ class Trackers:
         except MlxtuneError:  # A signal that came meanwhile.
             raise
         except (Exception, SystemExit) as error:
-            missing = isinstance(error, ModuleNotFoundError)
-            remedy = f" Install it: pip install 'mlxtune[{name}]'." * missing
-            log.warning("The run goes on without %s: %s.%s", name, first_line(error), remedy)
+            log.warning("The run goes on without %s: %s.", name, first_line(error))
             self._clients.pop(name, None)
             self._started = self._started - {name}
+
+
+def _why_missing(name: str) -> str:
+    if name in _CLIENTS:
+        return (
+            f"report_to: {name} is not installed. Run pip install 'mlxtune[{name}]', or write none."
+        )
+    choice = near_miss(name, _CLIENTS) or ", ".join(_CLIENTS)
+    return f"report_to: {name} is not a tracker. Write {choice} or none."
 
 
 def _as_html(text: str) -> str:

@@ -3,6 +3,7 @@
 import dataclasses
 import fcntl
 import itertools
+import json
 import logging
 import os
 import re
@@ -17,6 +18,7 @@ from weakref import WeakValueDictionary, finalize
 
 from mlxtune.atomic import PARTIAL, replacing
 from mlxtune.config import OutputSettings
+from mlxtune.config.stored import run_folder
 from mlxtune.engine import Plan
 from mlxtune.engine.trees import Arrays
 from mlxtune.errors import InputError, MlxtuneError, switch
@@ -34,6 +36,7 @@ from mlxtune.places import (
 from mlxtune.training import checkpoint, reference
 from mlxtune.training.checkpoint import Checkpoint
 from mlxtune.training.progress import Progress
+from mlxtune.training.throttle import Throttle
 from mlxtune.training.updates import Updater
 
 log = logging.getLogger(__name__)
@@ -66,6 +69,8 @@ class RunFolder:
         self._holds_this_run = self._has_events = False
         self._last_seen: tuple[int, ...] | None = None
         self._descriptions: dict[str, bytes] = {}
+        self._copies: dict[Path, tuple[int, ...] | None] = {}  # With the versions that were saved.
+        self._reports = Throttle()
         existing = next(p for p in (path, *path.absolute().parents) if os.path.lexists(p))
         if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
             raise InputError(
@@ -80,7 +85,7 @@ class RunFolder:
     def __exit__(self, *_: object) -> None:
         try:
             if self._has_events and not self.is_gone:
-                self._write_report()
+                self._reports.run(self._write_report)
         finally:
             self._release()
 
@@ -126,7 +131,7 @@ class RunFolder:
         if self.is_open:
             return
         if self._lock is None:  # Another run may have been here since we looked.
-            if self._holds_this_run and self._last_seen != self._checkpoint_version():
+            if self._holds_this_run and self._last_seen != _version(self._checkpoint_path):
                 raise InputError(
                     f"{self.path} has been changed by another run since this trainer used it. Make"
                     " a new trainer, or save this one's adapter elsewhere with save(path)."
@@ -137,7 +142,7 @@ class RunFolder:
                 self._check_finished()
         earlier = [self.path / name for name in _OURS if (self.path / name).exists()]
         if not self._holds_this_run and (earlier := earlier + self._numbered()):
-            log.warning("The files of an earlier run were moved to %s.", self._set_aside(earlier))
+            log.warning("The files of an earlier run were moved to %s.", _set_aside(earlier))
         for name in self._descriptions:
             self._write_description(self.path / name)
         self.is_open = True
@@ -151,7 +156,7 @@ class RunFolder:
     def set_best_aside(self) -> Path | None:
         """Keep the best adapter from being replaced. Returns where it is now."""
         best = self.path / BEST_FOLDER
-        return self._set_aside([best]) / BEST_FOLDER if best.exists() else None
+        return _set_aside([best]) / BEST_FOLDER if best.exists() else None
 
     @property
     def is_gone(self) -> bool:
@@ -212,14 +217,29 @@ class RunFolder:
 
     def save_copy(self, trained: Arrays, folder: Path) -> None:
         """Write the adapter into another folder, as mlx-lm loads it."""
-        if (folder / checkpoint.FILE).exists():
+        weights = folder / adapters.WEIGHTS_FILE
+        earlier = [folder / name for name in _OURS if (folder / name).exists()]
+        if folder.exists() and not folder.is_dir():
+            raise InputError(f"{folder} is a file. Choose another name for the adapter's folder.")
+        is_a_run = any(file.name in (checkpoint.FILE, metrics.FILE) for file in earlier)
+        if is_a_run or run_folder(folder) != folder.resolve():
             raise InputError(
                 f"{folder} holds a run. Call save() without a path for this trainer's own folder,"
                 " or choose another."
             )
+        has_adapter = weights.exists() or (folder / SETTINGS_FILE).exists()
+        if has_adapter and self._copies.get(folder.resolve(), ()) != _version(weights):
+            if not self._is_origin_of(folder):
+                raise InputError(f"{folder} holds another run's adapter. Choose another folder.")
+            log.warning("The copy of an earlier trainer was moved to %s.", _set_aside(earlier))
         for name in self._descriptions:
             self._write_description(folder / name)
-        adapters.save_weights(trained, folder / adapters.WEIGHTS_FILE)
+        adapters.save_weights(trained, weights)
+        self._copies[folder.resolve()] = _version(weights)
+
+    def request_report(self) -> None:
+        """Write the report, or have that done later if a loop asks for it too often."""
+        self._reports.request(self._write_report)
 
     def record(self, event: Event) -> None:
         if self.is_open:
@@ -237,22 +257,19 @@ class RunFolder:
                 f" it with {switch('resume')}, or start again with {switch('overwrite')}."
             )
 
-    def _checkpoint_version(self) -> tuple[int, ...] | None:
-        status = self._checkpoint_path.stat() if self._checkpoint_path.exists() else None
-        return status and (status.st_ino, status.st_mtime_ns)
+    def _is_origin_of(self, copy: Path) -> bool:
+        """Tell whether a trainer with this `adapter_path` saved the adapter in `copy`."""
+        try:
+            stored = json.loads((copy / SETTINGS_FILE).read_bytes())
+            origin = Path(stored["mlxtune_working_directory"], stored["adapter_path"])
+        except (OSError, ValueError, KeyError, TypeError):
+            return False
+        return origin.resolve() == self.path.resolve()
 
     def _write_description(self, path: Path) -> None:
         with replacing(path) as partial:
             partial.parent.mkdir(parents=True, exist_ok=True)
             partial.write_bytes(self._descriptions[path.name])
-
-    def _set_aside(self, files: list[Path]) -> Path:
-        places = (self.path / f"earlier-{n}" for n in itertools.count(1))
-        aside = next(place for place in places if not place.exists())
-        aside.mkdir()
-        for file in files:
-            file.rename(aside / file.name)
-        return aside
 
     def _write_report(self) -> None:
         """In a process of its own: ours may have stopped for lack of memory."""
@@ -273,7 +290,7 @@ class RunFolder:
 
     def _release(self) -> None:
         if self._lock is not None:
-            self._last_seen, self._lock, self.is_open = self._checkpoint_version(), None, False
+            self._last_seen, self._lock, self.is_open = _version(self._checkpoint_path), None, False
             self._unlock()
 
     def _hold(self) -> None:
@@ -295,3 +312,19 @@ class RunFolder:
         for folder in (self.path, self.path / BEST_FOLDER):
             for leftover in folder.glob(PARTIAL + "*"):
                 shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+
+
+def _version(file: Path) -> tuple[int, ...] | None:
+    """Return what changes whenever the file is written, or None if there is none."""
+    status = file.stat() if file.exists() else None
+    return status and (status.st_ino, status.st_mtime_ns)
+
+
+def _set_aside(files: list[Path]) -> Path:
+    """Move files of one folder into a new `earlier-N` in it, and return that."""
+    places = (files[0].parent / f"earlier-{n}" for n in itertools.count(1))
+    aside = next(place for place in places if not place.exists())
+    aside.mkdir()
+    for file in files:
+        file.rename(aside / file.name)
+    return aside

@@ -45,6 +45,14 @@ def learning_rate(config: TrainingSettings) -> Rate:
     return lambda done: mx.where(done < warmup, rise(done), rate(mx.maximum(done, warmup) - warmup))
 
 
+def has_run_out(config: TrainingSettings, updates: int) -> bool:
+    """Tell whether the schedule has fallen to a rate of 0, to rounding, after so many updates."""
+    if not (schedule := config.lr_schedule) or updates <= _warmup_updates(config):
+        return False
+    peak = schedule.arguments[0] if isinstance(schedule, Schedule) else config.learning_rate
+    return peak > 0 and float(learning_rate(config)(mx.array(updates))) < 1e-6 * peak
+
+
 def _warmup_updates(config: TrainingSettings) -> int:
     of_schedule = config.lr_schedule.warmup if isinstance(config.lr_schedule, Schedule) else 0
     by_ratio = math.ceil(round((config.warmup_ratio or 0) * config.updates, 6))

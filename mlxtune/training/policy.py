@@ -4,9 +4,10 @@ import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 
 from mlxtune.engine import Engine, Plan, Scorer
@@ -38,6 +39,7 @@ class Policy:
     reference: Reference | None = None
     cache: FrozenCache | None = None
     teacher: LoadedTeacher | None = None
+    disable_dropout: bool | None = None  # None leaves it to the objective.
 
     def forward_backward(
         self, rows: Sequence[Row], count: float, seed: int, plan: Plan
@@ -83,6 +85,19 @@ class Policy:
     def set_mode(self, training: bool) -> None:
         if self.engine.model.training != training:  # Setting it walks through every module.
             self.engine.model.train(training)
+        is_off = self.disable_dropout
+        if is_off is None:
+            is_off = self.objective.disables_dropout
+        self.set_dropout(training and not is_off)
+
+    def set_dropout(self, active: bool) -> None:
+        """Switch dropout alone. In evaluation mode, some layers take kernels with no gradient."""
+        for layer in self._dropouts:
+            layer._training = active
+
+    @cached_property
+    def _dropouts(self) -> list[nn.Module]:
+        return [layer for layer in self.engine.model.modules() if isinstance(layer, nn.Dropout)]
 
     def _micro_batches(
         self, rows: Sequence[Row], plan: Plan, plain: bool = False

@@ -2,12 +2,14 @@
 
 import dataclasses
 import logging
+import math
 import shlex
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from mlxtune import events
@@ -27,6 +29,7 @@ from mlxtune.training.progress import Progress
 log = logging.getLogger(__name__)
 
 _MAX_SKIPS_IN_A_ROW = 3
+_COMPARED_STEPS = 20
 
 
 @dataclass
@@ -169,8 +172,7 @@ class Reporter:
             first, last = map(losses.shown, (losses.first_validation_loss, last))
             yield f"The validation {losses.measure} went from {first:.3f} to {last:.3f}."
         elif losses.steps:
-            first, last = losses.first_loss, losses.smoothed_loss
-            yield f"The training loss went from {first:.3f} to {last:.3f}."
+            yield from _course_of_training(metrics.read(self._history))
         if progress.best_iter in (None, progress.done):
             yield f"The {'best ' * bool(progress.best_iter)}adapter is in {run}."
         elif not progress.best_iter:
@@ -207,6 +209,16 @@ class Reporter:
             setattr(result, f"{name}_loss", event.loss)
             result.peak_bytes = max(result.peak_bytes, event.peak_bytes)
         self._folder.record(event) if self._folder else metrics.append(self._history, event)
+
+
+def _course_of_training(history: list[dict[str, Any]]) -> Iterator[str]:
+    """Compare the mean loss of the first few iterations with that of the last few."""
+    steps = (event for event in history if event["event"] == "step")
+    if losses := [step["loss"] for step in steps if step["loss"] is not None]:
+        few = min(_COMPARED_STEPS, math.ceil(len(losses) / 10))
+        first, last = (f"{fmean(part):.3f}" for part in (losses[:few], losses[-few:]))
+        course = f"was {last}" if first == last else f"went from {first} to {last}"
+        yield f"The training loss {course}."
 
 
 def step_events(

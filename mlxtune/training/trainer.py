@@ -17,14 +17,16 @@ from mlxtune import events, failures
 from mlxtune.config import ConfigSource, load_config
 from mlxtune.data.given import BatchReader
 from mlxtune.data.order import Evaluation
+from mlxtune.data.read.python_rows import as_sequence, given_sets
 from mlxtune.engine.split import derive
 from mlxtune.engine.trees import Arrays
 from mlxtune.errors import InputError, MlxtuneError, switch
 from mlxtune.memory import meter, system
 from mlxtune.memory.setbacks import Setbacks, explained, stop_for
+from mlxtune.model.loading import warn_of_limits
 from mlxtune.model.sampling import Sample, Sampling
 from mlxtune.objectives import Objective
-from mlxtune.output.terminal import notices
+from mlxtune.output.terminal import notices, silence
 from mlxtune.rows import Row, fingerprint
 from mlxtune.training import inference, setup
 from mlxtune.training.batches import Prepared
@@ -32,6 +34,7 @@ from mlxtune.training.distributed import Ranks
 from mlxtune.training.evaluation import evaluate
 from mlxtune.training.filling import fill
 from mlxtune.training.folder import RunFolder
+from mlxtune.training.optimizer import has_run_out
 from mlxtune.training.policy import Metrics
 from mlxtune.training.reporter import Reporter, Result, step_events
 from mlxtune.training.rescue import rescue
@@ -43,13 +46,16 @@ log = logging.getLogger(__name__)
 
 _DEFAULT_DATA: Sequence[Any] = range(0)  # How `train` asks for the data that the config implies.
 
+Rows = Sequence[Any] | Iterable[Any]
+"""A list, a generator, a DataFrame, a dictionary of columns, or a set of `datasets`."""
+
 
 def train(
     config: ConfigSource,
     callbacks: Iterable[events.Callback] = (),
     *,
-    train_data: Sequence[Any] | None = None,
-    valid_data: Sequence[Any] | None = None,
+    train_data: Rows | None = None,
+    valid_data: Rows | None = None,
     quiet: bool = False,
     model: nn.Module | None = None,
     tokenizer: Any = None,
@@ -101,13 +107,13 @@ class Trainer:
         objective: Objective | None = None,
         rewards: Sequence[Callable[..., Any]] | None = None,
         callbacks: Iterable[events.Callback] = (),
-        train_data: Sequence[Any] | None = None,
-        valid_data: Sequence[Any] | None = None,
+        train_data: Rows | None = None,
+        valid_data: Rows | None = None,
         quiet: bool = False,
     ) -> None:
-        self._notices = nullcontext if quiet else notices
+        self._notices = silence if quiet else notices
         needs_data = train_data is _DEFAULT_DATA
-        self._given = {"train": None if needs_data else train_data, "valid": valid_data}
+        train_data = None if needs_data else train_data
         self._call: str | None = None  # The name of `fit` or `step`, while one of them runs.
         self._is_loaded = self._has_started = self._wants_to_stop = False
         self._signals, self._samplings = Signals(), 0
@@ -115,7 +121,8 @@ class Trainer:
             config = load_config(config)
             self._ranks = ranks = Ranks(config.rank_timeout)
             with ranks.together():
-                config = setup.resolve(config, ranks, self._given["train"] is not None, needs_data)
+                config = setup.resolve(config, ranks, train_data is not None, needs_data)
+                self._given = given_sets(train_data, valid_data, config)
                 self._objective = setup.choose_objective(objective, config)
                 self._rewards = setup.find_rewards(rewards, config)
                 self._folder = RunFolder(config) if config.trains and ranks.leads else None
@@ -126,6 +133,8 @@ class Trainer:
                     )
                     self._setbacks = Setbacks(ranks.size)
                     self._recovering(lambda: None)
+                    if self.config.trains and ranks.leads and not self.iter:
+                        warn_of_limits(self.model, self.config)
 
     @property
     def model(self) -> nn.Module:
@@ -149,7 +158,7 @@ class Trainer:
             self._recovering(self._fit)
             return self._reporter.result()
 
-    def step(self, rows: Sequence[Any]) -> events.Step:
+    def step(self, rows: Rows) -> events.Step:
         """Train on one batch, and then validate, save and watch memory as `fit` would.
 
         Each row is a record as in a data file, an `Example`, or a pair of those. With several
@@ -157,24 +166,26 @@ class Trainer:
         """
         self._check_trains("step")
         with self._working("step"):
-            batch = self._reader.rows(rows)
+            batch = self._reader.rows(as_sequence(rows, "rows"))
             self._ranks.check_agree({"the rows of a step": fingerprint(batch)})
             with explained(self.iter), self._guard.limits(), self._saved_on_error():
                 if not self._has_started:
                     self._start()
+                self._check_has_a_rate()
                 return self._iterate(lambda: [self._batches.given(batch, self.iter)])
 
-    def logprobs(self, rows: Sequence[Any], *, adapter: bool = True) -> list[mx.array]:
+    def logprobs(self, rows: Rows, *, adapter: bool = True) -> list[mx.array]:
         """For each example, the log-probability of each token whose weight is not 0, and else 0.
 
         Rows are as for `step`, or lists of token ids. Without the `adapter`, the base model scores.
         """
         with self._between_steps():
+            rows = as_sequence(rows, "rows")
             return inference.logprobs(rows, adapter, self._reader, self._policy, self._guard)
 
     def generate(
         self,
-        prompts: Sequence[Any],
+        prompts: Rows,
         *,
         max_tokens: int = 256,
         temperature: float = 1.0,
@@ -192,20 +203,25 @@ class Trainer:
             seed = derive(self.config.seed, self.iter, 2, self._samplings)
         sampling = Sampling(max_tokens, temperature, top_p, top_k, seed)
         with self._between_steps():
-            tokens, encoder = self._reader.prompts(prompts), self._data.encoder
+            tokens = self._reader.prompts(as_sequence(prompts, "prompts"))
+            encoder = self._data.encoder
             return inference.generate(tokens, sampling, encoder, self._policy, self._guard)
 
     def save(self, path: str | Path | None = None) -> Path:
-        """Save the adapter and a checkpoint, or with a `path`, only the adapter into that folder.
+        """Save the adapter, a checkpoint and the report, or with a `path`, only the adapter.
 
         Returns the folder, which mlx-lm loads as `adapter_path`. Only rank 0 writes.
         """
         self._check_trains("save")
         with self._between_steps():
             self._updater.start()
+            if not self._call:
+                self._apply_last_gradients()
             if path is None:
                 self._open()
                 self._save()
+                if self._folder:
+                    self._folder.request_report()
             elif self._folder:
                 self._folder.save_copy(self._updater.trained, Path(path).expanduser())
         return Path(self.config.adapter_path if path is None else path).expanduser()
@@ -240,6 +256,7 @@ class Trainer:
 
     def _iterate(self, read: Callable[[], list[Prepared]]) -> events.Step:
         """One turn of the loop, on the batches that `read` gives."""
+        self._policy.set_mode(training=True)  # A new plan is measured as the step will run.
         self._guard.make_room(self._save)
         started, rate = time.perf_counter(), self._updater.rate
         with self._phase(self._batches.phase):
@@ -278,6 +295,7 @@ class Trainer:
             for attempt in self._guard.attempts():
                 with attempt as plan:
                     metrics, grads = self._policy.forward_backward(own, count, seed, plan)
+            self._policy.set_dropout(False)  # Callbacks and the caller may use the model next.
             self._guard.clear_full_cache()
             mx.random.seed(derive(self.config.seed, self.iter, 1))  # This also renews its key.
         return list(zip(mine, metrics, strict=True)), grads
@@ -298,11 +316,33 @@ class Trainer:
             broken = [rows[i] for i in sorted(by_row) if not math.isfinite(by_row[i]["loss"])]
             self._is_whole = False  # An update works in place, so one that fails spoils the state.
             updater.accumulate(grads, count, [row.origin for row in broken or rows])
-            if done % self.config.grad_accumulation_steps and done != self.config.iters:
+            if done % self.config.grad_accumulation_steps and not self._is_last(done):
                 return metrics, None, ()
             skipped = updater.discard() if updater.culprits else ()
             progress.skips_in_a_row = progress.skips_in_a_row + 1 if skipped else 0
             return metrics, None if skipped else updater.apply(), skipped
+
+    def _is_last(self, done: int) -> bool:
+        """Tell whether the run ends here. A loop of `step` calls may go on while it has a rate."""
+        config = self.config
+        return done == config.iters and (self._call == "fit" or has_run_out(config, config.updates))
+
+    def _check_has_a_rate(self) -> None:
+        config = self.config
+        if self.iter >= config.iters and has_run_out(config, int(self._updater.optimizer.step)):
+            raise InputError(
+                f"Step {self.iter + 1:,} would learn nothing: iters is {config.iters:,}, and the"
+                " schedule has reached a rate of 0. Set iters to the length of the loop, with a"
+                " schedule that spans it, or write lr_schedule: constant."
+            )
+
+    def _apply_last_gradients(self) -> None:
+        """Make the partial update that `fit` ends with, if a loop is saved at its `iters`."""
+        is_at_the_end = self.iter == self.config.iters and "iters" in self.config.model_fields_set
+        if is_at_the_end and self._updater.grads and not self._updater.culprits:
+            self._is_whole = False
+            self._updater.apply()
+            self._is_whole = True
 
     def _look(self, end: int) -> None:
         """Validate and sample, if that is due."""
@@ -390,6 +430,7 @@ class Trainer:
         trained = sum(tensor.size for tensor in self._updater.trained.values())
         self._reporter.start(progress, change, self.config.iters, self._source.name, trained)
         self._checkpoint()
+        self._policy.set_mode(training=True)  # The guard may plan again.
         self._guard.start(self.iter)
         self._look(end=self.config.iters)
 
@@ -427,6 +468,8 @@ class Trainer:
         parts = self._ranks, self._folder, self._setbacks, self._reporter.emit
         loaded = setup.load(self.config, self._source, self._objective, self._given, *parts)
         self.config, self._data, self._policy, self._updater, self._guard, self._progress = loaded
+        self._policy.disable_dropout = self.config.disable_dropout
+        self._policy.set_dropout(False)
         self._reader = BatchReader(self._data.encoder, self.config.features)
         uses = self.config, self._data, self._policy, self._guard, self._ranks, self._gather
         self._batches = batches_for(self._objective, self._progress, self._rewards, *uses)
@@ -452,6 +495,7 @@ class Trainer:
                 yield
             except BaseException as error:
                 self._signals.ignore()
+                self._policy.set_dropout(False)
                 if self._is_whole:
                     self._updater.restore_model()
                 if self._folder and self._folder.is_open:

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import mlxtune
 from mlxtune.output import trackers
 from tests.runs import metrics, of_kind
 from tests.training.test_resume import PowerCutError, fail_at
@@ -64,8 +65,10 @@ def test_a_trackers_failure_does_not_end_the_run(train, monkeypatch, caplog, met
     assert caplog.text.count("The run goes on without tensorboard: No space left") == 1
 
 
-def test_a_missing_or_misspelled_tracker_is_named(train, monkeypatch, caplog):
+def test_a_missing_tracker_is_refused_unless_a_run_resumes(train, monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    assert of_kind(train(report_to="wandb,swanlb,none", iters=1), "end")
+    with pytest.raises(mlxtune.InputError, match=r"pip install 'mlxtune\[wandb\]'"):
+        train(report_to="wandb,none", iters=1)
+    assert of_kind(train(report_to="wandb,swanlb", iters=1, resume=True), "end")
     assert "pip install 'mlxtune[wandb]'" in caplog.text
-    assert "swanlb is not a tracker, and is left out. Try swanlab." in caplog.text
+    assert "swanlb is not a tracker" in caplog.text

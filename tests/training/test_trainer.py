@@ -6,10 +6,12 @@ from pathlib import Path
 import mlx.core as mx
 import mlx_lm
 import pytest
+from huggingface_hub.utils import are_progress_bars_disabled
 
 import mlxtune
 from mlxtune.engine import Engine
 from mlxtune.engine.trees import trainable
+from mlxtune.training.throttle import Throttle
 from tests import tiny
 from tests.failing_gpu import WATCHDOG, FailingGpu
 from tests.faults import megabyte
@@ -48,6 +50,116 @@ def test_steps_by_hand_are_those_of_fit_and_resume_exactly(alone, tmp_path, monk
             [e["loss"] for e in metrics(tmp_path / n, kind)] for n in ("run", "calm")
         )
         assert found == pytest.approx(expected, rel=TOLERANCE, abs=0)
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    ["cosine", "linear", {"name": "linear_schedule", "arguments": [1e-3, 0, 2]}],
+    ids=str,
+)
+def test_a_step_at_a_rate_of_zero_is_refused_and_the_run_saved(alone, tmp_path, schedule):
+    trainer = trainer_of(
+        alone | {"iters": 3, "grad_accumulation_steps": 2, "lr_schedule": schedule}
+    )
+    assert [trainer.step(ROWS).grad_norm is None for _ in range(3)] == [True, False, False]
+    with pytest.raises(mlxtune.InputError, match=r"Set iters .* lr_schedule: constant"):
+        trainer.step(ROWS)
+    assert error(weights(tmp_path / "run"), trainable(trainer.model)) == 0
+
+
+def test_a_loop_at_a_constant_rate_makes_a_partial_update_only_if_it_ends(alone, tmp_path):
+    settings = alone | {"iters": 3, "grad_accumulation_steps": 2, "batch_size": 1}
+    trainer = trainer_of(settings)
+    assert [trainer.step(ROWS).grad_norm is None for _ in range(4)] == [True, False, True, False]
+    calm = settings | {"adapter_path": str(tmp_path / "calm")}
+    mlxtune.train(calm, train_data=ROWS[:1], quiet=True)
+    trainer = trainer_of(settings)
+    for _ in range(3):
+        trainer.step(ROWS[:1])
+    assert error(weights(trainer.save()), weights(tmp_path / "calm")) < 1e-4
+
+
+def test_a_copy_replaces_no_other_runs_adapter(alone, tmp_path):
+    other = trainer_of(alone | {"adapter_path": str(tmp_path / "other")}, valid_data=ROWS)
+    other.step(ROWS), other.save(), other.save(tmp_path / "copy")
+    (tmp_path / "other/checkpoint.safetensors").unlink()
+    (tmp_path / "peft").mkdir()
+    (tmp_path / "peft/adapter_config.json").write_text('{"peft_type": "LORA"}')
+    before, trainer = contents(tmp_path), trainer_of(alone)
+    for name in ("other", "other/best", "copy", "peft", "other/metrics.jsonl"):
+        with pytest.raises(mlxtune.InputError, match=r"[Cc]hoose another"):
+            trainer.save(tmp_path / name)
+    assert contents(tmp_path) == before
+
+
+def test_a_copy_is_saved_again_and_that_of_an_earlier_trainer_is_kept(alone, tmp_path):
+    first, copy = trainer_of(alone), tmp_path / "copy"
+    for _ in range(2):
+        first.step(ROWS), first.save(copy)
+    assert not (copy / "earlier-1").exists()
+    second = trainer_of(alone)
+    second.step(ROWS), second.save(copy)
+    assert error(weights(copy), trainable(second.model)) == 0
+    assert error(weights(copy / "earlier-1"), trainable(first.model)) == 0
+
+
+def test_save_writes_the_report(alone, tmp_path, reports):
+    trainer = trainer_of(alone)
+    trainer.step(ROWS), trainer.save()
+    assert "<svg" in (tmp_path / "run/report.html").read_text()
+
+
+def test_frequent_reports_are_put_off_and_the_last_is_written():
+    clock, written = [0.0], []
+
+    def write():
+        clock[0] += 100
+        written.append(clock[0])
+
+    task = Throttle(lambda: clock[0])
+    for _ in range(50):
+        task.request(write)
+    assert len(written) == 1
+    task.flush(), task.flush()
+    assert len(written) == 2
+
+
+@pytest.mark.parametrize("iters", [1, 3])
+def test_the_last_lines_give_the_losses_of_a_short_run(alone, capsys, iters):
+    result = mlxtune.train(alone | {"iters": iters}, train_data=ROWS)
+    losses = [f"{event['loss']:.3f}" for event in result.history if event["event"] == "step"]
+    told = f"went from {losses[0]} to {losses[-1]}." if iters > 1 else f"was {losses[0]}."
+    assert f"The training loss {told}" in capsys.readouterr().err
+
+
+def test_quiet_hides_the_hubs_bars(alone):
+    hidden = []
+    trainer_of(alone, callbacks=[lambda _: hidden.append(are_progress_bars_disabled())]).step(ROWS)
+    assert set(hidden) == {True}
+    assert not are_progress_bars_disabled()
+
+
+def test_notes_on_what_trains_come_only_from_training(cli, config_file, config, tmp_path):
+    shape = {"fine_tune_type": "dora", "lora_parameters": {"keys": ["q_proj"]}, "num_layers": 9}
+    model = tiny.save(tmp_path / "3bit", bits=3, num_hidden_layers=1)
+    said = cli("lora", "-c", config_file(model=model, iters=1, val_batches=0, **shape))[2]
+    assert (said.count("mlx-lm cannot load"), said.count("num_layers is 9")) == (1, 1)
+    for command in (
+        ("chat", config["adapter_path"], "--prompt", "a", "--max-tokens", 1),
+        ("lora", "--adapter-path", config["adapter_path"], "--test", "--test-batches", 1),
+        ("export", config["adapter_path"], "--format", "peft", "--output", tmp_path / "peft"),
+    ):
+        code, _, said = cli(*command)
+        assert (code, "mlx-lm cannot" in said, "num_layers is" in said) == (0, False, False)
+
+
+def test_only_a_model_whose_own_weights_trained_is_said_to_keep_them(config, model_folder, caplog):
+    model, tokenizer = mlx_lm.load(model_folder)
+    trainer_of(config | {"test": True, "adapter_path": ""}, model, tokenizer)
+    trainer_of(config | {"fine_tune_type": "full"}, model, tokenizer)
+    assert "keeps what" not in caplog.text
+    trainer_of(config, model, tokenizer)
+    assert "keeps what" in caplog.text
 
 
 def test_a_batch_passes_three_files_on_its_way_into_the_engine(config, monkeypatch):
