@@ -45,7 +45,7 @@ def read(tmp_path):
             {"objective": "grpo", "beta": 0.04, "rewards": ["json"]},
         ),
         ("objective: dpo; loss_type: [sigmoid]; label_smoothing: 0", {"objective": "dpo"}),
-        ("loss_type: nll; adam_beta1: 0.9; adam_epsilon: 1e-8", {}),
+        ("loss_type: nll; adam_beta1: 0.9; adam_epsilon: 1e-8; eval_accumulation_steps: 2", {}),
         ("finetuning_type: lora; use_dora: true; lora_target: all", {"fine_tune_type": "dora"}),
         ("lora_target: q_proj,v_proj", {"lora_parameters": {"keys": ["q_proj", "v_proj"]}}),
         ("completion_only_loss: false; assistant_only_loss: true", {"train_on": "assistant"}),
@@ -81,6 +81,8 @@ def test_keys_that_are_honoured(read, written, meant):
         ("undesirable_weight: 2", "Write objective: kto"),
         ("beta: 0.1", "Write objective: dpo, orpo, kto"),
         ("training_args: {loss_type: ipo}", "training_args.*loss_type.*without indentation"),
+        ("task_type: seq_cls", "task_type: seq_cls is not supported"),
+        ("lora_parameters: {use_rslora: true}", "use_rslora, without indentation"),
         ("lr: 1e-4; learning_rate: 1e-5", "run.yaml:1: lr .* learning_rate.*Keep one"),
     ],
 )

@@ -342,6 +342,10 @@ def _known(
                 f"{place}: {written} is not a group of settings, so its {min(inner)} would be"
                 " ignored. Write its keys without indentation."
             )
+        elif parent == (_LORA,) and value and (key in others.REFUSED or key in others.SWITCHES):
+            raise InputError(
+                f"{place}: {written} is not read here. Write {key}, without indentation."
+            )
         elif meant := _meant(key, schema, parent):
             raise InputError(f"{place}: {written} is not a setting here. Did you mean {meant}?")
         else:

@@ -20,7 +20,7 @@ _LIKE_A_METHOD_KEY = re.compile(r"(^|_)(method|mode|type|stage|task|algo|algorit
 _SYNONYMS = {"pt": "sft", "distillation": "distill"}
 _OTHER_METHODS = re.compile(
     "ppo|rm|reward|rlhf.*|reinforce.*|rloo|gspo|gdpo|dapo|dr_grpo"
-    "|ipo|cpo|simpo|bco|xpo|online_dpo|nash_md|gkd|kd"
+    "|ipo|cpo|simpo|bco|xpo|online_dpo|nash_md|gkd|kd|seq_cls"
 )
 
 # What `loss_type` may say under the objectives that have one loss: TRL's names for that loss.

@@ -203,7 +203,9 @@ NEEDLESS: dict[str, str] = _each(
             "MLX chooses the kernels."
         ),
         "gradient_checkpointing_kwargs": "The plan decides what is recomputed.",
-        "per_device_eval_batch_size eval_batch_size": "Validation uses batch_size.",
+        "per_device_eval_batch_size eval_batch_size eval_accumulation_steps": (
+            "Validation uses batch_size."
+        ),
         "eval_strategy evaluation_strategy evals_per_epoch": "Write steps_per_eval: N.",
         "save_strategy saves_per_epoch": "Write save_every: N.",
         "load_best_model_at_end": "The best adapter is always kept, in the run's folder best.",

@@ -58,6 +58,7 @@ def test_an_endless_generator_needs_streaming(alone):
         ({"prompt": ["a", "b"], "completion": ["c"]}, "differ in length: prompt has 2, completion"),
         (datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)), r"train_data\['train'\]"),
         (iter([]), "can be read only once"),
+        ({"messages": [{"role": "user", "content": "a"}] * 2}, "even if it has one entry"),
         (3, "should be a list"),
     ],
 )
@@ -89,5 +90,6 @@ def test_typed_values_are_read_as_they_would_be_written(alone, tmp_path, cli):
             parquet.write_table(table, file := tmp_path / "rows.parquet")
             assert f"{text}<" in cli("data", "--model", alone["model"], "--data", file)[1]
         table = pa.table({"prompt": ["Say"], "completion": column})
-        for rows in (table, table.to_pandas(), datasets.Dataset(table)):
+        frames = table.to_pandas(), table.to_pandas(types_mapper=pd.ArrowDtype)
+        for rows in (table, *frames, datasets.Dataset(table)):
             assert trainer.logprobs(rows)[0].tolist() == expected.tolist(), (text, type(rows))

@@ -83,11 +83,13 @@ def _is(given: Any, library: str, kind: str) -> bool:
 
 
 def _of_columns(columns: Mapping[Any, Any], name: str) -> list[Any]:
+    import pyarrow
+
     for key, column in columns.items():
-        if isinstance(column, str | bytes | Mapping) or not hasattr(column, "__len__"):
+        if not _is_a_column(column):
             raise InputError(
                 f"{name} should be a list, even if it has one entry. If it is a dictionary of"
-                f" columns, make {key} a list."
+                f" columns, give {key} a value for each row."
             )
     if len({len(column) for column in columns.values()}) > 1:
         lengths = ", ".join(f"{key} has {len(column):,}" for key, column in columns.items())
@@ -95,7 +97,20 @@ def _of_columns(columns: Mapping[Any, Any], name: str) -> list[Any]:
             f"The columns of {name} differ in length: {lengths}. Give each a value for every row."
         )
     lines = zip(*map(_cells, columns.values()), strict=True)
-    return [arrow.as_record(dict(zip(columns, line, strict=True))) for line in lines]
+    schema = pyarrow.schema(
+        (str(key), column.dtype.pyarrow_dtype)
+        for key, column in columns.items()
+        if _is(getattr(column, "dtype", None), "pandas", "ArrowDtype")
+    )
+    return [arrow.as_record(dict(zip(columns, line, strict=True)), schema) for line in lines]
+
+
+def _is_a_column(value: Any) -> bool:
+    """Tell a column from the field of one record, which may be a text or a list of messages."""
+    if isinstance(value, str | bytes | Mapping) or not hasattr(value, "__len__"):
+        return False
+    first = next(iter(value), None)
+    return not (isinstance(first, Mapping) and ("role" in first or "from" in first))
 
 
 def _cells(column: Any) -> list[Any]:
