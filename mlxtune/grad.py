@@ -9,7 +9,7 @@ import numpy as np
 
 from mlxtune import device
 from mlxtune.engine import Loss, Plan, engine_for
-from mlxtune.engine.check import training
+from mlxtune.engine.kernels import training
 from mlxtune.engine.trees import nested, trainable
 from mlxtune.errors import InputError
 

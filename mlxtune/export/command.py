@@ -10,6 +10,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from mlxtune import failures
+from mlxtune.atomic import is_sidecar
 from mlxtune.errors import InputError, MlxtuneError, first_line
 from mlxtune.export import held_out
 from mlxtune.export.card import model_card
@@ -42,7 +43,7 @@ def export(arguments: argparse.Namespace) -> None:
     )
     places = [output, *(_beside(output, trained) if is_gguf else [])]
     for place in places:
-        if os.path.lexists(place) and (is_gguf or not place.is_dir() or any(place.iterdir())):
+        if os.path.lexists(place) and (is_gguf or not _is_empty_folder(place)):
             raise InputError(f"--output: {place} {_what_is_at(place, trained)}. Name a new place.")
 
     writers: dict[str, Callable[[Trained], Callable[[Path], Survival | None]]] = {
@@ -77,6 +78,10 @@ def export(arguments: argparse.Namespace) -> None:
             " another place."
         ) from None
     log.info("Wrote %s.", ", ".join(map(str, places)))
+
+
+def _is_empty_folder(place: Path) -> bool:
+    return place.is_dir() and all(map(is_sidecar, place.iterdir()))
 
 
 def _what_is_at(place: Path, trained: Trained) -> str:

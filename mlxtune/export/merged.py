@@ -8,6 +8,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxtune.atomic import is_sidecar
 from mlxtune.engine.trees import Arrays
 from mlxtune.export.precision import Precision
 from mlxtune.export.prompting import write_json, write_stop_tokens, write_template
@@ -83,6 +84,7 @@ def _config(trained: Trained, precision: Precision, tensors: list[Tensor]) -> di
 def _copy_tokenizer(trained: Trained, folder: Path) -> None:
     for file in trained.files.folder.iterdir():
         wanted = file.suffix in _COMPANIONS and not file.name.endswith(".index.json")
+        wanted = wanted and not is_sidecar(file)
         if wanted and file.is_file() and file.name not in _NOT_COMPANIONS:
             shutil.copyfile(file, folder / file.name)
     if trained.template is not None:
@@ -94,6 +96,8 @@ def _copy_tokenizer(trained: Trained, folder: Path) -> None:
 def _change_image_processor(changes: dict[str, Any], folder: Path) -> None:
     """The model is to see images as it did in training. Either file may hold those settings."""
     for path in folder.glob("*processor_config.json") if changes else ():
+        if is_sidecar(path):
+            continue
         settings = json.loads(path.read_bytes())
         is_own = path.name == "preprocessor_config.json"
         (settings if is_own else settings.get("image_processor", {})).update(changes)

@@ -118,7 +118,9 @@ def for_sampling(
     own = max(0, min(shared, prompt - 2))
     for number in range(prompts * each):
         tokens = np.where(trained, 1 + number % each, 1)
-        tokens[own : own + 2] = 1 + np.array(divmod(number // each, 16))  # So that the prompts differ.
+        tokens[own : own + 2] = 1 + np.array(
+            divmod(number // each, 16)
+        )  # So that the prompts differ.
         rows.append(Row((Example(tokens, trained),), ""))
     shape, count = shape_of(rows), len(rows) * config.grad_accumulation_steps
     return Demand(shape if config.trains else None, shape, completions=count, sampled_length=length)

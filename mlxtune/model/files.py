@@ -14,6 +14,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.utils import disable_progress_bars
 from mlx_lm import utils
 
+from mlxtune.atomic import is_sidecar
 from mlxtune.config import Config, ModelSettings
 from mlxtune.config.record import BaseRecord
 from mlxtune.errors import InputError, first_line, naming_the_model
@@ -29,6 +30,7 @@ log = logging.getLogger(__name__)
 
 _UNTRAINABLE = {
     "bitnet": "its layers are a Metal kernel that has no gradient",
+    "muse_spark": "its layers are Metal kernels that have no gradient",
     "phi3small": "its block-sparse attention crashes the process on a causal mask",
 }
 WEIGHTS = "model*.safetensors"
@@ -62,7 +64,7 @@ class ModelFiles(ModelSource):
     def base_of(cls, config: Config) -> "ModelFiles":
         """The files that a stored run was trained on, or that a new one names."""
         known = config.run_record.base
-        if config.revision and Path(config.model).is_dir():
+        if config.revision not in (None, "main") and Path(config.model).is_dir():
             raise InputError(f"revision is for the Hub, and {config.model} is a folder. Remove it.")
         files = cls.find(config.model, config.trust_remote_code, known.commit or config.revision)
         if not known.weights or not files.has_weights or not (change := files._change(known)):
@@ -186,7 +188,8 @@ class ModelFiles(ModelSource):
     def record(self) -> BaseRecord:
         digest = hashlib.sha256()
         for path in sorted(path for name in _VOCABULARY_FILES for path in self.folder.glob(name)):
-            digest.update(path.read_bytes())
+            if not is_sidecar(path):
+                digest.update(path.read_bytes())
         weights = self.identity()["model"]
         return BaseRecord(commit=self.commit, weights=weights, vocabulary=digest.hexdigest())
 
@@ -211,7 +214,7 @@ class ModelFiles(ModelSource):
     def tokenizer_fingerprint(self) -> str:
         digest = hashlib.sha256()
         for path in sorted(self.folder.iterdir()):
-            if path.suffix in _TOKENIZER_SUFFIXES and path.is_file():
+            if path.suffix in _TOKENIZER_SUFFIXES and path.is_file() and not is_sidecar(path):
                 with path.open("rb") as file:
                     digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()

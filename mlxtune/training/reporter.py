@@ -2,12 +2,13 @@
 
 import dataclasses
 import logging
-import shlex
+import math
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from mlxtune import events
@@ -21,12 +22,14 @@ from mlxtune.places import BEST_FOLDER
 from mlxtune.training.batches import Prepared
 from mlxtune.training.distributed import Ranks
 from mlxtune.training.folder import RunFolder
+from mlxtune.training.next_commands import NextCommands
 from mlxtune.training.policy import Metrics, means
 from mlxtune.training.progress import Progress
 
 log = logging.getLogger(__name__)
 
 _MAX_SKIPS_IN_A_ROW = 3
+_COMPARED_STEPS = 20
 
 
 @dataclass
@@ -59,11 +62,12 @@ class Reporter:
         folder: RunFolder | None,
         callbacks: Iterable[events.Callback],
         quiet: bool,
+        next_commands: NextCommands,
     ) -> None:
         self._result, self._ranks, self._folder = Result(Path(config.adapter_path)), ranks, folder
         # The history is kept on disk, because in memory it would grow with every iteration.
         self._history = (folder.path if folder else ranks.scratch) / metrics.FILE
-        self._callbacks, self._names_model = list(callbacks), bool(config.model)
+        self._callbacks, self._next = list(callbacks), next_commands
         self._every, self._objective = config.steps_per_report, objective
         self._outputs: list[Display | Trackers] = []
         if ranks.leads and not quiet:
@@ -169,8 +173,7 @@ class Reporter:
             first, last = map(losses.shown, (losses.first_validation_loss, last))
             yield f"The validation {losses.measure} went from {first:.3f} to {last:.3f}."
         elif losses.steps:
-            first, last = losses.first_loss, losses.smoothed_loss
-            yield f"The training loss went from {first:.3f} to {last:.3f}."
+            yield from _course_of_training(metrics.read(self._history))
         if progress.best_iter in (None, progress.done):
             yield f"The {'best ' * bool(progress.best_iter)}adapter is in {run}."
         elif not progress.best_iter:
@@ -180,11 +183,10 @@ class Reporter:
             figure = f"{losses.measure} of {losses.shown(progress.best_loss or 0):.3f}"
             best = f"of iteration {progress.best_iter:,} with a {figure}"
             yield f"The best adapter, {best}, is in {run}."
-        place = shlex.quote(str(run))
-        if self._names_model and progress.best_iter is not None:
-            yield f"Compare it with the base model: mlxtune eval {place}"
-        if self._names_model:
-            yield f"Talk to it: mlxtune chat {place}"
+        if progress.best_iter is not None and (command := self._next.evaluating(run)):
+            yield f"Compare it with the base model: {command}"
+        if command := self._next.chatting(run):
+            yield f"Talk to it: {command}"
 
     def _warn(self, *messages: str | None) -> None:
         """For what all ranks find alike, so that it is said once."""
@@ -207,6 +209,16 @@ class Reporter:
             setattr(result, f"{name}_loss", event.loss)
             result.peak_bytes = max(result.peak_bytes, event.peak_bytes)
         self._folder.record(event) if self._folder else metrics.append(self._history, event)
+
+
+def _course_of_training(history: list[dict[str, Any]]) -> Iterator[str]:
+    """Compare the mean loss of the first few iterations with that of the last few."""
+    steps = (event for event in history if event["event"] == "step")
+    if losses := [step["loss"] for step in steps if step["loss"] is not None]:
+        few = min(_COMPARED_STEPS, math.ceil(len(losses) / 10))
+        first, last = (f"{fmean(part):.3f}" for part in (losses[:few], losses[-few:]))
+        course = f"was {last}" if first == last else f"went from {first} to {last}"
+        yield f"The training loss {course}."
 
 
 def step_events(

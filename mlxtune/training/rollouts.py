@@ -13,7 +13,7 @@ import numpy as np
 from mlxtune.config import Config
 from mlxtune.data.cases import Case
 from mlxtune.data.order import Evaluation
-from mlxtune.engine.split import derive
+from mlxtune.engine.seeds import derive
 from mlxtune.errors import InputError
 from mlxtune.graders.rewards import Rewards
 from mlxtune.model.sampling import Sample, Sampling

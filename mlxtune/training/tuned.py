@@ -29,7 +29,7 @@ from mlxtune.training.policy import Policy
 from mlxtune.training.rollouts import batches_for
 from mlxtune.training.signals import Signals
 
-OF_A_TEST = "Settings differ", "There is no test set", "num_layers is", "cache_frozen has"
+OF_A_TEST = "Settings differ", "There is no test set"
 """How the warnings start that suit `--test`, but would be noise in another command."""
 
 

@@ -1,6 +1,7 @@
 """A file trains what it was meant to, or is refused with the fix. A note comes once."""
 
 import json
+import re
 import shlex
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 import yaml
 from transformers import AutoTokenizer
 
+import mlxtune
 from tests import tiny
 from tests.data import templates
 
@@ -187,3 +189,20 @@ def test_an_export_never_advises_removing_its_sources(command, cli, one_block):
     for place, what in ((one_block, "the base model"), ("adapters", "the run")):
         code, _, said = cli("export", "adapters", "--format", "merged", "--output", place)
         assert (code, f"holds {what}" in said, "emove" in said) == (2, True, False)
+
+
+@pytest.mark.parametrize("source", ["file", "own reward", "Python"])
+def test_the_commands_that_a_run_suggests_work(config, cli, capsys, source):
+    Path("my rewards.py").write_text("def long(completions):\n    return [*map(len, completions)]")
+    rows, config["adapter_path"] = answers([2, 3, 4, 5]), "my run"
+    config |= {"data": tiny.write_jsonl(Path("a.jsonl"), rows), "valid_fraction": 0.5, "iters": 1}
+    if source == "own reward":
+        config |= {"objective": "grpo", "rewards": "my rewards.py:long", "max_completion_length": 3}
+    mlxtune.train(config, train_data=rows if source == "Python" else None)
+    commands = re.findall(r": mlxtune (.*)", capsys.readouterr().err)
+    names = [words.split()[0] for words in commands]
+    assert names == (["chat"] if source == "Python" else ["eval", "chat"])
+    for words in commands:
+        prompt = ["--prompt", "Hi"] if words.startswith("chat") else []
+        code, _, said = cli(*shlex.split(words), *prompt, "--max-tokens", 2)
+        assert code == 0, said

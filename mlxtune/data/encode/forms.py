@@ -27,7 +27,7 @@ SIDES = ("chosen", "rejected")
 _OPTIONAL = ("input", "context", "history", "system", "tools", "chat_template_kwargs")
 _OTHER_FIELDS = ("conversations", "instruction", "output", "response", *_OPTIONAL)
 _CHAT_FIELDS = ("conversations", "instruction", "system", "tools", "chat_template_kwargs")
-_IS_A_PAIR = "this row is a preference pair. Set objective: dpo or objective: orpo to train on it."
+_IS_A_PAIR = "this row is a preference pair. It needs objective: dpo or objective: orpo."
 
 
 @dataclass(frozen=True)
