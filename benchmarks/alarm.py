@@ -22,10 +22,10 @@ import mlxtune
 from benchmarks import replay, targets
 from benchmarks.alone import alone
 from mlxtune.config import load_config
-from mlxtune.memory import meter, system
-from mlxtune.memory.guard import Guard
-from mlxtune.memory.watcher import AUDIT_EVERY, Watcher
-from mlxtune.training.preview import preview
+from mlxtune.device import meter, system
+from mlxtune.leaks.detector import AUDIT_EVERY, Watcher
+from mlxtune.plan.guard import Guard
+from mlxtune.session.preview import preview
 from tests import faults, tiny
 
 PAGE = 16384

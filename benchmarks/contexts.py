@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.pages import write_table
 from mlxtune.config import load_config
-from mlxtune.training.preview import preview
+from mlxtune.session.preview import preview
 from twin import models
 
 MODELS = ["Llama 3.2 1B", "Llama 3 8B", "Qwen3-32B", "Llama 3 70B"]

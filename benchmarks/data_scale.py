@@ -16,9 +16,9 @@ from benchmarks.alone import alone
 from mlxtune.config import load_config
 from mlxtune.data.splits import load_splits
 from mlxtune.data.workload import Workload
-from mlxtune.memory import system
-from mlxtune.memory.demand import demand_of
+from mlxtune.device import system
 from mlxtune.model.files import ModelFiles
+from mlxtune.plan.demand import demand_of
 from tests import tiny
 
 BATCH = 50

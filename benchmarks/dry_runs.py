@@ -25,7 +25,7 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import mlxtune
 from mlxtune.config import LoraParameters
-from mlxtune.training import checksums
+from mlxtune.session import checksums
 from mlxtune.training.folder import RunFolder
 
 WARM_ITERS = 4  # By the last, each trainer has compiled what it needs and filled its cache.

@@ -7,11 +7,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-from mlxtune import device
+from mlxtune.device import backend
 
 
 def count_in_new_processes(scratch):
-    if sys.platform == "linux" and device.on_cpu():
+    if sys.platform == "linux" and backend.on_cpu():
         library, source = scratch / "count_flops.so", Path(__file__).with_name("count_flops.c")
         subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-o", library, source], check=True)
         os.environ["LD_PRELOAD"] = str(library)

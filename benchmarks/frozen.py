@@ -14,11 +14,11 @@ import twin
 from benchmarks import targets
 from benchmarks.alone import alone
 from benchmarks.metal import MAC, rows_of
+from mlxtune.device import system
 from mlxtune.engine import Plan
 from mlxtune.frozen.cache import FrozenCache
-from mlxtune.memory import system
-from mlxtune.memory.forecast import describe
 from mlxtune.model.streaming import StreamedWeights
+from mlxtune.plan.forecast import describe
 from twin import models
 
 BATCH, BATCHES = 4, 4  # Of an epoch.

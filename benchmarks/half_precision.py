@@ -26,7 +26,7 @@ from benchmarks.alone import alone
 from benchmarks.convergence import SETTINGS, score
 from benchmarks.models import SMOL, save_smol
 from benchmarks.public_data import public
-from mlxtune import device
+from mlxtune.device import backend
 from mlxtune.model.files import ModelFiles
 
 
@@ -42,7 +42,7 @@ def share_rounded_otherwise():
 
 
 def train(_, trainer, config):
-    if device.on_cpu():
+    if backend.on_cpu():
         nn.Linear.__call__ = nn.Embedding.as_linear = through_blas
     if trainer == "mlxtune":
         mlxtune.train(config | {"cpu_float32": False}, quiet=True)

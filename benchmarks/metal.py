@@ -21,8 +21,8 @@ from benchmarks.pages import write_table
 from benchmarks.public_data import public
 from mlxtune.config import load_config
 from mlxtune.engine import Plan
-from mlxtune.memory.forecast import describe
-from mlxtune.training.preview import preview
+from mlxtune.plan.forecast import describe
+from mlxtune.session.preview import preview
 from tests import tiny
 from twin import models
 

@@ -9,9 +9,9 @@ import numpy as np
 from mlx.utils import tree_flatten
 from mlx_lm.models import llama
 
-from mlxtune import device
-from mlxtune.bench.workload import NARROW_LLAMA
+from mlxtune.commands.bench.workload import NARROW_LLAMA
 from mlxtune.data.encode.template import read_template
+from mlxtune.device import backend
 from mlxtune.model.files import ModelFiles
 from mlxtune.model.weights import hollow_model
 from tests import tiny
@@ -24,7 +24,7 @@ def save_smol(folder, name=SMOL):
     shutil.copytree(ModelFiles.find(name).fetch_weights(), folder)
     if name == SMOL:
         (folder / "chat_template.jinja").write_text(read_template("chatml"))
-    if device.on_cpu():
+    if backend.on_cpu():
         path = str(folder / "model.safetensors")
         weights = {name: weight.astype(mx.float32) for name, weight in mx.load(path).items()}
         mx.eval(weights)

@@ -14,7 +14,7 @@ from benchmarks import targets
 from benchmarks.alone import alone
 from benchmarks.models import SMOL, save_llama_8b, save_narrow_llama
 from benchmarks.step import LINEAR, measure, ratio
-from mlxtune.memory import system
+from mlxtune.device import system
 from tests import tiny
 from tests.oracle import error
 

@@ -22,7 +22,7 @@ from benchmarks.pages import write_table
 from benchmarks.public_data import public
 from mlxtune.config import load_config
 from mlxtune.data.splits import load_splits
-from mlxtune.memory import system
+from mlxtune.device import system
 from mlxtune.model.files import ModelFiles
 from twin import models
 

@@ -15,11 +15,11 @@ from benchmarks import targets
 from benchmarks.alone import alone
 from benchmarks.models import SMOL
 from mlxtune.config import load_config
+from mlxtune.device import system
 from mlxtune.engine import Plan
-from mlxtune.memory import system
-from mlxtune.memory.forecast import describe
 from mlxtune.model.files import ModelFiles
-from mlxtune.training.preview import preview
+from mlxtune.plan.forecast import describe
+from mlxtune.session.preview import preview
 from tests import tiny
 
 SMALL = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32, "num_hidden_layers": 12}

@@ -20,8 +20,8 @@ from benchmarks import targets
 from benchmarks.alone import alone
 from benchmarks.models import save_narrow_llama, save_smol
 from examples.preference.generate import FOLDER
-from mlxtune import device
-from mlxtune.bench.linear_attention import linear_attention
+from mlxtune.commands.bench.linear_attention import linear_attention
+from mlxtune.device import backend
 from tests import tiny
 from tests.oracle import peak
 
@@ -52,7 +52,7 @@ def plain_peak(_, folder, objective, prompt):
     model.freeze()
     linear_to_lora_layers(model, -1, LORA)
     trainer.grad_checkpoint(model.layers[0])
-    if device.on_cpu():
+    if backend.on_cpu():
         mx.fast.scaled_dot_product_attention = linear_attention
     tokens = mx.random.randint(0, 8000, (2, (TOKENS + prompt) // 2))
     mx.eval(model.parameters(), tokens)

@@ -7,8 +7,8 @@ from unittest import mock
 
 import numpy as np
 
-from mlxtune.memory import footprint, meter
-from mlxtune.memory.watcher import Watcher
+from mlxtune.device import footprint, meter
+from mlxtune.leaks.detector import Watcher
 
 PAGE = 16384
 

@@ -14,8 +14,8 @@ import twin
 from benchmarks import targets
 from benchmarks.alone import alone
 from benchmarks.metal import LLAMA, MAC, rows_of
-from mlxtune.model.sampling import Sampling
-from mlxtune.training.policy import Policy
+from mlxtune.generation.sampler import Sampling
+from mlxtune.session.policy import Policy
 from twin import models
 
 

@@ -24,9 +24,9 @@ from benchmarks import flops, targets
 from benchmarks.alone import alone
 from benchmarks.models import save_smol
 from benchmarks.workloads import WORKLOADS
-from mlxtune import device
 from mlxtune.config import load_config
 from mlxtune.data.splits import load_splits
+from mlxtune.device import backend
 from mlxtune.engine import layout
 from mlxtune.model.files import ModelFiles
 from mlxtune.rows import Row
@@ -107,7 +107,7 @@ def padding(name, data):
     count = 3 * len(data.train.feeds[0].rows) // data.train.size
     batches = [[row.examples[0].tokens for row in data.train.batch(done)] for done in range(count)]
     real = sum(len(row) - 1 for batch in batches for row in batch)
-    for kind, cost in {"this device": device.tile_cost(), "a GPU": GPU_TILE_COST}.items():
+    for kind, cost in {"this device": backend.tile_cost(), "a GPU": GPU_TILE_COST}.items():
         positions = sum(layout.arrange(b, b, cost, share=False).positions for b in batches)
         targets.at_most(f"{name}: positions per real token, as on {kind}", positions / real, 1.1)
 

@@ -9,14 +9,13 @@ from pathlib import Path
 
 from benchmarks import targets
 from benchmarks.models import SMOL, save_narrow_llama
-from mlxtune import device
-from mlxtune.bench.command import compare, print_table
-from mlxtune.bench.workload import Workload
-from mlxtune.memory import system
+from mlxtune.commands.bench.command import compare, print_table
+from mlxtune.commands.bench.workload import Workload
+from mlxtune.device import backend, system
 from mlxtune.model.files import ModelFiles
 
 # mlx-lm's attention is linear in memory on Metal; on the CPU we have to lend it that.
-LINEAR = "mlx-lm-linear" if device.on_cpu() else "mlx-lm"
+LINEAR = "mlx-lm-linear" if backend.on_cpu() else "mlx-lm"
 
 
 def measure(folder, rank, seq_len, methods, timed=True, cpu_float32=True, tile=256):

@@ -13,8 +13,8 @@ from benchmarks import flops, targets
 from benchmarks.alone import alone
 from benchmarks.models import SMOL
 from benchmarks.public_data import public
+from mlxtune.commands.sweep.command import sweep
 from mlxtune.config import load_config
-from mlxtune.sweep.command import sweep
 
 RATES = 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3
 CONFIG = {"model": SMOL, "data": str(public("wikisql")), "batch_size": 2}

@@ -15,7 +15,7 @@ import twin
 from benchmarks import mlx_vlm_trainer, targets
 from benchmarks.alone import alone
 from benchmarks.metal import MAC
-from mlxtune.model.vision.tower import Tower
+from mlxtune.vision.tower import Tower
 from tests.vision.tiny import picture
 from twin.vision_models import save_qwen3_vl_8b
 

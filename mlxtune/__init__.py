@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from mlxtune.config import Config
     from mlxtune.events import Event
     from mlxtune.grad import value_and_grad
-    from mlxtune.memory.watch import MemoryWatch
+    from mlxtune.leaks.memory_watch import MemoryWatch
     from mlxtune.objectives import Objective
     from mlxtune.rows import Example
     from mlxtune.training.reporter import Result
@@ -36,7 +36,7 @@ _HOMES = {
     "Config": "config",
     "Event": "events",
     "Example": "rows",
-    "MemoryWatch": "memory.watch",
+    "MemoryWatch": "leaks.memory_watch",
     "Objective": "objectives",
     "Result": "training.reporter",
     "Trainer": "training.trainer",

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from mlxtune import failures
+from mlxtune.device import failures
 from mlxtune.errors import InputError, MlxtuneError, first_line
 
 PARTIAL = ".partial-"

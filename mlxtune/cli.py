@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mlxtune import errors
-from mlxtune.arguments import parse
+from mlxtune.commands.table import parse
 from mlxtune.errors import MlxtuneError, OutOfMemoryError, first_line
 from mlxtune.text import printable
 
@@ -93,14 +93,14 @@ def _config(arguments: argparse.Namespace) -> "Config":
 
 def _lora(arguments: argparse.Namespace) -> None:
     config = _config(arguments)
-    from mlxtune.training.restart import train_with_restarts
+    from mlxtune.commands.train import train_with_restarts
 
     train_with_restarts(config, arguments.command_line)
 
 
 def _plan(arguments: argparse.Namespace) -> int:
     config = _config(arguments)
-    from mlxtune.training.preview import preview
+    from mlxtune.session.preview import preview
 
     with redirect_stdout(sys.stderr):  # Some models print as they load.
         forecast = preview(config)
@@ -111,16 +111,16 @@ def _plan(arguments: argparse.Namespace) -> int:
 
 def _data(arguments: argparse.Namespace) -> None:
     config = _config(arguments)
+    from mlxtune.commands import data
     from mlxtune.config.remembered import remembered
-    from mlxtune.data import show
 
     config = remembered(config)
-    show.print_jsonl(config) if arguments.jsonl else show.print_report(config, arguments.samples)
+    data.print_jsonl(config) if arguments.jsonl else data.print_report(config, arguments.samples)
 
 
 def _init(arguments: argparse.Namespace) -> None:
     config = _config(arguments)
-    from mlxtune.init.command import init
+    from mlxtune.commands.init.command import init
 
     with redirect_stdout(sys.stderr):
         init(config, arguments.output)
@@ -128,21 +128,21 @@ def _init(arguments: argparse.Namespace) -> None:
 
 def _eval(arguments: argparse.Namespace) -> None:
     config = _config(arguments)
-    from mlxtune.eval.command import evaluate
+    from mlxtune.commands.eval.command import evaluate
 
     evaluate(arguments, config)
 
 
 def _chat(arguments: argparse.Namespace) -> None:
     config = _config(arguments)
-    from mlxtune.chat import chat
+    from mlxtune.commands.chat import chat
 
     chat(arguments, config)
 
 
 def _sweep(arguments: argparse.Namespace) -> None:
+    from mlxtune.commands.sweep.command import sweep
     from mlxtune.config.flags import read_flags
-    from mlxtune.sweep.command import sweep
 
     sweep(arguments.config or {}, read_flags(arguments), arguments.grid)
 
@@ -160,25 +160,25 @@ def _report(arguments: argparse.Namespace) -> None:
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    from mlxtune.export.command import export
+    from mlxtune.commands.export import export
 
     export(arguments)
 
 
 def _cache(arguments: argparse.Namespace) -> None:
-    from mlxtune.caches import clear_cache, show_cache
+    from mlxtune.commands.cache import clear_cache, show_cache
 
     clear_cache() if arguments.clear else show_cache()
 
 
 def _bench_checkpointing(arguments: argparse.Namespace) -> None:
-    from mlxtune.bench.command import bench_checkpointing
+    from mlxtune.commands.bench.command import bench_checkpointing
 
     bench_checkpointing(arguments)
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
-    from mlxtune.doctor.command import doctor
+    from mlxtune.commands.doctor.command import doctor
 
     return doctor(arguments.json)
 

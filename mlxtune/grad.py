@@ -7,7 +7,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlxtune import device
+from mlxtune.device import backend
 from mlxtune.engine import Loss, Plan, engine_for
 from mlxtune.engine.kernels import training
 from mlxtune.engine.trees import nested, trainable
@@ -40,7 +40,7 @@ def value_and_grad(
         raise InputError("The model has no trainable parameters. Attach adapters first.")
     if loss is not None and not callable(loss):
         raise InputError("loss should be a function of logprobs and weights.")
-    plan = Plan(recompute, tile_tokens or device.default_tile_tokens(model))
+    plan = Plan(recompute, tile_tokens or backend.default_tile_tokens(model))
     return planned_step(model, plan, loss)
 
 
@@ -61,7 +61,7 @@ def planned_step(model: nn.Module, plan: Plan, loss: TokenLoss | None = None) ->
             raise InputError("weights holds NaN or infinity. Give every token a finite weight.")
         ends = [np.flatnonzero(line).max(initial=0) + 1 for line in weights]  # Less the padding.
         lines = [[line[:end] for line, end in zip(x, ends, strict=True)] for x in (tokens, weights)]
-        batch = engine.arrange(lines[0], lines[1], device.tile_cost())
+        batch = engine.arrange(lines[0], lines[1], backend.tile_cost())
         engine.split.find_parameters()
         with training(model):
             found = engine.step(batch, of_logprobs(weights, loss), plan)

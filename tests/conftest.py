@@ -8,7 +8,7 @@ from hypothesis import settings
 
 import mlxtune
 from mlxtune.cli import main
-from mlxtune.memory import footprint, setbacks
+from mlxtune.device import footprint, retries
 from tests import tiny
 
 pytest_plugins = ["tests.speed"]
@@ -30,7 +30,7 @@ def caches(tmp_path_factory):
 def without_waiting(monkeypatch):
     """Linux's footprint does not lag, and no GPU here has to recover."""
     monkeypatch.setattr(footprint, "LAG_SECONDS", 0 if sys.platform == "linux" else 6)
-    monkeypatch.setattr(setbacks, "PAUSE_SECONDS", 0)
+    monkeypatch.setattr(retries, "PAUSE_SECONDS", 0)
 
 
 @pytest.fixture(scope="session")

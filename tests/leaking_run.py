@@ -9,9 +9,9 @@ import sys
 import psutil
 
 from mlxtune import cli
-from mlxtune.memory import system
-from mlxtune.memory.guard import Guard
-from mlxtune.training.policy import Policy
+from mlxtune.device import system
+from mlxtune.plan.guard import Guard
+from mlxtune.session.policy import Policy
 from tests.faults import megabyte
 
 room, leak = int(sys.argv.pop(1)) * 10**6, int(sys.argv.pop(1))

@@ -5,7 +5,7 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
 
-from mlxtune.memory import meter
+from mlxtune.device import meter
 
 
 def ragged(lengths, seed=0, masked=True):

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from mlxtune.memory import heap
-from mlxtune.memory.probe import Probe
+from mlxtune.leaks import heap
+from mlxtune.plan.measured_costs import Probe
 from mlxtune.training.folder import RunFolder
 
 _HEADER = "mlx/backend/cpu/compiled_preamble.h"

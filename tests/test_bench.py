@@ -4,7 +4,7 @@ import json
 
 import mlx.core as mx
 
-from mlxtune.bench.linear_attention import linear_attention
+from mlxtune.commands.bench.linear_attention import linear_attention
 from tests import tiny
 from tests.oracle import error
 

@@ -6,7 +6,7 @@ import pytest
 from mlx_lm import lora
 
 from mlxtune import Config, InputError
-from mlxtune.arguments import parse
+from mlxtune.commands.table import parse
 from mlxtune.config import load_config
 from mlxtune.config.flags import read_flags
 

@@ -3,14 +3,14 @@
 import mlx.core as mx
 import pytest
 
-from mlxtune import device
+from mlxtune.device import backend
 from tests import tiny
 from tests.runs import of_kind
 
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    return lambda: monkeypatch.setattr(device, "on_cpu", lambda: False)
+    return lambda: monkeypatch.setattr(backend, "on_cpu", lambda: False)
 
 
 @pytest.mark.parametrize(
@@ -45,4 +45,4 @@ def test_a_plan_needs_no_weights(cli, config_file, tmp_path, as_on_a_gpu):
 @pytest.mark.parametrize("bits", [None, 4])
 def test_a_wider_model_gets_a_shorter_tile(as_on_a_gpu, width, tile, bits):
     as_on_a_gpu()
-    assert device.default_tile_tokens(tiny.model(bits=bits, hidden_size=width)) == tile
+    assert backend.default_tile_tokens(tiny.model(bits=bits, hidden_size=width)) == tile

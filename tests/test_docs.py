@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from mlxtune.arguments import parse
+from mlxtune.commands.table import parse
 from tests import tiny
 
 PAGES = [Path("README.md"), *sorted(Path("docs").glob("*.md"))]

@@ -8,12 +8,13 @@ from pathlib import Path
 import mlx.core as mx
 import pytest
 
-from mlxtune import device
-from mlxtune.doctor import command, device_checks, run_checks
-from mlxtune.doctor.device_checks import Finding
+from mlxtune.commands.doctor import command, device_checks, run_checks
+from mlxtune.commands.doctor.device_checks import Finding
+from mlxtune.device import backend, system
 from mlxtune.engine import Engine, block
-from mlxtune.memory import probe, system, watcher
-from mlxtune.training import checkpoint, policy
+from mlxtune.leaks import detector
+from mlxtune.plan import measured_costs
+from mlxtune.session import checkpoint, policy
 from tests import faults
 
 
@@ -34,7 +35,12 @@ def one_wrong_gradient(monkeypatch):
 
 
 def low_plan(monkeypatch):
-    after(monkeypatch, probe, "add_up", lambda c: dataclasses.replace(c, bytes=c.bytes * 3 // 4))
+    after(
+        monkeypatch,
+        measured_costs,
+        "add_up",
+        lambda c: dataclasses.replace(c, bytes=c.bytes * 3 // 4),
+    )
 
 
 def leaking_step(monkeypatch):
@@ -48,7 +54,7 @@ def leaking_step(monkeypatch):
 
 
 def deaf_watcher(monkeypatch):
-    monkeypatch.setattr(watcher.Watcher, "observe", lambda *_: [])
+    monkeypatch.setattr(detector.Watcher, "observe", lambda *_: [])
 
 
 def forgotten_gradient(monkeypatch):
@@ -97,8 +103,8 @@ def test_the_fastest_tile_is_found(checks, monkeypatch, best, ok):
         now[0] += 1 if plan.tile_tokens == best else 2
         return step(engine, batch, loss, plan)
 
-    monkeypatch.setattr(device, "on_cpu", lambda: True)
-    monkeypatch.setattr(device, "default_tile_tokens", lambda _: 32)
+    monkeypatch.setattr(backend, "on_cpu", lambda: True)
+    monkeypatch.setattr(backend, "default_tile_tokens", lambda _: 32)
     monkeypatch.setattr(Engine, "step", timed)
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
     found = checks["fastest tile"]()

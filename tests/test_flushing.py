@@ -8,7 +8,7 @@ import pytest
 
 from mlxtune import atomic
 from mlxtune.errors import MlxtuneError
-from mlxtune.export.staging import staged
+from mlxtune.exporting.staging import staged
 
 
 @pytest.fixture

@@ -10,10 +10,10 @@ from transformers.training_args import OptimizerNames
 from trl.experimental.orpo import ORPOConfig
 
 from mlxtune import Config, InputError
-from mlxtune.arguments import parse
+from mlxtune.commands.table import parse
 from mlxtune.config import load_config
 from mlxtune.config.flags import read_flags
-from mlxtune.training.optimizer import build_optimizer
+from mlxtune.session.optimizer import build_optimizer
 
 
 @pytest.fixture

@@ -99,7 +99,7 @@ def _stand_in_for_macos():
     """A dry run touches none of its pages, so Linux's readings would say nothing."""
     import mlx.core as mx
 
-    from mlxtune.memory import system
+    from mlxtune.device import system
 
     def when_dry(name, reading):
         real = getattr(system, name)

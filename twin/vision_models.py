@@ -1,6 +1,6 @@
 """A vision model at its real size, for dry runs. Its tower is in bfloat16, as is usual."""
 
-from mlxtune.model.vision.loading import hollow_whole
+from mlxtune.vision.loading import hollow_whole
 from tests.vision import tiny
 from twin import models
 

@@ -17,7 +17,7 @@ from mlxtune.data.read.sources import Part
 from mlxtune.data.store import DamagedStoreError, Store, write_store
 from mlxtune.data.summary import Summary
 from mlxtune.errors import InputError, MlxtuneError
-from mlxtune.output.chore import Chore
+from mlxtune.output.progress_bar import Chore
 from mlxtune.places import cache_folder
 from mlxtune.rows import Row
 

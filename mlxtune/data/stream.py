@@ -17,7 +17,7 @@ from mlxtune.data.read.text import Records
 from mlxtune.data.sets import held_out
 from mlxtune.data.summary import Summary
 from mlxtune.errors import InputError, switch
-from mlxtune.model.watched import WatchedFile
+from mlxtune.model.file_changes import WatchedFile
 from mlxtune.rows import Row
 
 _ROWS_SAMPLED = 256

@@ -9,7 +9,7 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
 
-from mlxtune import failures
+from mlxtune.device import failures
 from mlxtune.engine.batch import MIN_WIDTH
 from mlxtune.engine.kernels import training
 from mlxtune.engine.layout import arrange

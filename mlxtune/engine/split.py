@@ -21,7 +21,7 @@ from mlx.utils import tree_flatten, tree_map
 from mlxtune.engine.activations import Activations
 from mlxtune.engine.batch import MIN_WIDTH, Batch, Tile
 from mlxtune.engine.call import HIDDEN, Call, Link
-from mlxtune.engine.noise import noisy_embeddings
+from mlxtune.engine.neftune import noisy_embeddings
 from mlxtune.engine.patches import intercept, original
 from mlxtune.engine.seeds import derive
 from mlxtune.engine.sight import Sight, forward, sights_of

@@ -13,17 +13,17 @@ import mlx.nn as nn
 import numpy as np
 
 from mlxtune.engine import layout
+from mlxtune.engine.activation_offload import Spool, spool_in
 from mlxtune.engine.batch import Batch
 from mlxtune.engine.head import Loss
 from mlxtune.engine.kernels import suited_kernels, training
-from mlxtune.engine.noise import noisy_embeddings
+from mlxtune.engine.neftune import noisy_embeddings
 from mlxtune.engine.pace import Observer, Pace
 from mlxtune.engine.schedule import Plan, Schedule
 from mlxtune.engine.scorer import Piece
 from mlxtune.engine.seeds import derive
 from mlxtune.engine.sight import forward, sights_of
 from mlxtune.engine.split import Split
-from mlxtune.engine.spool import Spool, spool_in
 from mlxtune.engine.state import blank_carriers
 from mlxtune.engine.traversal import Traversal, WeightLoader
 from mlxtune.engine.trees import Arrays, add

@@ -6,13 +6,13 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlxtune.engine import block, keep
+from mlxtune.engine.activation_offload import Spool, Tiles
 from mlxtune.engine.batch import Batch
 from mlxtune.engine.call import Call
 from mlxtune.engine.head import Head, Loss
 from mlxtune.engine.pace import Deferred, Pace, Stage
 from mlxtune.engine.schedule import Schedule
 from mlxtune.engine.split import Split
-from mlxtune.engine.spool import Spool, Tiles
 from mlxtune.engine.trees import Arrays, add, pull_back
 from mlxtune.errors import InputError
 

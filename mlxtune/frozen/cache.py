@@ -13,7 +13,7 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
 
-from mlxtune import device
+from mlxtune.device import backend
 from mlxtune.engine import Batch, Engine
 from mlxtune.engine.batch import Tile
 from mlxtune.engine.kernels import training
@@ -40,15 +40,15 @@ class FrozenCache:
         hidden = split.sample()[0]
         self.blocks, self._shape, self._dtype = blocks, hidden.shape[2:], hidden.dtype
         self.bytes_for_a_token = prod(self._shape) * hidden.itemsize
-        self.tile_tokens = device.default_tile_tokens(split.model)
-        self.cutter = Cutter(sample, self.tile_tokens, device.tile_cost())
+        self.tile_tokens = backend.default_tile_tokens(split.model)
+        self.cutter = Cutter(sample, self.tile_tokens, backend.tile_cost())
         self.store = Store(_model_key(split, blocks, files), name, limit)
 
     def only_for(self, rows: Sequence[Row]) -> "FrozenCache":
         """For rows that will not come again, so that nothing of them is stored."""
         passing = copy.copy(self)
         passing.cutter, passing.store = (
-            Cutter(rows, self.tile_tokens, device.tile_cost()),
+            Cutter(rows, self.tile_tokens, backend.tile_cost()),
             NoStore(),
         )
         return passing
@@ -167,7 +167,7 @@ def _side_by_side(siblings: Iterable[Segment], tile_tokens: int) -> list[list[Se
     """A GPU needs full tiles. On the CPU a segment runs alone, so that it always rounds alike."""
     groups: list[list[Segment]] = []
     for segment in sorted(siblings, key=lambda each: (each.is_last, -each.width)):
-        group = groups[-1] if groups and groups[-1][0].is_last and not device.on_cpu() else []
+        group = groups[-1] if groups and groups[-1][0].is_last and not backend.on_cpu() else []
         if group and len(group) * group[0].width < tile_tokens:
             group.append(segment)
         else:
@@ -187,5 +187,5 @@ def store_key(*facts: object) -> str:
     """For entries that depend on these facts, and on what computes them."""
     libraries = [version(name) for name in ("mlxtune", "mlx", "mlx-lm")]
     back_end = mx.device_info().get("device_name"), mx.config.get("MLX_ENABLE_TF32", 1)
-    parts = FORMAT_VERSION, *facts, libraries, back_end, device.on_cpu()
+    parts = FORMAT_VERSION, *facts, libraries, back_end, backend.on_cpu()
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:24]

@@ -12,7 +12,7 @@ from mlxtune.config import Config
 from mlxtune.data.workload import Workload
 from mlxtune.engine import Engine, Support
 from mlxtune.engine.batch import Tile
-from mlxtune.engine.noise import embedding_table
+from mlxtune.engine.neftune import embedding_table
 from mlxtune.engine.state import UnsupportedError
 from mlxtune.errors import InputError
 from mlxtune.frozen.boundary import NO_TILES, ObstacleError, engine_above, is_tied

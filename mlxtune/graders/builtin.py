@@ -7,10 +7,10 @@ from typing import Any
 from mlxtune.data.cases import Case
 from mlxtune.data.encode.errors import RecordError
 from mlxtune.data.encode.messages import read_tools
+from mlxtune.generation.replies import Reply, parse_reply
+from mlxtune.generation.tool_calls import Call, Tools
 from mlxtune.graders.numbers import final_number
 from mlxtune.graders.phrases import has_phrase
-from mlxtune.model.replies import Reply, parse_reply
-from mlxtune.model.tool_calls import Call, Tools
 
 
 def tools_of(case: Case) -> Tools:

@@ -19,10 +19,10 @@ from typing import Any
 from mlxtune.config import Config
 from mlxtune.data.cases import Case
 from mlxtune.errors import InputError, TerminatedError, first_line, near_miss
+from mlxtune.generation.replies import Reply
+from mlxtune.generation.sampler import Sample
 from mlxtune.graders.builtin import BUILT_IN, tools_of
 from mlxtune.graders.event_loop import wait_for
-from mlxtune.model.replies import Reply
-from mlxtune.model.sampling import Sample
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm import utils
 
-from mlxtune import device
+from mlxtune.device import backend
 from mlxtune.model.weights import dequantized, freeze, is_quantized
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ def float32_but_packed(model: nn.Module) -> nn.Module:
 
 def _is_slow(model: nn.Module) -> bool:
     types = {parameter.dtype for _, parameter in tree_flatten(model.parameters())}
-    return device.on_cpu() and (is_quantized(model) or bool(types & {mx.bfloat16, mx.float16}))
+    return backend.on_cpu() and (is_quantized(model) or bool(types & {mx.bfloat16, mx.float16}))
 
 
 class _UnpackingLinear(nn.QuantizedLinear):

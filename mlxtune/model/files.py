@@ -18,13 +18,13 @@ from mlxtune.atomic import is_sidecar
 from mlxtune.config import Config, ModelSettings
 from mlxtune.config.record import BaseRecord
 from mlxtune.errors import InputError, first_line, naming_the_model
+from mlxtune.model.file_changes import samples
 from mlxtune.model.source import ModelSource
-from mlxtune.model.vision import require_mlx_vlm
-from mlxtune.model.watched import samples
 from mlxtune.model.weights import hollow_model, load_model, quantized
+from mlxtune.vision import require_mlx_vlm
 
 if TYPE_CHECKING:
-    from mlxtune.model.vision.album import Album
+    from mlxtune.vision.image_registry import Album
 
 log = logging.getLogger(__name__)
 
@@ -130,8 +130,8 @@ class ModelFiles(ModelSource):
         if not self.has_tower:
             raise InputError(f"{self.name} has no vision tower, so it cannot take images.")
         require_mlx_vlm(f"To take images, {self.name}")
-        from mlxtune.model.vision.album import Album
-        from mlxtune.model.vision.processor import Processor
+        from mlxtune.vision.image_registry import Album
+        from mlxtune.vision.processor import Processor
 
         options = settings.image_processor_kwargs, self.trust_remote_code
         return replace(self, album=album or Album(Processor(self.folder, self.config, *options)))
@@ -149,7 +149,7 @@ class ModelFiles(ModelSource):
     def load(self) -> tuple[nn.Module, Path | None]:
         folder = None if self.is_hollow else self.fetch_weights()
         if self.album:
-            from mlxtune.model.vision.loading import language_side
+            from mlxtune.vision.loading import language_side
 
             model = language_side(folder, self.config, self.album, self.trust_remote_code)
         elif folder:

@@ -11,7 +11,7 @@ from mlxtune.config.record import BaseRecord
 from mlxtune.errors import InputError
 
 if TYPE_CHECKING:
-    from mlxtune.model.vision.album import Album
+    from mlxtune.vision.image_registry import Album
 
 _LONGEST_CONTEXT = 2**20
 

@@ -17,8 +17,8 @@ import mlx.nn as nn
 
 from mlxtune.engine.traversal import NotStreamableError, WeightLoader
 from mlxtune.errors import InputError, first_line, switch
+from mlxtune.model.file_changes import WatchedFile
 from mlxtune.model.files import WEIGHTS
-from mlxtune.model.watched import WatchedFile
 from mlxtune.model.weights import sanitized, stored_bits
 
 

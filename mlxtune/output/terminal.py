@@ -19,7 +19,7 @@ from rich.table import Column
 
 from mlxtune import events
 from mlxtune.errors import some
-from mlxtune.output.chore import Chore
+from mlxtune.output.progress_bar import Chore
 from mlxtune.text import one_line, printable, size
 
 _REFRESHES_A_SECOND = 2

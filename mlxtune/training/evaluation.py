@@ -8,9 +8,9 @@ import mlx.core as mx
 
 from mlxtune import events
 from mlxtune.data.order import Evaluation
-from mlxtune.memory.guard import Guard
-from mlxtune.training.batches import Batches
-from mlxtune.training.policy import Metrics, Policy, means
+from mlxtune.plan.guard import Guard
+from mlxtune.session.batches import Batches
+from mlxtune.session.policy import Metrics, Policy, means
 
 
 def evaluate(

@@ -24,7 +24,7 @@ from mlxtune.engine import Plan
 from mlxtune.engine.trees import Arrays
 from mlxtune.errors import InputError, MlxtuneError, switch
 from mlxtune.events import Event
-from mlxtune.model import adapters
+from mlxtune.model import adapter_files
 from mlxtune.output import metrics
 from mlxtune.places import (
     BEST_FOLDER,
@@ -35,21 +35,21 @@ from mlxtune.places import (
     TEMPLATE_FILE,
     TENSORBOARD_FOLDER,
 )
-from mlxtune.training import checkpoint, reference
-from mlxtune.training.checkpoint import Checkpoint
-from mlxtune.training.progress import Progress
+from mlxtune.session import checkpoint, reference
+from mlxtune.session.checkpoint import Checkpoint
+from mlxtune.session.progress import Progress
+from mlxtune.session.updates import Updater
 from mlxtune.training.throttle import Throttle
-from mlxtune.training.updates import Updater
 
 log = logging.getLogger(__name__)
 
 _HOME = Path(__file__).parents[2]
 _OURS = (
-    *(checkpoint.FILE, adapters.WEIGHTS_FILE, SETTINGS_FILE, BEST_FOLDER, TEMPLATE_FILE),
+    *(checkpoint.FILE, adapter_files.WEIGHTS_FILE, SETTINGS_FILE, BEST_FOLDER, TEMPLATE_FILE),
     *(EVALUATION_FILE, ROWS_FILE),
     *(reference.WEIGHTS_FILE, reference.TABLE_FILE, metrics.FILE, REPORT_FILE, TENSORBOARD_FOLDER),
 )
-_NUMBERED = re.compile(r"(\d{7,})_" + re.escape(adapters.WEIGHTS_FILE))
+_NUMBERED = re.compile(r"(\d{7,})_" + re.escape(adapter_files.WEIGHTS_FILE))
 
 
 _holders: WeakValueDictionary[Path, "RunFolder"] = WeakValueDictionary()  # Within this process.
@@ -111,7 +111,7 @@ class RunFolder:
             found = Checkpoint.open(self._checkpoint_path)
         elif self._checkpoint_path.exists():
             self._check_finished()
-        elif resumes and (self.path / adapters.WEIGHTS_FILE).exists():
+        elif resumes and (self.path / adapter_files.WEIGHTS_FILE).exists():
             raise InputError(
                 f"Cannot resume {self.path}: it has no {checkpoint.FILE}. To train its adapter"
                 " further, name that in resume_adapter_file instead."
@@ -206,12 +206,14 @@ class RunFolder:
                 self._write_description(self.path / name)
         self._keep_ledger()
         if numbered is not None:
-            adapters.save_weights(trained, self.path / f"{numbered:07d}_{adapters.WEIGHTS_FILE}")
-        adapters.save_weights(trained, self.path / adapters.WEIGHTS_FILE)
+            adapter_files.save_weights(
+                trained, self.path / f"{numbered:07d}_{adapter_files.WEIGHTS_FILE}"
+            )
+        adapter_files.save_weights(trained, self.path / adapter_files.WEIGHTS_FILE)
         if limit := self._settings.save_total_limit:
             for file in self._numbered()[:-limit]:
                 file.unlink()
-        return self.path / adapters.WEIGHTS_FILE
+        return self.path / adapter_files.WEIGHTS_FILE
 
     def save_checkpoint(
         self, updater: Updater, progress: Progress, data: str, plan: Plan, is_cached: bool
@@ -224,11 +226,11 @@ class RunFolder:
         self.check()
         for name in self._descriptions:
             self._write_description(self.path / BEST_FOLDER / name)
-        adapters.save_weights(trained, self.path / BEST_FOLDER / adapters.WEIGHTS_FILE)
+        adapter_files.save_weights(trained, self.path / BEST_FOLDER / adapter_files.WEIGHTS_FILE)
 
     def save_copy(self, trained: Arrays, folder: Path) -> None:
         """Write the adapter into another folder, as mlx-lm loads it."""
-        weights = folder / adapters.WEIGHTS_FILE
+        weights = folder / adapter_files.WEIGHTS_FILE
         earlier = [folder / name for name in _OURS if (folder / name).exists()]
         if folder.exists() and not folder.is_dir():
             raise InputError(f"{folder} is a file. Choose another name for the adapter's folder.")
@@ -246,7 +248,7 @@ class RunFolder:
         for name in self._descriptions:
             self._write_description(folder / name)
         self._ledger().write(folder / ROWS_FILE)
-        adapters.save_weights(trained, weights)
+        adapter_files.save_weights(trained, weights)
         self._copies[folder.resolve()] = _version(weights)
 
     def request_report(self) -> None:

@@ -13,18 +13,18 @@ from typing import Any
 
 from mlxtune import events
 from mlxtune.config import Config
+from mlxtune.device.meter import Reading
 from mlxtune.errors import MlxtuneError, some
-from mlxtune.memory.meter import Reading
 from mlxtune.output import metrics
 from mlxtune.output.terminal import Display
 from mlxtune.output.trackers import Trackers
 from mlxtune.places import BEST_FOLDER
-from mlxtune.training.batches import Prepared
-from mlxtune.training.distributed import Ranks
+from mlxtune.session.batches import Prepared
+from mlxtune.session.policy import Metrics, means
+from mlxtune.session.progress import Progress
+from mlxtune.session.ranks import Ranks
 from mlxtune.training.folder import RunFolder
 from mlxtune.training.next_commands import NextCommands
-from mlxtune.training.policy import Metrics, means
-from mlxtune.training.progress import Progress
 
 log = logging.getLogger(__name__)
 

@@ -4,11 +4,11 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 
-from mlxtune import events, failures
+from mlxtune import events
+from mlxtune.device import failures, meter
 from mlxtune.errors import MlxtuneError, SilentRankError, TerminatedError, switch
-from mlxtune.memory import meter
+from mlxtune.session.reference import Reference
 from mlxtune.training.folder import RunFolder
-from mlxtune.training.reference import Reference
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from mlxtune.data.cases import Case, cases_at
 from mlxtune.data.given import BatchReader
 from mlxtune.data.splits import Splits
 from mlxtune.errors import InputError, OutOfMemoryError
-from mlxtune.model.sampling import Sample
+from mlxtune.generation.sampler import Sample
 
 log = logging.getLogger(__name__)
 

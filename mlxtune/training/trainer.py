@@ -13,35 +13,35 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlxtune import events, failures
+from mlxtune import events
 from mlxtune.config import ConfigSource, load_config
 from mlxtune.data.given import BatchReader
 from mlxtune.data.order import Evaluation
 from mlxtune.data.read.python_rows import as_sequence, given_sets
+from mlxtune.device import failures, meter, system
+from mlxtune.device.retries import Setbacks, explained, stop_for
 from mlxtune.engine.seeds import derive
 from mlxtune.engine.trees import Arrays
 from mlxtune.errors import InputError, MlxtuneError, switch
-from mlxtune.memory import meter, system
-from mlxtune.memory.setbacks import Setbacks, explained, stop_for
+from mlxtune.generation.sampler import Sample, Sampling
 from mlxtune.model.loading import warn_of_limits
-from mlxtune.model.sampling import Sample, Sampling
 from mlxtune.objectives import Objective
 from mlxtune.output.terminal import notices, silence
+from mlxtune.rl.rollouts import batches_for
 from mlxtune.rows import Row, fingerprint
-from mlxtune.training import inference, setup
-from mlxtune.training.batches import Prepared
-from mlxtune.training.distributed import Ranks
+from mlxtune.session import build, inference
+from mlxtune.session.batches import Prepared
+from mlxtune.session.cache_filling import fill, report_cache
+from mlxtune.session.optimizer import has_run_out
+from mlxtune.session.policy import Metrics
+from mlxtune.session.ranks import Ranks
+from mlxtune.session.signals import Signals
 from mlxtune.training.evaluation import evaluate
-from mlxtune.training.filling import fill, report_cache
 from mlxtune.training.folder import RunFolder
 from mlxtune.training.next_commands import NextCommands
-from mlxtune.training.optimizer import has_run_out
-from mlxtune.training.policy import Metrics
 from mlxtune.training.reporter import Reporter, Result, step_events
 from mlxtune.training.rescue import rescue
-from mlxtune.training.rollouts import batches_for
 from mlxtune.training.samples import answered, sample_cases
-from mlxtune.training.signals import Signals
 
 log = logging.getLogger(__name__)
 
@@ -122,13 +122,13 @@ class Trainer:
             config = load_config(config)
             self._ranks = ranks = Ranks(config.rank_timeout)
             with ranks.together():
-                config = setup.resolve(config, ranks, train_data is not None, needs_data)
+                config = build.resolve(config, ranks, train_data is not None, needs_data)
                 self._given = given_sets(train_data, valid_data, config)
-                self._objective = setup.choose_objective(objective, config)
-                self._rewards = setup.find_rewards(rewards, config)
+                self._objective = build.choose_objective(objective, config)
+                self._rewards = build.find_rewards(rewards, config)
                 self._folder = RunFolder(config) if config.trains and ranks.leads else None
                 with self._folder.in_use(release_on_error=True) if self._folder else nullcontext():
-                    self.config, self._source = setup.find_model(config, model, tokenizer)
+                    self.config, self._source = build.find_model(config, model, tokenizer)
                     from_python = objective is not None or any(
                         rows is not None for rows in self._given.values()
                     )
@@ -409,7 +409,7 @@ class Trainer:
             self._folder.check()
             if self._policy.reference:
                 self._policy.reference.listen()
-            data = setup.data_at(self.config, self._data, self.iter)
+            data = build.data_at(self.config, self._data, self.iter)
             planned = self._guard.home, bool(self._policy.cache)
             self._folder.save_checkpoint(self._updater, self._progress, data, *planned)
 
@@ -478,7 +478,7 @@ class Trainer:
 
     def _load(self) -> None:
         parts = self._ranks, self._folder, self._setbacks, self._reporter.emit
-        loaded = setup.load(self.config, self._source, self._objective, self._given, *parts)
+        loaded = build.load(self.config, self._source, self._objective, self._given, *parts)
         self.config, self._data, self._policy, self._updater, self._guard, self._progress = loaded
         self._policy.disable_dropout = self.config.disable_dropout
         self._policy.set_dropout(False)

@@ -8,7 +8,7 @@ import mlx.core as mx
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from mlxtune import chat as command
+from mlxtune.commands import chat as command
 from tests import tiny
 from tests.commands.conftest import chat
 from tests.runs import metrics, of_kind, weights

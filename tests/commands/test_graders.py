@@ -14,8 +14,8 @@ from mlx_lm.utils import load_tokenizer
 
 from mlxtune.data.cases import Case
 from mlxtune.errors import InputError
+from mlxtune.generation.sampler import Sample
 from mlxtune.graders import find_graders
-from mlxtune.model.sampling import Sample
 from tests import tiny
 
 CALL = '{"name": "add", "arguments": {"a": 1, "b": 2}}'

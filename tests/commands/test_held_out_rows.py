@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import mlxtune
-from mlxtune.training.policy import Policy
+from mlxtune.session.policy import Policy
 from tests import tiny
 
 

@@ -11,8 +11,8 @@ import transformers
 from tokenizers import Tokenizer
 
 import mlxtune
-from mlxtune.model.sampling import Sampling
-from mlxtune.training.policy import Policy
+from mlxtune.generation.sampler import Sampling
+from mlxtune.session.policy import Policy
 from tests import tiny
 
 THINKING = (

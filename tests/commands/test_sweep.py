@@ -7,9 +7,9 @@ import mlx.core as mx
 import pytest
 
 import mlxtune
+from mlxtune.commands.sweep import halving
 from mlxtune.config import load_config
 from mlxtune.frozen.cache import FrozenCache
-from mlxtune.sweep import halving
 from mlxtune.training.trainer import Trainer
 from tests.runs import metrics, weights
 

@@ -4,8 +4,8 @@ import mlx.core as mx
 import pytest
 
 import mlxtune
+from mlxtune.device import meter
 from mlxtune.engine import Batch, engine_for
-from mlxtune.memory import meter
 from tests import tiny
 from tests.oracle import peak, plain_step, ragged
 

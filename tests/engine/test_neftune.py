@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from mlxtune.engine import Batch, Plan, engine_for
-from mlxtune.engine.noise import noisy_embeddings, with_noise
+from mlxtune.engine.neftune import noisy_embeddings, with_noise
 from mlxtune.grad import of_logprobs
 from tests import tiny
 from tests.oracle import branching, trimmed

@@ -10,9 +10,9 @@ import pytest
 from mlx_lm.models import gated_delta
 
 import mlxtune
+from mlxtune.device import meter
 from mlxtune.engine import Batch, Plan, Support, block, engine_for
 from mlxtune.engine.check import PROVEN
-from mlxtune.memory import meter
 from tests import tiny, zoo
 from tests.oracle import assert_same_step, peak, plain_step, ragged
 

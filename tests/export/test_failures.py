@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from mlxtune.export.staging import staged
+from mlxtune.exporting.staging import staged
 
 WRITING = """
 import pathlib, sys
-from mlxtune.export.staging import staged
+from mlxtune.exporting.staging import staged
 with staged(pathlib.Path(sys.argv[1])) as partial:
     partial.write_text("half")
     print(flush=True)

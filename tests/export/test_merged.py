@@ -13,7 +13,7 @@ import pytest
 import transformers
 
 import mlxtune
-from mlxtune.export import merged
+from mlxtune.exporting import merged
 from mlxtune.model.lora import dense_weight
 from tests import tiny
 from tests.export.logits import assert_tuned, by_mlx_lm, by_transformers, saved_by_transformers

@@ -3,7 +3,7 @@ import gc
 import mlx.core as mx
 import pytest
 
-from mlxtune.memory import meter, system
+from mlxtune.device import meter, system
 
 
 @pytest.fixture(autouse=True)

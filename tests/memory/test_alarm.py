@@ -15,10 +15,10 @@ from mlx_lm.tuner.datasets import CacheDataset, TextDataset
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import mlxtune
-from mlxtune.memory import system
+from mlxtune.device import system
 from mlxtune.output.report.history import History
 from mlxtune.output.report.verdict import judge
-from mlxtune.training import policy, updates
+from mlxtune.session import policy, updates
 from tests import faults, tiny
 from tests.runs import metrics, of_kind
 

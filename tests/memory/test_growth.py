@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlxtune.memory import growth
+from mlxtune.leaks import trend as growth
 
 PAGE = 16384
 seeds = st.integers(0, 2**31)

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import mlxtune
-from mlxtune.memory import guard, limits, system
+from mlxtune.device import limits, system
+from mlxtune.plan import guard
 from tests import faults, tiny
 from tests.runs import metrics, of_kind
 

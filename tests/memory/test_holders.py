@@ -15,8 +15,9 @@ import numpy as np
 import pytest
 
 import mlxtune
-from mlxtune.memory import heap, system
-from mlxtune.memory.holders import Census
+from mlxtune.device import system
+from mlxtune.leaks import heap
+from mlxtune.leaks.holders import Census
 from tests.faults import evaluated, megabyte
 from tests.runs import of_kind
 

@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from mlxtune.memory.anatomy import anatomy_of
+from mlxtune.plan.block_sizes import anatomy_of
 from tests import tiny, zoo
 
 NOTES = "cannot run in tiles", "offload has no", "cache_frozen has", "more than this", "wildcard"

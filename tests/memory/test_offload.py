@@ -14,9 +14,9 @@ import pytest
 from mlx.utils import tree_flatten
 
 import mlxtune
+from mlxtune.device import meter
 from mlxtune.engine import Plan, block
 from mlxtune.grad import planned_step
-from mlxtune.memory import meter
 from mlxtune.model import cpu, streaming
 from tests import tiny, zoo
 from tests.oracle import assert_same_step, error, peak, plain_step, ragged

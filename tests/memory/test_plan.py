@@ -9,9 +9,8 @@ import mlx.core as mx
 import pytest
 
 import mlxtune
-from mlxtune import device
+from mlxtune.device import backend, meter, system
 from mlxtune.engine import Engine
-from mlxtune.memory import meter, system
 from tests import tiny
 from tests.runs import of_kind
 
@@ -52,7 +51,7 @@ def within(share):
 
     On a busy CPU, a tiny model's peak moves by a tenth with how far MLX's worker thread lags.
     """
-    return 0.15 if device.on_cpu() else share
+    return 0.15 if backend.on_cpu() else share
 
 
 def highest_peak(events):

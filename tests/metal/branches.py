@@ -7,10 +7,10 @@ from mlx_lm.models.cache import make_prompt_cache
 import mlxtune
 import twin
 from mlxtune.engine import Batch, Engine, Plan, engine_for
+from mlxtune.generation.sampler import Sampling
 from mlxtune.grad import of_logprobs
-from mlxtune.memory.climb import Room, Shape
-from mlxtune.memory.probe import Probe
-from mlxtune.model.sampling import Sampling
+from mlxtune.plan.extrapolation import Room, Shape
+from mlxtune.plan.measured_costs import Probe
 from tests import tiny, zoo
 from tests.oracle import assert_same_step, error, padded, plain_step, ragged
 from tests.vision import tiny as tiny_vision

@@ -12,18 +12,17 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import mlxtune
 import twin
-from mlxtune import device
-from mlxtune.bench.methods import _mlx_lm_step
+from mlxtune.commands.bench.methods import _mlx_lm_step
 from mlxtune.config import LoraParameters, load_config
+from mlxtune.device import backend, footprint
 from mlxtune.engine import Batch, Plan, engine_for
-from mlxtune.memory import footprint
-from mlxtune.memory.climb import Room, Shape
-from mlxtune.memory.estimate import Estimate
-from mlxtune.memory.probe import Probe
 from mlxtune.model.attach import attach
 from mlxtune.model.streaming import StreamedWeights
 from mlxtune.model.weights import hollow_model, materialize
-from mlxtune.training.preview import preview
+from mlxtune.plan.estimated_costs import Estimate
+from mlxtune.plan.extrapolation import Room, Shape
+from mlxtune.plan.measured_costs import Probe
+from mlxtune.session.preview import preview
 from tests import tiny
 from tests.oracle import assert_same_step, peak, plain_step, ragged
 from tests.runs import of_kind
@@ -62,7 +61,7 @@ def llama(mac, tmp_path):
 def test_the_plan_and_the_estimate(mac, request, name):
     mac(dry=True)
     engine, batch = engine_for(model := with_adapters(name)), batch_of(2, 1024)
-    tile, facts = device.default_tile_tokens(model), (Shape.of(batch), Room(10**12, 10**12))
+    tile, facts = backend.default_tile_tokens(model), (Shape.of(batch), Room(10**12, 10**12))
     for plan in (Plan(False, tile), Plan(True, tile), Plan(True, tile, keep_blocks=5)):
         real = peak(functools.partial(engine.step, batch, mx.sum, plan))
         assert Probe(engine).step(plan, *facts).bytes == pytest.approx(real, rel=0.02)

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import twin
-from mlxtune import device
-from mlxtune.memory import limits, meter, system
+from mlxtune.device import backend, limits, meter, system
 from tests.oracle import error, peak
 
 MIB = 2**20
@@ -32,7 +31,7 @@ def chain(x, length=30):
 
 
 def test_the_product_and_mlxs_layers_take_a_gpus_choices():
-    assert not device.on_cpu()
+    assert not backend.on_cpu()
     logits, targets = evaluated(mx.ones((4, 50))), evaluated(mx.zeros(4, mx.int32))
     assert spent(lambda: nn.losses.cross_entropy(logits, targets))["kernels"] == 1
 

@@ -12,11 +12,11 @@ import transformers
 from trl.experimental.gkd import GKDTrainer
 
 import mlxtune
+from mlxtune.device import meter
 from mlxtune.engine import Support, check
 from mlxtune.engine.batch import padded
-from mlxtune.memory import meter
 from mlxtune.model.files import ModelFiles
-from mlxtune.training import inference
+from mlxtune.session import inference
 from tests import oracle, tiny
 from tests.runs import of_kind
 from tests.trl_oracle import SecondStep, gradients

@@ -8,10 +8,10 @@ import mlx.core as mx
 import pytest
 
 import mlxtune
+from mlxtune.device.failures import RELAX_WATCHDOG
 from mlxtune.engine import Support, check
-from mlxtune.failures import RELAX_WATCHDOG
-from mlxtune.training.checkpoint import Checkpoint
-from mlxtune.training.policy import Policy
+from mlxtune.session.checkpoint import Checkpoint
+from mlxtune.session.policy import Policy
 from tests import tiny
 from tests.failing_gpu import ERRORS, NO_MEMORY, REFUSED, VICTIM, WATCHDOG, FailingGpu
 from tests.oracle import error

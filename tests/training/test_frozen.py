@@ -16,7 +16,7 @@ from mlxtune.frozen.boundary import Boundary, ObstacleError, engine_above
 from mlxtune.frozen.cache import FrozenCache
 from mlxtune.objectives.sft import SFT
 from mlxtune.rows import Example, Row
-from mlxtune.training.policy import Policy
+from mlxtune.session.policy import Policy
 from tests import tiny, zoo
 from tests.launch import launch
 from tests.oracle import branching, error, plain_step, trimmed

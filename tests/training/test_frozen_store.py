@@ -16,10 +16,10 @@ import mlx.core as mx
 import pytest
 
 import mlxtune
+from mlxtune.device import system
 from mlxtune.frozen import cache, store
-from mlxtune.memory import system
+from mlxtune.session.cache_filling import report_cache
 from mlxtune.text import size
-from mlxtune.training.filling import report_cache
 from tests import tiny
 from tests.oracle import error
 from tests.runs import of_kind, weights

@@ -17,7 +17,7 @@ from mlxtune import graders
 from mlxtune.config import load_config
 from mlxtune.config.objectives import RewardSettings, SamplingSettings
 from mlxtune.engine import Engine
-from mlxtune.training import inference
+from mlxtune.session import inference
 from tests import scripted, tiny
 from tests.oracle import error
 from tests.runs import metrics, of_kind, weights

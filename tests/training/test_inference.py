@@ -9,10 +9,10 @@ import pytest
 from mlx_lm.generate import generate_step
 
 import mlxtune
-from mlxtune.engine.noise import embedding_table
+from mlxtune.engine.neftune import embedding_table
 from mlxtune.engine.patches import intercept, original
-from mlxtune.memory import guard
-from mlxtune.model.sampling import Sampling, SequenceCost
+from mlxtune.generation.sampler import Sampling, SequenceCost
+from mlxtune.plan import guard
 from tests import tiny
 from tests.failing_gpu import NO_MEMORY, WATCHDOG, FailingGpu
 from tests.oracle import branching, peak, trimmed

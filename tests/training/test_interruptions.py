@@ -15,8 +15,8 @@ import pytest
 import mlxtune
 from mlxtune.engine.trees import Parameters
 from mlxtune.errors import TerminatedError
-from mlxtune.training.reference import Reference
-from mlxtune.training.updates import Updater
+from mlxtune.session.reference import Reference
+from mlxtune.session.updates import Updater
 from tests.oracle import error
 from tests.runs import metrics, of_kind, weights
 from tests.training.test_resume import TOLERANCE, PowerCutError, assert_same_run, fail_at

@@ -14,7 +14,7 @@ from mlxtune.engine import Engine, Plan, Support
 from mlxtune.engine.trees import trainable
 from mlxtune.grad import planned_step
 from mlxtune.rows import Row
-from mlxtune.training.policy import Policy
+from mlxtune.session.policy import Policy
 from tests import tiny
 from tests.oracle import assert_same_step, branching, error, trimmed
 from tests.runs import metrics, of_kind, weights

@@ -10,8 +10,8 @@ from mlx import nn
 
 import mlxtune
 from mlxtune.config import load_config
-from mlxtune.training.optimizer import build_optimizer, learning_rate
-from mlxtune.training.updates import Updater, init_optimizer
+from mlxtune.session.optimizer import build_optimizer, learning_rate
+from mlxtune.session.updates import Updater, init_optimizer
 from tests.runs import of_kind, weights
 
 

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlxtune.training.distributed import Ranks
+from mlxtune.session.ranks import Ranks
 from tests import launch as launching
 from tests import tiny
 from tests.oracle import error
@@ -19,7 +19,7 @@ SGD = {"optimizer": "sgd", "learning_rate": 0.005, "batch_size": 3, "grad_accumu
 ENDLESS = {"iters": 5000, "save_every": 5000, "steps_per_report": 3}
 LEAK = """
 import mlxtune, tests.faults
-from mlxtune.training.policy import Policy
+from mlxtune.session.policy import Policy
 kept, gradient = [], Policy.forward_backward
 if rank:
     leak = lambda: kept.extend(tests.faults.megabyte() for _ in range(8))

@@ -15,7 +15,7 @@ import pytest
 from mlx_lm import load
 
 import mlxtune
-from mlxtune.training import checksums
+from mlxtune.session import checksums
 from tests import tiny
 from tests.oracle import error
 from tests.runs import contents, metrics, of_kind, weights

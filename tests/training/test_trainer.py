@@ -34,7 +34,7 @@ def trainer_of(config, *arguments, **options):
 
 
 def test_steps_by_hand_are_those_of_fit_and_resume_exactly(alone, tmp_path, monkeypatch):
-    monkeypatch.setattr("mlxtune.training.setup.span_of", lambda *_: 1)  # The rows are all alike.
+    monkeypatch.setattr("mlxtune.session.build.span_of", lambda *_: 1)  # The rows are all alike.
     settings = alone | {"grad_accumulation_steps": 2, "steps_per_eval": 2, "batch_size": 1}
     settings |= {"lora_parameters": {"dropout": 0.2}}
     calm = settings | {"adapter_path": str(tmp_path / "calm")}

@@ -11,9 +11,9 @@ from mlx_lm import load
 from mlx_lm.tuner.utils import build_schedule, linear_to_lora_layers
 
 from mlxtune import MlxtuneError
-from mlxtune.memory import meter
-from mlxtune.memory.planner import Ledger
-from mlxtune.training.updates import Updater, init_optimizer
+from mlxtune.device import meter
+from mlxtune.plan.planner import Ledger
+from mlxtune.session.updates import Updater, init_optimizer
 from tests import tiny
 from tests.oracle import error, padded, peak, plain_loss, plain_step
 from tests.runs import metrics, of_kind, weights

@@ -2,7 +2,7 @@ from functools import cache
 
 import pytest
 
-from mlxtune.model.vision.tower import Tower
+from mlxtune.vision.tower import Tower
 from tests.vision import tiny
 
 

@@ -26,7 +26,7 @@ from mlxtune.engine.batch import MIN_WIDTH
 from mlxtune.engine.layout import arrange
 from mlxtune.image_tokens import as_tokens, images_in, is_image, token_for
 from mlxtune.model.files import ModelFiles
-from mlxtune.model.vision import images
+from mlxtune.vision import images
 from tests.tiny import write_jsonl
 from tests.vision.oracle import Oracle
 from tests.vision.tiny import FAMILIES, chat, picture

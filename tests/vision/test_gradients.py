@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import mlxtune
-from mlxtune.training.updates import Updater
+from mlxtune.session.updates import Updater
 from tests.vision.oracle import Oracle, assert_close
 from tests.vision.tiny import FAMILIES, chat, picture
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mlxtune.model.vision import images
+from mlxtune.vision import images
 
 RAMP = np.linspace(0, 1, 256).reshape(16, 16)
 

@@ -15,8 +15,8 @@ from mlxtune.config import load_config
 from mlxtune.engine.layout import arrange
 from mlxtune.frozen.store import Store
 from mlxtune.rows import sequences
+from mlxtune.session.preview import preview
 from mlxtune.text import printable
-from mlxtune.training.preview import preview
 from tests.runs import metrics, of_kind, weights
 from tests.tiny import write_jsonl
 from tests.training.test_resume import PowerCutError, fail_at

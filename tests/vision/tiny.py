@@ -10,7 +10,7 @@ from mlx.utils import tree_flatten
 from PIL import Image
 from tokenizers import Tokenizer
 
-from mlxtune.model.vision.loading import hollow_whole
+from mlxtune.vision.loading import hollow_whole
 from tests import tiny
 
 FAMILIES = ["smolvlm", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3"]

@@ -12,7 +12,7 @@ from mlxtune.data.encode.template import IMAGE_TAG, Chat
 from mlxtune.text import count
 
 if TYPE_CHECKING:
-    from mlxtune.model.vision.album import Album
+    from mlxtune.vision.image_registry import Album
 
 TokenAt = Callable[[int, bool], int]
 """Maps a place in a text to one in its tokens, rounding down or up."""

@@ -1,0 +1,1 @@
+"""The commands. `table.py` lists them, and each has a module or a package here."""

@@ -1,0 +1,101 @@
+"""Measure one method, in a process of its own that ends itself rather than pass the budget."""
+
+import json
+import os
+import statistics
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+
+from mlxtune.commands.bench import methods
+from mlxtune.commands.bench.workload import Workload, randomize_adapters
+from mlxtune.device import failures, meter, system
+from mlxtune.errors import MlxtuneError, first_line
+from mlxtune.model.weights import materialize
+
+OVER_BUDGET = 75
+
+
+def measure(method: str, work: Workload, scratch: Path) -> None:
+    """Append a line for each length to `scratch / method`. Plain autodiff must run first."""
+    threading.Thread(target=_guard, args=(work.budget_bytes,), daemon=True).start()
+    model = work.base_model()
+    make_step = methods.prepare(method, model, work)
+    randomize_adapters(model)
+    model.train()
+    materialize(model)
+    step = make_step()
+    for seq_len in work.seq_lens:
+        row = _measure_length(step, work, seq_len, scratch / f"{seq_len}.safetensors", method)
+        with (scratch / method).open("a", encoding="utf-8") as results:
+            print(json.dumps(row), file=results)
+
+
+def _measure_length(
+    step: methods.StepFunction, work: Workload, seq_len: int, reference: Path, method: str
+) -> dict[str, Any]:
+    tokens = work.tokens(seq_len)
+    weights = meter.active_bytes()
+    peaks, seconds, floors = [], [], []
+    error = None
+    for number in range(work.steps + 1):
+        mx.clear_cache()
+        mx.reset_peak_memory()
+        started = time.perf_counter()
+        loss, grads = step(tokens)
+        mx.eval(loss, grads)
+        seconds.append(time.perf_counter() - started)
+        peaks.append(meter.read().peak_bytes - weights)
+        if number == 0:
+            error = _compare(dict(tree_flatten(grads)), reference, method == "plain")
+        value = float(loss)
+        del loss, grads
+        floors.append(meter.active_bytes())
+    return {
+        "weights_bytes": weights,
+        "peak_bytes": max(peaks),
+        "process_peak_bytes": system.highest_process_bytes(),
+        "seconds": statistics.median(seconds[1:] or seconds),  # The first step also compiles.
+        "loss": value,
+        "gradient_error": error,
+        "growth_bytes_per_step": (floors[-1] - floors[0]) / max(work.steps, 1),
+    }
+
+
+def _compare(grads: dict[str, mx.array], reference: Path, is_reference: bool) -> float | None:
+    """The largest difference from plain autodiff, as a share of its largest entry."""
+    if is_reference:
+        mx.save_safetensors(str(reference), grads)
+    if is_reference or not reference.exists():
+        return None
+    expected: Any = mx.load(str(reference))
+    difference = mx.stack([mx.abs(grads[name] - grad).max() for name, grad in expected.items()])
+    return float(difference.max() / mx.stack([mx.abs(g).max() for g in expected.values()]).max())
+
+
+def _guard(budget_bytes: int) -> None:
+    """MLX counts a buffer before its pages are touched, so this acts before the machine swaps."""
+    host_bytes = system.process_bytes()
+    while True:
+        # The buffer cache has no bound here, and gives way to whatever needs its memory.
+        in_use = system.process_bytes() - mx.get_cache_memory()
+        if max(host_bytes + mx.get_active_memory(), in_use) > budget_bytes:
+            os._exit(OVER_BUDGET)
+        time.sleep(0.01)
+
+
+if __name__ == "__main__":
+    try:
+        measure(sys.argv[1], Workload(**json.loads(sys.argv[2])), Path(sys.argv[3]))
+    except MlxtuneError as refusal:
+        print(refusal, file=sys.stderr)
+        sys.exit(refusal.exit_code)
+    except (MemoryError, RuntimeError) as failure:
+        print(first_line(failure), file=sys.stderr)
+        known = failures.recognize(failure)
+        sys.exit(OVER_BUDGET if known and known.kind == "memory" else 1)

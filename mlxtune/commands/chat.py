@@ -1,0 +1,158 @@
+"""`mlxtune chat`: talk to a run's result, under the chat template that it was trained with."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from mlxtune.config import Config
+from mlxtune.data.columns import with_strings_as_trained
+from mlxtune.data.encode.errors import RecordError
+from mlxtune.data.given import BatchReader
+from mlxtune.data.splits import without_rows
+from mlxtune.errors import InputError, OutOfMemoryError
+from mlxtune.generation.replies import Reply, parse_reply, settled
+from mlxtune.generation.sampler import Sample, Sampling, opening_of
+from mlxtune.model.files import ModelFiles
+from mlxtune.output.terminal import only_new_warnings
+from mlxtune.session.tuned import OF_A_TEST, Tuned, base_of, loaded, settings_of
+from mlxtune.text import printable
+
+log = logging.getLogger(__name__)
+
+_RESET, _QUIT = "/reset", "/quit"
+
+
+def chat(arguments: argparse.Namespace, given: Config) -> None:
+    sampling = Sampling(arguments.max_tokens, arguments.temp, arguments.nucleus, 0, given.seed)
+    with only_new_warnings(but=OF_A_TEST):
+        config = settings_of(arguments.run, given, cache_frozen=False)
+        if "chat_template" not in given.model_fields_set:
+            config = with_strings_as_trained(config)
+        config = config.model_copy(update={"vision": True}) if arguments.images else config
+        files = ModelFiles.of(config)
+        config = config.model_copy(update={"max_seq_length": files.context, "objective": "sft"})
+        config = base_of(config) if arguments.base else config
+        data = without_rows(config, files)
+        try:
+            images = data.encoder.images.tags(arguments.images)
+        except RecordError as error:
+            raise InputError(f"--image: {error}") from None
+        with loaded(config, files, data) as model:
+            conversation = _Conversation(model, config, sampling, images)
+            if arguments.prompt is None:
+                conversation.hold()
+            else:
+                conversation.answer(arguments.prompt)
+
+
+class _Conversation:
+    """A model without a chat template continues each prompt, and remembers nothing.
+
+    `images` are the tags that open each conversation.
+    """
+
+    def __init__(self, model: Tuned, config: Config, sampling: Sampling, images: str) -> None:
+        self._images = images
+        self._model, self._sampling, self._encoder = model, sampling, model.data.encoder
+        self._reader = BatchReader(self._encoder, config.features)
+        self._messages: list[dict[str, str]] = []
+
+    def hold(self) -> None:
+        for line in _lines():
+            if line.strip() == _QUIT:
+                return
+            if line.strip() == _RESET:
+                self._messages.clear()
+            elif line.strip():
+                try:
+                    self.answer(line)
+                except (InputError, OutOfMemoryError) as error:
+                    log.warning("%s %s clears the history.", error, _RESET)
+
+    def answer(self, prompt: str) -> None:
+        try:
+            self._take_turn(prompt)
+        except InputError as error:
+            # Here max_seq_length is the model's whole context already.
+            reason = str(error).removeprefix("prompts[0]: ")
+            reason = reason.replace(", or raise max_seq_length", " to fit the model's context")
+            raise InputError(f"There is no answer: {reason}") from None
+
+    def _take_turn(self, prompt: str) -> None:
+        prompt = prompt if self._messages else self._images + prompt
+        messages = [*self._messages, {"role": "user", "content": prompt}]
+        tokens = self._reader.prompts(
+            [messages if self._encoder.format.has_template or self._images else prompt]
+        )
+        self._sampling = replace(self._sampling, seed=self._sampling.seed + 1)
+        screen = _Screen()
+        watch = partial(self._stream, screen, opening_of(tokens[0], self._encoder.tokenizer))
+        [sample] = self._model.answers(tokens, self._sampling, watch)
+        reply = sample.reply()
+        screen.finish(reply)
+        self._explain_ending(sample, reply)
+        if not reply.is_thinking:
+            # Calls stay as they were written. No tool answers them, which some templates demand.
+            content = reply.answer if reply.calls else sample.plain(reply.answer)
+            self._messages = [*messages, {"role": "assistant", "content": content}]
+
+    def _stream(self, screen: "_Screen", opening: str, answers: list[list[int]]) -> None:
+        """Shows the answer so far. The start of a stop, of a tag or of a character has to wait."""
+        waiting = max(map(len, self._encoder.stops), default=1)
+        text = self._encoder.tokenizer.decode(answers[0][:-waiting]).rstrip("\ufffd")
+        screen.extend(parse_reply(settled(opening + text), is_cut=True))
+
+    def _explain_ending(self, sample: Sample, reply: Reply) -> None:
+        if sample.finish_reason == "stop":
+            if reply.is_thinking:
+                log.warning("The model stopped before it ended its thought, so there is no answer.")
+            return
+        what = "The answer was cut off"
+        if reply.is_thinking:
+            what = "The thought was cut off before any answer"
+        if len(sample.tokens) >= self._encoder.limit:
+            log.warning("%s, because the conversation fills the model's context.", what)
+        else:
+            log.warning("%s. --max-tokens allows a longer one.", what)
+
+
+class _Screen:
+    """Prints a reply as it grows: its reasoning to standard error, and its answer to the output."""
+
+    def __init__(self) -> None:
+        self._reasoning = self._answer = ""
+
+    def extend(self, reply: Reply) -> None:
+        if not self._answer and reply.reasoning.startswith(self._reasoning):
+            more = reply.reasoning.removeprefix(self._reasoning)
+            if reply.reasoning and reply.answer:
+                more += "\n\n"
+            print(printable(more), end="", file=sys.stderr, flush=True)
+            self._reasoning = reply.reasoning
+        if reply.answer.startswith(self._answer):
+            print(printable(reply.answer.removeprefix(self._answer)), end="", flush=True)
+            self._answer = reply.answer
+
+    def finish(self, reply: Reply) -> None:
+        self.extend(reply)
+        if self._answer != reply.answer:  # A late tag has shown that this was not the answer.
+            print("\n" + printable(reply.answer), end="")
+        print(flush=True)
+
+
+def _lines() -> Iterator[str]:
+    if is_typed := bool(sys.stdin and sys.stdin.isatty()):
+        with suppress(ImportError):
+            import readline  # noqa: F401  It gives `input` line editing and a history.
+        print(f"{_RESET} starts a new conversation. {_QUIT} or Ctrl-D ends.", file=sys.stderr)
+    try:
+        while sys.stdin:
+            yield input(">> " * is_typed)
+    except UnicodeError:
+        raise InputError("Standard input is not UTF-8 text. Save it as UTF-8.") from None
+    except EOFError:
+        return

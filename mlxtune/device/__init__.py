@@ -1,0 +1,1 @@
+"""The machine: MLX's back end, the system's memory, its limits and meters, and its failures."""

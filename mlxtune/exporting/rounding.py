@@ -1,0 +1,99 @@
+"""Round merged weights for storing, and measure what that leaves of the update."""
+
+import zlib
+from collections.abc import Iterator
+
+import mlx.core as mx
+import numpy as np
+
+from mlxtune.engine.trees import Arrays
+from mlxtune.exporting.precision import Precision
+from mlxtune.exporting.tensors import Tensor
+
+_WEIGHTS_AT_ONCE = 2**20
+_WELL_KEPT = 0.9
+
+
+class Survival:
+    """The change that is stored, against the update that was meant, over all updated weights."""
+
+    def __init__(self) -> None:
+        self._along = self._meant = 0.0
+
+    def add(self, change: mx.array, update: mx.array) -> None:
+        self._along += float((change * update).sum())
+        self._meant += float(mx.square(update).sum())
+
+    @property
+    def is_poor(self) -> bool:
+        return self._along < _WELL_KEPT * self._meant
+
+    def findings(self) -> Iterator[str]:
+        if self._meant:
+            yield f"{self._along / self._meant:.1%} of the update survives rounding."
+
+
+def stored(tensor: Tensor, precision: Precision, survival: Survival) -> Arrays:
+    """What goes into the file for `tensor`, evaluated."""
+    dtype = getattr(mx, precision.dtype) if precision.dtype else tensor.base.dtype
+    if tensor.update is None and (tensor.packed or not tensor.quantization):
+        arrays = tensor.packed or {tensor.name: tensor.base}
+        arrays = {
+            name: array.astype(dtype) if mx.issubdtype(array.dtype, mx.floating) else array
+            for name, array in arrays.items()
+        }
+    else:
+        step = max(1, _WEIGHTS_AT_ONCE * len(tensor.base) // tensor.base.size)
+        starts = range(0, len(tensor.base), step)
+        pieces = [_rounded(tensor, slice(a, a + step), dtype, survival) for a in starts]
+        stem = tensor.name.removesuffix("weight")
+        names = tensor.name, stem + "scales", stem + "biases"
+        arrays = {
+            n: mx.concatenate(list(p))
+            for n, p in zip(names, zip(*pieces, strict=True), strict=False)
+        }
+    mx.eval(arrays)
+    return arrays
+
+
+def _rounded(tensor: Tensor, rows: slice, dtype: mx.Dtype, survival: Survival) -> list[mx.array]:
+    base = tensor.base[rows].astype(mx.float32)
+    wanted = base if tensor.update is None else base + tensor.update[rows]
+    arrays = [merged := wanted.astype(dtype)]
+    if how := tensor.quantization:
+        arrays = list(mx.quantize(merged, **how))
+        merged = mx.dequantize(*arrays, **how)  # type: ignore[arg-type]
+        if tensor.packed and tensor.update is not None and how["mode"] == "affine":
+            (nearest := Survival()).add(merged - base, tensor.update[rows])
+            if nearest.is_poor:
+                grid = [array[rows] for array in tensor.packed.values()]
+                seed = zlib.crc32(tensor.name.encode()), rows.start
+                arrays = _at_random(grid, tensor.update[rows], how["bits"], seed)
+                arrays[1:] = (array.astype(dtype) for array in arrays[1:])
+                merged = mx.dequantize(*arrays, **how)  # type: ignore[arg-type]
+    mx.eval(arrays)  # Frees this piece's float32 copies.
+    if tensor.update is not None:
+        survival.add(merged - base, tensor.update[rows])
+    return arrays
+
+
+def _at_random(
+    grid: list[mx.array], update: mx.array, bits: int, seed: tuple[int, int]
+) -> list[mx.array]:
+    """Stochastic rounding: move each code by its update, up or down with the odds that are fair.
+
+    An update that is far smaller than a step of the grid would be lost by rounding to the nearest
+    code. This keeps it on average, and leaves most codes and all scales and biases as they are.
+    """
+    packed, scales, biases = grid
+    steps = np.array(scales.astype(mx.float32))[..., None]
+    moves = np.array(update).reshape(*scales.shape, -1) / np.where(steps == 0, np.inf, steps)
+    ones = mx.ones(scales.shape)
+    codes = np.array(mx.dequantize(packed, ones, 0 * ones, moves.shape[-1], bits))
+    # NumPy's legacy generator gives the same numbers on every machine and in every version.
+    moves = np.floor(moves + np.random.RandomState(seed).random_sample(moves.shape))
+    codes = np.clip(codes + moves.reshape(codes.shape), 0, 2**bits - 1).astype(np.uint8)
+    # MLX lays the codes end to end, lowest bit first.
+    stream = np.unpackbits(codes[..., None], axis=-1, count=bits, bitorder="little")
+    words = np.packbits(stream, bitorder="little").view("<u4").reshape(packed.shape)
+    return [mx.array(words), scales, biases]

@@ -1,0 +1,103 @@
+"""A base model with a stored adapter on it. Nothing here reads weights: arrays stay lazy."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+
+from mlxtune.config import Config
+from mlxtune.config.remembered import on_another_base
+from mlxtune.data.columns import with_strings_as_trained
+from mlxtune.data.encode.prompt_format import PromptFormat
+from mlxtune.engine.trees import Arrays
+from mlxtune.errors import InputError
+from mlxtune.exporting.prompting import standalone_template
+from mlxtune.model import adapter_files
+from mlxtune.model.attach import adapted_layers, attach_all
+from mlxtune.model.files import WEIGHTS, ModelFiles
+from mlxtune.model.lora import Adapter
+from mlxtune.places import SETTINGS_FILE
+
+
+@dataclass(frozen=True)
+class Trained:
+    """`shape` has the run's settings. Only a model without a tokenizer has no `prompt_format`."""
+
+    files: ModelFiles
+    shape: Config
+    stored: adapter_files.StoredWeights
+    prompt_format: PromptFormat | None
+
+    @cached_property
+    def template(self) -> str | None:
+        """A chat template that prompts as training did, unless the model's own does."""
+        return standalone_template(self.prompt_format) if self.prompt_format else None
+
+    @classmethod
+    def open(cls, place: Path, model: str | None, trust_remote_code: bool) -> "Trained":
+        """`place` is a run's folder, or one of the adapter files in it."""
+        run = place.parent if place.suffix == ".safetensors" and not place.is_dir() else place
+        if not (run / SETTINGS_FILE).is_file():
+            raise InputError(f"{run} has no {SETTINGS_FILE}. Name a run's adapter_path.")
+        shape, stored = adapter_files.read_config(run), adapter_files.StoredWeights.open(place)
+        if not model and not (shape.model and "model" in shape.model_fields_set):
+            raise InputError(f"{run / SETTINGS_FILE} names no model. Give it in --model.")
+        shape = with_strings_as_trained(shape)
+        shape = on_another_base(shape, model) if model else shape
+        shape = shape.model_copy(update={"trust_remote_code": trust_remote_code})
+        try:
+            files = ModelFiles.base_of(shape)
+        except InputError as error:
+            is_lost = not model and not Path(shape.model).is_dir()
+            advice = " --model names another place." if is_lost else ""
+            raise InputError(f"{error}{advice}") from None
+        files = files.in_bits(None if files.quantization else shape.q_bits).as_asked(shape)
+        if not files.has_tokenizer:
+            return cls(files, shape, stored, None)
+        return cls(files, shape, stored, PromptFormat(shape, files, files.tokenizer()))
+
+    def base(self) -> nn.Module:
+        return self.files.load()[0]
+
+    def adapted(self, model: nn.Module) -> nn.Module:
+        """Put the adapter on a `base`."""
+        attach_all(model, self.shape)
+        self.stored.check_shapes(model)
+        self.stored.load_into(model)
+        return model
+
+    def layers(self, wanted_by: str) -> dict[str, Adapter]:
+        """The adapters by their layers' paths."""
+        if self.files.album:
+            raise InputError(
+                f"A vision model's adapter cannot be written for {wanted_by}. mlx-vlm loads it as"
+                " it is, and --format merged makes a model of it."
+            )
+        if self.shape.fine_tune_type == "full":
+            raise InputError(
+                f"A full fine-tune is no adapter for {wanted_by}. Use --format merged."
+            )
+        return adapter_layers(self.adapted(self.base()))
+
+    def tensors(self) -> tuple[Arrays, dict[str, str]]:
+        """The base model's files as they are, and their metadata."""
+        tensors: Arrays = {}
+        for file in sorted(self.files.fetch_weights().glob(WEIGHTS)):
+            loaded: Any = mx.load(str(file), return_metadata=True)
+            tensors |= loaded[0]
+        return tensors, loaded[1]
+
+
+def adapter_layers(model: nn.Module) -> dict[str, Adapter]:
+    found = adapted_layers(model)
+    if foreign := [path for path, layer in found.items() if not isinstance(layer, Adapter)]:
+        raise InputError(f"{foreign[0]} has an adapter of its own kind. Use mlx_lm.fuse for it.")
+    return dict(sorted(found.items()))
+
+
+def parameters(model: nn.Module) -> Arrays:
+    return dict(tree_flatten(model.parameters()))

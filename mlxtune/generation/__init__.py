@@ -1,0 +1,1 @@
+"""Sample tokens from a model, and parse them into a message."""

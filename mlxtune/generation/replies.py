@@ -1,0 +1,169 @@
+"""Read what a model wrote, or what a row expects of it, as reasoning, content and tool calls.
+
+It works on decoded text, so a tag may be one token or several, and may belong to any template.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mlxtune.generation.tool_calls import Call, Tools, split_calls
+
+_THOUGHT_TAGS = {
+    "<think>": "</think>",
+    "<longcat_think>": "</longcat_think>",
+    "<|think:start|>": "<|think:end|>",
+    "<|channel>thought": "<channel|>",
+    "<|open|>think<|sep|>": "<|close|>think<|sep|>",
+    "[THINK]": "[/THINK]",
+    "<seed:think>": "</seed:think>",
+    "<mm:think>": "</mm:think>",
+    "<thought>": "</thought>",
+    "◁think▷": "◁/think▷",
+    "<|START_THINKING|>": "<|END_THINKING|>",
+    "<|inner_prefix|>": "<|inner_suffix|>",
+}
+_ANSWER_TAGS = (
+    "<|open|>response<|sep|>",
+    "<|close|>response<|sep|>",
+    "<|close|>message<|sep|>",
+    "<|START_RESPONSE|>",
+    "<|END_RESPONSE|>",
+)
+
+# gpt-oss and Muse write a series of messages. Each has a header with its channel or its recipient.
+_START, _CHANNEL, _BODY = "<|start|>", "<|channel|>", "<|message|>"
+_MESSAGE_BOUNDS = (_START, "<|end|>", "<|return|>", "<|call|>", "<|eom|>", "<|eot|>")
+_MESSAGE_BOUND = re.compile("|".join(map(re.escape, _MESSAGE_BOUNDS)))
+_CHANNEL_NAME = re.compile(re.escape(_CHANNEL) + r"\s*(\w+)")
+_RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s<]+)")
+
+_TAGS = (*_THOUGHT_TAGS, *_THOUGHT_TAGS.values(), *_ANSWER_TAGS, *_MESSAGE_BOUNDS, _CHANNEL, _BODY)
+_TAG_STARTS = {tag[:length] for tag in _TAGS for length in range(1, len(tag))}
+_LONGEST_TAG = max(map(len, _TAGS))
+
+
+@dataclass(frozen=True)
+class Reply:
+    """The parts of an assistant's turn.
+
+    `answer` is all that follows the `reasoning`, and consists of `content` and `calls`. A turn
+    that ends while it `is_thinking` has none of the three.
+    """
+
+    reasoning: str = ""
+    answer: str = ""
+    content: str = ""
+    calls: tuple[Call, ...] = ()
+    is_thinking: bool = False
+
+
+def parse_reply(text: str, tools: Tools = None, is_cut: bool = False) -> Reply:
+    """Splits a turn into its parts. A text without any tags is the answer, exactly as it is.
+
+    If the prompt has begun the turn, the text has to start with its `opening`. A text `is_cut` if
+    its writer had more to say.
+    """
+    if _CHANNEL in text or _BODY in text:
+        return _parse_messages(text, tools, is_cut)
+    reasoning, answer = _split_thought(text, is_cut)
+    if answer is None:
+        return Reply(reasoning, is_thinking=True)
+    for tag in _ANSWER_TAGS:
+        answer = answer.replace(tag, "")
+    content, calls = split_calls(answer, tools)
+    return Reply(reasoning, answer, content, tuple(calls))
+
+
+def opening(prompt: str) -> str:
+    """Returns the tag or the header that the end of a prompt leaves open, or else nothing."""
+    last_message = _MESSAGE_BOUND.split(prompt)[-1]
+    if _CHANNEL in last_message:
+        header, tag, _ = last_message.partition(_BODY)
+        return header + tag
+    for tag in _THOUGHT_TAGS:
+        _, found, after = prompt.rpartition(tag)
+        # The thought may have its first words already. A tag after it ends it, or ends the turn.
+        has_begun = after.startswith("\n") and not re.search(r"[<\[◁]|\n\w+:\s*$", after)
+        if found and (has_begun or not after.strip()):
+            return tag
+    return ""
+
+
+def settled(text: str) -> str:
+    """Returns a text that is still growing without the end that may yet become a tag or header."""
+    for start in range(max(0, len(text) - _LONGEST_TAG), len(text)):
+        if text[start:] in _TAG_STARTS:
+            text = text[:start]
+            break
+    is_header = _BODY not in text and "to=".startswith(text.lstrip()[:3])
+    return "" if is_header else text
+
+
+def _split_thought(text: str, is_cut: bool) -> tuple[str, str | None]:
+    """Returns the reasoning and the answer, which is None if a thought is still open."""
+    places = [
+        (text.index(tag), start, end)
+        for start, end in _THOUGHT_TAGS.items()
+        for tag in (start, end)
+        if tag in text
+    ]
+    if not places:
+        return "", text
+    _, start, end = min(places)
+    thought, closing, answer = text.rpartition(end)
+    before, reopened, _ = answer.partition(start)
+    is_mention = not is_cut and bool(before.rpartition("\n")[2].strip())
+    is_open = bool(reopened) and not is_mention
+    reasoning = (text if is_open else thought).replace(start, "").replace(end, "\n").strip()
+    if is_open:
+        return reasoning, None
+    return reasoning, answer.strip() if closing else answer
+
+
+def _parse_messages(text: str, tools: Tools, is_cut: bool) -> Reply:
+    thoughts, remarks, finals, requests = [], [], [], []
+    calls: list[Call] = []
+    for header, body in _messages(text):
+        channel, recipient = _named(_CHANNEL_NAME, header), _named(_RECIPIENT, header)
+        is_call = recipient not in ("", "self", "user", "commentary")
+        if is_call and (found := _calls_to(recipient, body, tools)):
+            calls += found
+            requests += [json.dumps(vars(call), ensure_ascii=False) for call in found]
+        elif channel == "analysis" or recipient == "self":
+            thoughts.append(body)
+        elif is_call or "commentary" in (channel, recipient):
+            remarks.append(body)
+        else:
+            finals.append(body)
+    reasoning = "\n".join(thoughts).strip()
+    if not finals and not calls and (is_cut or not remarks):
+        return Reply(reasoning, is_thinking=True)
+    content = "\n".join(finals or remarks).strip()
+    answer = "\n".join([content, *requests]).strip()
+    if not calls:
+        content, calls = split_calls(content, tools)
+    return Reply(reasoning, answer, content, tuple(calls))
+
+
+def _messages(text: str) -> Iterator[tuple[str, str]]:
+    """Yields each header and body. A new channel ends a body too, if the model forgets to."""
+    for message in _MESSAGE_BOUND.split(text):
+        header, *parts = message.split(_BODY)
+        for part in parts:
+            body, channel, rest = part.partition(_CHANNEL)
+            yield header, body
+            header = channel + rest or header
+
+
+def _named(pattern: re.Pattern[str], header: str) -> str:
+    found = pattern.search(header)
+    return found[1] if found else ""
+
+
+def _calls_to(recipient: str, body: str, tools: Tools) -> list[Call]:
+    """Reads a message to a function: gpt-oss writes its arguments, and Muse a call in tags."""
+    if body.strip() and (call := Call.of({"name": recipient, "arguments": body})):
+        return [call]
+    return split_calls(body, tools)[1]

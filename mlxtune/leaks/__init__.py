@@ -1,0 +1,1 @@
+"""Notice that memory grows, and name what holds it."""

@@ -1,1 +1,0 @@
-"""Memory: reading it, planning it before a run, and watching it during one."""

@@ -1,0 +1,1 @@
+"""Plan a step so that it fits the memory budget, and keep a run to that plan."""

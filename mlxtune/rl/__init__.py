@@ -1,0 +1,1 @@
+"""Batches that the model samples itself, and their rewards."""

@@ -1,0 +1,1 @@
+"""A loaded model that runs rows. Start reading at `session.py`."""

@@ -1,0 +1,92 @@
+"""Turn the data's rows into the batches that run, with all that their objective adds to them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from mlxtune.config import Config
+from mlxtune.data.order import Evaluation
+from mlxtune.data.splits import Splits
+from mlxtune.plan.guard import Guard
+from mlxtune.rows import Row
+from mlxtune.session.policy import Policy
+from mlxtune.session.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A batch whose loss is the sum over its `rows`, divided by `count`.
+
+    The rest is of a batch that was sampled: its `figures`, the `longest` row before any were left
+    out, the peak of sampling, the fields of a `Completions` event, and the number of its tokens.
+    """
+
+    rows: Sequence[Row]
+    count: float
+    figures: dict[str, float] = field(default_factory=dict)
+    longest: int = 0
+    peak_bytes: int = 0
+    shown: dict[str, Any] = field(default_factory=dict)
+    sampled_tokens: int = 0
+
+    @property
+    def tokens(self) -> int:
+        """Those that are trained, or that were sampled for it."""
+        return self.sampled_tokens or sum(row.targets for row in self.rows)
+
+
+class Batches:
+    """All ranks call its methods together, and get the same batches.
+
+    `gather` is that of the ranks, at a moment when no signal can cut it short.
+    """
+
+    phase = "data"  # Where the memory watcher says that a leak in here is.
+
+    def __init__(
+        self,
+        config: Config,
+        data: Splits,
+        policy: Policy,
+        guard: Guard,
+        ranks: Ranks,
+        gather: Callable[[Any], list[Any]],
+    ) -> None:
+        self.max_seq_length = data.encoder.limit
+        self._config, self._data, self._policy, self._guard = config, data, policy, guard
+        self._objective, self._ranks, self._gather = policy.objective, ranks, gather
+
+    def following(self, done: int, count: int) -> list[Prepared]:
+        """Those of so many iterations, which are all in one update."""
+        rows, size = self._data.train.batch(done, count), self._config.batch_size
+        return [self._prepared(rows[start : start + size]) for start in range(0, len(rows), size)]
+
+    def given(self, rows: Sequence[Row], done: int) -> Prepared:
+        return self._prepared(rows)
+
+    def held_out(self, evaluation: Evaluation) -> Iterator[Prepared]:
+        return map(self._prepared, evaluation)
+
+    def share(self, rows: Sequence[Row]) -> list[int]:
+        """The numbers of those that this rank computes."""
+        return self._ranks.share([row.size for row in rows])
+
+    def logprobs(self, rows: Sequence[Row], reference: bool = False) -> list[np.ndarray]:
+        """This is what an objective consults."""
+        mine = self.share(rows)
+        self._guard.admit(own := [rows[index] for index in mine], trains=False)
+        for attempt in self._guard.attempts():
+            with attempt as plan:
+                found = self._policy.scores(own, plan, reference)
+        return [np.array(line) for line in self._joined(mine, [line.tolist() for line in found])]
+
+    def _prepared(self, rows: Sequence[Row]) -> Prepared:
+        rows = self._objective.consult_model(self._objective.prepare(rows), self)
+        return Prepared(rows, self._objective.total(rows))
+
+    def _joined(self, mine: Sequence[int], values: Sequence[Any]) -> list[Any]:
+        """The values of all ranks, in the order of their numbers."""
+        shares = self._gather(list(zip(mine, values, strict=True)))
+        return [value for _, value in sorted(pair for share in shares for pair in share)]

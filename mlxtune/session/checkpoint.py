@@ -1,0 +1,186 @@
+"""All that an exact resume needs, in one file that is replaced atomically.
+
+Row order, the schedule and dropout are functions of the seed and the counts stored here, so no
+generator's state is stored.
+"""
+
+import dataclasses
+import json
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlxtune.config import Config
+from mlxtune.engine import Plan
+from mlxtune.engine.trees import Arrays, trainable
+from mlxtune.errors import InputError, first_line, switch
+from mlxtune.model.adapter_files import StoredWeights
+from mlxtune.output.divergence import Divergence
+from mlxtune.places import CHECKPOINT_FILE
+from mlxtune.session import checksums
+from mlxtune.session.progress import Progress
+from mlxtune.session.updates import MASTER, Updater
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 3
+_FIRST_WITH_CHECKSUM = 3
+FILE = CHECKPOINT_FILE
+_IDENTITY_OF_FORMAT_1 = {"group_by_length": False, "objective": "sft", "q_bits": None}
+_FIXED_SETTINGS = {"fine_tune_type", "optimizer", "seed", "group_by_length"}
+_FIXED_SETTINGS |= {
+    "batch_size",
+    "grad_accumulation_steps",
+    "q_bits",
+    "num_iterations",
+    "loss_type",
+}
+_PLAN_SETTINGS = {"grad_checkpoint", "tile_tokens", "memory_budget", "offload"}
+
+
+def description(
+    config: Config, objective: str, model: dict[str, str], ranks: int
+) -> dict[str, Any]:
+    """What must not change in the middle of a run, and the settings that its plan depends on."""
+    identity = model | config.model_dump(include=_FIXED_SETTINGS) | {"objective": objective}
+    identity |= {
+        f"lora_parameters.{k}": getattr(config.lora_parameters, k) for k in ("rank", "scale")
+    }
+    plan_settings = config.model_dump(include=_PLAN_SETTINGS) | (
+        {"ranks": ranks} if ranks > 1 else {}
+    )
+    plan_settings |= config.model_dump(include={"cache_frozen"}, exclude_defaults=True)
+    return {"identity": identity, "plan_settings": plan_settings}
+
+
+def save(path: Path, updater: Updater, progress: Progress, run: dict[str, Any]) -> None:
+    """`run` has the `description`, the `data`'s fingerprint, the `plan`, and if it `is_cached`."""
+    tensors = {f"adapter/{name}": value for name, value in updater.trained.items()}
+    tensors |= {f"gradient/{name}": value for name, value in updater.grads.items()}
+    for name, entry in updater.optimizer.state.items():
+        if isinstance(entry, dict):
+            tensors |= {f"optimizer/{name}/{part}": value for part, value in entry.items()}
+            if MASTER in entry:  # The model's own values follow from them by rounding.
+                tensors[f"adapter/{name}"] = tensors.pop(f"optimizer/{name}/{MASTER}")
+    tensors["updates"] = updater.optimizer.step
+    state = run | {
+        "progress": dataclasses.asdict(progress),
+        "pending": {"weight": updater.count, "culprits": updater.culprits},
+    }
+    metadata = {"mlxtune_format_version": str(FORMAT_VERSION), "state": json.dumps(state)}
+    checksums.save(path, tensors, metadata)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint that has been read."""
+
+    path: Path
+    state: dict[str, Any]
+    tensors: Arrays
+
+    @classmethod
+    def open(cls, path: Path) -> "Checkpoint":
+        """Verifies the file. Its tensors take no memory until they are restored."""
+        try:
+            loaded: Any = mx.load(str(path), return_metadata=True)
+            tensors, metadata = loaded
+            if (version := int(metadata["mlxtune_format_version"])) <= FORMAT_VERSION:
+                checksums.verify(path, required=version >= _FIRST_WITH_CHECKSUM)
+                state = json.loads(metadata["state"])
+                state["identity"] = _IDENTITY_OF_FORMAT_1 | state["identity"]
+                found = cls(path, state, tensors)
+                found.progress(1)  # An older format has no checksum to find damage with.
+                return found
+        except (OSError, RuntimeError, ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{path} is damaged ({first_line(error)}). Start again with {switch('overwrite')},"
+                " and with resume_adapter_file to keep what a saved adapter has learned."
+            ) from None
+        raise InputError(f"{path} was written by a newer mlxtune. Upgrade to read it.")
+
+    def progress(self, batches_in_an_update: int) -> Progress:
+        stored = dict(self.state["progress"])
+        # Formats 1 and 2 do not count the updates.
+        stored.setdefault(
+            "validated_updates", (stored["validated_at"] or 0) // batches_in_an_update
+        )
+        stored["divergence"] = Divergence(**stored.get("divergence", {}))
+        return Progress(**stored)
+
+    @property
+    def done(self) -> int:
+        return self.state["progress"]["done"]
+
+    @property
+    def is_unfinished(self) -> bool:
+        return bool(self.done) and not self.state["progress"]["finished"]
+
+    def check(self, run: dict[str, Any], iters: int | None, data: Callable[[int], str]) -> None:
+        """Refuse to continue as a different `run`. `data` gives a fingerprint at an iteration."""
+        then, now = self.state["identity"], run["identity"]
+        if ("model" in then) != ("model" in now):
+            log.warning("A model from files cannot be compared with one passed in Python.")
+        changes = [
+            f"the {'model' if 'model' in key else key} has changed"
+            if "model" in key or key == "teacher"
+            else f"{key} was {then[key]} and is now {new}"
+            for key, new in now.items()
+            if then.get(key, new) != new
+        ]
+        if iters and iters < self.done:
+            changes.append(f"iters is {iters}, but {self.done} are done")
+        if not changes and data(self.done) != self.state["data"]:
+            changes.append("the training data has changed (its rows, or how they are tokenized)")
+        if changes:
+            raise InputError(self._refusal("; ".join(changes)))
+
+    def plan(self, run: dict[str, Any]) -> Plan | None:
+        """The plan that the run had, unless the settings behind it have changed."""
+        stored, settings = self.state["plan"], self.state["plan_settings"]
+        return Plan(**stored) if stored and settings == run["plan_settings"] else None
+
+    def was_cached(self, run: dict[str, Any]) -> bool | None:
+        """Whether it used the frozen cache, which rounds a little differently. None to choose anew.
+
+        A finished run that is extended may now be long enough to gain from it.
+        """
+        if not self.plan(run) or not self.done:
+            return None
+        return self.state.get("is_cached") or (False if self.is_unfinished else None)
+
+    def check_shapes(self, model: nn.Module) -> None:
+        wanted = {f"adapter/{name}": value.shape for name, value in trainable(model).items()}
+        if wanted != {k: v.shape for k, v in self.tensors.items() if k.startswith("adapter/")}:
+            raise InputError(self._refusal("num_layers or lora_parameters.keys has changed"))
+
+    def restore(self, updater: Updater) -> None:
+        """Hands over the arrays, so that none stays alive here."""
+        trained = self._take("adapter/")
+        StoredWeights(self.path, trained).load_into(updater.model)
+        for name, value in trained.items():
+            if MASTER in (state := updater.optimizer.state[name]):
+                state[MASTER] = value.astype(mx.float32)
+        for name, value in self._take("optimizer/").items():
+            parameter, part = name.rsplit("/", 1)
+            updater.optimizer.state[parameter][part] = value
+        updater.optimizer.state["step"] = self.tensors.pop("updates")
+        updater.grads = self._take("gradient/")
+        updater.count = self.state["pending"]["weight"]
+        updater.culprits = self.state["pending"]["culprits"]
+
+    def _take(self, prefix: str) -> Arrays:
+        names = [name for name in self.tensors if name.startswith(prefix)]
+        return {name.removeprefix(prefix): self.tensors.pop(name) for name in names}
+
+    def _refusal(self, reason: str) -> str:
+        return (
+            f"Cannot resume {self.path.parent}: {reason}. Undo that, or start a new run, with"
+            f" another adapter_path or with {switch('overwrite')}. To keep what this one has"
+            f" learned, give the new run resume_adapter_file: {self.path.parent}."
+        )

@@ -1,0 +1,166 @@
+"""The language side of a vision model, in the form of an mlx-lm model.
+
+Its parameters have the names that they have in mlx-vlm's whole model, so adapters move freely.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx_lm.models import cache as caches
+from mlx_lm.models.qwen3_5 import GatedDeltaNet
+from mlx_vlm.models import cache as their_caches
+
+from mlxtune.engine.neftune import embedding_table
+from mlxtune.engine.sight import Seeing, Sight
+from mlxtune.errors import InputError
+from mlxtune.image_tokens import is_image
+from mlxtune.vision.check import check_images
+from mlxtune.vision.families import PROVEN
+from mlxtune.vision.image_registry import Album, Picture
+from mlxtune.vision.tower import Tower, module_at
+
+
+class _Part(NamedTuple):
+    """The positions of an image that lie in a tile."""
+
+    picture: Picture
+    span: slice
+
+
+class LanguageSide(Seeing):
+    """`whole` is mlx-vlm's model, and `load` gives another. Neither is read by being made."""
+
+    def __init__(self, whole: nn.Module, load: Callable[[], nn.Module], album: Album) -> None:
+        super().__init__()
+        # As an entry, its tower would be read with our weights.
+        self.__dict__["whole"] = whole
+        self.language_model, self._load = whole.language_model, load
+        self.model_type = whole.config.model_type
+        self.is_proven = self.model_type in PROVEN
+        self.tower = Tower(whole, load, album)
+        self._has_scans = _use_mlx_lms_scans(self.layers, whole.config.text_config)
+        for module in self.modules():  # On Metal too, positions take the path that the tests cover.
+            if hasattr(module, "fused_apply"):
+                module.fused_apply = False
+        if predicate := getattr(whole, "quant_predicate", None):
+            self.quant_predicate = predicate
+        table = embedding_table(self.language_model)  # An adapter may take its place later.
+        self._table = next(path for path, module in self.named_modules() if module is table)
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        return self.whole.layers
+
+    def __call__(self, tokens: mx.array, cache: Any = None, sight: Sight | None = None) -> mx.array:
+        embedded, options = module_at(self, self._table)(tokens), dict[str, Any]()
+        if sight and sight.embedded:
+            embedded[sight.places] = sight.embedded().astype(embedded.dtype)
+        if sight and sight.added:
+            options["visual_pos_masks"] = sight.is_image
+            options["deepstack_visual_embeds"] = [features() for features in sight.added]
+        if hasattr(self.language_model, "bidirectional_image_token_id"):
+            options["has_image_tokens"] = bool(sight and sight.is_image.any())
+        if hasattr(self.language_model, "get_rope_index"):
+            start = mx.array(next((c.offset for c in cache or () if hasattr(c, "offset")), 0))
+            positions = start.reshape(-1, 1) + mx.arange(tokens.shape[1])
+            positions = positions + (mx.array(sight.shift) if sight else 0)
+            options["position_ids"] = mx.broadcast_to(positions, (3, *tokens.shape))
+        return self.language_model(tokens, inputs_embeds=embedded, cache=cache, **options).logits
+
+    def sights(self, tiles: Sequence[tuple[np.ndarray, int]], are_blank: bool) -> list[Sight]:
+        found, pictures = [], list[Picture]()
+        for history, width in tiles:
+            shifts, parts = zip(*(self._read(line, width) for line in history), strict=True)
+            own, inputs = [part for line in parts for part in line], history[:, -width:]
+            levels = range(self.tower.levels if own else 0)
+            features = [partial(self._features, own, n, are_blank) for n in levels]
+            first, later = next(iter(features), None), features[1:]
+            tokens = self.tower.album.with_placeholders(inputs)
+            found.append(Sight(tokens, is_image(inputs), np.stack(shifts, axis=1), first, later))
+            pictures += (part.picture for part in own)
+        if pictures and not are_blank:
+            self.tower.expect(pictures)
+        return found
+
+    def check_images(self) -> None:
+        check_images(LanguageSide(self._load(), self._load, self.tower.album))
+
+    def take_projector(self) -> tuple[str, nn.Module]:
+        if not (path := self.tower.album.processor.family.projector):
+            raise InputError(
+                f"train_projector is not known to work for {self.model_type} models. Leave it out."
+            )
+        *parents, name = path.split(".")
+        owner, projector = self, module_at(self.whole, path)
+        for parent in parents:
+            owner = owner.setdefault(parent, nn.Module())
+        owner[name], self.tower.ends_at = projector, path
+        projector.set_dtype(self.tower.dtype)
+        projector.freeze()
+        return path, projector
+
+    def make_cache(self) -> list[Any]:
+        """mlx-lm's kinds, which the engine and sampling know, wherever they can stand in."""
+
+        def ours(cache: Any) -> Any:
+            match type(cache):
+                case their_caches.KVCache:
+                    return caches.KVCache()
+                case their_caches.RotatingKVCache:
+                    return caches.RotatingKVCache(cache.max_size, cache.keep)
+                case their_caches.ArraysCache if self._has_scans:
+                    return caches.ArraysCache(len(cache.cache))
+            return cache
+
+        return [ours(cache) for cache in their_caches.make_prompt_cache(self.language_model)]
+
+    def sanitize(self, weights: dict[str, mx.array]) -> dict[str, mx.array]:
+        # Qwen3.5 adds to its norms in place, so those get a second handle.
+        weights = {name: mx.array(x) if x.ndim == 1 else x for name, x in weights.items()}
+        for part in (self.whole, self.language_model):
+            weights = part.sanitize(weights) if hasattr(part, "sanitize") else weights
+        return weights
+
+    def _read(self, line: np.ndarray, width: int) -> tuple[np.ndarray, list[_Part]]:
+        """The shift of its last `width` positions, and the parts of images among them.
+
+        An image with a grid takes only as many positions as its longer side has tokens.
+        """
+        shift, parts = np.zeros((3, len(line)), np.int32), []
+        for picture, own in self.tower.album.within(line):
+            if (first := int(own.searchsorted(len(line) - width))) < len(own):
+                parts.append(_Part(picture, slice(first, len(own))))
+            if (grid := picture.layout.grid) is not None:
+                merge = self.whole.config.vision_config.spatial_merge_size
+                sides = grid // [1, merge, merge]
+                shift[:, own] += np.indices(sides).reshape(3, -1)[:, : len(own)] - range(len(own))
+                shift[:, own[-1] + 1 :] += sides.max() - picture.layout.count
+        return shift[:, -width:], parts
+
+    def _features(self, parts: Sequence[_Part], level: int, are_blank: bool) -> mx.array:
+        tower, lines = self.tower, []
+        for picture, span in parts:
+            features = tower.features(picture, level, are_blank)
+            if tower.ends_at and not level:
+                features = module_at(self, tower.ends_at)(features).reshape(
+                    picture.layout.count, -1
+                )
+                features = PROVEN[self.model_type].embedded(
+                    self.whole, features, picture.layout.grid
+                )
+            lines.append(features[span])
+        return mx.concatenate(lines)
+
+
+def _use_mlx_lms_scans(blocks: Sequence[nn.Module], settings: Any) -> bool:
+    """mlx-vlm's gated delta rule has no fused backward pass. mlx-lm's takes the same weights."""
+    scans = [b for b in blocks if type(b.get("linear_attn")).__name__ == "Qwen3_5GatedDeltaNet"]
+    for block in scans:
+        theirs, block.linear_attn = block.linear_attn, GatedDeltaNet(settings)
+        block.linear_attn.norm.weight = theirs.pop("norm").weight
+        dict.update(block.linear_attn, theirs)
+    return bool(scans)

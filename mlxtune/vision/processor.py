@@ -1,0 +1,103 @@
+"""A model's processor, which turns an image into pixels and into the text of its placeholders."""
+
+import sys
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mlx_vlm import utils
+from PIL import Image
+
+from mlxtune.errors import InputError, first_line, near_miss, some
+from mlxtune.vision.families import PROVEN, Family
+from mlxtune.vision.images import ImageError
+
+_OPENING = ("vision_start_token_id", "image_start_token_id")
+_CLOSING = ("vision_end_token_id", "image_end_token_id")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What an image of some size becomes: a `text` with `count` placeholders, and pixels.
+
+    Where positions have three dimensions, `grid` counts its patches in each.
+    """
+
+    text: str
+    count: int
+    pixel_shape: tuple[int, ...]
+    grid: np.ndarray | None
+
+
+class Processor:
+    """A chat template writes the `marker` for an image, perhaps between some `delimiters`."""
+
+    def __init__(
+        self, folder: Path, config: dict[str, Any], options: dict[str, Any], trust_remote_code: bool
+    ) -> None:
+        self.options = options
+        self.family = PROVEN.get(config["model_type"], Family())
+        try:
+            utils.get_model_and_args(config)  # This registers mlx-vlm's own processor.
+            self._inner = utils.load_processor(folder, False, trust_remote_code=trust_remote_code)
+            self.tokenizer, images = self._inner.tokenizer, self._inner.image_processor
+            self.marker = str(getattr(self._inner, self.family.marker))
+            self.placeholder = self.tokenizer.convert_tokens_to_ids(str(self._inner.image_token))
+        except Exception as error:  # Each processor fails in its own way.
+            raise InputError(
+                f"{folder}: mlx-vlm has no processor for this model that mlxtune can use"
+                f" ({first_line(error)}). Check that its files are complete, or choose a model that"
+                " docs/vision.md lists."
+            ) from None
+        if options:
+            self._inner.image_processor = _with_options(images, options)
+        ends = [[config[key] for key in keys if config.get(key)] for keys in (_OPENING, _CLOSING)]
+        self.delimiters = [*ends[0], *ends[1]]
+        self.delimited = self.marker.join(map(self.tokenizer.decode, ends))
+        self._layouts: dict[tuple[int, int], Layout] = {}
+        self._lock = threading.Lock()  # A stream is read in a thread of its own.
+
+    def __call__(self, image: Image.Image, text: str) -> dict[str, Any]:
+        """The model's arguments for a text with one marker."""
+        try:
+            with self._lock:
+                found = dict(utils.process_inputs(self._inner, [text], [image], padding=False))
+        except Exception as error:
+            raise ImageError(
+                f"has {image.width} x {image.height} pixels, and the model's processor rejects it"
+                f" ({first_line(error)}). Resize it, or check image_processor_kwargs."
+            ) from None
+        found.pop("attention_mask", None)
+        return found
+
+    def layout(self, size: tuple[int, int]) -> Layout:
+        if size not in self._layouts:
+            found = self(Image.new("RGB", size, "grey"), self.marker)
+            ids, grid = np.array(found["input_ids"])[0].tolist(), found.get("image_grid_thw")
+            ids = ids[ids[0] == self.tokenizer.bos_token_id :]  # Some processors always add it.
+            self._layouts[size] = Layout(
+                sys.intern(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)),
+                ids.count(self.placeholder),
+                np.shape(found["pixel_values"]),
+                None if grid is None else np.array(grid)[0],
+            )
+        return self._layouts[size]
+
+
+def _with_options(processor: Any, options: dict[str, Any]) -> Any:
+    settings = processor.to_dict()
+    for name in options.keys() - settings.keys():
+        meant = near_miss(name, settings)
+        raise InputError(
+            f"image_processor_kwargs: this model's processor has no setting {name}."
+            + (f" Did you mean {meant}?" if meant else f" It has {some(sorted(settings), 30)}.")
+        )
+    for name, value in options.items():
+        if isinstance(settings[name], bool) and not isinstance(value, bool):
+            raise InputError(f"image_processor_kwargs: {name} should be true or false.")
+    try:
+        return type(processor).from_dict(settings | options)
+    except Exception as error:
+        raise InputError(f"image_processor_kwargs: {first_line(error)}. Correct it.") from None
