@@ -23,7 +23,7 @@ from benchmarks import replay, targets
 from benchmarks.alone import alone
 from mlxtune.config import load_config
 from mlxtune.device import meter, system
-from mlxtune.leaks.detector import AUDIT_EVERY, Watcher
+from mlxtune.leaks.detector import AUDIT_EVERY, LeakDetector
 from mlxtune.plan.guard import Guard
 from mlxtune.session.preview import preview
 from tests import faults, tiny
@@ -111,14 +111,14 @@ def first_epoch_of_mlx_lm(scratch, iters):
 
 def recording(scratch, healthy, iters):
     """The alarms of a healthy run, and MLX's floor and the host as its watcher read them."""
-    readings, observe = [], Watcher.observe
+    readings, observe = [], LeakDetector.observe
 
     def record(watcher, *arguments):
         news = observe(watcher, *arguments)
         readings.append([memory.recent[-1].bytes for memory in watcher._memories])
         return news
 
-    Watcher.observe = record
+    LeakDetector.observe = record
     return healthy(scratch, iters), readings
 
 

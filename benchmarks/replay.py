@@ -1,6 +1,6 @@
 """A million iterations of recorded readings, with harmless patterns laid over them.
 
-Part of `python -m benchmarks.alarm healthy`. The readings go through a real `Watcher`.
+Part of `python -m benchmarks.alarm healthy`. The readings go through a real `LeakDetector`.
 """
 
 from unittest import mock
@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 
 from mlxtune.device import footprint, meter
-from mlxtune.leaks.detector import Watcher
+from mlxtune.leaks.detector import LeakDetector
 
 PAGE = 16384
 
@@ -54,7 +54,7 @@ def replay(recorded, pattern, lags, seed):
     levels, count = np.array(recorded), len(recorded)
     levels[:, int(on_host)] += shape(rng, count, *figures)
     freed = lags * rng.integers(0, 2, count) * rng.integers(0, 2 * 10**9, count)
-    now, news, watcher = {}, [], Watcher(2**40)
+    now, news, watcher = {}, [], LeakDetector(2**40)
     with (
         mock.patch.object(meter, "read", lambda trim=False: now["reading"]),
         mock.patch.object(footprint, "lowest_bytes", lambda _: now["settled"]),

@@ -66,7 +66,7 @@ def first_line(error: BaseException) -> str:
     return line[:300] + "..." * (len(line) > 300)
 
 
-def some(names: Sequence[str], shown: int = 5, total: int | None = None) -> str:
+def format_list(names: Sequence[str], shown: int = 5, total: int | None = None) -> str:
     """The first few of many names, and how many more there are. Lines of a file share its name."""
     total = total or len(names)
     more = f" and {total - shown:,} more" if total > shown else ""

@@ -144,7 +144,7 @@ class Test(Validation):
 
 
 @dataclass(frozen=True)
-class Sample(Event):
+class SampleAnswer(Event):
     """The model's likeliest `answer` to the prompt of this `number` in `sample_prompts`."""
 
     event: str = field(default="sample", init=False)

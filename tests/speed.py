@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from mlxtune.leaks import heap
-from mlxtune.plan.measured_costs import Probe
+from mlxtune.plan.measured_costs import MeasuredCosts
 from mlxtune.training.folder import RunFolder
 
 _HEADER = "mlx/backend/cpu/compiled_preamble.h"
@@ -90,7 +90,7 @@ def without_what_is_not_asked_for(request, monkeypatch):
         monkeypatch.setenv("MLXTUNE_TEST_WITHOUT_REPORTS", "1")
     if "fresh_probes" not in request.fixturenames:
         for name in ("step", "score"):
-            monkeypatch.setattr(Probe, name, _measured_once(getattr(Probe, name)))
+            monkeypatch.setattr(MeasuredCosts, name, _measured_once(getattr(MeasuredCosts, name)))
     if "whole_heap" not in request.fixturenames:
         monkeypatch.setattr(heap, "_children", _outside_libraries(heap._children))
 

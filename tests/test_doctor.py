@@ -54,7 +54,7 @@ def leaking_step(monkeypatch):
 
 
 def deaf_watcher(monkeypatch):
-    monkeypatch.setattr(detector.Watcher, "observe", lambda *_: [])
+    monkeypatch.setattr(detector.LeakDetector, "observe", lambda *_: [])
 
 
 def forgotten_gradient(monkeypatch):

@@ -108,7 +108,7 @@ def test_samples_and_an_evaluation_lead_the_page_and_stay_text(train, cli, confi
     data = tiny.write_jsonl(tmp_path / "<b>.jsonl", rows)
     train(data=data, valid_fraction=0.5, sample_prompts=1, sample_max_tokens=2, steps_per_eval=2)
     run = Path(config["adapter_path"])
-    metrics.append(run / "metrics.jsonl", events.Sample(4, 2, "Hello", HOSTILE))
+    metrics.append(run / "metrics.jsonl", events.SampleAnswer(4, 2, "Hello", HOSTILE))
     code, out, _ = cli("eval", run, "--max-tokens", 2)
     assert (code, "\x1b" in out) == (0, False)
     page = view(run)

@@ -21,7 +21,7 @@ from mlxtune.data.order import Epochs
 from mlxtune.data.splits import Splits, load_splits
 from mlxtune.data.stream import Stream
 from mlxtune.data.summary import Summary
-from mlxtune.errors import some
+from mlxtune.errors import format_list
 from mlxtune.image_tokens import images_in, is_image
 from mlxtune.model.files import ModelFiles
 from mlxtune.rows import Example, Row
@@ -53,10 +53,12 @@ def print_report(config: Config, samples: int) -> None:
         tally = _Tally(_in_file_order(feed), held, samples)
         summary = feed.summary if isinstance(feed, Stream) else feed.rows.store.summary
         share = f" ({source.weight / total:.0%} of the rows drawn)" * (len(data.sources) > 1)
-        say(f"Training: {some([part.name for part in source.parts['train']])}{share}")
+        say(f"Training: {format_list([part.name for part in source.parts['train']])}{share}")
         say("\n".join(tally.lines(summary, data.encoder)))
         if held:
-            places = f" ({some(tally.shared_origins, total=tally.shared)})" * bool(tally.shared)
+            places = f" ({format_list(tally.shared_origins, total=tally.shared)})" * bool(
+                tally.shared
+            )
             say(f"  Rows also in the validation set: {tally.shared:,}{places}")
         for row in tally.samples:
             say(f"\n{row.origin}, with trained tokens \u27e6like this\u27e7:")
@@ -74,7 +76,7 @@ def print_report(config: Config, samples: int) -> None:
     for title, sets in (("Validation", data.valid.sets), ("Test", data.test.sets)):
         for rows in filter(len, sets):
             whole = rows.chosen is None and len(rows) == rows.store.summary.counts["rows"]
-            names = some([part.name for part in rows.store.parts])
+            names = format_list([part.name for part in rows.store.parts])
             say(f"{title}: {names if whole else 'held out of ' + names}")
             own = rows.store.summary if whole else None
             say("\n".join(_Tally(rows, set(), 0).lines(own, data.encoder)) + "\n")
@@ -111,8 +113,10 @@ class _Tally:
                 f"  {self.lengths.total():,} rows, {tokens:,} tokens, of which {self.trained:,}"
                 f" ({self.trained / max(1, tokens):.0%}) are trained"
             )
-        if self.images and (album := encoder.model.album):
-            low, *_, high = sorted(2 * [album.pictures[n].layout.count for n in self.images])
+        if self.images and (image_registry := encoder.model.image_registry):
+            low, *_, high = sorted(
+                2 * [image_registry.pictures[n].layout.count for n in self.images]
+            )
             each = f"{low:,} to " * (low < high) + f"{high:,}"
             yield (
                 f"  Images: {len(self.images):,} different ones in"

@@ -12,7 +12,7 @@ from mlxtune import events
 from mlxtune.config import Config
 from mlxtune.config.remembered import stored_config
 from mlxtune.device.failures import RELAX_WATCHDOG
-from mlxtune.device.retries import Setbacks
+from mlxtune.device.retries import RetryPolicy
 from mlxtune.errors import DoesNotFitError, OutOfMemoryError, WatchdogError
 from mlxtune.training.trainer import train
 
@@ -37,7 +37,7 @@ def train_with_restarts(config: Config, python_arguments: Sequence[str]) -> None
     except OutOfMemoryError as error:
         ranks = mx.distributed.init().size()
         environment = os.environ | ({_RESTARTED_AT: saved_at} if saved_at else {})
-        if isinstance(error, WatchdogError) and Setbacks(ranks).can_restart:
+        if isinstance(error, WatchdogError) and RetryPolicy(ranks).can_restart:
             environment[RELAX_WATCHDOG] = "1"
             log.warning(
                 "macOS's GPU watchdog keeps ending this run's work. Restarting with %s=1, which"

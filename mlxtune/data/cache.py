@@ -14,10 +14,10 @@ from mlxtune.data import cache_files
 from mlxtune.data.encode.tokenize import Encoder
 from mlxtune.data.pipeline import Place, one_pass
 from mlxtune.data.read.sources import Part
-from mlxtune.data.store import DamagedStoreError, Store, write_store
+from mlxtune.data.store import DamagedStoreError, RowStore, write_store
 from mlxtune.data.summary import Summary
 from mlxtune.errors import InputError, MlxtuneError
-from mlxtune.output.progress_bar import Chore
+from mlxtune.output.progress_bar import ProgressBar
 from mlxtune.places import cache_folder
 from mlxtune.rows import Row
 
@@ -28,11 +28,13 @@ _VERSIONS_KEPT = 4
 _ABANDONED_SECONDS = 86400
 
 
-def tokenized(parts: Sequence[Part], encoder: Encoder) -> Store:
+def tokenized(parts: Sequence[Part], encoder: Encoder) -> RowStore:
     versions = [part.version() for part in parts]
     summary = Summary()
     rows = _with_progress(parts, encoder, summary)
-    if None in versions or encoder.model.album:  # An image may change while its row does not.
+    if (
+        None in versions or encoder.model.image_registry
+    ):  # An image may change while its row does not.
         return temporary(parts, rows, summary)
     names = [part.name for part in parts]
     features = [part.features.model_dump() for part in parts]
@@ -41,7 +43,7 @@ def tokenized(parts: Sequence[Part], encoder: Encoder) -> Store:
     path = cache_folder() / f"{family}-{key}.rows"
     try:
         with suppress(OSError), path.open("rb") as file:
-            return Store(file, parts)
+            return RowStore(file, parts)
     except DamagedStoreError:
         log.warning("The token cache of %s is damaged, so it is rebuilt (%s).", names[0], path)
     try:
@@ -53,11 +55,13 @@ def tokenized(parts: Sequence[Part], encoder: Encoder) -> Store:
         ) from None
 
 
-def temporary(parts: Sequence[Part], rows: Iterable[tuple[Place, Row]], summary: Summary) -> Store:
+def temporary(
+    parts: Sequence[Part], rows: Iterable[tuple[Place, Row]], summary: Summary
+) -> RowStore:
     """A store that is gone with the process."""
     with tempfile.TemporaryFile() as file:
         write_store(file, rows, summary)
-        return Store(file, parts)
+        return RowStore(file, parts)
 
 
 def _of_versions(
@@ -79,7 +83,7 @@ def _fill(
     parts: Sequence[Part],
     rows: Iterable[tuple[Place, Row]],
     summary: Summary,
-) -> Store:
+) -> RowStore:
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
     descriptor, name = tempfile.mkstemp(".partial", f"{path.name}.", dir=path.parent)
     try:
@@ -88,7 +92,7 @@ def _fill(
             flush(Path(name))
             Path(name).replace(path)
             _tidy(path.parent, family)
-            return Store(file, parts)
+            return RowStore(file, parts)
     finally:
         Path(name).unlink(missing_ok=True)
 
@@ -106,9 +110,9 @@ def _tidy(folder: Path, family: str) -> None:
 def _with_progress(
     parts: Sequence[Part], encoder: Encoder, summary: Summary
 ) -> Iterator[tuple[Place, Row]]:
-    with Chore(f"Tokenizing {parts[0].name}", "rows") as chore:
-        for count, item in enumerate(one_pass(parts, encoder, summary, chore.open), 1):
-            chore.note(count)
+    with ProgressBar(f"Tokenizing {parts[0].name}", "rows") as bar:
+        for count, item in enumerate(one_pass(parts, encoder, summary, bar.open), 1):
+            bar.update(count)
             yield item
 
 

@@ -9,7 +9,7 @@ from mlxtune.data.encode.messages import holds_messages
 from mlxtune.data.encode.record import Record
 from mlxtune.data.pipeline import plain_opener
 from mlxtune.data.read.sources import Part, training_sources
-from mlxtune.errors import InputError, near_miss, some
+from mlxtune.errors import InputError, format_list, near_miss
 
 _RECORDS_OF_A_STREAM = 1000
 _NAMING = ("text_feature", "prompt_feature", "completion_feature", "chat_feature", "label_feature")
@@ -44,7 +44,11 @@ def check_named_columns(parts: Sequence[Part], is_stream: bool) -> None:
         key, name = min(missing)
         spellings = {column.lower(): column for column in columns}
         meant = near_miss(name.lower(), spellings, 0.6)
-        hint = f"Did you mean {spellings[meant]}?" if meant else f"It has {some([*columns], 10)}."
+        hint = (
+            f"Did you mean {spellings[meant]}?"
+            if meant
+            else f"It has {format_list([*columns], 10)}."
+        )
         raise InputError(f"{key}: there is no column {name} in {parts[0].name}. {hint}")
 
 

@@ -15,7 +15,7 @@ from mlxtune.data.order import Evaluation
 from mlxtune.data.read.files import SPLIT_NAMES
 from mlxtune.data.read.sources import Part, Source, training_sources
 from mlxtune.data.sets import RowSet
-from mlxtune.errors import InputError, first_line, some
+from mlxtune.errors import InputError, first_line, format_list
 from mlxtune.output import metrics
 from mlxtune.places import ROWS_FILE
 from mlxtune.text import count
@@ -88,7 +88,7 @@ class RunRows:
         sources = [source for source in sources if share_held_out(self.config, source)]
         if not sources or (self.stored and not len(self.stored.held_out)):
             return []
-        names = some([part.name for source in sources for part in source.parts["train"]])
+        names = format_list([part.name for source in sources for part in source.parts["train"]])
         if not self.stored:
             held = self._divided_anew(sources)[1]
             self._check_unchanged(held, names)
@@ -179,7 +179,7 @@ def without_trained(sets: list[RowSet], ledger: Ledger, run: str) -> list[RowSet
             run,
             f"{len(origins):,}",
             count(sum(map(len, sets)), "row"),
-            some(origins),
+            format_list(origins),
         )
     return [rows.where(~mask) for rows, mask in zip(sets, were_trained, strict=True)]
 
@@ -192,7 +192,7 @@ def warn_of_overlap(test: Sequence[RowSet], ledger: Ledger, run: str = "") -> No
             f"{len(origins):,}",
             f"{sum(map(len, test)):,}",
             f" of {run}" if run else "",
-            some(origins),
+            format_list(origins),
         )
 
 

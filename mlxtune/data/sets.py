@@ -12,7 +12,7 @@ import numpy as np
 from mlxtune.data.encode.tokenize import Encoder
 from mlxtune.data.pipeline import as_row, encode, why_useless
 from mlxtune.data.read.sources import Part
-from mlxtune.data.store import Store
+from mlxtune.data.store import RowStore
 from mlxtune.errors import InputError
 from mlxtune.rows import Row
 
@@ -21,7 +21,7 @@ from mlxtune.rows import Row
 class RowSet:
     """All rows of a store, or those `chosen`."""
 
-    store: Store
+    store: RowStore
     encoder: Encoder
     chosen: np.ndarray | None = None
 

@@ -81,12 +81,12 @@ class Splits:
 
     def model_for(self, model: Model, config: Config) -> Model:
         """The model in the form that takes these rows."""
-        album = self.encoder.model.album
-        return model.for_images(config, album) if album else model
+        image_registry = self.encoder.model.image_registry
+        return model.for_images(config, image_registry) if image_registry else model
 
     def completed(self, config: Config) -> Config:
         """The config with what follows from the rows: `vision`, and its `epochs` as `iters`."""
-        if self.encoder.model.album:
+        if self.encoder.model.image_registry:
             config = config.model_copy(update={"vision": True})
         elif config.image_processor_kwargs and config.trains:
             log.warning("image_processor_kwargs has no effect, because there are no images.")
@@ -165,14 +165,14 @@ def _with_any_images(
     load: Callable[[Encoder], Splits], config: Config, model: ModelSource, objective: Objective
 ) -> Splits:
     """The model is taken for a text model, until a row turns out to have an image."""
-    if config.vision is not True and not model.album:
+    if config.vision is not True and not model.image_registry:
         encoder = Encoder(config, model, objective)
         try:
             return load(encoder)
         except InputError:
             if not encoder.images.were_met:
                 raise
-    return load(Encoder(config, model.for_images(config, model.album), objective))
+    return load(Encoder(config, model.for_images(config, model.image_registry), objective))
 
 
 def _splits(

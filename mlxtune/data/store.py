@@ -72,7 +72,7 @@ def _pieces(rows: Iterable[tuple[Place, Row]], summary: Summary) -> Iterator[byt
     yield trailer + _LENGTH.pack(len(trailer))
 
 
-class Store:
+class RowStore:
     """The whole file is checked as it is opened, and each row again as it is read.
 
     It stays readable if it is deleted.

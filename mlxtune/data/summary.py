@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import xxhash
 
 from mlxtune.data.encode.errors import UnusedColumns
-from mlxtune.errors import some
+from mlxtune.errors import format_list
 from mlxtune.text import count
 
 _ORIGINS_KEPT, _KINDS_KEPT = 5, 40
@@ -47,7 +47,7 @@ class Summary:
         for sentence, origins in self.origins.items():
             if "{rows}" in sentence:
                 total = self.counts[sentence]
-                rows = f"{count(total, 'row')} ({some(origins, total=total)})"
+                rows = f"{count(total, 'row')} ({format_list(origins, total=total)})"
                 notes[_key(sentence)] = sentence.replace("{rows}", rows, 1)
         return notes
 
@@ -81,7 +81,7 @@ class Summary:
 
     def _rows(self, what: str) -> str:
         number = self.counts[what]
-        places = some(self.origins[what], total=number)
+        places = format_list(self.origins[what], total=number)
         return f"{count(number, 'row')} ({places}) {'was' if number == 1 else 'were'}"
 
 

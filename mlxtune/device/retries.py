@@ -15,7 +15,7 @@ _TRIES = {"memory": 2, "watchdog": 5, "gpu": 5}
 _STRIKES, _WITHIN_ITERS = 3, 100
 
 
-class Setbacks:
+class RetryPolicy:
     """Counts a run's failures. One that `can_restart` gives up on the watchdog sooner.
 
     That is because a fresh process can relax the watchdog, which spares the work that it ends.

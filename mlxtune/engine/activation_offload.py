@@ -22,7 +22,7 @@ class Tiles(Protocol):
     def pop(self) -> mx.array: ...
 
 
-class Spool:
+class ActivationOffload:
     def __init__(self, descriptor: int, worker: ThreadPoolExecutor) -> None:
         self._file, self._worker = descriptor, worker
         self._end = 0
@@ -54,8 +54,12 @@ class Spool:
 class _OnDisk:
     """Reads one tile ahead: upwards when indexed, and downwards when popped."""
 
-    def __init__(self, spool: Spool, places: list[tuple[int, int, tuple[int, ...], mx.Dtype]]):
-        self._spool, self._places = spool, places
+    def __init__(
+        self,
+        offload_store: ActivationOffload,
+        places: list[tuple[int, int, tuple[int, ...], mx.Dtype]],
+    ):
+        self._spool, self._places = offload_store, places
         self._ahead: dict[int, Future[bytes]] = {}
 
     def __getitem__(self, tile: int) -> mx.array:
@@ -76,14 +80,14 @@ class _OnDisk:
 
 
 @contextmanager
-def spool_in(folder: Path) -> Iterator[Spool]:
+def spool_in(folder: Path) -> Iterator[ActivationOffload]:
     """The file never has a name, so nobody else can open it and no exit can leave it behind."""
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder) as file, ThreadPoolExecutor(1) as worker:
             if no_cache := getattr(fcntl, "F_NOCACHE", None):  # macOS would keep a copy in RAM.
                 fcntl.fcntl(file, no_cache, 1)
-            yield Spool(file.fileno(), worker)
+            yield ActivationOffload(file.fileno(), worker)
     except OSError as error:
         raise MlxtuneError(
             f"Block inputs could not be kept in {folder}: {error.strerror}. Make room on the disk,"

@@ -13,7 +13,7 @@ from mlx.utils import tree_flatten, tree_map
 from mlxtune.engine.activations import Activations
 from mlxtune.engine.batch import Tile
 from mlxtune.engine.last_block import only_at
-from mlxtune.engine.sight import Sight
+from mlxtune.engine.modality import ImageInputs
 from mlxtune.engine.state import Carrier, for_lines, visible
 from mlxtune.engine.trees import Arrays
 
@@ -49,7 +49,7 @@ class Call:
     tile: Tile
     seed: int
     activations: Activations
-    sight: Sight | None
+    images: ImageInputs | None
     is_last: bool = False  # Then only the tile's needed positions get an output.
 
     def __call__(
@@ -72,8 +72,8 @@ class Call:
         mx.random.seed(self.seed)  # A recomputation draws the same dropout masks.
         with only_at(self.block, self.tile.needed) if self.is_last else nullcontext():
             outputs = [leaf for _, leaf in tree_flatten([self.block(*args, **kwargs)])]
-        if self.sight:
-            outputs[0] = self.sight.add(self.index, outputs[0])
+        if self.images:
+            outputs[0] = self.images.add(self.index, outputs[0])
         if self.is_last and not self.tile.needed.any():
             outputs[0] = mx.zeros(hidden.shape, hidden.dtype)  # Laziness leaves only the state.
         carried = [carrier.carried(slot) for slot, carrier in enumerate(carriers)]
@@ -83,7 +83,7 @@ class Call:
     @property
     def reads_stem(self) -> bool:
         """Whether it may take more from the embedding than the hidden state, as gemma4's do."""
-        if self.sight:  # Then its other arguments follow from the positions.
+        if self.images:  # Then its other arguments follow from the positions.
             return False
         arrays = (leaf for _, leaf in tree_flatten(self.arguments) if isinstance(leaf, mx.array))
         return any(mx.issubdtype(array.dtype, mx.floating) for array in arrays)

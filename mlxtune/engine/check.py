@@ -13,8 +13,8 @@ from mlxtune.device import failures
 from mlxtune.engine.batch import MIN_WIDTH
 from mlxtune.engine.kernels import training
 from mlxtune.engine.layout import arrange
+from mlxtune.engine.modality import VisionModel
 from mlxtune.engine.schedule import Plan
-from mlxtune.engine.sight import Seeing
 from mlxtune.engine.split import Split
 from mlxtune.engine.state import UnsupportedError
 from mlxtune.engine.step import Engine, Gradient, Support
@@ -60,7 +60,7 @@ def engine_for(model: nn.Module, loader: WeightLoader | None = None, quiet: bool
     support, reason = support_of(model, loader)
     if support is not Support.TILES and not quiet:
         home = type(model).__module__.rpartition(".")[2]
-        name = model.model_type if isinstance(model, Seeing) else home
+        name = model.model_type if isinstance(model, VisionModel) else home
         log.warning("%s cannot run in tiles: %s. %s", name, reason, _CONSEQUENCE[support])
     return Engine(model, support, loader)
 
@@ -69,7 +69,7 @@ def support_of(model: nn.Module, loader: WeightLoader | None) -> tuple[Support, 
     """Like `check`, which a proven model is spared."""
     package, _, name = type(model).__module__.rpartition(".")
     is_proven = package == "mlx_lm.models" and name in PROVEN
-    if isinstance(model, Seeing) and not (is_proven := model.is_proven):
+    if isinstance(model, VisionModel) and not (is_proven := model.is_proven):
         model.check_images()
     if _stem_feeds_blocks(model):
         if loader:

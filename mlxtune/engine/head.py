@@ -12,7 +12,7 @@ import numpy as np
 from mlxtune.engine.batch import Batch, Tile
 from mlxtune.engine.pace import Deferred, Pace, Stage
 from mlxtune.engine.scorer import Piece, Scorer
-from mlxtune.engine.seeds import derive
+from mlxtune.engine.seeds import derive_seed
 from mlxtune.engine.split import Split
 from mlxtune.engine.trees import Arrays, add, with_cotangents
 
@@ -78,7 +78,9 @@ class Head:
         size = min(self.tile_tokens, self.scorer.positions)
         for start in range(0, len(lines), size):
             at = lines[start : start + size], columns[start : start + size]
-            mx.random.seed(derive(self.seed, -2, tile.number, start))  # Both passes, same dropout.
+            mx.random.seed(
+                derive_seed(self.seed, -2, tile.number, start)
+            )  # Both passes, same dropout.
             yield Piece(tile.number, (mx.array(at[0]), mx.array(at[1])), mx.array(tile.targets[at]))
 
     def _differentiate(

@@ -4,7 +4,7 @@ _PRIME_1, _PRIME_2, _PRIME_5 = 11400714785074694791, 14029467366897019727, 28701
 _WORD = 2**64
 
 
-def derive(*numbers: int) -> int:
+def derive_seed(*numbers: int) -> int:
     """A seed for MLX from a few integers.
 
     Each goes through a round of xxHash64. Stored runs depend on the exact values, which equal

@@ -21,10 +21,10 @@ from mlx.utils import tree_flatten, tree_map
 from mlxtune.engine.activations import Activations
 from mlxtune.engine.batch import MIN_WIDTH, Batch, Tile
 from mlxtune.engine.call import HIDDEN, Call, Link
+from mlxtune.engine.modality import ImageInputs, forward, image_inputs_of
 from mlxtune.engine.neftune import noisy_embeddings
 from mlxtune.engine.patches import intercept, original
-from mlxtune.engine.seeds import derive
-from mlxtune.engine.sight import Sight, forward, sights_of
+from mlxtune.engine.seeds import derive_seed
 from mlxtune.engine.state import Carrier, KeysValues, UnsupportedError, blank_carriers
 from mlxtune.engine.trees import Parameters, trainable
 
@@ -88,8 +88,8 @@ class Split:
 
     def trace(self, batch: Batch, seed: int) -> tuple[list[mx.array], list[Sequence[Call]]]:
         """The first block's lazy input for each tile, and the calls by block, then by tile."""
-        tiles = zip(batch.tiles, sights_of(self.model, batch), strict=True)
-        traces = [self._stem(batch, tile, sight, seed) for tile, sight in tiles]
+        tiles = zip(batch.tiles, image_inputs_of(self.model, batch), strict=True)
+        traces = [self._stem(batch, tile, images, seed) for tile, images in tiles]
         grid: list[Sequence[Call]] = list(zip(*(calls for _, calls in traces), strict=True))
         if grid and self._skips:
             grid[-1] = [replace(call, is_last=True) for call in grid[-1]]
@@ -98,14 +98,14 @@ class Split:
     def sample(self) -> tuple[mx.array, list[Call]]:
         """The lazy stem of one row of `MIN_WIDTH` tokens, to look at."""
         batch = Batch.pad([np.ones(1)], [np.ones(1)])
-        return self._stem(batch, batch.tiles[0], sights_of(self.model, batch)[0], 0)
+        return self._stem(batch, batch.tiles[0], image_inputs_of(self.model, batch)[0], 0)
 
     @cached_property
     def _takes(self) -> list[tuple[Link, ...]]:
         return [call.takes for call in self.sample()[1]]
 
     def _stem(
-        self, batch: Batch, tile: Tile, sight: Sight | None, seed: int
+        self, batch: Batch, tile: Tile, images: ImageInputs | None, seed: int
     ) -> tuple[mx.array, list[Call]]:
         tokens = tile.inputs
         calls: list[Call] = []
@@ -122,10 +122,10 @@ class Split:
             hidden = inputs[-1] if inputs else _first_hidden([*args, *kwargs.values()], tokens)
             arguments = _mark((args, kwargs), hidden, attention)
             gives = tuple(link for link in _links(outputs[index]) if link.block == index)
-            own_seed = derive(seed, tile.number, index)
+            own_seed = derive_seed(seed, tile.number, index)
             links = _links(arguments), gives
             calls.append(
-                Call(block, index, arguments, *links, tile, own_seed, self.activations, sight)
+                Call(block, index, arguments, *links, tile, own_seed, self.activations, images)
             )
             if not inputs:
                 # NaN, so that any use of a block's output that bypasses us fails the check.
@@ -133,8 +133,10 @@ class Split:
             return _returning(outputs[index], inputs[-1])
 
         # Features for later blocks are added by their calls, and a given input needs none.
-        bare = sight and replace(sight, added=(), embedded=None if batch.hidden else sight.embedded)
-        mx.random.seed(derive(seed, tile.number))
+        bare = images and replace(
+            images, added=(), embedded=None if batch.hidden else images.embedded
+        )
+        mx.random.seed(derive_seed(seed, tile.number))
         with intercept(self._layers, record), noisy_embeddings(self.model, batch, tile):
             forward(self.model, tokens, carriers, bare)
         if len(calls) < len(self._layers):

@@ -13,16 +13,16 @@ import mlx.nn as nn
 import numpy as np
 
 from mlxtune.engine import layout
-from mlxtune.engine.activation_offload import Spool, spool_in
+from mlxtune.engine.activation_offload import ActivationOffload, spool_in
 from mlxtune.engine.batch import Batch
 from mlxtune.engine.head import Loss
 from mlxtune.engine.kernels import suited_kernels, training
+from mlxtune.engine.modality import forward, image_inputs_of
 from mlxtune.engine.neftune import noisy_embeddings
 from mlxtune.engine.pace import Observer, Pace
 from mlxtune.engine.schedule import Plan, Schedule
 from mlxtune.engine.scorer import Piece
-from mlxtune.engine.seeds import derive
-from mlxtune.engine.sight import forward, sights_of
+from mlxtune.engine.seeds import derive_seed
 from mlxtune.engine.split import Split
 from mlxtune.engine.state import blank_carriers
 from mlxtune.engine.traversal import Traversal, WeightLoader
@@ -89,8 +89,8 @@ class Engine:
             else:
                 schedule = self.schedule(plan, batch.positions)
                 traversal = self._traversal(self.tiled(batch, plan), plan.tile_tokens, seed)
-                with _on_disk() if plan.inputs_on_disk else nullcontext() as spool:
-                    logprobs, grads = traversal.gradients(loss, schedule, spool)
+                with _on_disk() if plan.inputs_on_disk else nullcontext() as offload_store:
+                    logprobs, grads = traversal.gradients(loss, schedule, offload_store)
             found = Gradient(loss(logprobs), logprobs, grads)
             mx.eval(found.loss, logprobs, grads)  # No graph leaves the engine.
         return found
@@ -152,7 +152,7 @@ class Engine:
             with suited_kernels():
                 yield seed
         finally:
-            mx.random.seed(derive(seed))
+            mx.random.seed(derive_seed(seed))
             self.loader.release()
 
     def _traversal(self, batch: Batch, tile_tokens: int, seed: int) -> Traversal:
@@ -172,10 +172,10 @@ class Engine:
 
     def _plain_logprobs(self, batch: Batch) -> mx.array:
         model, scorer, scores = self.model, batch.scorer, []
-        for tile, sight in zip(batch.tiles, sights_of(model, batch), strict=True):
+        for tile, images in zip(batch.tiles, image_inputs_of(model, batch), strict=True):
             cache = blank_carriers(model, 0) if type(model).__module__ == _NEEDS_A_CACHE else None
             with noisy_embeddings(model, batch, tile):
-                logits = forward(model, tile.inputs, cache, sight).flatten(0, 1)
+                logits = forward(model, tile.inputs, cache, images).flatten(0, 1)
             lines, columns = map(mx.array, np.indices(tile.inputs.shape).reshape(2, -1))
             piece = Piece(tile.number, (lines, columns), mx.array(tile.targets).flatten())
             scores.append(scorer.scores(logits, piece))
@@ -187,10 +187,10 @@ def _with_its_scorer_ready(batch: Batch) -> Batch:
 
 
 @contextmanager
-def _on_disk() -> Iterator[Spool]:
+def _on_disk() -> Iterator[ActivationOffload]:
     """Memory is at its scarcest here, so fewer branches of a graph advance side by side too."""
-    with mx.config.scoped_update(MLX_BFS_MAX_WIDTH=2), spool_in(cache_folder()) as spool:
-        yield spool
+    with mx.config.scoped_update(MLX_BFS_MAX_WIDTH=2), spool_in(cache_folder()) as offload_store:
+        yield offload_store
 
 
 def _is_dynamic_rope(module: nn.Module) -> bool:

@@ -6,7 +6,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlxtune.engine import block, keep
-from mlxtune.engine.activation_offload import Spool, Tiles
+from mlxtune.engine.activation_offload import ActivationOffload, Tiles
 from mlxtune.engine.batch import Batch
 from mlxtune.engine.call import Call
 from mlxtune.engine.head import Head, Loss
@@ -68,13 +68,13 @@ class Traversal:
         return self._batch.by_row(self._head.scores(hidden, self._pace))
 
     def gradients(
-        self, loss: Loss, schedule: Schedule, spool: Spool | None
+        self, loss: Loss, schedule: Schedule, offload_store: ActivationOffload | None
     ) -> tuple[mx.array, Arrays]:
         hidden = self._stem()
         # What the kept blocks will fill is still free, so the blocks below them wait less often.
         every = 1 if schedule.recomputed else (len(self._blocks) - schedule.lowest_kept) // 4
         pace, lower = Pace(self._pace.observer, every), range(self._start, schedule.lowest_kept)
-        inputs = self._climb(hidden, lower, pace, schedule.stored, spool)
+        inputs = self._climb(hidden, lower, pace, schedule.stored, offload_store)
         self._loader.need(None)
         logprobs, grads = self._top(hidden, loss, schedule.lowest_kept)
         cotangents = hidden
@@ -107,7 +107,7 @@ class Traversal:
         blocks: range,
         pace: Pace,
         stored: Sequence[int] = (),
-        spool: Spool | None = None,
+        offload_store: ActivationOffload | None = None,
     ) -> dict[int, Tiles]:
         """Take `hidden` up through these blocks. Returns the inputs of those that are `stored`."""
         inputs: dict[int, Tiles] = {}
@@ -115,10 +115,10 @@ class Traversal:
             above = self._blocks[index + 1] if index + 1 in blocks else None
             self._loader.need(self._blocks[index], above)
             if index in stored:
-                inputs[index] = spool.keep(hidden) if spool else hidden.copy()
+                inputs[index] = offload_store.keep(hidden) if offload_store else hidden.copy()
             block.forward(self._grid[index], hidden, self._shared, pace)
-            if spool:
-                spool.finish_writing()  # So a slow disk holds one block's input in memory at most.
+            if offload_store:
+                offload_store.finish_writing()  # So a slow disk holds one block's input in memory at most.
             pace.finish(Stage("forward", self._split.chosen[index]))
         return inputs
 

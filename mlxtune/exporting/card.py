@@ -34,7 +34,7 @@ def model_card(trained: Trained, kind: str, name: str, findings: Sequence[str] =
     library, relation, what, usage = _KINDS[kind]
     shape, base = trained.shape, _public_name(trained.files.name)
     task = "text-generation"
-    if trained.files.album:
+    if trained.files.image_registry:
         task, usage = "image-text-to-text", usage.replace("mlx_lm", "mlx_vlm") + " --image FILE"
     facts = {"library_name": library, "pipeline_tag": task, "tags": ["mlxtune"]}
     if not Path(trained.files.name).exists():  # The Hub accepts only its own names.

@@ -72,7 +72,7 @@ class Trained:
 
     def layers(self, wanted_by: str) -> dict[str, Adapter]:
         """The adapters by their layers' paths."""
-        if self.files.album:
+        if self.files.image_registry:
             raise InputError(
                 f"A vision model's adapter cannot be written for {wanted_by}. mlx-vlm loads it as"
                 " it is, and --format merged makes a model of it."

@@ -19,7 +19,7 @@ from mlxtune.engine.batch import Tile
 from mlxtune.engine.kernels import training
 from mlxtune.engine.split import Split
 from mlxtune.frozen.segments import Cutter, Segment
-from mlxtune.frozen.store import NoStore, Store
+from mlxtune.frozen.store import HiddenStateStore, NoStore
 from mlxtune.rows import Row
 
 FORMAT_VERSION = 2  # Part of the key, so raise it with any change to what an entry holds.
@@ -42,7 +42,7 @@ class FrozenCache:
         self.bytes_for_a_token = prod(self._shape) * hidden.itemsize
         self.tile_tokens = backend.default_tile_tokens(split.model)
         self.cutter = Cutter(sample, self.tile_tokens, backend.tile_cost())
-        self.store = Store(_model_key(split, blocks, files), name, limit)
+        self.store = HiddenStateStore(_model_key(split, blocks, files), name, limit)
 
     def only_for(self, rows: Sequence[Row]) -> "FrozenCache":
         """For rows that will not come again, so that nothing of them is stored."""

@@ -34,7 +34,7 @@ _RECOUNT_SECONDS = 10  # Other runs take room too.
 _NEARLY_HALF = 0.49  # The free disk changes from one reading to the next.
 
 
-class Store:
+class HiddenStateStore:
     """All models' entries together take `limit` bytes at most, and half of the free disk."""
 
     def __init__(self, model_key: str, model_name: str, limit: int) -> None:
@@ -140,7 +140,7 @@ class Store:
             log.warning("%s", message)
 
 
-class NoStore(Store):
+class NoStore(HiddenStateStore):
     """Has nothing, and keeps nothing."""
 
     def __init__(self) -> None:

@@ -89,9 +89,9 @@ class LoadedTeacher:
             raise self._refusal(NO_TILES) from None
         self.is_in_memory = True
 
-    def on(self, rows: Sequence[Row] | None) -> "_Lesson":
+    def on(self, rows: Sequence[Row] | None) -> "TeacherBatch":
         """Without rows its output is blank, which is enough to measure a step."""
-        return _Lesson(self, rows and [self._within_vocabulary(row) for row in rows])
+        return TeacherBatch(self, rows and [self._within_vocabulary(row) for row in rows])
 
     def _within_vocabulary(self, row: Row) -> Row:
         """A student may sample from the padding of its own, and MLX does not check an index."""
@@ -103,7 +103,7 @@ class LoadedTeacher:
 
 
 @dataclass(frozen=True)
-class _Lesson:
+class TeacherBatch:
     teacher: LoadedTeacher
     rows: Sequence[Row] | None
 

@@ -15,8 +15,8 @@ from mlx_lm.models.cache import KVCache, make_prompt_cache
 from mlx_lm.sample_utils import apply_top_k, apply_top_p
 
 from mlxtune.engine import Engine, WeightLoader
+from mlxtune.engine.modality import ImageInputs
 from mlxtune.engine.patches import intercept, original
-from mlxtune.engine.sight import Sight
 from mlxtune.errors import InputError
 from mlxtune.generation import prefill
 from mlxtune.generation.replies import Reply, opening, parse_reply
@@ -131,10 +131,14 @@ class Sampling:
             np.random.default_rng([self.seed, n]) for n in self.numbers or range(len(prompts))
         ]
 
-        sights = prefill.after(model, prompts)
+        image_inputs = prefill.after(model, prompts)
 
         def step(tokens: mx.array) -> mx.array:
-            seen = {"sight": Sight.of_texts([sights[n] for n in active])} if sights else {}
+            seen = (
+                {"images": ImageInputs.of_texts([image_inputs[n] for n in active])}
+                if image_inputs
+                else {}
+            )
             logits = model(tokens[:, None], cache=cache, **seen)[:, -1]
             mx.async_eval(drawn := self._draw(logits, [noises[n] for n in active]))
             return drawn

@@ -12,7 +12,7 @@ from mlxtune.events import Alarm, AllClear
 from mlxtune.leaks import alarms
 from mlxtune.leaks import trend as growth
 from mlxtune.leaks.search import ArraySearch, HostSearch, Search
-from mlxtune.leaks.trend import Growth, Sample
+from mlxtune.leaks.trend import Growth, Observation
 
 # The footprint only means something once freed memory is given back, and that takes time. So it
 # is judged at every so many iterations: a prime, to stay out of step with other periodic work.
@@ -37,13 +37,13 @@ class _Memory:
         self.on_host = on_host
         self.trend = growth.Trend(growth.noisy if on_host else growth.exact)
         self.by_phase = defaultdict[str, float](float)
-        self.recent: deque[Sample] = deque(maxlen=AUDIT_EVERY)
-        self.lowest: Sample | None = None
+        self.recent: deque[Observation] = deque(maxlen=AUDIT_EVERY)
+        self.lowest: Observation | None = None
         self.suspicion: _Suspicion | None = None
         self.standing: tuple[Growth, Alarm] | None = None
 
-    def note(self, iteration: int, level: int) -> Sample:
-        self.recent.append(sample := Sample(iteration, level, dict(self.by_phase)))
+    def note(self, iteration: int, level: int) -> Observation:
+        self.recent.append(sample := Observation(iteration, level, dict(self.by_phase)))
         self.lowest = min(self.lowest or sample, sample, key=lambda each: each.bytes)
         return sample
 
@@ -54,7 +54,7 @@ class _Memory:
         return max(0, min(rises)) if len(rises) == 3 else 0
 
 
-class Watcher:
+class LeakDetector:
     """Watches what is in memory between steps, when that should be the same every time."""
 
     def __init__(self, budget_bytes: int, pending: Callable[[], Arrays] = dict) -> None:
@@ -138,7 +138,7 @@ class Watcher:
                 memory.suspicion.search.cancel()
 
     def _judge(
-        self, memory: _Memory, sample: Sample, needed_bytes: int, excused_rate: float = 0
+        self, memory: _Memory, sample: Observation, needed_bytes: int, excused_rate: float = 0
     ) -> Iterator[Alarm | AllClear]:
         trend, suspicion = memory.trend, memory.suspicion
         seen = trend.add(sample)

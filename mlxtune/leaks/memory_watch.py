@@ -11,7 +11,7 @@ from mlxtune.device import meter
 from mlxtune.device.limits import Budget
 from mlxtune.errors import InputError
 from mlxtune.events import Alarm
-from mlxtune.leaks.detector import Watcher
+from mlxtune.leaks.detector import LeakDetector
 from mlxtune.text import printable
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class MemoryWatch:
         except ValidationError:
             raise InputError(f"memory_budget: {memory_budget!r} is not a size like 12GB.") from None
         self.alarms: list[Alarm] = []
-        self._watcher = Watcher(Budget.of(budget).target)
+        self._watcher = LeakDetector(Budget.of(budget).target)
         self._iter = 0
 
     def step(self) -> Alarm | None:

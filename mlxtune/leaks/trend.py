@@ -20,7 +20,7 @@ _SLOWEST_HOST_RATE = 1000  # A night of iterations at this rate adds a hundred m
 
 
 @dataclass(frozen=True)
-class Sample:
+class Observation:
     """A reading. `by_phase` is how much each phase had added up to then."""
 
     iter: int
@@ -35,7 +35,7 @@ class Block:
     `low` is the lowest of them, and `fall` the deepest fall from one to the next.
     """
 
-    low: Sample
+    low: Observation
     fall: int
     readings: int
     end: int
@@ -87,9 +87,9 @@ class Trend:
         self._scales: list[deque[Block]] = []
         self._count = self._highest = self._dismissals = 0
         self._ceiling = self._harmless_readings = 0  # Of the growth that was dismissed last.
-        self.latest: Sample | None = None
+        self.latest: Observation | None = None
 
-    def add(self, sample: Sample) -> Growth | None:
+    def add(self, sample: Observation) -> Growth | None:
         """Returns the fastest growth that this reading shows."""
         previous = self.latest or sample
         if sample.bytes == previous.bytes:
@@ -109,7 +109,7 @@ class Trend:
                 found.append(growth)
         return max(found, key=lambda growth: growth.bytes_per_iter, default=None)
 
-    def growth_over(self, samples: Sequence[Sample]) -> Growth:
+    def growth_over(self, samples: Sequence[Observation]) -> Growth:
         """Take these samples, which rise and end now, for growth that no rule has found."""
         first = self._count - len(samples) + 1
         return Growth.over([Block(each, 0, 1, end) for end, each in enumerate(samples, first)])

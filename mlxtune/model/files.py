@@ -24,7 +24,7 @@ from mlxtune.model.weights import hollow_model, load_model, quantized
 from mlxtune.vision import require_mlx_vlm
 
 if TYPE_CHECKING:
-    from mlxtune.vision.image_registry import Album
+    pass
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class ModelFiles(ModelSource):
     trust_remote_code: bool
     is_hollow: bool = False
     q_bits: int | None = None
-    album: "Album | None" = None
+    image_registry: "ImageRegistry | None" = None
     commit: str | None = None
 
     @classmethod
@@ -126,15 +126,21 @@ class ModelFiles(ModelSource):
         is_only_way = settings.vision == "auto" and _is_for_mlx_vlm(self.config)
         return self.for_images(settings) if settings.vision is True or is_only_way else self
 
-    def for_images(self, settings: ModelSettings, album: "Album | None" = None) -> "ModelFiles":
+    def for_images(
+        self, settings: ModelSettings, image_registry: "ImageRegistry | None" = None
+    ) -> "ModelFiles":
         if not self.has_tower:
             raise InputError(f"{self.name} has no vision tower, so it cannot take images.")
         require_mlx_vlm(f"To take images, {self.name}")
-        from mlxtune.vision.image_registry import Album
+        from mlxtune.vision.image_registry import ImageRegistry
         from mlxtune.vision.processor import Processor
 
         options = settings.image_processor_kwargs, self.trust_remote_code
-        return replace(self, album=album or Album(Processor(self.folder, self.config, *options)))
+        return replace(
+            self,
+            image_registry=image_registry
+            or ImageRegistry(Processor(self.folder, self.config, *options)),
+        )
 
     def in_bits(self, bits: int | None) -> "ModelFiles":
         if not bits or not self.quantization:
@@ -148,10 +154,10 @@ class ModelFiles(ModelSource):
 
     def load(self) -> tuple[nn.Module, Path | None]:
         folder = None if self.is_hollow else self.fetch_weights()
-        if self.album:
+        if self.image_registry:
             from mlxtune.vision.loading import language_side
 
-            model = language_side(folder, self.config, self.album, self.trust_remote_code)
+            model = language_side(folder, self.config, self.image_registry, self.trust_remote_code)
         elif folder:
             model = load_model(folder, self.trust_remote_code)
         else:
@@ -206,8 +212,8 @@ class ModelFiles(ModelSource):
         found = (path.stat() for path in sorted(paths))
         stamps = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in found]
         facts: list[Any] = [self.config if self.is_hollow else self.identity(), stamps, self.q_bits]
-        if self.album:
-            facts += [self.album.processor.options, self.tokenizer_fingerprint()]
+        if self.image_registry:
+            facts += [self.image_registry.processor.options, self.tokenizer_fingerprint()]
             facts += map(version, ("mlx-vlm", "pillow", "transformers"))
         return repr(facts)
 
@@ -222,7 +228,7 @@ class ModelFiles(ModelSource):
     def tokenizer(self) -> Any:
         options: dict[str, Any] = {"trust_remote_code": self.trust_remote_code}
         try:
-            if self.album and (file := self.folder / "chat_template.json").exists():
+            if self.image_registry and (file := self.folder / "chat_template.json").exists():
                 options["chat_template"] = json.loads(file.read_bytes())["chat_template"]
             return utils.load_tokenizer(self.folder, options, self.config.get("eos_token_id"))
         except Exception as error:  # Each kind of tokenizer fails in its own way.

@@ -7,9 +7,9 @@ import mlx.nn as nn
 from mlx_lm.utils import get_total_parameters
 
 from mlxtune.config import AdapterSettings
-from mlxtune.engine.sight import Seeing
+from mlxtune.engine.modality import VisionModel
 from mlxtune.engine.trees import trainable
-from mlxtune.errors import some
+from mlxtune.errors import format_list
 from mlxtune.model import cpu, weights
 from mlxtune.model.attach import adapted_layers, adapter_keys, attach_all
 from mlxtune.model.lora import DoRAEmbedding, DoRALinear
@@ -50,7 +50,7 @@ def warn_of_limits(model: nn.Module, adapters: AdapterSettings) -> None:
     blocks, layers = len(model.layers), adapted_layers(model).values()
     if adapters.num_layers > blocks and "num_layers" in adapters.model_fields_set:
         log.warning("num_layers is %d, but the model has %d blocks.", adapters.num_layers, blocks)
-    if isinstance(model, Seeing):
+    if isinstance(model, VisionModel):
         has_table = any("embedding" in layer for layer in layers)
         if has_table or adapters.fine_tune_type == "full":
             log.warning(
@@ -63,7 +63,7 @@ def warn_of_limits(model: nn.Module, adapters: AdapterSettings) -> None:
             "mlx-lm cannot load this adapter, because its DoRA does not support a quantized"
             " embedding or a layer of 3, 5 or 6 bits (here %s). Use fine_tune_type: lora, or"
             " turn the run into a model that mlx-lm loads with mlxtune export --format merged.",
-            some(sorted(unloadable)),
+            format_list(sorted(unloadable)),
         )
 
 

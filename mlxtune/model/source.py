@@ -11,7 +11,7 @@ from mlxtune.config.record import BaseRecord
 from mlxtune.errors import InputError
 
 if TYPE_CHECKING:
-    from mlxtune.vision.image_registry import Album
+    pass
 
 _LONGEST_CONTEXT = 2**20
 
@@ -19,19 +19,21 @@ _LONGEST_CONTEXT = 2**20
 class ModelSource(ABC):
     """A model and its tokenizer. `config` has the entries of the model's `config.json`.
 
-    With an `album`, it loads as a vision model that takes the images in it.
+    With an `image_registry`, it loads as a vision model that takes the images in it.
     """
 
     name: str
     config: dict[str, Any]
-    album: "Album | None" = None
+    image_registry: "ImageRegistry | None" = None
 
     @property
     def has_tower(self) -> bool:
         """Whether it could take images."""
         return False
 
-    def for_images(self, settings: ModelSettings, album: "Album | None" = None) -> Self:
+    def for_images(
+        self, settings: ModelSettings, image_registry: "ImageRegistry | None" = None
+    ) -> Self:
         """The same model with this album, or with a new one."""
         raise InputError("vision: true needs a model in files. Name it in the config.")
 

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 _LINE_EVERY_SECONDS = 30
 
 
-class Chore:
+class ProgressBar:
     """A bar on a terminal, and in a pipe a line now and then.
 
     The bar follows the count of `things` up to a `total`, or else the file that is being read.
@@ -50,7 +50,7 @@ class Chore:
     def open(self, path: Path) -> IO[bytes]:
         return self._bar.open(path, "rb", task_id=self._task) if self._is_shown else path.open("rb")
 
-    def note(self, done: int) -> None:
+    def update(self, done: int) -> None:
         if self._is_shown and self._total:
             self._bar.update(self._task, completed=done)
         elif not self._is_shown and time.monotonic() > self._said_at + _LINE_EVERY_SECONDS:

@@ -18,8 +18,8 @@ from rich.console import Console
 from rich.table import Column
 
 from mlxtune import events
-from mlxtune.errors import some
-from mlxtune.output.progress_bar import Chore
+from mlxtune.errors import format_list
+from mlxtune.output.progress_bar import ProgressBar
 from mlxtune.text import one_line, printable, size
 
 _REFRESHES_A_SECOND = 2
@@ -69,7 +69,7 @@ def only_new_warnings(but: Sequence[str] = ()) -> Iterator[None]:
 
     def is_new(record: logging.LogRecord) -> bool:
         if record.levelno < logging.WARNING:
-            return record.name == Chore.__module__
+            return record.name == ProgressBar.__module__
         was_said = (message := record.getMessage()) in said
         said.add(message)
         return not was_said and not message.startswith(tuple(but))
@@ -137,12 +137,12 @@ class Display:
                 _say(f"Iter {event.iter}: validation {found} ({cost})")
             case events.Log():
                 self._log(event)
-            case events.Sample():
+            case events.SampleAnswer():
                 _say(f"Iter {event.iter}: sample {event.number}")
                 _say(f"  Prompt: {one_line(event.prompt, -_SHOWN_CHARACTERS)}")
                 _say(f"  Answer: {one_line(event.answer)}")
             case events.Skip():
-                rows = some(event.rows)
+                rows = format_list(event.rows)
                 _say(f"Iter {event.iter}: update skipped; the gradient is not finite for {rows}")
             case events.Alarm():
                 _say(f"Iter {event.iter}: MEMORY ALARM. {event.message}")

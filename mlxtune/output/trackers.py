@@ -143,7 +143,7 @@ class Trackers:
                 if isinstance(event, events.Start) and name not in self._started:
                     client.start(self._config, event.iter)
                     self._started = self._started | {name}
-                elif name in self._started and isinstance(event, events.Sample):
+                elif name in self._started and isinstance(event, events.SampleAnswer):
                     text = printable(f"Prompt: {event.prompt}\nAnswer: {event.answer}")
                     client.log_text(f"samples/{event.number}", text, event.iter)
                 elif name in self._started and isinstance(event, events.Completions):

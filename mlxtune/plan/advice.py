@@ -31,7 +31,7 @@ def changes_that_fit(forecast: Forecast, trained_blocks: int) -> list[str]:
     planner, need, caching, changes = forecast.planner, forecast.need, forecast.caching, []
     cached = _with_doubt(need) + 2 * caching.block_bytes - caching.freed_bytes  # Filling holds two.
     is_the_step = forecast.most_bytes == need.bytes or forecast.most_bytes <= forecast.room
-    if caching.remedy and not planner.ledger.streamed and cached <= forecast.room:
+    if caching.remedy and not planner.memory.streamed and cached <= forecast.room:
         changes.append(caching.remedy)
     longest = max(shape.width for shape in (planner.train, planner.score) if shape)
     if is_the_step and (length := longest_that_fits(forecast, longest)):
@@ -48,8 +48,8 @@ def changes_that_fit(forecast: Forecast, trained_blocks: int) -> list[str]:
         tape *= need.step.held_bytes * (not need.plan.inputs_on_disk)
         lighter = replace(need, step=replace(need.step, bytes=need.step.bytes - int(tape)))
         lighter = replace(lighter, update_bytes=int(need.update_bytes * (1 - fewer / 2)))
-        saved = fewer * (planner.ledger.adapters + planner.ledger.optimizer)
-        if caching.cache and not planner.ledger.streamed:
+        saved = fewer * (planner.memory.adapters + planner.memory.optimizer)
+        if caching.cache and not planner.memory.streamed:
             saved += (trained_blocks - blocks) * caching.block_bytes
         return _with_doubt(lighter) - saved <= forecast.room
 

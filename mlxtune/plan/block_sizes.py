@@ -26,7 +26,7 @@ _FUSED_SCAN_HEADS = {(16, 16), (16, 32), (16, 48), (16, 64), (24, 24), (32, 32)}
 
 
 @dataclass
-class Anatomy:
+class BlockSizes:
     """One block. Sizes are bytes for one token."""
 
     hidden: float = 0
@@ -45,15 +45,15 @@ class Anatomy:
         self.saved += times * sum(array.nbytes for array in arrays) / _TOKENS
 
 
-def anatomy_of(model: nn.Module) -> list[Anatomy]:
+def anatomy_of(model: nn.Module) -> list[BlockSizes]:
     """Each block's. No weight is read, so the model may be one that has none."""
-    blocks: list[Anatomy] = []
+    blocks: list[BlockSizes] = []
     carriers = None
     with suppress(UnsupportedError):
         carriers = blank_carriers(model, 0)
 
     def enter(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        blocks.append(found := Anatomy())
+        blocks.append(found := BlockSizes())
         given = [leaf for _, leaf in tree_flatten([args, kwargs])]
         with _observed(block, found):
             output = original(block, *args, **kwargs)
@@ -73,11 +73,11 @@ def anatomy_of(model: nn.Module) -> list[Anatomy]:
         mx.vmap(trace)(mx.ones((1, 1, _TOKENS), mx.int32))  # In here an evaluation would raise.
     except Exception:  # Model code may raise anything when it cannot have values.
         log.warning("Some sizes are not known without the weights, so the estimate may be too low.")
-    blocks = blocks or [Anatomy()]
+    blocks = blocks or [BlockSizes()]
     return [blocks[min(index, len(blocks) - 1)] for index in range(len(model.layers))]
 
 
-def _note_state(carrier: Any, found: Anatomy) -> None:
+def _note_state(carrier: Any, found: BlockSizes) -> None:
     if isinstance(carrier, KeysValues):
         found.window = carrier.window
     elif isinstance(carrier, Recurrent) and not (found.has_fused_scan or found.chunk_score):
@@ -86,7 +86,7 @@ def _note_state(carrier: Any, found: Anatomy) -> None:
 
 
 @contextmanager
-def _observed(block: nn.Module, found: Anatomy) -> Iterator[None]:
+def _observed(block: nn.Module, found: BlockSizes) -> Iterator[None]:
     def layer(module: nn.Module, x: mx.array, *args: Any, **kwargs: Any) -> Any:
         y = original(module, x, *args, **kwargs)
         outputs = y if isinstance(y, tuple | list) else [y]  # A router gives experts and weights.

@@ -16,7 +16,7 @@ from mlxtune.engine.schedule import Schedule
 from mlxtune.engine.scorer import piece_positions
 from mlxtune.engine.split import Split
 from mlxtune.model.lora import dense_weight
-from mlxtune.plan.block_sizes import Anatomy, anatomy_of
+from mlxtune.plan.block_sizes import BlockSizes, anatomy_of
 from mlxtune.plan.extrapolation import Cost, Room, Shape
 from mlxtune.plan.stages import StageCost, add_up, stages
 
@@ -24,7 +24,7 @@ _SCAN_CHUNK = 256  # Of mlx-lm's Mamba-2.
 _ATTENTION_TILE = 1024  # Of Metal's fused backward pass.
 
 
-class Estimate:
+class EstimatedCosts:
     def __init__(self, model: nn.Module, passing_bytes: int, boundary: int = 0) -> None:
         """`passing_bytes` of streamed weights are loaded at a time. Steps start at `boundary`."""
         split = Split(model)
@@ -90,7 +90,7 @@ class Estimate:
 class _Block:
     """A block's bytes for a batch that runs `tile` positions at a time."""
 
-    anatomy: Anatomy
+    anatomy: BlockSizes
     shape: Shape
     tile: int
 

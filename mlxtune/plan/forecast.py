@@ -8,10 +8,10 @@ from typing import Any
 
 from mlxtune.device.limits import Budget
 from mlxtune.engine import Plan
-from mlxtune.errors import DoesNotFitError, some
+from mlxtune.errors import DoesNotFitError, format_list
 from mlxtune.places import cache_folder
 from mlxtune.plan.extrapolation import Shape
-from mlxtune.plan.frozen_cache import Caching
+from mlxtune.plan.frozen_cache import CacheDecision
 from mlxtune.plan.phases import Phase
 from mlxtune.plan.planner import Need, Planner
 from mlxtune.text import count, duration, size
@@ -30,7 +30,7 @@ class Forecast:
 
     planner: Planner
     need: Need
-    caching: Caching
+    caching: CacheDecision
     budget: Budget
     host_bytes: int
     cache_bytes: int
@@ -46,11 +46,11 @@ class Forecast:
 
     @property
     def peak_bytes(self) -> int:
-        return self.planner.ledger.resident + self.need.peak_bytes
+        return self.planner.memory.resident + self.need.peak_bytes
 
     @property
     def process_bytes(self) -> int:
-        return self.planner.ledger.resident + self.most_bytes + self.host_bytes + self.cache_bytes
+        return self.planner.memory.resident + self.most_bytes + self.host_bytes + self.cache_bytes
 
     @property
     def most_bytes(self) -> int:
@@ -72,7 +72,7 @@ class Forecast:
     def disk_traffic(self) -> tuple[int, int]:
         """The bytes that the longest step reads and writes."""
         written = self.scratch_bytes * self.need.parts
-        return 2 * written + 2 * self.planner.ledger.streamed * self.need.parts, written
+        return 2 * written + 2 * self.planner.memory.streamed * self.need.parts, written
 
     @property
     def fits(self) -> bool:
@@ -81,7 +81,7 @@ class Forecast:
     @property
     def room(self) -> int:
         """What the limit leaves for an iteration, with no more cache than must be."""
-        fixed = self.planner.ledger.resident + self.host_bytes + self.least_cache_bytes
+        fixed = self.planner.memory.resident + self.host_bytes + self.least_cache_bytes
         return self.budget.limit - fixed
 
     def check(self) -> None:
@@ -96,15 +96,15 @@ class Forecast:
             )
 
     def parts(self) -> dict[str, int]:
-        ledger, need = self.planner.ledger, self.need
+        memory, need = self.planner.memory, self.need
         held = (
             "block inputs" if need.plan.recompute and not need.plan.keep_blocks else "activations"
         )
         highest = sorted(self.phases, key=lambda phase: phase.bytes)[-1:]
         return {
-            "weights": ledger.weights,
-            "adapters": ledger.adapters,
-            "optimizer": ledger.optimizer,
+            "weights": memory.weights,
+            "adapters": memory.adapters,
+            "optimizer": memory.optimizer,
             held: need.step.held_bytes,
             "working set": need.peak_bytes - need.step.held_bytes,
             **{f"more for {p.name}": p.bytes - need.bytes for p in highest if p.bytes > need.bytes},
@@ -120,11 +120,11 @@ class Forecast:
             "peak_bytes": self.peak_bytes,
             "process_bytes": self.process_bytes,
             "budget_bytes": self.budget.target,
-            "validation_peak_bytes": self.planner.ledger.resident + self.need.score_bytes,
+            "validation_peak_bytes": self.planner.memory.resident + self.need.score_bytes,
             "parts": {name.replace(" ", "_"): part for name, part in self.parts().items()},
             **{f"{phase.name}_bytes": phase.bytes for phase in self.phases},
             "plan": dataclasses.asdict(self.need.plan),
-            "weights_on_disk": bool(self.planner.ledger.streamed),
+            "weights_on_disk": bool(self.planner.memory.streamed),
             "frozen_cache": self.caching.as_json(),
             "disk_bytes_per_step": dict(zip(("read", "written"), self.disk_traffic, strict=True)),
             "longest_batch": {
@@ -139,9 +139,9 @@ class Forecast:
         }
 
     def as_text(self) -> str:
-        resident, longest = self.planner.ledger.resident, self._longest
+        resident, longest = self.planner.memory.resident, self._longest
         verdict = f"Plan: {describe(self.need.plan)}." if self.fits else "This run does not fit."
-        origins = f" ({some(self.longest_rows)})" if self.longest_rows else ""
+        origins = f" ({format_list(self.longest_rows)})" if self.longest_rows else ""
         lines = [
             verdict + (" An estimate: no weights were loaded." if self.estimated else ""),
             *(f"  {name:<17}{size(part):>9}" for name, part in self.parts().items()),
@@ -172,7 +172,7 @@ class Forecast:
 
     def _disk_lines(self) -> Iterator[str]:
         read, written = self.disk_traffic
-        if streamed := self.planner.ledger.streamed:
+        if streamed := self.planner.memory.streamed:
             yield f"{size(streamed)} of weights stay on disk, and are read as they are needed."
         if written:
             total = size(written * self.steps)

@@ -12,7 +12,7 @@ from mlxtune.device import backend, meter
 from mlxtune.engine.traversal import NotStreamableError
 from mlxtune.frozen.boundary import Boundary, ObstacleError
 from mlxtune.frozen.cache import GROUP_TOKENS, FrozenCache, store_key
-from mlxtune.frozen.store import Store, disk_limit, remedy_for
+from mlxtune.frozen.store import HiddenStateStore, disk_limit, remedy_for
 from mlxtune.image_tokens import images_in
 from mlxtune.model.files import ModelFiles
 from mlxtune.model.source import ModelSource
@@ -28,7 +28,7 @@ _WORTH_SAVING = 0.03  # Of a run's arithmetic.
 
 
 @dataclass(frozen=True)
-class Caching:
+class CacheDecision:
     """What the frozen cache does for a run, or the `reason` why it is not used.
 
     If it `would_serve`, a lack of memory is cause enough to use it after all. If it
@@ -72,7 +72,7 @@ class Caching:
 
     def as_json(self) -> dict[str, Any]:
         figures = "blocks", "speedup", "freed_bytes", "disk_bytes", "missing_bytes"
-        used = self if self.cache else Caching(self.reason)
+        used = self if self.cache else CacheDecision(self.reason)
         return {"reason_unused": self.reason} | {name: getattr(used, name) for name in figures}
 
     def as_text(self) -> str:
@@ -112,14 +112,14 @@ class CacheChooser:
 
     def choose(
         self, model: nn.Module, loader: StreamedWeights | None
-    ) -> tuple[Caching, StreamedWeights | None]:
+    ) -> tuple[CacheDecision, StreamedWeights | None]:
         """Also gives a loader for the weights that leave memory, unless all have a `loader`."""
         try:
             boundary, files = Boundary.of(model), self._files()
         except ObstacleError as obstacle:
-            return Caching(str(obstacle)), loader
+            return CacheDecision(str(obstacle)), loader
         freed = [module.parameters() for module in boundary.unused]
-        unused = Caching(None, block_bytes=meter.tree_bytes(freed[0]))
+        unused = CacheDecision(None, block_bytes=meter.tree_bytes(freed[0]))
         unused = replace(unused, freed_bytes=meter.tree_bytes(freed))
         if self.settings.cache_frozen is False:
             off = replace(unused, reason="cache_frozen is false", remedy="cache_frozen: auto")
@@ -133,7 +133,7 @@ class CacheChooser:
             return caching, loader
         return replace(caching, freed_bytes=0, block_bytes=0), None
 
-    def equip(self, tower: "Tower", caching: Caching) -> None:
+    def equip(self, tower: "Tower", caching: CacheDecision) -> None:
         """Give a vision tower its store, and the images to run before training."""
         files = self.source
         assert isinstance(files, ModelFiles)
@@ -143,13 +143,13 @@ class CacheChooser:
         new_bytes = caching.missing_bytes if caching.cache else 0
         key = store_key(files.version(), tower.ends_at, str(tower.dtype))
         limit = disk_limit(self.settings, self.is_needed) - new_bytes
-        tower.store = Store(key, f"{files.name} (images)", max(0, limit))
+        tower.store = HiddenStateStore(key, f"{files.name} (images)", max(0, limit))
         if not self.settings.trains:
             tower.store.keep_quiet()
         if self.workload and (new_bytes or not caching.cache):
             examples = (example for row in self.workload.rows() for example in row.examples)
             tokens = dict.fromkeys(n for example in examples for n in images_in(example.tokens))
-            tower.upcoming = [tower.album.pictures[token] for token in tokens]
+            tower.upcoming = [tower.image_registry.pictures[token] for token in tokens]
 
     def _files(self) -> ModelFiles:
         if not isinstance(self.source, ModelFiles):
@@ -158,7 +158,9 @@ class CacheChooser:
             raise ObstacleError(reason)
         return self.source
 
-    def _weighed(self, unused: Caching, boundary: Boundary, files: ModelFiles) -> Caching:
+    def _weighed(
+        self, unused: CacheDecision, boundary: Boundary, files: ModelFiles
+    ) -> CacheDecision:
         workload, limit = self.workload, disk_limit(self.settings, self.is_needed)
         sample = workload.sample() if workload else []
         cache = FrozenCache(

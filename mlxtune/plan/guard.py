@@ -14,13 +14,13 @@ from mlxtune.config import Config
 from mlxtune.device import failures, limits, meter, system
 from mlxtune.device.failures import Failure
 from mlxtune.device.footprint import Lag
-from mlxtune.device.retries import Setbacks, stop_for
+from mlxtune.device.retries import RetryPolicy, stop_for
 from mlxtune.engine import Engine, Plan, Support, WeightLoader
 from mlxtune.engine.patches import swapped
 from mlxtune.engine.trees import Arrays
 from mlxtune.errors import OutOfMemoryError
 from mlxtune.generation.sampler import SequenceCost
-from mlxtune.leaks.detector import Watcher
+from mlxtune.leaks.detector import LeakDetector
 from mlxtune.plan.demand import shape_of
 from mlxtune.plan.extrapolation import Shape
 from mlxtune.plan.forecast import Forecast, describe
@@ -51,12 +51,14 @@ class Guard:
         settings: Config,
         pending: Callable[[], Arrays],
         emit: events.Callback,
-        setbacks: Setbacks,
+        retries: RetryPolicy,
     ) -> None:
         fits_target = forecast.process_bytes <= forecast.budget.target
         self._budget = forecast.budget.target if fits_target else forecast.budget.limit
-        self.watcher = Watcher(self._budget, pending)
-        self.home = forecast.need.plan  # The plan for when other programs leave the memory free.
+        self.detector = LeakDetector(self._budget, pending)
+        self.preferred_plan = (
+            forecast.need.plan
+        )  # The plan for when other programs leave the memory free.
         self.caching, self.joins_batches = forecast.caching, forecast.planner.joins_batches
         self._engine, self._forecast = engine, forecast
         self._planner = forecast.planner
@@ -65,7 +67,7 @@ class Guard:
         self._sequence_cost: SequenceCost | None = None
         self._pending = pending
         self._emit = emit
-        self._setbacks = setbacks
+        self._retries = retries
         self._lag = Lag()
         self._need = forecast.need
         self._seen_bytes = 0  # The most that an iteration has really needed under this plan.
@@ -128,7 +130,7 @@ class Guard:
             log.warning("Other programs leave only %s free. Closing some would help.", size(free))
             self._squeeze(free)
             self._may_wait = False  # It was like this from the start, so it may stay so.
-        self.watcher.observe(done, self._bytes)
+        self.detector.observe(done, self._bytes)
 
     def attempts(self) -> Iterator[AbstractContextManager[Plan]]:
         """Repeat work that changes nothing until the device confirms it.
@@ -151,8 +153,10 @@ class Guard:
                 log.warning(
                     "Trying again with a plan that needs less memory, because %s.", failure.what
                 )
-                self.home = leaner[0]
-                self._adopt(replace(self._need, plan=self.home))  # A probe might fail likewise.
+                self.preferred_plan = leaner[0]
+                self._adopt(
+                    replace(self._need, plan=self.preferred_plan)
+                )  # A probe might fail likewise.
 
     def sampling_attempts(
         self, count: int, length: int
@@ -199,7 +203,7 @@ class Guard:
         self._planner = planner = planner.with_batches(*batches)
         room = self._room(self._budget)
         self._adopt(planner.keeping_some(planner.choose(room, self.plan), room))
-        self.home = self.plan
+        self.preferred_plan = self.plan
         self._mind_budget()
 
     def clear_full_cache(self) -> None:
@@ -212,7 +216,7 @@ class Guard:
     def observe(self, done: int) -> None:
         self._done = done
         self._drop_weights()
-        for news in self.watcher.observe(done, self._bytes):
+        for news in self.detector.observe(done, self._bytes):
             self._emit(news)
 
     def make_room(self, save: Callable[[], None]) -> None:
@@ -262,7 +266,7 @@ class Guard:
         """Clears up after a failure. Raises if one of another kind keeps coming."""
         meter.recover()  # Only out here has the exception let go of the failed step's arrays.
         if failure.kind != "memory":
-            self._setbacks.note(failure, self._done)
+            self._retries.note(failure, self._done)
             log.warning("Trying again, because %s.", failure.what)
         return failure.kind == "memory"
 
@@ -270,7 +274,7 @@ class Guard:
         """What the budget leaves for an iteration. It is exact only if that is under `wanted`."""
         reading = meter.read()
         used = reading.process_bytes - reading.cache_bytes - self._pending_bytes
-        room = self._budget - used - self._forecast.cache_bytes - self.watcher.stride_bytes
+        room = self._budget - used - self._forecast.cache_bytes - self.detector.stride_bytes
         return room + self._lag.freed_bytes(reading) if room < wanted else room
 
     def _free(self) -> int:
@@ -282,12 +286,12 @@ class Guard:
     def _mind_budget(self) -> None:
         if not self._minds_budget or self._bytes <= (room := self._room(self._bytes)):
             return
-        for alarm in self.watcher.conclude(self._bytes):
+        for alarm in self.detector.conclude(self._bytes):
             self._emit(alarm)
         leaner = self._planner.below(self.plan)
         if leaner and not self._restart_would_help():
             self._adopt(self._planner.choose(room, leaner[0]))
-            self.home = self.plan
+            self.preferred_plan = self.plan
         if self._bytes > room:
             if self._on_leak != "warn":
                 raise OutOfMemoryError(
@@ -317,9 +321,9 @@ class Guard:
     def _squeeze(self, free: int) -> None:
         """Take the fastest plan that fits in what other programs leave."""
         room = self._room(self._budget)
-        plan = self._planner.choose(min(free, room), self.home).plan
+        plan = self._planner.choose(min(free, room), self.preferred_plan).plan
         self._adopt(self._planner.need(plan, room))
-        self._squeezed_to = None if plan == self.home else free
+        self._squeezed_to = None if plan == self.preferred_plan else free
 
     def _wait(self) -> None:
         log.warning("Waiting up to %s for free memory.", duration(LONGEST_WAIT_SECONDS))
@@ -331,11 +335,11 @@ class Guard:
         log.info("Training continues.")
 
     def _restart_would_help(self) -> bool:
-        return self._on_leak == "restart" and bool(self.watcher.alarms)
+        return self._on_leak == "restart" and bool(self.detector.alarms)
 
     def _why_stopped(self, what: str) -> str:
-        causes = self.watcher.causes()
-        if not self.watcher.alarms:
+        causes = self.detector.causes()
+        if not self.detector.alarms:
             causes.append("Raise memory_budget, or lower max_seq_length.")
         return f"Stopped after iteration {self._done:,}: the next would {what}. {' '.join(causes)}"
 
@@ -352,7 +356,7 @@ class Guard:
         within_a_step = [phase.bytes for phase in forecast.phases if phase.name != "sampling"]
         most = max(step_bytes, sampling_bytes, *within_a_step)
         carried = 0 if forecast.cache_is_fixed else step_bytes
-        limits.bound_cache(forecast.cache_bytes, carried, forecast.planner.ledger.resident + most)
+        limits.bound_cache(forecast.cache_bytes, carried, forecast.planner.memory.resident + most)
 
     def _announce(self) -> None:
         forecast = replace(self._forecast, need=self._need)
@@ -360,7 +364,7 @@ class Guard:
             events.Planned(
                 self._done,
                 **asdict(self.plan),
-                weights_on_disk=bool(self._planner.ledger.streamed),
+                weights_on_disk=bool(self._planner.memory.streamed),
                 peak_bytes=forecast.peak_bytes,
                 process_bytes=forecast.process_bytes,
                 budget_bytes=self._budget,

@@ -14,7 +14,7 @@ from mlxtune.config import Config
 from mlxtune.device import backend, footprint, limits, meter, system
 from mlxtune.device.limits import Budget
 from mlxtune.engine import Engine, Plan, Support, engine_for
-from mlxtune.engine.sight import Seeing
+from mlxtune.engine.modality import VisionModel
 from mlxtune.engine.traversal import NotStreamableError
 from mlxtune.engine.trees import trainable
 from mlxtune.frozen.boundary import NO_TILES, ObstacleError, engine_above
@@ -27,11 +27,11 @@ from mlxtune.objectives import Objective
 from mlxtune.plan import phases
 from mlxtune.plan.advice import changes_that_fit
 from mlxtune.plan.demand import Demand
-from mlxtune.plan.estimated_costs import Estimate
+from mlxtune.plan.estimated_costs import EstimatedCosts
 from mlxtune.plan.forecast import Forecast
-from mlxtune.plan.frozen_cache import CacheChooser, Caching
-from mlxtune.plan.measured_costs import Probe
-from mlxtune.plan.planner import Costs, Fill, Ledger, Need, Planner
+from mlxtune.plan.frozen_cache import CacheChooser, CacheDecision
+from mlxtune.plan.measured_costs import MeasuredCosts
+from mlxtune.plan.planner import Costs, Fill, Need, Planner, ResidentMemory
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ Build = Callable[[int, bool], tuple[nn.Module, StreamedWeights | None]]
 
 
 @dataclass(frozen=True)
-class Planning:
+class ModelLoader:
     """Tries ways to load a model until its run fits.
 
     `build` has to give `optimizer` its state. A model that `is_hollow` has no weights, so its needs
@@ -74,7 +74,7 @@ class Planning:
         if offload != "auto" or self.is_given:
             return self._advised(*self._fastest(offload == "all", budget.limit))
         engine, forecast = self._fastest(False, budget.target)
-        resident, weights = forecast.process_bytes, forecast.planner.ledger.weights
+        resident, weights = forecast.process_bytes, forecast.planner.memory.weights
         is_light = not forecast.estimated and weights < min(resident - budget.target, resident / 10)
         if resident <= budget.target or is_light:
             return self._advised(engine, forecast)
@@ -126,47 +126,51 @@ class Planning:
         host, live = footprint.settled_bytes() + _WARM_UP_BYTES, meter.active_bytes()
         model, loader = self.build(self.budget.target - system.process_bytes(), streamed)
         caching, whole_loader = chooser.choose(model, loader)
-        if isinstance(model, Seeing):
+        if isinstance(model, VisionModel):
             chooser.equip(model.tower, caching)
         on_disk = whole_loader.arrays() if whole_loader else []
         own_passing = passing = whole_loader.largest_bytes() if whole_loader else 0
-        ledger = Ledger.of(model, self.optimizer, on_disk)
-        ledger = replace(ledger, streamed=(ledger.streamed - caching.unread_bytes) * streamed)
+        memory = ResidentMemory.of(model, self.optimizer, on_disk)
+        memory = replace(memory, streamed=(memory.streamed - caching.unread_bytes) * streamed)
         fill = caching.fill(0 if streamed else passing)  # What streams is in every cost already.
-        host += max(0, live - ledger.weights * self.is_given)
+        host += max(0, live - memory.weights * self.is_given)
         if teacher := self.teacher:
-            ledger = replace(ledger, weights=ledger.weights + phases.head_bytes(teacher))
+            memory = replace(memory, weights=memory.weights + phases.head_bytes(teacher))
             host -= phases.head_bytes(teacher) * teacher.is_in_memory
             passing = max(passing, teacher.loader.largest_bytes())
-        if self.is_hollow or host + ledger.resident + passing > limit:
+        if self.is_hollow or host + memory.resident + passing > limit:
             engine = Engine(model, Support.TILES, loader)
-            estimate = Estimate(model, own_passing * streamed, caching.blocks)
-            planner = self._planner(engine, estimate, ledger, fill)
+            estimate = EstimatedCosts(model, own_passing * streamed, caching.blocks)
+            planner = self._planner(engine, estimate, memory, fill)
             return engine, self._forecast(model, planner, caching, host)
         with limits.holding(mx.set_cache_limit, _MIN_CACHE_BYTES):
             materialize(model, but=on_disk)
             del on_disk
             model.train()
             if caching.cache:
-                holds_all = not streamed and host + ledger.resident + caching.unread_bytes <= limit
+                holds_all = not streamed and host + memory.resident + caching.unread_bytes <= limit
                 engine = engine_above(caching.blocks, model, loader, whole_loader, holds_all)
             else:
                 engine = engine_for(model, loader, quiet=not self.settings.trains)
             if teacher:
                 teacher.load_head()
             # This counts whatever else the program holds among the weights.
-            ledger = replace(ledger, weights=meter.active_bytes() - ledger.adapters)
-            probe = Probe(engine, self.objective.head_scorer(teacher.on(None) if teacher else None))
-            planner = self._planner(engine, probe, ledger, fill)
+            memory = replace(memory, weights=meter.active_bytes() - memory.adapters)
+            probe = MeasuredCosts(
+                engine, self.objective.head_scorer(teacher.on(None) if teacher else None)
+            )
+            planner = self._planner(engine, probe, memory, fill)
             return engine, self._forecast(model, planner, caching, None)
 
-    def _planner(self, engine: Engine, costs: Costs, ledger: Ledger, fill: Fill | None) -> Planner:
+    def _planner(
+        self, engine: Engine, costs: Costs, memory: ResidentMemory, fill: Fill | None
+    ) -> Planner:
         settings, train, streamed = self.settings, self.demand.train, engine.loader.streamed
         if train and streamed:  # A whole update passes each block while it is loaded.
             train = train.times(-(-self.batches_in_an_update // self.demand.span))
         return Planner(
             costs,
-            ledger,
+            memory,
             engine.support,
             accumulates=self.batches_in_an_update > 1,
             joins_batches=streamed or self.demand.span > 1,
@@ -183,9 +187,9 @@ class Planning:
         ).with_batches(train, self.demand.score)
 
     def _forecast(
-        self, model: nn.Module, planner: Planner, caching: Caching, host: int | None
+        self, model: nn.Module, planner: Planner, caching: CacheDecision, host: int | None
     ) -> Forecast:
-        resident, cache = planner.ledger.resident, int(self.settings.clear_cache_threshold)
+        resident, cache = planner.memory.resident, int(self.settings.clear_cache_threshold)
         budget, demand, least_cache = self.budget, self.demand, cache or _MIN_CACHE_BYTES
 
         def room(limit: int) -> int:
@@ -205,7 +209,7 @@ class Planning:
         if not stored:
             need = planner.keeping_some(need, room(budget.target))
         others = [phases.teaching(self.teacher, planner, need.plan)] if self.teacher else []
-        if isinstance(model, Seeing) and model.tower.album.pictures:
+        if isinstance(model, VisionModel) and model.tower.image_registry.pictures:
             others.append(phases.seeing(model.tower, planner))
         busiest = max([need.bytes, *(phase.bytes for phase in others)])
         most_cache = cache or _cache_bytes(need, room(budget.target) - busiest)
@@ -229,7 +233,7 @@ class Planning:
         model = engine.model
         with limits.holding(mx.set_cache_limit, _MIN_CACHE_BYTES):
             changes = changes_that_fit(forecast, sum(1 for b in model.layers if trainable(b)))
-        lighter = 0.7 * forecast.planner.ledger.weights > forecast.process_bytes - self.budget.limit
+        lighter = 0.7 * forecast.planner.memory.weights > forecast.process_bytes - self.budget.limit
         is_full = trainable(model) and not adapted_layers(model)
         if lighter and not is_quantized(model) and not is_full:
             changes.append("a 4-bit model" + ", with cpu_float32: false" * backend.on_cpu())

@@ -61,7 +61,7 @@ class _Recorder:
         self._began = time.perf_counter()
 
 
-class Probe:
+class MeasuredCosts:
     """All figures are bytes above what is live between steps. No probe needs more than `room`."""
 
     def __init__(self, engine: Engine, scorer: Scorer | None = None) -> None:

@@ -12,7 +12,7 @@ from mlxtune.frozen.cache import GROUP_TOKENS
 from mlxtune.frozen.teacher import LoadedTeacher
 from mlxtune.generation.sampler import SequenceCost
 from mlxtune.plan.demand import Demand
-from mlxtune.plan.estimated_costs import Estimate
+from mlxtune.plan.estimated_costs import EstimatedCosts
 from mlxtune.plan.extrapolation import Room, Shape
 from mlxtune.plan.planner import Need, Planner
 from mlxtune.text import count, size
@@ -53,7 +53,7 @@ def teaching(teacher: LoadedTeacher, planner: Planner, plan: Plan) -> Phase:
     """It is estimated from shapes, since measuring it would mean reading the teacher's blocks."""
     cache, shapes = teacher.cache, [shape for shape in (planner.train, planner.score) if shape]
     row = Shape(2, max(cache.tile_tokens, *(shape.width for shape in shapes)), 1)
-    estimate = Estimate(teacher.model, teacher.loader.largest_bytes())
+    estimate = EstimatedCosts(teacher.model, teacher.loader.largest_bytes())
     cost = estimate.score(2 * cache.tile_tokens, row, Room(0, 0))
     held = (GROUP_TOKENS + max(shape.positions for shape in shapes)) * cache.bytes_for_a_token
     needed = Need(plan, cost, 0, 0).bytes + held + planner.pending_bytes
@@ -72,7 +72,9 @@ def teaching(teacher: LoadedTeacher, planner: Planner, plan: Plan) -> Phase:
 
 def seeing(tower: "Tower", planner: Planner) -> Phase:
     """It is estimated from shapes, for the largest image."""
-    largest = max(tower.album.pictures.values(), key=lambda each: prod(each.layout.pixel_shape))
+    largest = max(
+        tower.image_registry.pictures.values(), key=lambda each: prod(each.layout.pixel_shape)
+    )
     needed, new = tower.peak_bytes(largest) + planner.pending_bytes, tower.missing(tower.upcoming)
     if not tower.store:
         how = "for every image of every step, because cache_frozen is false"

@@ -27,7 +27,7 @@ _bytes = attrgetter("bytes")
 
 
 class Costs(Protocol):
-    """Bytes above what is live between steps: measured by `Probe`, or guessed by `Estimate`."""
+    """Bytes above what is live between steps: measured by `MeasuredCosts`, or guessed by `EstimatedCosts`."""
 
     def step(self, plan: Plan, shape: Shape, room: Room) -> Cost: ...
     def score(self, tile_tokens: int, shape: Shape, room: Room) -> Cost: ...
@@ -35,7 +35,7 @@ class Costs(Protocol):
 
 
 @dataclass(frozen=True)
-class Ledger:
+class ResidentMemory:
     """Bytes that follow from shapes alone. The first three are live all the time.
 
     `optimizer` includes the float32 master weights of half-precision tensors. `temporaries` are
@@ -50,7 +50,9 @@ class Ledger:
     streamed: int
 
     @classmethod
-    def of(cls, model: nn.Module, optimizer: optim.Optimizer, on_disk: list[mx.array]) -> "Ledger":
+    def of(
+        cls, model: nn.Module, optimizer: optim.Optimizer, on_disk: list[mx.array]
+    ) -> "ResidentMemory":
         shapes = [parameter.shape for parameter in trainable(model).values()]
         adapters, state = meter.tree_bytes(trainable(model)), meter.tree_bytes(optimizer.state)
         streamed = meter.tree_bytes(on_disk)
@@ -130,7 +132,7 @@ class Planner:
     """
 
     costs: Costs
-    ledger: Ledger
+    memory: ResidentMemory
     support: Support
     accumulates: bool
     joins_batches: bool
@@ -246,7 +248,7 @@ class Planner:
                 cost = max(
                     (self.costs.score(plan.tile_tokens, s, limits) for s in shapes), key=_bytes
                 )
-                first_values = self.ledger.adapters * self.has_reference
+                first_values = self.memory.adapters * self.has_reference
                 need = replace(need, score_bytes=cost.bytes + pending + first_values)
             if self.fill:
                 need = replace(need, fill_bytes=self._fill_bytes(self.fill, plan, room) + pending)
@@ -260,7 +262,7 @@ class Planner:
 
     @property
     def pending_bytes(self) -> int:
-        return self.ledger.gradients * self.accumulates
+        return self.memory.gradients * self.accumulates
 
     def _limits(self, room: int, only_if_it_fits: bool = False) -> Room:
         safe = int(0.9 * (room - self.pending_bytes))
@@ -274,14 +276,14 @@ class Planner:
 
     def _training(self, shape: Shape, plan: Plan, limits: Room) -> Need:
         part, pending, kept = self._part(shape, plan), self.pending_bytes, 0
-        sums = pending + self.ledger.gradients * bool(part != shape or plan.keep_tokens)
+        sums = pending + self.memory.gradients * bool(part != shape or plan.keep_tokens)
         costs = (self.costs.step(plan, each, limits) for each in part.extremes or [part])
         cost, parts = max(costs, key=_bytes), shape.rows / part.rows
         step = replace(cost, bytes=cost.bytes + sums, seconds=cost.seconds * parts)
         if tokens := plan.keep_tokens:
             short = Shape.holding(1, min(tokens, part.width), shape.targets, tokens)
             kept = self.costs.step(Plan(False, plan.tile_tokens), short, limits).bytes + sums
-        return Need(plan, step, self.ledger.update + sums, pending, ceil(parts), kept)
+        return Need(plan, step, self.memory.update + sums, pending, ceil(parts), kept)
 
     @property
     def may_keep(self) -> bool:

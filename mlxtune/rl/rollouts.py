@@ -13,7 +13,7 @@ import numpy as np
 from mlxtune.config import Config
 from mlxtune.data.cases import Case
 from mlxtune.data.order import Evaluation
-from mlxtune.engine.seeds import derive
+from mlxtune.engine.seeds import derive_seed
 from mlxtune.errors import InputError
 from mlxtune.generation.sampler import Sample, Sampling
 from mlxtune.objectives import GRPO, Objective
@@ -21,7 +21,7 @@ from mlxtune.rl.reward_checks import NO_REWARD_FIX, RewardChecks
 from mlxtune.rl.rewards import Rewards
 from mlxtune.rows import Example, Row
 from mlxtune.session import inference
-from mlxtune.session.batches import Batches, Prepared
+from mlxtune.session.batches import Batches, TrainingBatch
 from mlxtune.session.progress import Progress
 
 _SHOWN_CHARACTERS = 2000
@@ -66,7 +66,7 @@ class Rollouts(Batches):
         self._progress, self._rewards = progress, rewards
         self._checks = RewardChecks(progress, speaks=self._ranks.leads)
 
-    def following(self, done: int, count: int) -> list[Prepared]:
+    def following(self, done: int, count: int) -> list[TrainingBatch]:
         config, progress = self._config, self._progress
         number, place = divmod(done, _round_length(config))
         size = config.grad_accumulation_steps
@@ -79,12 +79,12 @@ class Rollouts(Batches):
             progress.rollouts |= {"round": number, "batches": [*map(_as_json, batches)]}
         return batches[wanted]
 
-    def given(self, rows: Sequence[Row], done: int) -> Prepared:
+    def given(self, rows: Sequence[Row], done: int) -> TrainingBatch:
         if self._config.num_iterations > 1:
             raise InputError("step samples anew each time, so num_iterations needs fit.")
         return self._round(rows, done, 1, is_last=False)[0]
 
-    def held_out(self, evaluation: Evaluation) -> Iterator[Prepared]:
+    def held_out(self, evaluation: Evaluation) -> Iterator[TrainingBatch]:
         """Rewards are those of the likeliest completions, and then the loss is minus their mean."""
         prompts, config = [row for batch in evaluation for row in batch], self._config
         patience = config.early_stopping_patience
@@ -103,7 +103,7 @@ class Rollouts(Batches):
                 f" {NO_REWARD_FIX}"
             )
         figures["loss"], tokens = 0 - figures["reward"], sum(row.targets for row in rows)
-        yield Prepared([], 1, figures, peak_bytes=peak_bytes, sampled_tokens=tokens)
+        yield TrainingBatch([], 1, figures, peak_bytes=peak_bytes, sampled_tokens=tokens)
 
     def share(self, rows: Sequence[Row]) -> list[int]:
         """The completions of a prompt stay together if they can, so that it runs once."""
@@ -115,9 +115,9 @@ class Rollouts(Batches):
 
     def _round(
         self, prompts: Sequence[Row], done: int, batches: int, is_last: bool
-    ) -> list[Prepared]:
+    ) -> list[TrainingBatch]:
         config, objective = self._config, self._objective
-        seed, each = derive(config.seed, done, 3), objective.completions_per_prompt
+        seed, each = derive_seed(config.seed, done, 3), objective.completions_per_prompt
         groups, logged, peak_bytes = self._groups(prompts, each, config.temperature, seed)
         size, advantages = len(groups) // batches, np.zeros((len(groups), each))
         if self._rewards and isinstance(objective, GRPO):
@@ -158,7 +158,7 @@ class Rollouts(Batches):
 
     def _batch(
         self, groups: Sequence[_Group], advantages: np.ndarray, logged: dict[str, float]
-    ) -> Prepared:
+    ) -> TrainingBatch:
         objective, figures = self._objective, self._figures(groups) | logged
         rows: Sequence[Row] = [Row((s,), g.prompt.origin) for g in groups for s in g.samples]
         longest, tokens = max(row.length for row in rows), sum(row.targets for row in rows)
@@ -172,7 +172,7 @@ class Rollouts(Batches):
         count = sum(map(objective.count, rows)) or _NEXT_TO_NOTHING
         rows = objective.consult_model([*filter(objective.has_gradient, rows)], self)
         figures["equal_share"] = float(np.mean(~advantages.any(axis=1)))
-        return Prepared(rows, count, figures, longest, 0, self._best_and_worst(groups), tokens)
+        return TrainingBatch(rows, count, figures, longest, 0, self._best_and_worst(groups), tokens)
 
     def _trains(self, sample: Sample) -> bool:
         return sample.finish_reason == "stop" or not self._config.mask_truncated_completions
@@ -212,11 +212,11 @@ class Rollouts(Batches):
         self._checks.note(origins, rewards, advantages, trains, is_last)
 
 
-def _as_json(batch: Prepared) -> dict[str, Any]:
+def _as_json(batch: TrainingBatch) -> dict[str, Any]:
     rows = [[base64.b64encode(zlib.compress(r.to_bytes())).decode(), r.origin] for r in batch.rows]
     return vars(batch) | {"rows": rows, "peak_bytes": 0}
 
 
-def _from_json(stored: dict[str, Any]) -> Prepared:
+def _from_json(stored: dict[str, Any]) -> TrainingBatch:
     rows = [Row.from_bytes(zlib.decompress(base64.b64decode(b)), at) for b, at in stored["rows"]]
-    return replace(Prepared(**stored), rows=rows)
+    return replace(TrainingBatch(**stored), rows=rows)

@@ -16,7 +16,7 @@ from mlxtune.session.ranks import Ranks
 
 
 @dataclass(frozen=True)
-class Prepared:
+class TrainingBatch:
     """A batch whose loss is the sum over its `rows`, divided by `count`.
 
     The rest is of a batch that was sampled: its `figures`, the `longest` row before any were left
@@ -58,15 +58,15 @@ class Batches:
         self._config, self._data, self._policy, self._guard = config, data, policy, guard
         self._objective, self._ranks, self._gather = policy.objective, ranks, gather
 
-    def following(self, done: int, count: int) -> list[Prepared]:
+    def following(self, done: int, count: int) -> list[TrainingBatch]:
         """Those of so many iterations, which are all in one update."""
         rows, size = self._data.train.batch(done, count), self._config.batch_size
         return [self._prepared(rows[start : start + size]) for start in range(0, len(rows), size)]
 
-    def given(self, rows: Sequence[Row], done: int) -> Prepared:
+    def given(self, rows: Sequence[Row], done: int) -> TrainingBatch:
         return self._prepared(rows)
 
-    def held_out(self, evaluation: Evaluation) -> Iterator[Prepared]:
+    def held_out(self, evaluation: Evaluation) -> Iterator[TrainingBatch]:
         return map(self._prepared, evaluation)
 
     def share(self, rows: Sequence[Row]) -> list[int]:
@@ -82,9 +82,9 @@ class Batches:
                 found = self._policy.scores(own, plan, reference)
         return [np.array(line) for line in self._joined(mine, [line.tolist() for line in found])]
 
-    def _prepared(self, rows: Sequence[Row]) -> Prepared:
+    def _prepared(self, rows: Sequence[Row]) -> TrainingBatch:
         rows = self._objective.consult_model(self._objective.prepare(rows), self)
-        return Prepared(rows, self._objective.total(rows))
+        return TrainingBatch(rows, self._objective.total(rows))
 
     def _joined(self, mine: Sequence[int], values: Sequence[Any]) -> list[Any]:
         """The values of all ranks, in the order of their numbers."""

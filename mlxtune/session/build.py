@@ -24,7 +24,7 @@ from mlxtune.data.splits import Splits, load_splits
 from mlxtune.data.workload import Workload
 from mlxtune.device import backend
 from mlxtune.device.limits import Budget
-from mlxtune.device.retries import Setbacks
+from mlxtune.device.retries import RetryPolicy
 from mlxtune.engine import Plan
 from mlxtune.errors import InputError
 from mlxtune.frozen.teacher import LoadedTeacher, find_teacher
@@ -41,7 +41,7 @@ from mlxtune.objectives import Objective, objective_of
 from mlxtune.plan.demand import Demand, demand_of, rectangle, span_of
 from mlxtune.plan.frozen_cache import CacheChooser
 from mlxtune.plan.guard import Guard
-from mlxtune.plan.loading import Planning
+from mlxtune.plan.loading import ModelLoader
 from mlxtune.rl.rewards import Rewards
 from mlxtune.rl.rollouts import batches_read
 from mlxtune.session import checkpoint
@@ -144,7 +144,7 @@ def load(
     given: GivenData | Splits,
     ranks: Ranks,
     folder: RunFolder | None,
-    setbacks: Setbacks,
+    retries: RetryPolicy,
     emit: events.Callback,
 ) -> tuple[Config, Splits, Policy, Updater, Guard, Progress]:
     """Read the data, load the model under a plan that fits, and put its adapter in place."""
@@ -213,10 +213,10 @@ def load(
     mx.synchronize()  # Metal reports a failure only now, and nothing is written until it has.
     if shape:
         announce(model, shape)
-    guard = Guard(engine, forecast, config, lambda: updater.grads, emit, setbacks)
+    guard = Guard(engine, forecast, config, lambda: updater.grads, emit, retries)
     guard.explain(f"Rank {ranks.rank}. " * (ranks.size > 1))
     if folder:
-        paths = [*adapted_layers(model)] if source.album else []
+        paths = [*adapted_layers(model)] if source.image_registry else []
         record = _record(config, source, data, teacher_files)
         stored_as = config.model_copy(update={"run_record": record})
         settings = settings_text(stored_as, adapter_keys(model), paths)
@@ -249,7 +249,7 @@ def planning(
     teacher: LoadedTeacher | None,
     verify: Callable[[nn.Module], None] | None = None,
     stored: Plan | None = None,
-) -> Planning:
+) -> ModelLoader:
     """`shape` describes the adapters. `verify` may refuse the model before its weights are read."""
 
     def build(room: int, streamed: bool) -> tuple[nn.Module, StreamedWeights | None]:
@@ -266,7 +266,7 @@ def planning(
     batches = min(config.grad_accumulation_steps, config.iters)
     facts = demand, batches, config, budget, chooser, stored
     is_given = isinstance(source, GivenModel)
-    return Planning(build, optimizer, objective, *facts, is_hollow, is_given, teacher)
+    return ModelLoader(build, optimizer, objective, *facts, is_hollow, is_given, teacher)
 
 
 def cache_chooser(

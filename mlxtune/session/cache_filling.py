@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 from mlxtune.data.workload import Workload
 from mlxtune.engine import Engine
-from mlxtune.engine.sight import Seeing
+from mlxtune.engine.modality import VisionModel
 from mlxtune.frozen.cache import FrozenCache, in_groups
 from mlxtune.frozen.store import used_bytes
-from mlxtune.output.progress_bar import Chore
+from mlxtune.output.progress_bar import ProgressBar
 from mlxtune.places import cache_folder
 from mlxtune.plan.guard import Guard
 from mlxtune.session.policy import Policy
@@ -41,7 +41,7 @@ def fill(policy: Policy, guard: Guard, ranks: Ranks, signals: Signals) -> None:
 def report_cache(policy: Policy) -> None:
     """If the run has used the frozen cache, say what stays on the disk, and how to delete it."""
     model = policy.engine.model
-    has_features = isinstance(model, Seeing) and model.tower.store
+    has_features = isinstance(model, VisionModel) and model.tower.store
     has_teacher = policy.teacher and policy.teacher.stores
     if (policy.cache or has_features or has_teacher) and (used := used_bytes()):
         log.info(
@@ -52,7 +52,7 @@ def report_cache(policy: Policy) -> None:
 
 
 def _filling(policy: Policy, guard: Guard) -> Generator[bool, None, None]:
-    if isinstance(model := policy.engine.model, Seeing):
+    if isinstance(model := policy.engine.model, VisionModel):
         yield from _of_images(model.tower, guard)
     if policy.cache and (workload := guard.caching.workload):
         yield from _of_one("Filling the frozen cache", policy.cache, policy.engine, workload, guard)
@@ -63,13 +63,13 @@ def _filling(policy: Policy, guard: Guard) -> Generator[bool, None, None]:
 def _of_images(tower: "Tower", guard: Guard) -> Generator[bool, None, None]:
     """The tower is loaded once for each group."""
     missing = tower.missing(tower.upcoming)
-    with Chore("Running the vision tower", "images", len(missing)) as chore:
+    with ProgressBar("Running the vision tower", "images", len(missing)) as bar:
         for start in range(0, len(missing), _IMAGES_AT_ONCE):
             group = missing[start : start + _IMAGES_AT_ONCE]
             for attempt in guard.attempts():
                 with attempt:
                     for done, _ in enumerate(tower.run(tower.missing(group)), start + 1):
-                        chore.note(done)
+                        bar.update(done)
             if not tower.store or tower.store.is_full:
                 return
             yield True
@@ -81,12 +81,12 @@ def _of_one(
     # Touching the stored ones keeps them from being evicted in favour of the others.
     missing = [s for s in cache.segments(workload.rows()) if not cache.store.touch(s.key)]
     done = 0
-    with Chore(title, "tokens", sum(s.width for s in missing)) as chore:
+    with ProgressBar(title, "tokens", sum(s.width for s in missing)) as bar:
         for group in in_groups(missing):
             for attempt in guard.attempts():
                 with attempt:
                     cache.fill(engine, group)
             if cache.store.is_full:
                 return
-            chore.note(done := done + sum(segment.width for segment in group))
+            bar.update(done := done + sum(segment.width for segment in group))
             yield True

@@ -14,7 +14,7 @@ from mlxtune.engine import Engine, Plan, Scorer
 from mlxtune.engine.batch import padded
 from mlxtune.engine.neftune import with_noise
 from mlxtune.engine.trees import Arrays, add
-from mlxtune.errors import InputError, some
+from mlxtune.errors import InputError, format_list
 from mlxtune.frozen.cache import FrozenCache
 from mlxtune.frozen.teacher import LoadedTeacher
 from mlxtune.objectives import Objective
@@ -188,6 +188,6 @@ def _check_extras(objective: Objective, extras: Arrays, origin: str) -> None:
         inspect.signature(objective.loss).bind(None, None, **extras)
     except TypeError as error:
         raise InputError(
-            f"{origin} has the extras ({some(list(extras))}), which {type(objective).__name__}.loss"
+            f"{origin} has the extras ({format_list(list(extras))}), which {type(objective).__name__}.loss"
             f" cannot take ({error}). It needs logprobs, weights and an argument for each extra."
         ) from None

@@ -58,7 +58,7 @@ def preview(config: Config, estimate: bool = False) -> Forecast:
         return forecast
     context = files.context
     longest = in_memory = longest_that_fits(forecast, context, stretch=True)
-    if forecast.planner.ledger.streamed:
+    if forecast.planner.memory.streamed:
         in_memory = None
     elif config.offload != "none":
         without = replace(forecast, planner=replace(forecast.planner, offload="none"))

@@ -15,11 +15,11 @@ from mlxtune.config import Config, load_config
 from mlxtune.config.remembered import remembered
 from mlxtune.config.stored import settings_file
 from mlxtune.data.splits import Splits
-from mlxtune.device.retries import Setbacks, explained
+from mlxtune.device.retries import RetryPolicy, explained
 from mlxtune.errors import InputError
 from mlxtune.generation.sampler import Sample, Sampling
 from mlxtune.model.files import ModelFiles
-from mlxtune.output.progress_bar import Chore
+from mlxtune.output.progress_bar import ProgressBar
 from mlxtune.plan.guard import Guard
 from mlxtune.rl.rollouts import batches_for
 from mlxtune.session import build, inference
@@ -67,14 +67,14 @@ class Tuned:
     def losses(self, title: str) -> Losses:
         """Those of the test rows, in the order in which they were drawn."""
         objective, test, rows, found = self._policy.objective, self.data.test, [], []
-        with Chore(title, "rows", len(test.places)) as chore:
+        with ProgressBar(title, "rows", len(test.places)) as bar:
             for batch in (prepared.rows for prepared in self._batches.held_out(test)):
                 for attempt in self._guard.attempts():
                     with attempt as plan:
                         metrics = self._policy.evaluate(batch, plan)
                 rows += [(row.origin, objective.count(row)) for row in batch]
                 found += metrics
-                chore.note(len(rows))
+                bar.update(len(rows))
         position = {(id(among), index): n for n, (among, index) in enumerate(test.places)}
         order = [position[id(among), index] for among, index in test.drawn]
         sums = {name: np.array([found[n][name] for n in order]) for name in found[0]}
@@ -100,7 +100,7 @@ def loaded(config: Config, files: ModelFiles, data: Splits) -> Iterator[Tuned]:
     ranks, objective = Ranks(config.rank_timeout), data.encoder.objective
     with explained(0):
         with redirect_stdout(sys.stderr):  # Some models print as they load.
-            parts = build.load(config, files, objective, data, ranks, None, Setbacks(1), _ignore)
+            parts = build.load(config, files, objective, data, ranks, None, RetryPolicy(1), _ignore)
         policy, guard = parts[2], parts[4]
         uses = config, data, policy, guard, ranks, ranks.gather
         tuned = Tuned(data, policy, guard, batches_for(objective, parts[5], None, *uses))

@@ -14,12 +14,12 @@ from typing import Any
 from mlxtune import events
 from mlxtune.config import Config
 from mlxtune.device.meter import Reading
-from mlxtune.errors import MlxtuneError, some
+from mlxtune.errors import MlxtuneError, format_list
 from mlxtune.output import metrics
 from mlxtune.output.terminal import Display
 from mlxtune.output.trackers import Trackers
 from mlxtune.places import BEST_FOLDER
-from mlxtune.session.batches import Prepared
+from mlxtune.session.batches import TrainingBatch
 from mlxtune.session.policy import Metrics, means
 from mlxtune.session.progress import Progress
 from mlxtune.session.ranks import Ranks
@@ -108,7 +108,7 @@ class Reporter:
         self,
         progress: Progress,
         steps: list[events.Step],
-        batches: Sequence[Prepared],
+        batches: Sequence[TrainingBatch],
         skipped: tuple[str, ...],
     ) -> None:
         """Raises if updates keep being skipped."""
@@ -122,7 +122,7 @@ class Reporter:
         if skipped and progress.skips_in_a_row >= _MAX_SKIPS_IN_A_ROW:
             raise MlxtuneError(
                 f"Stopped: {_MAX_SKIPS_IN_A_ROW} updates in a row had a gradient that is not"
-                f" finite, the last from {some(skipped)}. None reached the weights. Lower"
+                f" finite, the last from {format_list(skipped)}. None reached the weights. Lower"
                 " learning_rate, set max_grad_norm, or use bfloat16 rather than float16."
             )
 
@@ -223,7 +223,7 @@ def _course_of_training(history: list[dict[str, Any]]) -> Iterator[str]:
 
 def step_events(
     done: int,
-    batches: Sequence[Prepared],
+    batches: Sequence[TrainingBatch],
     by_row: Iterable[Metrics],
     learning_rate: float,
     grad_norm: float | None,

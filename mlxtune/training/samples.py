@@ -37,7 +37,7 @@ def sample_cases(settings: EvaluationSettings, data: Splits, reader: BatchReader
 
 def answered(
     cases: Sequence[Case], done: int, generate: Callable[[list[list[int]]], list[Sample]]
-) -> list[events.Sample]:
+) -> list[events.SampleAnswer]:
     """Samples are not worth a run, so if they do not fit there are none."""
     try:
         samples = generate([case.tokens for case in cases])
@@ -45,6 +45,6 @@ def answered(
         log.warning("sample_prompts are not answered at iteration %d. %s", done, error)
         return []
     return [
-        events.Sample(done, number, case.shown, sample.text, case.expected)
+        events.SampleAnswer(done, number, case.shown, sample.text, case.expected)
         for number, (case, sample) in enumerate(zip(cases, samples, strict=True), 1)
     ]

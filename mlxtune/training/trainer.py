@@ -19,8 +19,8 @@ from mlxtune.data.given import BatchReader
 from mlxtune.data.order import Evaluation
 from mlxtune.data.read.python_rows import as_sequence, given_sets
 from mlxtune.device import failures, meter, system
-from mlxtune.device.retries import Setbacks, explained, stop_for
-from mlxtune.engine.seeds import derive
+from mlxtune.device.retries import RetryPolicy, explained, stop_for
+from mlxtune.engine.seeds import derive_seed
 from mlxtune.engine.trees import Arrays
 from mlxtune.errors import InputError, MlxtuneError, switch
 from mlxtune.generation.sampler import Sample, Sampling
@@ -30,7 +30,7 @@ from mlxtune.output.terminal import notices, silence
 from mlxtune.rl.rollouts import batches_for
 from mlxtune.rows import Row, fingerprint
 from mlxtune.session import build, inference
-from mlxtune.session.batches import Prepared
+from mlxtune.session.batches import TrainingBatch
 from mlxtune.session.cache_filling import fill, report_cache
 from mlxtune.session.optimizer import has_run_out
 from mlxtune.session.policy import Metrics
@@ -142,7 +142,7 @@ class Trainer:
                         quiet,
                         commands,
                     )
-                    self._setbacks = Setbacks(ranks.size)
+                    self._retries = RetryPolicy(ranks.size)
                     self._recovering(lambda: None)
                     if self.config.trains and ranks.leads and not self.iter:
                         warn_of_limits(self.model, self.config)
@@ -211,7 +211,7 @@ class Trainer:
         """
         if seed is None:
             self._samplings += 1
-            seed = derive(self.config.seed, self.iter, 2, self._samplings)
+            seed = derive_seed(self.config.seed, self.iter, 2, self._samplings)
         sampling = Sampling(max_tokens, temperature, top_p, top_k, seed)
         with self._between_steps():
             tokens = self._reader.prompts(as_sequence(prompts, "prompts"))
@@ -266,7 +266,7 @@ class Trainer:
             if self.config.test:
                 self._reporter.emit(self._evaluate(events.Test, self._data.test))
 
-    def _iterate(self, read: Callable[[], list[Prepared]]) -> events.Step:
+    def _iterate(self, read: Callable[[], list[TrainingBatch]]) -> events.Step:
         """One turn of the loop, on the batches that `read` gives."""
         self._policy.set_mode(training=True)  # A new plan is measured as the step will run.
         self._guard.make_room(self._save)
@@ -289,7 +289,7 @@ class Trainer:
         self._watch()
         return steps[-1]
 
-    def _next_batches(self) -> list[Prepared]:
+    def _next_batches(self) -> list[TrainingBatch]:
         """One batch, or all of an update's if they share a prefix or streamed weights."""
         config, done, count = self.config, self.iter, 1
         if self._joins_batches:
@@ -301,7 +301,7 @@ class Trainer:
         """This rank's share: the numbers of its rows with their metrics, and their gradient."""
         mine = self._batches.share(rows)
         own = [rows[index] for index in mine]
-        seed = derive(self.config.seed, self.iter, 0, self._ranks.rank)
+        seed = derive_seed(self.config.seed, self.iter, 0, self._ranks.rank)
         self._guard.admit(own)
         with self._phase("step"):
             for attempt in self._guard.attempts():
@@ -309,7 +309,7 @@ class Trainer:
                     metrics, grads = self._policy.forward_backward(own, count, seed, plan)
             self._policy.set_dropout(False)  # Callbacks and the caller may use the model next.
             self._guard.clear_full_cache()
-            mx.random.seed(derive(self.config.seed, self.iter, 1))  # This also renews its key.
+            mx.random.seed(derive_seed(self.config.seed, self.iter, 1))  # This also renews its key.
         return list(zip(mine, metrics, strict=True)), grads
 
     def _update(
@@ -410,7 +410,7 @@ class Trainer:
             if self._policy.reference:
                 self._policy.reference.listen()
             data = build.data_at(self.config, self._data, self.iter)
-            planned = self._guard.home, bool(self._policy.cache)
+            planned = self._guard.preferred_plan, bool(self._policy.cache)
             self._folder.save_checkpoint(self._updater, self._progress, data, *planned)
 
     def _watch(self) -> None:
@@ -467,7 +467,7 @@ class Trainer:
                 self._rest()
             if self._ranks.size > 1:  # The other ranks have gone on, and cannot be called back.
                 raise stop_for(failure, self._reporter.iters)
-            self._setbacks.note(failure, self._reporter.iters)
+            self._retries.note(failure, self._reporter.iters)
             log.warning("Loading the run again, because %s.", failure.what)
             if self._is_loaded:
                 self._is_loaded = False
@@ -477,7 +477,7 @@ class Trainer:
             meter.recover()
 
     def _load(self) -> None:
-        parts = self._ranks, self._folder, self._setbacks, self._reporter.emit
+        parts = self._ranks, self._folder, self._retries, self._reporter.emit
         loaded = build.load(self.config, self._source, self._objective, self._given, *parts)
         self.config, self._data, self._policy, self._updater, self._guard, self._progress = loaded
         self._policy.disable_dropout = self.config.disable_dropout
@@ -493,7 +493,7 @@ class Trainer:
         """End what goes on in the background of training."""
         if self._has_started:
             self._has_started = False
-            self._guard.watcher.close()
+            self._guard.detector.close()
             self._data.report_streams()
             self._policy.set_mode(training=False)
 
@@ -548,4 +548,4 @@ class Trainer:
             )
 
     def _phase(self, name: str, rare: bool = False) -> AbstractContextManager[None]:
-        return self._guard.watcher.phase(name, rare)
+        return self._guard.detector.phase(name, rare)

@@ -12,8 +12,8 @@ from mlx.utils import tree_flatten
 from PIL import Image
 
 from mlxtune.device import failures
+from mlxtune.engine.modality import VisionModel, forward
 from mlxtune.engine.patches import intercept, original
-from mlxtune.engine.sight import Seeing, forward
 from mlxtune.errors import InputError, first_line
 
 _BLOCKS = 4  # Only the weights of so many are read.
@@ -22,7 +22,7 @@ _UNDERSTOOD = {"inputs_embeds", "position_ids", "rope_deltas"}
 _UNDERSTOOD |= {"visual_pos_masks", "deepstack_visual_embeds"}
 
 
-def check_images(ours: Seeing) -> None:
+def check_images(ours: VisionModel) -> None:
     """This reads weights of its `whole` model, so `ours` should be a copy that is let go."""
     try:
         reason = _objection(ours)
@@ -37,11 +37,17 @@ def check_images(ours: Seeing) -> None:
         )
 
 
-def _objection(ours: Seeing) -> str | None:
-    whole, album = ours.whole, ours.tower.album
-    processor, image = album.processor, Image.effect_mandelbrot((168, 112), (-2, -1, 1, 1), 50)
-    picture, text = album.add(image, Path()), f"Look at {processor.delimited} and describe it."
-    inputs = processor(album.image(picture), text)
+def _objection(ours: VisionModel) -> str | None:
+    whole, image_registry = ours.whole, ours.tower.image_registry
+    processor, image = (
+        image_registry.processor,
+        Image.effect_mandelbrot((168, 112), (-2, -1, 1, 1), 50),
+    )
+    picture, text = (
+        image_registry.add(image, Path()),
+        f"Look at {processor.delimited} and describe it.",
+    )
+    inputs = processor(image_registry.image(picture), text)
     expanded = text.replace(processor.marker, picture.layout.text)
     ids, own = (
         np.array(inputs["input_ids"]),
@@ -55,8 +61,8 @@ def _objection(ours: Seeing) -> str | None:
     del given
     expected = _hidden_state(whole, partial(whole, mask=None, **inputs))
     ids = np.where(ids == processor.placeholder, picture.token, ids)
-    [sight] = ours.sights([(ids, ids.shape[1])], False)
-    found = _hidden_state(whole, partial(forward, ours, ids, None, sight))
+    [images] = ours.image_inputs([(ids, ids.shape[1])], False)
+    found = _hidden_state(whole, partial(forward, ours, ids, None, images))
     tolerance = _TOLERANCE if found.dtype == mx.float32 else _HALF_PRECISION_TOLERANCE
     expected = expected.astype(mx.float32)
     if not mx.linalg.norm(found - expected) <= tolerance * mx.linalg.norm(expected):

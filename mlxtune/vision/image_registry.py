@@ -20,7 +20,7 @@ from mlxtune.vision.processor import Layout, Processor
 
 
 @dataclass(frozen=True, slots=True)
-class Picture:
+class RegisteredImage:
     """`place` is its file. For one that came inside the data, it is a range of the album's file."""
 
     token: int
@@ -29,15 +29,15 @@ class Picture:
     place: Path | range
 
 
-class Album:
+class ImageRegistry:
     """Equal contents are one picture, wherever they come from."""
 
     def __init__(self, processor: Processor) -> None:
-        self.processor, self.pictures = processor, dict[int, Picture]()
+        self.processor, self.pictures = processor, dict[int, RegisteredImage]()
         self._file, self._lock = tempfile.TemporaryFile(), threading.Lock()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
-    def add(self, given: Any, folder: Path) -> Picture:
+    def add(self, given: Any, folder: Path) -> RegisteredImage:
         """Raises an `ImageError` if it could not be trained on."""
         content = images.contents(source := images.located(given, folder))
         if (token := self._token(content)) not in self.pictures:
@@ -45,10 +45,10 @@ class Album:
             if not (layout := self.processor.layout(size)).count:
                 raise images.ImageError("gets no token from the model's processor. Enlarge it.")
             place = source if isinstance(source, Path) else self._keep(content)
-            self.pictures[token] = Picture(token, layout, has_frames, place)
+            self.pictures[token] = RegisteredImage(token, layout, has_frames, place)
         return self.pictures[token]
 
-    def image(self, picture: Picture) -> Image.Image:
+    def image(self, picture: RegisteredImage) -> Image.Image:
         if isinstance(place := picture.place, range):
             return images.decoded(os.pread(self._file.fileno(), len(place), place.start))
         try:
@@ -58,7 +58,7 @@ class Album:
             pass
         raise InputError(f"{place} was changed or removed during the run. Put the original back.")
 
-    def within(self, tokens: np.ndarray) -> Iterator[tuple[Picture, np.ndarray]]:
+    def within(self, tokens: np.ndarray) -> Iterator[tuple[RegisteredImage, np.ndarray]]:
         """Each image of a row with its positions. The last may lack some, if the row is cut."""
         left = np.flatnonzero(is_image(tokens))
         while len(left):

@@ -14,34 +14,36 @@ from mlx_lm.models import cache as caches
 from mlx_lm.models.qwen3_5 import GatedDeltaNet
 from mlx_vlm.models import cache as their_caches
 
+from mlxtune.engine.modality import ImageInputs, VisionModel
 from mlxtune.engine.neftune import embedding_table
-from mlxtune.engine.sight import Seeing, Sight
 from mlxtune.errors import InputError
 from mlxtune.image_tokens import is_image
 from mlxtune.vision.check import check_images
 from mlxtune.vision.families import PROVEN
-from mlxtune.vision.image_registry import Album, Picture
+from mlxtune.vision.image_registry import ImageRegistry, RegisteredImage
 from mlxtune.vision.tower import Tower, module_at
 
 
 class _Part(NamedTuple):
     """The positions of an image that lie in a tile."""
 
-    picture: Picture
+    picture: RegisteredImage
     span: slice
 
 
-class LanguageSide(Seeing):
+class LanguageSide(VisionModel):
     """`whole` is mlx-vlm's model, and `load` gives another. Neither is read by being made."""
 
-    def __init__(self, whole: nn.Module, load: Callable[[], nn.Module], album: Album) -> None:
+    def __init__(
+        self, whole: nn.Module, load: Callable[[], nn.Module], image_registry: ImageRegistry
+    ) -> None:
         super().__init__()
         # As an entry, its tower would be read with our weights.
         self.__dict__["whole"] = whole
         self.language_model, self._load = whole.language_model, load
         self.model_type = whole.config.model_type
         self.is_proven = self.model_type in PROVEN
-        self.tower = Tower(whole, load, album)
+        self.tower = Tower(whole, load, image_registry)
         self._has_scans = _use_mlx_lms_scans(self.layers, whole.config.text_config)
         for module in self.modules():  # On Metal too, positions take the path that the tests cover.
             if hasattr(module, "fused_apply"):
@@ -55,42 +57,48 @@ class LanguageSide(Seeing):
     def layers(self) -> list[nn.Module]:
         return self.whole.layers
 
-    def __call__(self, tokens: mx.array, cache: Any = None, sight: Sight | None = None) -> mx.array:
+    def __call__(
+        self, tokens: mx.array, cache: Any = None, images: ImageInputs | None = None
+    ) -> mx.array:
         embedded, options = module_at(self, self._table)(tokens), dict[str, Any]()
-        if sight and sight.embedded:
-            embedded[sight.places] = sight.embedded().astype(embedded.dtype)
-        if sight and sight.added:
-            options["visual_pos_masks"] = sight.is_image
-            options["deepstack_visual_embeds"] = [features() for features in sight.added]
+        if images and images.embedded:
+            embedded[images.places] = images.embedded().astype(embedded.dtype)
+        if images and images.added:
+            options["visual_pos_masks"] = images.is_image
+            options["deepstack_visual_embeds"] = [features() for features in images.added]
         if hasattr(self.language_model, "bidirectional_image_token_id"):
-            options["has_image_tokens"] = bool(sight and sight.is_image.any())
+            options["has_image_tokens"] = bool(images and images.is_image.any())
         if hasattr(self.language_model, "get_rope_index"):
             start = mx.array(next((c.offset for c in cache or () if hasattr(c, "offset")), 0))
             positions = start.reshape(-1, 1) + mx.arange(tokens.shape[1])
-            positions = positions + (mx.array(sight.shift) if sight else 0)
+            positions = positions + (mx.array(images.shift) if images else 0)
             options["position_ids"] = mx.broadcast_to(positions, (3, *tokens.shape))
         return self.language_model(tokens, inputs_embeds=embedded, cache=cache, **options).logits
 
-    def sights(self, tiles: Sequence[tuple[np.ndarray, int]], are_blank: bool) -> list[Sight]:
-        found, pictures = [], list[Picture]()
+    def image_inputs(
+        self, tiles: Sequence[tuple[np.ndarray, int]], are_blank: bool
+    ) -> list[ImageInputs]:
+        found, pictures = [], list[RegisteredImage]()
         for history, width in tiles:
             shifts, parts = zip(*(self._read(line, width) for line in history), strict=True)
             own, inputs = [part for line in parts for part in line], history[:, -width:]
             levels = range(self.tower.levels if own else 0)
             features = [partial(self._features, own, n, are_blank) for n in levels]
             first, later = next(iter(features), None), features[1:]
-            tokens = self.tower.album.with_placeholders(inputs)
-            found.append(Sight(tokens, is_image(inputs), np.stack(shifts, axis=1), first, later))
+            tokens = self.tower.image_registry.with_placeholders(inputs)
+            found.append(
+                ImageInputs(tokens, is_image(inputs), np.stack(shifts, axis=1), first, later)
+            )
             pictures += (part.picture for part in own)
         if pictures and not are_blank:
             self.tower.expect(pictures)
         return found
 
     def check_images(self) -> None:
-        check_images(LanguageSide(self._load(), self._load, self.tower.album))
+        check_images(LanguageSide(self._load(), self._load, self.tower.image_registry))
 
     def take_projector(self) -> tuple[str, nn.Module]:
-        if not (path := self.tower.album.processor.family.projector):
+        if not (path := self.tower.image_registry.processor.family.projector):
             raise InputError(
                 f"train_projector is not known to work for {self.model_type} models. Leave it out."
             )
@@ -131,7 +139,7 @@ class LanguageSide(Seeing):
         An image with a grid takes only as many positions as its longer side has tokens.
         """
         shift, parts = np.zeros((3, len(line)), np.int32), []
-        for picture, own in self.tower.album.within(line):
+        for picture, own in self.tower.image_registry.within(line):
             if (first := int(own.searchsorted(len(line) - width))) < len(own):
                 parts.append(_Part(picture, slice(first, len(own))))
             if (grid := picture.layout.grid) is not None:

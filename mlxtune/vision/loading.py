@@ -10,17 +10,20 @@ from mlx_vlm import utils
 
 from mlxtune.errors import InputError, first_line
 from mlxtune.model import weights
-from mlxtune.vision.image_registry import Album
+from mlxtune.vision.image_registry import ImageRegistry
 from mlxtune.vision.language import LanguageSide
 
 
 def language_side(
-    folder: Path | None, config: dict[str, Any], album: Album, trust_remote_code: bool
+    folder: Path | None,
+    config: dict[str, Any],
+    image_registry: ImageRegistry,
+    trust_remote_code: bool,
 ) -> LanguageSide:
     """Without a `folder` it has only the shapes and types of its weights."""
     load = partial(_load, folder, trust_remote_code) if folder else partial(hollow_whole, config)
     try:
-        model = LanguageSide(load(), load, album)
+        model = LanguageSide(load(), load, image_registry)
     except InputError:
         raise
     except (AttributeError, KeyError, TypeError, ValueError) as error:

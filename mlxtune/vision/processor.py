@@ -10,7 +10,7 @@ import numpy as np
 from mlx_vlm import utils
 from PIL import Image
 
-from mlxtune.errors import InputError, first_line, near_miss, some
+from mlxtune.errors import InputError, first_line, format_list, near_miss
 from mlxtune.vision.families import PROVEN, Family
 from mlxtune.vision.images import ImageError
 
@@ -92,7 +92,11 @@ def _with_options(processor: Any, options: dict[str, Any]) -> Any:
         meant = near_miss(name, settings)
         raise InputError(
             f"image_processor_kwargs: this model's processor has no setting {name}."
-            + (f" Did you mean {meant}?" if meant else f" It has {some(sorted(settings), 30)}.")
+            + (
+                f" Did you mean {meant}?"
+                if meant
+                else f" It has {format_list(sorted(settings), 30)}."
+            )
         )
     for name, value in options.items():
         if isinstance(settings[name], bool) and not isinstance(value, bool):

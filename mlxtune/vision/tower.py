@@ -18,10 +18,10 @@ from mlxtune.engine.neftune import embedding_table
 from mlxtune.engine.patches import intercept, original
 from mlxtune.errors import InputError
 from mlxtune.model.weights import dequantized
-from mlxtune.vision.image_registry import Album, Picture
+from mlxtune.vision.image_registry import ImageRegistry, RegisteredImage
 
 
-class Store(Protocol):
+class FeatureStore(Protocol):
     """The frozen cache."""
 
     is_full: bool
@@ -39,27 +39,29 @@ class Tower:
     `whole` is mlx-vlm's model, which is only looked at. `load` gives another, to compute with.
     """
 
-    def __init__(self, whole: nn.Module, load: Callable[[], nn.Module], album: Album) -> None:
-        self.album, self._whole, self._load = album, whole, load
+    def __init__(
+        self, whole: nn.Module, load: Callable[[], nn.Module], image_registry: ImageRegistry
+    ) -> None:
+        self.image_registry, self._whole, self._load = image_registry, whole, load
         self._settings = whole.config.vision_config
         is_deep = hasattr(whole.language_model.get("model"), "_deepstack_process")
         self.levels = 1 + (len(self._settings.deepstack_visual_indexes) if is_deep else 0)
         self.ends_at: str | None = None
-        self.store: Store | None = None
-        self.upcoming: list[Picture] = []  # Those that the run is known to need.
-        self._expected: dict[int, Picture] = {}
+        self.store: FeatureStore | None = None
+        self.upcoming: list[RegisteredImage] = []  # Those that the run is known to need.
+        self._expected: dict[int, RegisteredImage] = {}
         self._unstored: dict[int, list[np.ndarray]] = {}
 
     @property
     def dtype(self) -> mx.Dtype:
         return self._embedding[1]
 
-    def expect(self, pictures: Iterable[Picture]) -> None:
+    def expect(self, pictures: Iterable[RegisteredImage]) -> None:
         """Those of one batch. What the store has no room for is kept until the next."""
         self._expected = {picture.token: picture for picture in pictures}
         self._unstored = {k: v for k, v in self._unstored.items() if k in self._expected}
 
-    def features(self, picture: Picture, level: int, is_blank: bool = False) -> mx.array:
+    def features(self, picture: RegisteredImage, level: int, is_blank: bool = False) -> mx.array:
         shape, dtype = self._shape(picture, level), self.dtype
         if is_blank:
             return mx.ones(shape, dtype)
@@ -74,10 +76,10 @@ class Tower:
         values = np.frombuffer(found, np.uint8) if found else self._unstored[picture.token][level]
         return mx.array(values).view(dtype).reshape(shape)
 
-    def missing(self, pictures: Iterable[Picture]) -> list[Picture]:
+    def missing(self, pictures: Iterable[RegisteredImage]) -> list[RegisteredImage]:
         """The others count as just used, so that they are evicted last."""
 
-        def is_known(picture: Picture) -> bool:
+        def is_known(picture: RegisteredImage) -> bool:
             keys = (_key(picture, level) for level in range(self.levels))
             return picture.token in self._unstored or bool(
                 self.store and all(map(self.store.touch, keys))
@@ -85,7 +87,9 @@ class Tower:
 
         return [picture for picture in pictures if not is_known(picture)]
 
-    def run(self, pictures: Sequence[Picture]) -> Iterator[tuple[Picture, list[np.ndarray]]]:
+    def run(
+        self, pictures: Sequence[RegisteredImage]
+    ) -> Iterator[tuple[RegisteredImage, list[np.ndarray]]]:
         """Computes and stores each one's levels, as bytes. An image always runs alone."""
         whole = self._load()
         if self._is_converted():
@@ -106,10 +110,10 @@ class Tower:
                     self.store.write(_key(picture, level), values.data)
             yield picture, levels
 
-    def stored_bytes(self, picture: Picture) -> int:
+    def stored_bytes(self, picture: RegisteredImage) -> int:
         return sum(self._sizes(picture)) * self.dtype.size
 
-    def peak_bytes(self, picture: Picture) -> int:
+    def peak_bytes(self, picture: RegisteredImage) -> int:
         """An estimate for `run`, from shapes: the weights, the pixels, and one block at work."""
         parts = [part for name, part in self._whole.children().items() if name != "language_model"]
         sizes = [x.nbytes for _, x in tree_flatten([part.parameters() for part in parts if part])]
@@ -136,24 +140,24 @@ class Tower:
         sample = embedding_table(self._whole.language_model)(mx.array([0]))
         return sample.shape[-1], sample.dtype
 
-    def _shape(self, picture: Picture, level: int) -> tuple[int, ...]:
+    def _shape(self, picture: RegisteredImage, level: int) -> tuple[int, ...]:
         if self.ends_at and not level:
             return self._patches(picture)
         return picture.layout.count, self._embedding[0]
 
-    def _sizes(self, picture: Picture) -> list[int]:
+    def _sizes(self, picture: RegisteredImage) -> list[int]:
         return [prod(self._shape(picture, level)) for level in range(self.levels)]
 
-    def _patches(self, picture: Picture) -> tuple[int, int, int]:
+    def _patches(self, picture: RegisteredImage) -> tuple[int, int, int]:
         """The shape of the tower's hidden state: crops, the patches of each, and its width."""
         shape, width = picture.layout.pixel_shape, self._settings.hidden_size
         if picture.layout.grid is not None:
             return 1, int(picture.layout.grid.prod()), width
         return prod(shape[:-3]), prod(shape[-2:]) // self._settings.patch_size**2, width
 
-    def _computed(self, whole: nn.Module, picture: Picture) -> list[mx.array]:
-        processor, (width, dtype) = self.album.processor, self._embedding
-        inputs = processor(self.album.image(picture), processor.delimited)
+    def _computed(self, whole: nn.Module, picture: RegisteredImage) -> list[mx.array]:
+        processor, (width, dtype) = self.image_registry.processor, self._embedding
+        inputs = processor(self.image_registry.image(picture), processor.delimited)
         at = mx.array(np.flatnonzero(np.array(inputs["input_ids"]) == processor.placeholder))
         taken: list[mx.array] = []
 
@@ -182,7 +186,7 @@ def module_at(root: nn.Module, path: str) -> nn.Module:
     return reduce(getitem, path.split("."), root)
 
 
-def _key(picture: Picture, level: int) -> str:
+def _key(picture: RegisteredImage, level: int) -> str:
     return f"{picture.token:016x}-{level}"
 
 

@@ -14,7 +14,7 @@ seeds = st.integers(0, 2**31)
 def first_growth(rule, trace):
     trend = growth.Trend(rule)
     for iteration, level in enumerate(trace):
-        if found := trend.add(growth.Sample(iteration, int(level), {})):
+        if found := trend.add(growth.Observation(iteration, int(level), {})):
             return iteration, found
     return None
 
@@ -88,7 +88,7 @@ def test_bursts_on_the_host_show_within_nine(every, start, seed):
 def test_an_irregular_leak_does_not_flicker():
     trend, standing, withdrawals = growth.Trend(growth.exact), None, 0
     for iteration, level in enumerate(np.cumsum(np.random.default_rng(0).random(20_000) < 0.6)):
-        seen = trend.add(growth.Sample(iteration, int(level), {}))
+        seen = trend.add(growth.Observation(iteration, int(level), {}))
         if standing and trend.has_stopped(standing):
             trend.dismiss(standing)
             standing, withdrawals = None, withdrawals + 1
@@ -101,5 +101,5 @@ def test_an_irregular_leak_does_not_flicker():
 def test_the_state_is_bounded():
     trend = growth.Trend(lambda *_: None)
     for iteration in range(2**15):
-        trend.add(growth.Sample(iteration, iteration, {}))
+        trend.add(growth.Observation(iteration, iteration, {}))
     assert sum(map(len, trend._scales)) < 17 * 16

@@ -19,9 +19,9 @@ from mlxtune.engine import Batch, Plan, engine_for
 from mlxtune.model.attach import attach
 from mlxtune.model.streaming import StreamedWeights
 from mlxtune.model.weights import hollow_model, materialize
-from mlxtune.plan.estimated_costs import Estimate
+from mlxtune.plan.estimated_costs import EstimatedCosts
 from mlxtune.plan.extrapolation import Room, Shape
-from mlxtune.plan.measured_costs import Probe
+from mlxtune.plan.measured_costs import MeasuredCosts
 from mlxtune.session.preview import preview
 from tests import tiny
 from tests.oracle import assert_same_step, peak, plain_step, ragged
@@ -64,9 +64,11 @@ def test_the_plan_and_the_estimate(mac, request, name):
     tile, facts = backend.default_tile_tokens(model), (Shape.of(batch), Room(10**12, 10**12))
     for plan in (Plan(False, tile), Plan(True, tile), Plan(True, tile, keep_blocks=5)):
         real = peak(functools.partial(engine.step, batch, mx.sum, plan))
-        assert Probe(engine).step(plan, *facts).bytes == pytest.approx(real, rel=0.02)
+        assert MeasuredCosts(engine).step(plan, *facts).bytes == pytest.approx(real, rel=0.02)
         if request.config.getoption("in_flight") == 10:  # The estimate is for the worst case.
-            assert Estimate(model, 0).step(plan, *facts).bytes == pytest.approx(real, rel=0.15)
+            assert EstimatedCosts(model, 0).step(plan, *facts).bytes == pytest.approx(
+                real, rel=0.15
+            )
 
 
 def test_keeping_activations_takes_half_of_mlx_lms_memory_and_no_more_arithmetic(mac):

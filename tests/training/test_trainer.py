@@ -177,7 +177,7 @@ def test_a_longer_batch_gets_a_new_plan_and_a_leak_is_named(alone):
     seen, kept = [], []
     trainer = trainer_of(alone, callbacks=[seen.append])
     assert trainer.step(tiny.texts(2, 300, 300)).peak_bytes == pytest.approx(
-        trainer._guard._forecast.planner.ledger.resident + trainer._guard._need.peak_bytes, rel=0.2
+        trainer._guard._forecast.planner.memory.resident + trainer._guard._need.peak_bytes, rel=0.2
     )
     while not of_kind(seen, "alarm") and trainer.iter < 20:
         kept.append(megabyte())

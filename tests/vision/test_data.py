@@ -227,7 +227,9 @@ def test_text_needs_no_mlx_vlm_and_images_say_what_to_install(read, monkeypatch,
 def test_a_stream_finds_its_images_and_a_misspelled_setting_is_refused(read, vision_model):
     data = write_jsonl(read.folder / "train.jsonl", [PLAIN, PLAIN | {"image": "cat.png"}])
     config = load_config({"model": vision_model(), "data": data, "streaming": True})
-    assert len(load_splits(config, ModelFiles.of(config)).encoder.model.album.pictures) == 1
+    assert (
+        len(load_splits(config, ModelFiles.of(config)).encoder.model.image_registry.pictures) == 1
+    )
     with pytest.raises(InputError, match=r"no setting max_pixel\. Did you mean max_pixels"):
         read(Path(data), image_processor_kwargs={"max_pixel": 256})
 

@@ -113,7 +113,7 @@ def test_the_plan_covers_the_tower_without_running_it(config, tower_runs):
     assert not tower_runs
     assert measured.phases[0].bytes == estimated.phases[0].bytes
     tower = mlxtune.Trainer(config, quiet=True).model.tower
-    large = tower.album.add(picture(0, (64, 64)), Path())
+    large = tower.image_registry.add(picture(0, (64, 64)), Path())
     mx.reset_peak_memory()
     before = mx.get_active_memory()
     list(tower.run([large]))

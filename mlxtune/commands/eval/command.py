@@ -20,7 +20,7 @@ from mlxtune.config.objectives import OBJECTIVE_FIELDS
 from mlxtune.config.stored import run_folder, same_place
 from mlxtune.data.cases import cases_at
 from mlxtune.data.splits import Splits, load_held_out
-from mlxtune.errors import InputError, MlxtuneError, some
+from mlxtune.errors import InputError, MlxtuneError, format_list
 from mlxtune.graders import find_graders, is_code
 from mlxtune.model.adapter_files import read_config
 from mlxtune.model.files import ModelFiles
@@ -124,7 +124,7 @@ def _described(data: Splits) -> str:
         kind = "" if rows.chosen is None else "the rows held out of "
         kind = "the training rows in " if data.was_trained else kind
         names += [kind + part.name for part in rows.store.parts]
-    return some(names)
+    return format_list(names)
 
 
 def _entry(own: Measured, earlier: Sequence[Measured]) -> dict[str, Any]:

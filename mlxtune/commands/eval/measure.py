@@ -16,7 +16,7 @@ from mlxtune.generation.sampler import Sample, Sampling
 from mlxtune.graders import Grader
 from mlxtune.graders.builtin import BUILT_IN
 from mlxtune.model.files import ModelFiles
-from mlxtune.output.progress_bar import Chore
+from mlxtune.output.progress_bar import ProgressBar
 from mlxtune.session.tuned import Losses, loaded
 from mlxtune.text import count
 
@@ -55,13 +55,13 @@ def measure(candidate: Candidate, graders: Sequence[Grader], max_tokens: int) ->
     samples, scores = list[Sample](), [list[float | None]() for _ in graders]
     with loaded(candidate.config, candidate.files, data) as model:
         losses = None if candidate.config.objective == "grpo" else model.losses(f"Scoring {name}")
-        with Chore(f"Answering with {name}", "rows", len(cases)) as chore:
+        with ProgressBar(f"Answering with {name}", "rows", len(cases)) as bar:
             for start in range(0, len(cases), _PROMPTS_AT_ONCE):
                 some = cases[start : start + _PROMPTS_AT_ONCE]
                 samples += model.answers([case.tokens for case in some], greedy)
                 for grader, own in zip(graders, scores, strict=True):
                     own += grader.score(some, samples[start:])
-                chore.note(len(samples))
+                bar.update(len(samples))
     if graders:
         _tell_of_unfinished(name, samples, max_tokens)
     if not losses:  # Prompts have no loss of their own, so it is minus the sum of their scores.

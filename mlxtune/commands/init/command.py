@@ -13,7 +13,7 @@ from mlxtune.config import Config
 from mlxtune.data.cases import cases_at
 from mlxtune.data.encode.errors import TemplateError
 from mlxtune.data.splits import Splits, load_splits
-from mlxtune.errors import InputError, some
+from mlxtune.errors import InputError, format_list
 from mlxtune.model.files import ModelFiles
 from mlxtune.output.terminal import only_new_warnings
 from mlxtune.session.preview import preview
@@ -82,7 +82,7 @@ def _accept_unused_columns(draft: Draft, data: Splits) -> None:
     names = list(dict.fromkeys(name for each in summaries for name in each.unused_columns))
     if names and not draft.is_given("unused_columns"):
         draft.choose("unused_columns", names, "The model sees none of these.")
-        log.warning("The model will not see these columns: %s.", some(names, 10))
+        log.warning("The model will not see these columns: %s.", format_list(names, 10))
 
 
 def _choose_completion_length(draft: Draft, data: Splits) -> None:
@@ -169,7 +169,7 @@ def _make_it_fit(draft: Draft, files: ModelFiles) -> str:
     forecast = preview(draft.config(cache_frozen=False), estimate=True)  # Sampling needs it all.
     budget = size(forecast.budget.target)
     is_easy = (
-        forecast.process_bytes <= forecast.budget.target and not forecast.planner.ledger.streamed
+        forecast.process_bytes <= forecast.budget.target and not forecast.planner.memory.streamed
     )
     if not is_easy and not files.quantization and draft.config().fine_tune_type != "full":
         draft.choose("q_bits", 4, f"The model does not fit in {budget} unless it is quantized.")

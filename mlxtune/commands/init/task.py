@@ -8,7 +8,7 @@ from mlxtune.config import Config
 from mlxtune.data.encode.forms import SIDES
 from mlxtune.data.encode.marks import MARKS, VERDICTS
 from mlxtune.data.encode.record import ANSWER_NAMES, PROMPT_NAMES
-from mlxtune.errors import InputError, some
+from mlxtune.errors import InputError, format_list
 
 _NAMES_OF_VERDICTS = ("feedback", "rating", "vote", "thumbs", "verdict", "quality")
 _MOST_CHOICES = 6
@@ -123,7 +123,9 @@ def _choose_verdicts(draft: Draft, survey: Survey) -> None:
         names = [shlex.quote(column.name) for column in labels]
         choices = [f"--objective kto --label-feature {name}" for name in names]
         choices.append(f"--unused-columns {shlex.quote(','.join(c.name for c in labels))}")
-        what = f"whether {some([column.name for column in labels])} marks good and bad answers"
+        what = (
+            f"whether {format_list([column.name for column in labels])} marks good and bad answers"
+        )
         raise _ambiguous(survey, what, choices)
     draft.choose("objective", "kto", "The answers are labelled as good or bad.")
     if label.name.lower() not in VERDICTS:
@@ -135,7 +137,7 @@ def _flags(kind: str, columns: list[str]) -> list[str]:
 
 
 def _ambiguous(survey: Survey, what: str, choices: list[str]) -> InputError:
-    columns = some([column.name for column in survey.columns.values()], 10)
+    columns = format_list([column.name for column in survey.columns.values()], 10)
     listed = "".join(f"\n  {choice}" for choice in choices)
     return InputError(
         f"{survey.name} has the columns {columns}, and they do not show {what}. Nothing was"

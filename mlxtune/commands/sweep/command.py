@@ -19,7 +19,7 @@ from mlxtune.config import ConfigSource, load_config
 from mlxtune.config.yaml_file import yaml_line
 from mlxtune.errors import InputError, MlxtuneError, TerminatedError, first_line
 from mlxtune.output import metrics
-from mlxtune.output.progress_bar import Chore
+from mlxtune.output.progress_bar import ProgressBar
 from mlxtune.output.report.history import History
 from mlxtune.output.report.page import write_comparison
 from mlxtune.output.report.verdict import replay
@@ -114,7 +114,7 @@ class _Standings:
 
         def follow(event: events.Event) -> None:
             if isinstance(event, events.Step):
-                chore.note(event.iter)
+                bar.update(event.iter)
                 if event.iter >= until:
                     trainer.stop()
             elif isinstance(event, events.Start) and candidate.name not in self._started:
@@ -125,7 +125,7 @@ class _Standings:
             trainer = Trainer(
                 candidate.config.model_copy(update=changes), callbacks=[follow], quiet=True
             )
-            with Chore(candidate.name, "iterations", until) as chore:
+            with ProgressBar(candidate.name, "iterations", until) as bar:
                 if trainer.iter < until or not _validations(candidate, until):
                     trainer.fit()
         finally:

@@ -12,7 +12,7 @@ from mlxtune.data.encode.template import IMAGE_TAG, Chat
 from mlxtune.text import count
 
 if TYPE_CHECKING:
-    from mlxtune.vision.image_registry import Album
+    pass
 
 TokenAt = Callable[[int, bool], int]
 """Maps a place in a text to one in its tokens, rounding down or up."""
@@ -21,14 +21,17 @@ Encode = Callable[[str], tuple[list[int], TokenAt]]
 
 
 def encoded_with_images(
-    text: str, chat: Chat, album: "Album", encode: Encode
+    text: str, chat: Chat, image_registry: "ImageRegistry", encode: Encode
 ) -> tuple[list[int], TokenAt, np.ndarray]:
     """Also gives the tokens that belong to an image, with those that frame it.
 
     Markers are expanded in the text, since a tokenizer may join their ends with their neighbours.
     """
     tags = (tag for message in chat for tag in IMAGE_TAG.findall(message["content"]))
-    pictures, processor = [album.pictures.get(int(tag, 16)) for tag in tags], album.processor
+    pictures, processor = (
+        [image_registry.pictures.get(int(tag, 16)) for tag in tags],
+        image_registry.processor,
+    )
     first, *pieces = text.split(processor.marker)
     known = [picture for picture in pictures if picture]
     if len(pieces) != len(known) or len(known) != len(pictures):

@@ -11,7 +11,7 @@ from mlxtune.config import Features
 from mlxtune.data.encode.errors import RecordError, Refusal
 from mlxtune.data.encode.image_fields import ignored_keys, names_images, with_tags
 from mlxtune.data.encode.template import IMAGE_MARK, Chat, image_tag
-from mlxtune.errors import InputError, some
+from mlxtune.errors import InputError, format_list
 from mlxtune.image_tokens import images_in
 from mlxtune.model.source import ModelSource
 
@@ -31,7 +31,7 @@ class Images:
 
     def __init__(self, model: ModelSource, are_allowed: bool) -> None:
         self.are_wanted, self.were_met = are_allowed and model.has_tower, False
-        self._album, self._model_name = model.album, model.name
+        self._image_registry, self._model_name = model.image_registry, model.name
         self._are_unseen = are_allowed and not model.has_tower
         self.key = [self.are_wanted, self._are_unseen]
 
@@ -46,7 +46,7 @@ class Images:
             )
         if self.are_wanted and (keys := ignored_keys(record, features)):
             return (
-                f"In {{rows}}, an image part has {some(keys)}, which is not used. All images are"
+                f"In {{rows}}, an image part has {format_list(keys)}, which is not used. All images are"
                 " sized by the model's processor. image_processor_kwargs changes that, as in"
                 " {max_pixels: 200704}.",
             )
@@ -59,7 +59,9 @@ class Images:
         try:
             return with_tags(record, features, partial(self._add, folder))
         except RecordError as error:
-            is_first = self._album and not self._album.pictures  # The field may mean another thing.
+            is_first = (
+                self._image_registry and not self._image_registry.pictures
+            )  # The field may mean another thing.
             raise RecordError(f"{error} {_WITHOUT}" if is_first else str(error)) from None
 
     def tags(self, images: Sequence[Any]) -> str:
@@ -73,8 +75,8 @@ class Images:
                 "the row has an image, but no message of the user's that could hold it. Give it"
                 f" messages, or a prompt and a completion. {_WITHOUT}"
             )
-        assert self._album
-        return (_FURTHER_FRAMES,) * any(self._album.pictures[n].has_frames for n in images)
+        assert self._image_registry
+        return (_FURTHER_FRAMES,) * any(self._image_registry.pictures[n].has_frames for n in images)
 
     def empty_places(self, chat: Chat) -> tuple[str, ...]:
         """A notice if a mark is left in the chat, since its image may have been lost."""
@@ -82,8 +84,10 @@ class Images:
         return (_EMPTY_PLACE,) * is_left
 
     def check_known(self, tokens: np.ndarray) -> None:
-        album = self._album
-        if unknown := [n for n in images_in(tokens) if not album or n not in album.pictures]:
+        image_registry = self._image_registry
+        if unknown := [
+            n for n in images_in(tokens) if not image_registry or n not in image_registry.pictures
+        ]:
             raise RecordError(
                 f"token {unknown[0]} is no token id, nor that of an image which this trainer has"
                 " read. Give the row as messages."
@@ -91,23 +95,25 @@ class Images:
 
     def uncut_length(self, tokens: np.ndarray, limit: int) -> int:
         """How many tokens are within the limit, less any image that would be cut."""
-        for picture, own in self._album.within(tokens[:limit]) if self._album else ():
+        for picture, own in (
+            self._image_registry.within(tokens[:limit]) if self._image_registry else ()
+        ):
             if len(own) < picture.layout.count:
                 return max(1, int(own[0]))
         return limit
 
     def with_placeholders(self, tokens: np.ndarray) -> np.ndarray:
-        return self._album.with_placeholders(tokens) if self._album else tokens
+        return self._image_registry.with_placeholders(tokens) if self._image_registry else tokens
 
     def _add(self, folder: Path, image: Any) -> int:
-        if not self._album:
+        if not self._image_registry:
             self.were_met = True
             raise RecordError(
                 "this has an image, but the model was loaded for text, because the rows that were"
                 " known then had none. Set vision: true."
             )
         try:
-            return self._album.add(image, folder).token
+            return self._image_registry.add(image, folder).token
         except InputError as error:
             raise RecordError(f"{_name(image)} {error}") from None
 

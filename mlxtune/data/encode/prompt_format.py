@@ -39,7 +39,7 @@ class PromptFormat:
         self.has_template = not self.is_turned_off and bool(
             self.source or tokenizer.has_chat_template
         )
-        takes_images = bool(model.album)
+        takes_images = bool(model.image_registry)
         self.template = Template(tokenizer, self.source, takes_images, self._stored.stop_tokens)
         self.adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
 

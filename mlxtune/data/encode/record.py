@@ -5,7 +5,7 @@ from typing import Any
 
 from mlxtune.config import Features
 from mlxtune.data.encode.errors import UnusedColumns
-from mlxtune.errors import some
+from mlxtune.errors import format_list
 
 # What people call the column that a model is given, and the one that it should write.
 PROMPT_NAMES = (
@@ -82,4 +82,4 @@ class Record:
 
 
 def _listed(keys: Collection[Any]) -> str:
-    return some([str(key)[:40] or "(unnamed)" for key in keys], 10)
+    return format_list([str(key)[:40] or "(unnamed)" for key in keys], 10)

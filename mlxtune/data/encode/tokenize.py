@@ -327,8 +327,8 @@ class Encoder:
         return replace(encoded, notices=found.notices + self.images.empty_places(chat))
 
     def _encode_chat(self, text: str, chat: Chat) -> tuple[list[int], TokenAt, np.ndarray]:
-        if album := self.model.album:
-            return encoded_with_images(text, chat, album, self._encode)
+        if image_registry := self.model.image_registry:
+            return encoded_with_images(text, chat, image_registry, self._encode)
         return *self._encode(text), np.zeros(0, int)
 
     def _encode(self, text: str) -> tuple[list[int], TokenAt]:

@@ -9,7 +9,7 @@ from typing import IO
 from mlxtune.config import Features
 from mlxtune.data.encode.forms import field_names
 from mlxtune.data.read import arrow, csv_rows, json_rows, text
-from mlxtune.errors import InputError, near_miss, some
+from mlxtune.errors import InputError, format_list, near_miss
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +90,7 @@ def _named(folder: Path, split: str) -> list[Path]:
 
 
 def _one_format(files: list[Path]) -> list[Path]:
-    names = some([str(file) for file in files])
+    names = format_list([str(file) for file in files])
     if chosen := [file for file in files if file.suffix == ".jsonl"]:  # What mlx-lm would read.
         log.warning("Of %s, only JSONL is read.", names)
         return chosen

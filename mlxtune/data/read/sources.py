@@ -12,7 +12,7 @@ from mlxtune.config import Config, Features, HubSet
 from mlxtune.data.read import arrow
 from mlxtune.data.read.files import SPLIT_NAMES, Opener, check_hub_name, find_files, read_file
 from mlxtune.data.read.text import Records
-from mlxtune.errors import some
+from mlxtune.errors import format_list
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ def find_sources(config: Config, given: GivenData) -> list[Source]:
     sources = _sources(config, given)
     if not config.hf_dataset and any(Path(entry.path).is_file() for entry in config.data_sets):
         roles = [
-            f"{some([part.name for part in parts])} is the {split} set"
+            f"{format_list([part.name for part in parts])} is the {split} set"
             for source in sources
             for split, parts in source.parts.items()
             if parts

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mlxtune import events
-from mlxtune.errors import InputError, some
+from mlxtune.errors import InputError, format_list
 from mlxtune.output import metrics
 from mlxtune.text import count
 
@@ -81,7 +81,7 @@ class History:
             )
         if damaged:
             lines = count(len(damaged), "damaged line")
-            log.warning("The report leaves out %s (%s).", lines, some(damaged))
+            log.warning("The report leaves out %s (%s).", lines, format_list(damaged))
         table = np.array(steps, float).reshape(-1, len(_STEP_COLUMNS))
         table[~np.isfinite(table)] = np.nan
         return cls(dict(zip(_STEP_COLUMNS, table.T, strict=True)), others, series, tuple(damaged))

@@ -7,7 +7,7 @@ from operator import itemgetter
 
 import numpy as np
 
-from mlxtune.errors import some
+from mlxtune.errors import format_list
 from mlxtune.output.divergence import Divergence
 from mlxtune.output.report.history import History, Record
 from mlxtune.text import duration, size
@@ -65,7 +65,7 @@ def judge(history: History) -> Verdict:
         *_alarms([alarm for alarm in alarms if alarm["cause"] == "system"]),
         *_memory(history, bool(leaks)),
         *(f"Iteration {e['iter']:,}: {e['message']}" for e in history.of("all_clear")[-1:]),
-        *[f"Damaged lines are left out: {some(history.damaged)}."] * bool(history.damaged),
+        *[f"Damaged lines are left out: {format_list(history.damaged)}."] * bool(history.damaged),
     ]
     is_healthy = not any(
         [divergence.findings, divergence.overfitting, leaks, failed, skips, is_worse]

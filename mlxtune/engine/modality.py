@@ -15,7 +15,7 @@ Features = Callable[[], mx.array]
 
 
 @dataclass(frozen=True)
-class Sight:
+class ImageInputs:
     """A tile as such a model reads it.
 
     `tokens` have the model's own placeholder where `is_image`. The `embedded` features take the
@@ -30,7 +30,7 @@ class Sight:
     added: Sequence[Features] = ()
 
     @classmethod
-    def of_texts(cls, lines: Sequence["Sight"]) -> "Sight":
+    def of_texts(cls, lines: Sequence["ImageInputs"]) -> "ImageInputs":
         """Lines without an image, side by side."""
         tokens = np.concatenate([line.tokens for line in lines])
         shift = np.concatenate([line.shift for line in lines], axis=1)
@@ -46,8 +46,8 @@ class Sight:
         return hidden.at[self.places].add(self.added[block]())
 
 
-class Seeing(nn.Module):
-    """It is called as mlx-lm's models are, or with a `sight`. Tests cover it if it `is_proven`.
+class VisionModel(nn.Module):
+    """It is called as mlx-lm's models are, or with a `images`. Tests cover it if it `is_proven`.
 
     Its vision `tower` is no part of it. The `whole` model, which has one, is never evaluated.
     """
@@ -57,7 +57,9 @@ class Seeing(nn.Module):
     tower: Any
     whole: nn.Module
 
-    def sights(self, tiles: Sequence[tuple[np.ndarray, int]], are_blank: bool) -> list[Sight]:
+    def image_inputs(
+        self, tiles: Sequence[tuple[np.ndarray, int]], are_blank: bool
+    ) -> list[ImageInputs]:
         """Each tile is given as its lines from their start, and its width at their end."""
         raise NotImplementedError
 
@@ -70,13 +72,15 @@ class Seeing(nn.Module):
         raise NotImplementedError
 
 
-def sights_of(model: nn.Module, batch: Batch) -> Sequence[Sight | None]:
-    if not isinstance(model, Seeing):
+def image_inputs_of(model: nn.Module, batch: Batch) -> Sequence[ImageInputs | None]:
+    if not isinstance(model, VisionModel):
         return [None] * len(batch.tiles)
-    return model.sights([(t.history(), t.width) for t in batch.tiles], batch.has_blank_images)
+    return model.image_inputs([(t.history(), t.width) for t in batch.tiles], batch.has_blank_images)
 
 
-def forward(model: nn.Module, tokens: np.ndarray, cache: Any, sight: Sight | None) -> mx.array:
-    if sight:
-        return model(mx.array(sight.tokens), cache=cache, sight=sight)
+def forward(
+    model: nn.Module, tokens: np.ndarray, cache: Any, images: ImageInputs | None
+) -> mx.array:
+    if images:
+        return model(mx.array(images.tokens), cache=cache, images=images)
     return model(mx.array(tokens), cache=cache)
