@@ -15,7 +15,7 @@ from benchmarks import targets
 from benchmarks.alone import alone
 from benchmarks.metal import LLAMA, MAC, rows_of
 from mlxtune.generation.sampler import Sampling
-from mlxtune.session.policy import Policy
+from mlxtune.session.loss_runner import LossRunner
 from twin import models
 
 
@@ -25,7 +25,7 @@ def peaks(scratch, settings, rows, teacher=None):
     settings = settings | {"model": models.save(scratch / "model", models.CONFIGS[LLAMA])}
     if teacher:
         settings["teacher"] = models.save(scratch / "teacher", models.CONFIGS[teacher])
-    steps, rng, step = [], np.random.default_rng(0), Policy.forward_backward
+    steps, rng, step = [], np.random.default_rng(0), LossRunner.forward_backward
 
     def measured(*arguments):
         mx.synchronize()
@@ -40,7 +40,7 @@ def peaks(scratch, settings, rows, teacher=None):
         return mx.array(rng.integers(5, 250, drawn.shape))
 
     with (
-        mock.patch.object(Policy, "forward_backward", measured),
+        mock.patch.object(LossRunner, "forward_backward", measured),
         mock.patch.object(Sampling, "_draw", at_random),
     ):
         iterations, _ = dry_runs.ours(scratch, settings | {"iters": 2, "batch_size": 1}, rows)

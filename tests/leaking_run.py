@@ -11,11 +11,11 @@ import psutil
 from mlxtune import cli
 from mlxtune.device import system
 from mlxtune.plan.guard import Guard
-from mlxtune.session.policy import Policy
+from mlxtune.session.loss_runner import LossRunner
 from tests.faults import megabyte
 
 room, leak = int(sys.argv.pop(1)) * 10**6, int(sys.argv.pop(1))
-kept, gradient, show = [], Policy.forward_backward, Guard.explain
+kept, gradient, show = [], LossRunner.forward_backward, Guard.explain
 
 
 def leaking_gradient(*arguments):
@@ -31,6 +31,6 @@ def cap(*arguments):
 
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_DATA, (-1, -1))  # A restart inherits the cap.
-Policy.forward_backward, Guard.explain = leaking_gradient, cap
+LossRunner.forward_backward, Guard.explain = leaking_gradient, cap
 sys.argv += ["--memory-budget", str(system.process_bytes() + room)]
 sys.exit(cli.main())

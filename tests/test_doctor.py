@@ -14,7 +14,7 @@ from mlxtune.device import backend, system
 from mlxtune.engine import Engine, block
 from mlxtune.leaks import detector
 from mlxtune.plan import measured_costs
-from mlxtune.session import checkpoint, policy
+from mlxtune.session import checkpoint, loss_runner
 from tests import faults
 
 
@@ -47,7 +47,7 @@ def leaking_step(monkeypatch):
     kept = []
     after(
         monkeypatch,
-        policy.Policy,
+        loss_runner.LossRunner,
         "forward_backward",
         lambda g: kept.append(faults.megabyte()) or g,
     )

@@ -24,7 +24,7 @@ from mlxtune.model.weights import hollow_model, load_model, quantized
 from mlxtune.vision import require_mlx_vlm
 
 if TYPE_CHECKING:
-    pass
+    from mlxtune.vision.image_registry import ImageRegistry
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from mlxtune.config.record import BaseRecord
 from mlxtune.errors import InputError
 
 if TYPE_CHECKING:
-    pass
+    from mlxtune.vision.image_registry import ImageRegistry
 
 _LONGEST_CONTEXT = 2**20
 

@@ -21,7 +21,7 @@ from mlxtune.rl.reward_checks import NO_REWARD_FIX, RewardChecks
 from mlxtune.rl.rewards import Rewards
 from mlxtune.rows import Example, Row
 from mlxtune.session import inference
-from mlxtune.session.batches import Batches, TrainingBatch
+from mlxtune.session.batch_source import Batches, TrainingBatch
 from mlxtune.session.progress import Progress
 
 _SHOWN_CHARACTERS = 2000

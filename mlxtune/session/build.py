@@ -46,13 +46,13 @@ from mlxtune.rl.rewards import Rewards
 from mlxtune.rl.rollouts import batches_read
 from mlxtune.session import checkpoint
 from mlxtune.session.checkpoint import Checkpoint
+from mlxtune.session.loss_runner import LossRunner
 from mlxtune.session.optimizer import (
     build_optimizer,
     learning_rate,
     warn_of_surprises,
     with_optimizer_chosen,
 )
-from mlxtune.session.policy import Policy
 from mlxtune.session.progress import Progress
 from mlxtune.session.ranks import Ranks
 from mlxtune.session.reference import reference_for
@@ -146,7 +146,7 @@ def load(
     folder: RunFolder | None,
     retries: RetryPolicy,
     emit: events.Callback,
-) -> tuple[Config, Splits, Policy, Updater, Guard, Progress]:
+) -> tuple[Config, Splits, LossRunner, Updater, Guard, Progress]:
     """Read the data, load the model under a plan that fits, and put its adapter in place."""
     backend.warn_if_slow()
     place = Path(config.adapter_path)
@@ -222,7 +222,7 @@ def load(
         settings = settings_text(stored_as, adapter_keys(model), paths)
         folder.describe(settings, record.prompt_format.template, run, data.ledger)
     cache = forecast.caching.cache
-    policy = Policy(engine, objective, config.neftune_alpha, reference, cache, teacher)
+    policy = LossRunner(engine, objective, config.neftune_alpha, reference, cache, teacher)
     return config, data, policy, updater, guard, progress
 
 

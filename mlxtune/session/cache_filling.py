@@ -5,6 +5,7 @@ from collections.abc import Generator
 from typing import TYPE_CHECKING
 
 from mlxtune.data.workload import Workload
+from mlxtune.device.signals import Signals
 from mlxtune.engine import Engine
 from mlxtune.engine.modality import VisionModel
 from mlxtune.frozen.cache import FrozenCache, in_groups
@@ -12,9 +13,8 @@ from mlxtune.frozen.store import used_bytes
 from mlxtune.output.progress_bar import ProgressBar
 from mlxtune.places import cache_folder
 from mlxtune.plan.guard import Guard
-from mlxtune.session.policy import Policy
+from mlxtune.session.loss_runner import LossRunner
 from mlxtune.session.ranks import Ranks
-from mlxtune.session.signals import Signals
 from mlxtune.text import size
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 _IMAGES_AT_ONCE = 16
 
 
-def fill(policy: Policy, guard: Guard, ranks: Ranks, signals: Signals) -> None:
+def fill(policy: LossRunner, guard: Guard, ranks: Ranks, signals: Signals) -> None:
     """The ranks hear from each other after every group, so none takes another for dead."""
     groups = _filling(policy, guard)
     try:
@@ -38,7 +38,7 @@ def fill(policy: Policy, guard: Guard, ranks: Ranks, signals: Signals) -> None:
         groups.close()
 
 
-def report_cache(policy: Policy) -> None:
+def report_cache(policy: LossRunner) -> None:
     """If the run has used the frozen cache, say what stays on the disk, and how to delete it."""
     model = policy.engine.model
     has_features = isinstance(model, VisionModel) and model.tower.store
@@ -51,7 +51,7 @@ def report_cache(policy: Policy) -> None:
         )
 
 
-def _filling(policy: Policy, guard: Guard) -> Generator[bool, None, None]:
+def _filling(policy: LossRunner, guard: Guard) -> Generator[bool, None, None]:
     if isinstance(model := policy.engine.model, VisionModel):
         yield from _of_images(model.tower, guard)
     if policy.cache and (workload := guard.caching.workload):

@@ -12,11 +12,11 @@ from mlxtune.errors import InputError
 from mlxtune.generation.sampler import Sample, Sampling, block_by_block
 from mlxtune.model.attach import switched_off
 from mlxtune.plan.guard import Guard
-from mlxtune.session.policy import Policy
+from mlxtune.session.loss_runner import LossRunner
 
 
 def logprobs(
-    rows: Sequence[Any], adapter: bool, reader: BatchReader, policy: Policy, guard: Guard
+    rows: Sequence[Any], adapter: bool, reader: BatchReader, policy: LossRunner, guard: Guard
 ) -> list[mx.array]:
     examples, parameters = reader.examples(rows), policy.engine.split.parameters
     if not adapter and parameters and not switched_off(policy.engine.model):
@@ -34,7 +34,7 @@ def generate(
     tokens: list[list[int]],
     sampling: Sampling,
     encoder: Encoder,
-    policy: Policy,
+    policy: LossRunner,
     guard: Guard,
     watch: Callable[[list[list[int]]], object] = len,
 ) -> list[Sample]:

@@ -16,6 +16,7 @@ from mlxtune.config.remembered import remembered
 from mlxtune.config.stored import settings_file
 from mlxtune.data.splits import Splits
 from mlxtune.device.retries import RetryPolicy, explained
+from mlxtune.device.signals import Signals
 from mlxtune.errors import InputError
 from mlxtune.generation.sampler import Sample, Sampling
 from mlxtune.model.files import ModelFiles
@@ -23,11 +24,10 @@ from mlxtune.output.progress_bar import ProgressBar
 from mlxtune.plan.guard import Guard
 from mlxtune.rl.rollouts import batches_for
 from mlxtune.session import build, inference
-from mlxtune.session.batches import Batches
+from mlxtune.session.batch_source import Batches
 from mlxtune.session.cache_filling import fill
-from mlxtune.session.policy import Policy
+from mlxtune.session.loss_runner import LossRunner
 from mlxtune.session.ranks import Ranks
-from mlxtune.session.signals import Signals
 
 OF_A_TEST = "Settings differ", "There is no test set"
 """How the warnings start that suit `--test`, but would be noise in another command."""
@@ -61,7 +61,7 @@ class Losses:
 class Tuned:
     """A model with the adapter that the config names, or with none. Use it through `loaded`."""
 
-    def __init__(self, data: Splits, policy: Policy, guard: Guard, batches: Batches) -> None:
+    def __init__(self, data: Splits, policy: LossRunner, guard: Guard, batches: Batches) -> None:
         self.data, self._policy, self._guard, self._batches = data, policy, guard, batches
 
     def losses(self, title: str) -> Losses:

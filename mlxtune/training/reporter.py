@@ -19,8 +19,8 @@ from mlxtune.output import metrics
 from mlxtune.output.terminal import Display
 from mlxtune.output.trackers import Trackers
 from mlxtune.places import BEST_FOLDER
-from mlxtune.session.batches import TrainingBatch
-from mlxtune.session.policy import Metrics, means
+from mlxtune.session.batch_source import TrainingBatch
+from mlxtune.session.loss_runner import Metrics, means
 from mlxtune.session.progress import Progress
 from mlxtune.session.ranks import Ranks
 from mlxtune.training.folder import RunFolder

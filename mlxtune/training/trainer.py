@@ -20,6 +20,7 @@ from mlxtune.data.order import Evaluation
 from mlxtune.data.read.python_rows import as_sequence, given_sets
 from mlxtune.device import failures, meter, system
 from mlxtune.device.retries import RetryPolicy, explained, stop_for
+from mlxtune.device.signals import Signals
 from mlxtune.engine.seeds import derive_seed
 from mlxtune.engine.trees import Arrays
 from mlxtune.errors import InputError, MlxtuneError, switch
@@ -30,18 +31,17 @@ from mlxtune.output.terminal import notices, silence
 from mlxtune.rl.rollouts import batches_for
 from mlxtune.rows import Row, fingerprint
 from mlxtune.session import build, inference
-from mlxtune.session.batches import TrainingBatch
+from mlxtune.session.batch_source import TrainingBatch
 from mlxtune.session.cache_filling import fill, report_cache
+from mlxtune.session.loss_runner import Metrics
 from mlxtune.session.optimizer import has_run_out
-from mlxtune.session.policy import Metrics
 from mlxtune.session.ranks import Ranks
-from mlxtune.session.signals import Signals
-from mlxtune.training.evaluation import evaluate
 from mlxtune.training.folder import RunFolder
 from mlxtune.training.next_commands import NextCommands
 from mlxtune.training.reporter import Reporter, Result, step_events
-from mlxtune.training.rescue import rescue
 from mlxtune.training.samples import answered, sample_cases
+from mlxtune.training.scoring import evaluate
+from mlxtune.training.supervisor import rescue
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import mlxtune
-from mlxtune.session.policy import Policy
+from mlxtune.session.loss_runner import LossRunner
 from tests import tiny
 
 
@@ -30,7 +30,7 @@ def config(config, one_block, file):
 @pytest.fixture
 def trained(monkeypatch, one_block):
     """The prompts that have been trained on."""
-    found, forward_backward = set(), Policy.forward_backward
+    found, forward_backward = set(), LossRunner.forward_backward
     tokenizer = AutoTokenizer.from_pretrained(one_block)
 
     def watch(self, batch, *others):
@@ -38,7 +38,7 @@ def trained(monkeypatch, one_block):
         found.update(text[text.index("Q") : text.index("?") + 1] for text in texts)
         return forward_backward(self, batch, *others)
 
-    monkeypatch.setattr(Policy, "forward_backward", watch)
+    monkeypatch.setattr(LossRunner, "forward_backward", watch)
     return found
 
 

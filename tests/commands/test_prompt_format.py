@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 
 import mlxtune
 from mlxtune.generation.sampler import Sampling
-from mlxtune.session.policy import Policy
+from mlxtune.session.loss_runner import LossRunner
 from tests import tiny
 
 THINKING = (
@@ -86,7 +86,7 @@ def thinker(tmp_path_factory):
 @pytest.fixture
 def seen(monkeypatch):
     """What the model is given: the tokens before each trained answer, and each sampled prompt."""
-    found, run, forward_backward = set(), Sampling.run, Policy.forward_backward
+    found, run, forward_backward = set(), Sampling.run, LossRunner.forward_backward
 
     def sample(self, model, stops, prompts, *others):
         found.update(map(tuple, prompts))
@@ -103,7 +103,7 @@ def seen(monkeypatch):
         return prompts
 
     monkeypatch.setattr(Sampling, "run", sample)
-    monkeypatch.setattr(Policy, "forward_backward", train)
+    monkeypatch.setattr(LossRunner, "forward_backward", train)
     return since_last_time
 
 

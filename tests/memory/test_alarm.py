@@ -18,7 +18,7 @@ import mlxtune
 from mlxtune.device import system
 from mlxtune.output.report.history import History
 from mlxtune.output.report.verdict import judge
-from mlxtune.session import policy, updates
+from mlxtune.session import loss_runner, updates
 from tests import faults, tiny
 from tests.runs import metrics, of_kind
 
@@ -41,7 +41,7 @@ def test_a_leak_is_named(name, train, config, one_block):
 
 @pytest.mark.parametrize(
     ("phase", "owner", "name"),
-    [("step", policy.Policy, "forward_backward"), ("optimizer", updates.Updater, "apply")],
+    [("step", loss_runner.LossRunner, "forward_backward"), ("optimizer", updates.Updater, "apply")],
 )
 def test_a_leak_inside_the_trainer_is_placed(train, monkeypatch, phase, owner, name):
     kept, original = [], getattr(owner, name)

@@ -11,7 +11,7 @@ import mlxtune
 from mlxtune.device.failures import RELAX_WATCHDOG
 from mlxtune.engine import Support, check
 from mlxtune.session.checkpoint import Checkpoint
-from mlxtune.session.policy import Policy
+from mlxtune.session.loss_runner import LossRunner
 from tests import tiny
 from tests.failing_gpu import ERRORS, NO_MEMORY, REFUSED, VICTIM, WATCHDOG, FailingGpu
 from tests.oracle import error
@@ -141,9 +141,11 @@ def restarting(cli, monkeypatch):
             restarts.append(command)
             raise SystemExit(cli(*command[3:]))
 
-        restarts, real, steps = [], Policy.forward_backward, itertools.count(1)
+        restarts, real, steps = [], LossRunner.forward_backward, itertools.count(1)
         monkeypatch.delenv(RELAX_WATCHDOG, raising=False)
-        monkeypatch.setattr(Policy, "forward_backward", lambda *a: fail(next(steps)) or real(*a))
+        monkeypatch.setattr(
+            LossRunner, "forward_backward", lambda *a: fail(next(steps)) or real(*a)
+        )
         monkeypatch.setattr(os, "execve", execve)
         try:
             return cli("lora", *arguments), restarts

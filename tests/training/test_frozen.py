@@ -16,7 +16,7 @@ from mlxtune.frozen.boundary import Boundary, ObstacleError, engine_above
 from mlxtune.frozen.cache import FrozenCache
 from mlxtune.objectives.sft import SFT
 from mlxtune.rows import Example, Row
-from mlxtune.session.policy import Policy
+from mlxtune.session.loss_runner import LossRunner
 from tests import tiny, zoo
 from tests.launch import launch
 from tests.oracle import branching, error, plain_step, trimmed
@@ -59,7 +59,9 @@ def test_the_gradients_are_those_of_plain_autodiff(name):
     loss, grads = plain_step(model, tokens, mask)
     boundary, count = Boundary.of(model), mask[:, 1:].sum()
     cache = FrozenCache(boundary.split, boundary.blocks, name, name, rows, 10**9)
-    policy = Policy(engine_above(boundary.blocks, model, None, None, True), SFT(), 0, cache=cache)
+    policy = LossRunner(
+        engine_above(boundary.blocks, model, None, None, True), SFT(), 0, cache=cache
+    )
     for plan in (Plan(False, 20), Plan(True, 20), Plan(True, 28, inputs_on_disk=True)):
         by_row, found = policy.forward_backward(rows, count, 0, plan)
         assert sum(row["loss"] for row in by_row) / count == pytest.approx(loss.item(), rel=1e-4)

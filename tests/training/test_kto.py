@@ -7,7 +7,7 @@ import pytest
 import trl
 
 import mlxtune
-from mlxtune.session.batches import Batches
+from mlxtune.session.batch_source import Batches
 from tests import tiny
 from tests.oracle import error
 from tests.trl_oracle import SecondStep, first_batch, gradients

@@ -14,7 +14,7 @@ from mlxtune.engine import Engine, Plan, Support
 from mlxtune.engine.trees import trainable
 from mlxtune.grad import planned_step
 from mlxtune.rows import Row
-from mlxtune.session.policy import Policy
+from mlxtune.session.loss_runner import LossRunner
 from tests import tiny
 from tests.oracle import assert_same_step, branching, error, trimmed
 from tests.runs import metrics, of_kind, weights
@@ -89,7 +89,10 @@ def clipped_case(model):
 def test_a_loss_for_each_token_has_plain_autodiffs_gradient_under_every_plan(family, keys, support):
     model = tiny.adapted(tiny.model(family), keys=keys)
     examples, expected = clipped_case(model)
-    rows, policy = [Row((e,), "") for e in examples], Policy(Engine(model, support), Clipped(), 0)
+    rows, policy = (
+        [Row((e,), "") for e in examples],
+        LossRunner(Engine(model, support), Clipped(), 0),
+    )
     count = policy.objective.total(rows)
     for plan in PLANS:
         by_row, grads = policy.forward_backward(rows, count, 0, plan)

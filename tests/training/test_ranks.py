@@ -19,7 +19,7 @@ SGD = {"optimizer": "sgd", "learning_rate": 0.005, "batch_size": 3, "grad_accumu
 ENDLESS = {"iters": 5000, "save_every": 5000, "steps_per_report": 3}
 LEAK = """
 import mlxtune, tests.faults
-from mlxtune.session.policy import Policy
+from mlxtune.session.loss_runner import Policy
 kept, gradient = [], Policy.forward_backward
 if rank:
     leak = lambda: kept.extend(tests.faults.megabyte() for _ in range(8))

@@ -12,7 +12,7 @@ from mlxtune.data.encode.template import IMAGE_TAG, Chat
 from mlxtune.text import count
 
 if TYPE_CHECKING:
-    pass
+    from mlxtune.vision.image_registry import ImageRegistry
 
 TokenAt = Callable[[int, bool], int]
 """Maps a place in a text to one in its tokens, rounding down or up."""

@@ -9,8 +9,8 @@ import mlx.core as mx
 from mlxtune import events
 from mlxtune.data.order import Evaluation
 from mlxtune.plan.guard import Guard
-from mlxtune.session.batches import Batches
-from mlxtune.session.policy import Metrics, Policy, means
+from mlxtune.session.batch_source import Batches
+from mlxtune.session.loss_runner import LossRunner, Metrics, means
 
 
 def evaluate(
@@ -18,7 +18,7 @@ def evaluate(
     done: int,
     rows: Evaluation,
     batches: Batches,
-    policy: Policy,
+    policy: LossRunner,
     guard: Guard,
     gather: Callable[[Any], list[Any]],
 ) -> events.Validation:

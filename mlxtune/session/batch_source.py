@@ -11,7 +11,7 @@ from mlxtune.data.order import Evaluation
 from mlxtune.data.splits import Splits
 from mlxtune.plan.guard import Guard
 from mlxtune.rows import Row
-from mlxtune.session.policy import Policy
+from mlxtune.session.loss_runner import LossRunner
 from mlxtune.session.ranks import Ranks
 
 
@@ -49,7 +49,7 @@ class Batches:
         self,
         config: Config,
         data: Splits,
-        policy: Policy,
+        policy: LossRunner,
         guard: Guard,
         ranks: Ranks,
         gather: Callable[[Any], list[Any]],

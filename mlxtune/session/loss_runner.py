@@ -27,7 +27,7 @@ Metrics = dict[str, float]
 
 
 @dataclass
-class Policy:
+class LossRunner:
     """Runs rows through the engine under a plan.
 
     It changes nothing, so an attempt that fails can be repeated under another plan.
