@@ -30,11 +30,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(sys.argv[1:] if argv is None else argv)
     arguments.command_line = sys.orig_argv[1:] if argv is None else ["-m", "mlxtune", *argv]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It misses PyTorch; we do not.
-    from mlxtune.output.terminal import notices
+    from mlxtune.output.terminal import printing_notices
 
     try:
         errors.on_command_line = True
-        with notices():
+        with printing_notices():
             for short, flag in arguments.abbreviations.items():
                 log.warning("%s is read as %s.", short, flag)
             code = _COMMANDS[arguments.command](arguments) or 0

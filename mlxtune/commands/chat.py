@@ -18,7 +18,8 @@ from mlxtune.generation.replies import Reply, parse_reply, settled
 from mlxtune.generation.sampler import Sample, Sampling, opening_of
 from mlxtune.model.files import ModelFiles
 from mlxtune.output.terminal import only_new_warnings
-from mlxtune.session.tuned import OF_A_TEST, Tuned, base_of, loaded, settings_of
+from mlxtune.session.inference import inference_session, settings_for_use, without_adapter
+from mlxtune.session.session import Session
 from mlxtune.text import printable
 
 log = logging.getLogger(__name__)
@@ -28,21 +29,21 @@ _RESET, _QUIT = "/reset", "/quit"
 
 def chat(arguments: argparse.Namespace, given: Config) -> None:
     sampling = Sampling(arguments.max_tokens, arguments.temp, arguments.nucleus, 0, given.seed)
-    with only_new_warnings(but=OF_A_TEST):
-        config = settings_of(arguments.run, given, cache_frozen=False)
+    with only_new_warnings():
+        config = settings_for_use(arguments.run, given, cache_frozen=False)
         if "chat_template" not in given.model_fields_set:
             config = with_strings_as_trained(config)
         config = config.model_copy(update={"vision": True}) if arguments.images else config
         files = ModelFiles.of(config)
-        config = config.model_copy(update={"max_seq_length": files.context, "objective": "sft"})
-        config = base_of(config) if arguments.base else config
+        config = config.model_copy(update={"max_seq_length": files.context})
+        config = without_adapter(config) if arguments.base else config
         data = without_rows(config, files)
         try:
             images = data.encoder.images.tags(arguments.images)
         except RecordError as error:
             raise InputError(f"--image: {error}") from None
-        with loaded(config, files, data) as model:
-            conversation = _Conversation(model, config, sampling, images)
+        with inference_session(config, files, data) as session:
+            conversation = _Conversation(session, config, sampling, images)
             if arguments.prompt is None:
                 conversation.hold()
             else:
@@ -55,9 +56,9 @@ class _Conversation:
     `images` are the tags that open each conversation.
     """
 
-    def __init__(self, model: Tuned, config: Config, sampling: Sampling, images: str) -> None:
+    def __init__(self, session: Session, config: Config, sampling: Sampling, images: str) -> None:
         self._images = images
-        self._model, self._sampling, self._encoder = model, sampling, model.data.encoder
+        self._session, self._sampling, self._encoder = session, sampling, session.data.encoder
         self._reader = BatchReader(self._encoder, config.features)
         self._messages: list[dict[str, str]] = []
 
@@ -91,7 +92,7 @@ class _Conversation:
         self._sampling = replace(self._sampling, seed=self._sampling.seed + 1)
         screen = _Screen()
         watch = partial(self._stream, screen, opening_of(tokens[0], self._encoder.tokenizer))
-        [sample] = self._model.answers(tokens, self._sampling, watch)
+        [sample] = self._session.sample(tokens, self._sampling, watch)
         reply = sample.reply()
         screen.finish(reply)
         self._explain_ending(sample, reply)

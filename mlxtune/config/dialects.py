@@ -11,6 +11,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from mlxtune.config import methods
 from mlxtune.config import other_trainers as others
+from mlxtune.config.objectives import METHODS
 from mlxtune.config.schema import Config, DataSet, HubSet, LoraParameters, Schedule
 from mlxtune.config.values import Count, Number, Whole
 from mlxtune.config.yaml_file import yaml_value
@@ -58,7 +59,9 @@ class Translation:
         for name in _RECORDS:
             values.pop(name, None)
         self._name_objective(named)
-        self._objective = str(objective or values.get("objective")).lower()
+        self._method = METHODS.get(
+            str(objective or values.get("objective")).lower(), METHODS["sft"]
+        )
         self._switch()
         self._rename()
         self._respell()
@@ -117,12 +120,12 @@ class Translation:
             if value:
                 place = self.where(name)
                 self._set(("objective",), methods.objective_for(name, value, place), name, place)
-        if self.values.get("pref_loss") == "orpo":  # LLaMA-Factory has it as a loss of DPO's.
+        loss = self.values.get("pref_loss")  # LLaMA-Factory has other methods as losses of DPO's.
+        if isinstance(loss, str) and loss in METHODS:
             if self.values.get("objective") == "dpo":
                 del self.values["objective"]
-            self._set(
-                ("objective",), self.values.pop("pref_loss"), "pref_loss", self.where("pref_loss")
-            )
+            del self.values["pref_loss"]
+            self._set(("objective",), loss, "pref_loss", self.where("pref_loss"))
 
     def _advise(self) -> None:
         refusals = []
@@ -143,7 +146,7 @@ class Translation:
 
     def _is_off(self, name: str, value: Any) -> bool:
         """Tell whether a refused key has a value that asks for what is done anyway."""
-        if name in others.OF_SAMPLING and self._objective not in ("grpo", "distill"):
+        if name in others.OF_SAMPLING and not self._method.may_sample:
             return True
         if name in ("ref_model", "reference_model_path") and value == self.values.get("model"):
             return not self.values.get("resume_adapter_file")
@@ -182,7 +185,7 @@ class Translation:
                 self._set((key,), meant, name, self.where(name))
 
     def _rename(self) -> None:
-        in_completions = self._take(others.IN_COMPLETIONS if self._objective == "grpo" else ())
+        in_completions = self._take(others.IN_COMPLETIONS if self._method.has_rewards else ())
         for name, value in self._take(others.RENAMED):
             self._set((others.RENAMED[name],), value, name, self.where(name))
         for name, value in in_completions:

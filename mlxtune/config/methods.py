@@ -3,15 +3,13 @@
 import logging
 import re
 from collections.abc import Callable
-from typing import Any, get_args
+from typing import Any
 
-from mlxtune.config.objectives import FIELDS_OF, OBJECTIVE_FIELDS, SamplingSettings
+from mlxtune.config.objectives import METHODS, OBJECTIVE_SETTINGS, SamplingSettings
 from mlxtune.config.schema import Config
 from mlxtune.errors import InputError
 
 log = logging.getLogger(__name__)
-
-OBJECTIVES: tuple[str, ...] = get_args(Config.model_fields["objective"].annotation)
 
 METHOD_KEYS = ("stage", "rlhf_type", "train_mode", "rl")
 """The names for `objective` in LLaMA-Factory, ms-swift, mlx-lm-lora and axolotl."""
@@ -23,16 +21,6 @@ _OTHER_METHODS = re.compile(
     "|ipo|cpo|simpo|bco|xpo|online_dpo|nash_md|gkd|kd|seq_cls"
 )
 
-# What `loss_type` may say under the objectives that have one loss: TRL's names for that loss.
-_ONLY_LOSS = {
-    "sft": ("nll", "chunked_nll", "cross_entropy"),
-    "dpo": ("sigmoid",),
-    "orpo": ("orpo",),
-    "kto": ("kto",),
-    "distill": ("jsd",),
-}
-_GRPO_LOSSES = get_args(Config.model_fields["loss_type"].annotation)
-
 # Whoever sets one of these wants the objective that reads it, whichever is named.
 _DECISIVE = ("rewards", "teacher", "on_policy")
 
@@ -42,17 +30,17 @@ def names_a_method(key: str, value: Any) -> bool:
     if key in METHOD_KEYS:
         return True
     method = _plain(value)
-    is_method = method in OBJECTIVES or bool(_OTHER_METHODS.fullmatch(method))
+    is_method = method in METHODS or bool(_OTHER_METHODS.fullmatch(method))
     return is_method and bool(_LIKE_A_METHOD_KEY.search(key))
 
 
 def objective_for(key: str, value: Any, place: str) -> str:
     """Return the objective that an entry such as `stage: kto` names, or refuse its method."""
-    if (method := _plain(value)) in OBJECTIVES:
+    if (method := _plain(value)) in METHODS:
         return method
     raise InputError(
         f"{place}: {key}: {value} is not supported. Write objective with one of"
-        f" {', '.join(OBJECTIVES)} in its place."
+        f" {', '.join(METHODS)} in its place."
     )
 
 
@@ -68,17 +56,17 @@ def drop_settings_of_other_objectives(
     config file names and a flag replaces, whose settings are expected to be there.
     """
     objective = named or "sft"
-    if objective not in OBJECTIVES:
+    if objective not in METHODS:
         return  # Its own validation says what is wrong.
     trains = values.get("train") or not values.get("test")
-    for key in [key for key in values if key == "beta" or key in OBJECTIVE_FIELDS]:
+    for key in [key for key in values if key == "beta" or key in OBJECTIVE_SETTINGS]:
         value = _alone(values[key]) if key == "loss_type" else values[key]
         readers = _objectives_that_read(key, value)
         if objective in readers:
-            if key == "loss_type" and objective in _ONLY_LOSS:
+            if key == "loss_type" and key not in METHODS[objective].settings:
                 del values[key]  # It names the loss that is used anyway.
             continue
-        if key == "loss_type" and objective == "grpo" and overridden not in readers:
+        if key == "loss_type" and key in METHODS[objective].settings and overridden not in readers:
             continue  # Its own validation lists the choices.
         if trains and overridden not in readers:
             _refuse_if_it_asks_for_more(key, value, readers, named, where(key))
@@ -89,11 +77,10 @@ def drop_settings_of_other_objectives(
 
 def _objectives_that_read(key: str, value: Any) -> list[str]:
     if key == "beta":
-        return [name for name in OBJECTIVES if name != "sft"]
+        return [name for name, method in METHODS.items() if method.beta is not None]
     if key == "loss_type":
-        losses = _ONLY_LOSS | {"grpo": _GRPO_LOSSES}
-        return [name for name in OBJECTIVES if value in losses[name]]
-    return [name for name in OBJECTIVES if key in FIELDS_OF.get(name, ())]
+        return [name for name, method in METHODS.items() if value in method.losses]
+    return [name for name, method in METHODS.items() if key in method.settings]
 
 
 def _refuse_if_it_asks_for_more(
@@ -106,7 +93,7 @@ def _refuse_if_it_asks_for_more(
         remedy = f"Write objective: {readers[0]}, or remove it." if readers else "Remove it."
         raise InputError(
             f"{place}: loss_type: {value} is not supported with {objective}, whose only loss is"
-            f" {_ONLY_LOSS[objective][0]}. {remedy}"
+            f" {METHODS[objective].losses[0]}. {remedy}"
         )
     # A config may well have a temperature for another program, which generates with the result.
     suggests_an_objective = not named and key not in SamplingSettings.model_fields

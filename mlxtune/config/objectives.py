@@ -1,5 +1,6 @@
-"""The settings that only some objectives have. They have TRL's names and defaults."""
+"""The objectives as a config knows them, and their own settings, with TRL's names and defaults."""
 
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
@@ -82,16 +83,57 @@ class DistillationSettings(Settings):
     )
 
 
-class KTOSettings(Settings):
-    """For `objective: kto`."""
+class PreferenceSettings(Settings):
+    """For the objectives that learn from better and worse answers."""
 
-    desirable_weight: Number = setting(1.0, "The weight of a good answer's loss.", ge=0)
-    undesirable_weight: Number = setting(1.0, "The weight of a bad answer's loss.", ge=0)
+    desirable_weight: Number = setting(1.0, "For `kto`, the weight of a good answer's loss.", ge=0)
+    undesirable_weight: Number = setting(1.0, "For `kto`, the weight of a bad answer's loss.", ge=0)
 
 
-FIELDS_OF = {
-    "grpo": SamplingSettings.model_fields | RewardSettings.model_fields,
-    "distill": SamplingSettings.model_fields | DistillationSettings.model_fields,
-    "kto": KTOSettings.model_fields,
+RowKind = Literal["examples", "pairs", "labelled", "prompts"]
+"""What a row is: one example, a chosen and a rejected one, one that is good or bad, or a prompt."""
+
+
+@dataclass(frozen=True)
+class Method:
+    """What has to be known of an objective before MLX is loaded. Its loss is in `objectives/`.
+
+    `losses` are the values that `loss_type` may have, and `settings` are those that only some
+    objectives read. `beta` is its default, or None if it has none. `init` multiplies the learning
+    rate for SFT by `rate_factor`.
+    """
+
+    rows: RowKind
+    losses: tuple[str, ...]
+    settings: tuple[str, ...] = ()
+    beta: float | None = 0.1
+    rate_factor: float = 0.1
+    compares_rows: bool = False
+
+    @property
+    def has_rewards(self) -> bool:
+        return "rewards" in self.settings
+
+    @property
+    def has_teacher(self) -> bool:
+        return "teacher" in self.settings
+
+    @property
+    def may_sample(self) -> bool:
+        return "max_completion_length" in self.settings
+
+
+_OF_GRPO = (*SamplingSettings.model_fields, *RewardSettings.model_fields)
+_OF_DISTILL = (*SamplingSettings.model_fields, *DistillationSettings.model_fields)
+_OF_KTO = ("desirable_weight", "undesirable_weight")
+
+METHODS = {
+    "sft": Method("examples", ("nll", "chunked_nll", "cross_entropy"), beta=None, rate_factor=1),
+    "dpo": Method("pairs", ("sigmoid",)),
+    "orpo": Method("pairs", ("orpo",)),
+    "kto": Method("labelled", ("kto",), _OF_KTO, compares_rows=True),
+    "grpo": Method("prompts", ("dapo", "dr_grpo", "grpo"), _OF_GRPO, beta=0.0, rate_factor=0.25),
+    "distill": Method("examples", ("jsd",), _OF_DISTILL, beta=0.0, rate_factor=1),
 }
-OBJECTIVE_FIELDS = {name: field for own in FIELDS_OF.values() for name, field in own.items()}
+OBJECTIVE_SETTINGS = {name for method in METHODS.values() for name in method.settings}
+ObjectiveName = Literal[tuple(METHODS)]  # type: ignore[valid-type]

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from mlxtune import notices
 from mlxtune.config.record import BaseRecord, FormatRecord, RunRecord
 from mlxtune.config.schema import Config
 from mlxtune.config.sources import PAIRS, overlaid, validated
@@ -67,7 +68,7 @@ def _with_run(config: Config, run: Config) -> Config:
     if stored.pop("trust_remote_code", False) and "trust_remote_code" not in given:
         allowing = switch("trust_remote_code")
         log.warning("The run trusted the model's own code. Pass %s to allow that.", allowing)
-    if run.objective in ("grpo", "distill"):  # Their default differs.
+    if run.method.beta not in (None, Config.model_fields["beta"].default):
         stored["beta"] = run.beta
     if "data" in run.model_fields_set:
         stored.setdefault("data", run.data)
@@ -81,8 +82,12 @@ def _with_run(config: Config, run: Config) -> Config:
     ignored = {loser for loser, winner in PAIRS if getattr(merged, winner)} | {"trust_remote_code"}
     # mlx-lm's file, or an older one of ours, does not tell of every setting.
     ignored |= {k for k in then.keys() & given.keys() - run.model_fields_set if then[k] is not None}
-    if changes := _differences(then, {k: v for k, v in _flat(merged).items() if k not in ignored}):
-        log.warning("Settings differ from those of the stored run: %s.", "; ".join(changes))
+    changes = _differences(then, {k: v for k, v in _flat(merged).items() if k not in ignored})
+    if changes and (config.trains or config.test):  # Other commands take such flags for granted.
+        notices.warn(
+            "settings-differ",
+            f"Settings differ from those of the stored run: {'; '.join(changes)}.",
+        )
     return merged
 
 
@@ -141,7 +146,7 @@ def _given(config: Config) -> dict[str, Any]:
 def _inherited(adapter: Config, config: Config) -> RunRecord:
     """What a new run takes over from the record of the adapter that it continues."""
     prompt_format = adapter.run_record.prompt_format
-    if "sft" in (config.objective, adapter.objective):  # Then its strings were not joined.
+    if "examples" in (config.method.rows, adapter.method.rows):  # Those strings were not joined.
         prompt_format = prompt_format.model_copy(update={"strings_by_objective": False})
     return RunRecord(base=adapter.run_record.base, prompt_format=prompt_format)
 

@@ -1,5 +1,6 @@
 """Every setting, with its type, default and meaning. Flags and the docs' table derive from here."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -12,8 +13,11 @@ from pydantic import (
 
 from mlxtune.config.base import Settings, setting
 from mlxtune.config.objectives import (
+    METHODS,
     DistillationSettings,
-    KTOSettings,
+    Method,
+    ObjectiveName,
+    PreferenceSettings,
     RewardSettings,
     SamplingSettings,
 )
@@ -226,7 +230,7 @@ class TrainingSettings(Settings):
     """The objective, the optimizer and the length of the run."""
 
     train: bool | None = setting(None, "Train. Implied unless `test` is set.")
-    objective: Literal["sft", "dpo", "orpo", "kto", "grpo", "distill"] = setting(
+    objective: ObjectiveName = setting(  # type: ignore[valid-type]
         "sft",
         "Learn each next token; or with `dpo` or `orpo` from preference pairs, with `kto` from good"
         " and bad answers, with `grpo` from rewards, or with `distill` from a teacher.",
@@ -369,7 +373,7 @@ class Config(
     OutputSettings,
     EvaluationSettings,
     MemorySettings,
-    KTOSettings,
+    PreferenceSettings,
     DistillationSettings,
     RewardSettings,
     SamplingSettings,
@@ -403,9 +407,17 @@ class Config(
     @model_validator(mode="after")
     def _give_beta_its_default(self) -> Self:
         """It stays unset, so that it follows the objective when that is changed."""
-        if "beta" not in self.model_fields_set and self.objective in ("grpo", "distill"):
-            vars(self)["beta"] = float(self.objective == "distill" and self.on_policy)
+        if "beta" not in self.model_fields_set and self.method.beta is not None:
+            vars(self)["beta"] = self.method.beta
         return self
+
+    @property
+    def method(self) -> Method:
+        """What the objective is like, under these settings."""
+        method = METHODS[self.objective]
+        if self.on_policy and method.has_teacher:
+            return replace(method, rows="prompts", beta=1.0)
+        return method
 
     @property
     def trains(self) -> bool:

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from mlxtune.config.dialects import Translation, Where, resolve
 from mlxtune.config.methods import drop_settings_of_other_objectives
-from mlxtune.config.objectives import OBJECTIVE_FIELDS
+from mlxtune.config.objectives import OBJECTIVE_SETTINGS
 from mlxtune.config.schema import Config, Schedule
 from mlxtune.config.stored import SHAPE, read_stored
 from mlxtune.config.values import Location
@@ -58,10 +58,14 @@ def load_config(source: ConfigSource, flags: Mapping[str, Any] | None = None) ->
 
     values = overlaid(below.values, above.values)
     resolve(values, where, lambda: _supplied(values))
-    if "beta" in values or values.keys() & OBJECTIVE_FIELDS:
+    if "beta" in values or values.keys() & OBJECTIVE_SETTINGS:
         named = values.get("objective") or _supplied(values).get("objective")
         drop_settings_of_other_objectives(values, where, named, below.values.get("objective"))
     config = validated(values, where)
+    if not config.trains and not config.test:
+        raise InputError(
+            f"{where('train')}: with train and test both off there is nothing to do. Turn one on."
+        )
     for loser, winner in PAIRS:
         if values.get(loser) and values.get(winner) and not isinstance(source, Config):
             log.warning("%s: %s is ignored, because %s is set.", where(loser), loser, winner)
@@ -136,26 +140,24 @@ def _explain(error: Any, where: Where) -> str:
 
 
 def _check_together(config: Config, where: Where) -> None:
-    if not config.trains and not config.test:
-        raise InputError(
-            f"{where('train')}: with train and test both off there is nothing to do. Turn one on."
-        )
     if config.epochs and config.streaming:
         raise InputError(f"{where('epochs')}: a stream has no known length. Set iters instead.")
     schedule = config.lr_schedule
     for key in ("warmup_ratio", "warmup_steps"):
         if getattr(config, key) and isinstance(schedule, Schedule) and schedule.warmup:
             raise InputError(f"{where(key)}: {key} and lr_schedule.warmup conflict. Keep one.")
-    if not config.beta and config.objective in ("dpo", "orpo", "kto"):
+    method = config.method
+    if not config.beta and method.rows in ("pairs", "labelled"):
         raise InputError(f"{where('beta')}: beta is 0, but {config.objective} needs more than 0.")
-    if config.beta > 1 and config.objective == "distill":
+    if config.beta > 1 and method.has_teacher:
         raise InputError(
-            f"{where('beta')}: for distill, beta goes from 0, the forward KL, to 1, the reverse KL."
+            f"{where('beta')}: for {config.objective}, beta goes from 0, the forward KL, to 1, the"
+            " reverse KL."
         )
-    if config.objective == "kto" and config.batch_size == 1:
+    if method.compares_rows and config.batch_size == 1:
         raise InputError(
-            f"{where('batch_size')}: kto compares the rows of a batch, so set batch_size to 2 or"
-            " more. A batch is divided as far as memory requires."
+            f"{where('batch_size')}: {config.objective} compares the rows of a batch, so set"
+            " batch_size to 2 or more. A batch is divided as far as memory requires."
         )
     if config.on_policy and config.sft_weight:
         raise InputError(

@@ -80,7 +80,7 @@ def with_strings_as_trained(run: Config) -> Config:
     """A run of format 1 that joined its strings says so only by its data, if that is at hand."""
     if not run.run_record.prompt_format.strings_by_objective or run.system_prompt:
         return run
-    if run.objective in ("sft", "distill") and not run.on_policy:
+    if run.method.rows == "examples":
         return run
     try:
         parts = [part for source in training_sources(run) for part in source.parts["train"]]

@@ -154,18 +154,17 @@ def sets_to_score(config: Config, run: RunRows, named: list[RowSet]) -> list[Row
     else:
         is_same_data = _places(config) == _places(run.config)
     if is_same_data and (held := run.held_out()):
-        return in_place_of_a_test_set(held, run.config)
+        return held
     return named
 
 
-def in_place_of_a_test_set(held: list[RowSet], training: Config) -> list[RowSet]:
+def say_that_held_out_rows_are_tested(held: list[RowSet], training: Config) -> None:
     log.warning(
         "There is no test set of its own, so the test scores the %s rows that valid_fraction: %g"
         " holds out of training. They are also the validation set.",
         f"{sum(map(len, held)):,}",
         training.valid_fraction,
     )
-    return held
 
 
 def without_trained(sets: list[RowSet], ledger: Ledger, run: str) -> list[RowSet] | None:

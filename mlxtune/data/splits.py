@@ -18,9 +18,9 @@ from mlxtune.data.held_out import (
     Locate,
     RunRows,
     divided,
-    in_place_of_a_test_set,
     inherited_ledger,
     ledger_at,
+    say_that_held_out_rows_are_tested,
     sets_to_score,
     share_held_out,
     warn_of_overlap,
@@ -129,8 +129,8 @@ def load_splits(
     model: ModelSource,
     given: GivenData | None = None,
     tested: Config | None = None,
-    objective: Objective | None = None,
     *,
+    objective: Objective | None = None,
     locate: Locate = Path,
     gives_notes: bool = True,
 ) -> Splits:
@@ -156,7 +156,7 @@ def _check_columns(config: Config, sources: list[Source], objective: Objective) 
     parts = [part for source in sources for part in source.parts.get("train", [])]
     files = [part for part in parts if type(part.sequence) in (type(None), list, tuple)]
     check_named_columns(files, config.streaming)
-    if not (objective.pairs or objective.has_labels or objective.completions_per_prompt):
+    if objective.rows == "examples":
         for part in files:
             check_no_bad_answers([part], config.streaming)
 
@@ -214,12 +214,15 @@ def _splits(
     train = Training(feeds, [source.weight for source in sources][: len(feeds)], size)
     if not config.trains:
         run = RunRows(config.adapter_path if tested else "", tested or config, ledger, stored)
-        test = sets_to_score(config, run, test)
+        named, test = test, sets_to_score(config, run, test)
+        if test is not named:
+            say_that_held_out_rows_are_tested(test, run.config)
         if tested and test:
             warn_of_overlap(test, run.ledger)
     elif config.test:
         if not test and any(map(len, valid)) and all(share_held_out(config, s) for s in sources):
-            test = in_place_of_a_test_set(valid, config)
+            test = valid
+            say_that_held_out_rows_are_tested(test, config)
         warn_of_overlap(test, Ledger.of(train.sets, [], ledger))
     if config.test and not any(map(len, test)):
         raise _nothing_to_learn(test[0]) if test else _missing(sources[0].name, "test")
@@ -270,7 +273,7 @@ def _held_out(config: Config, runs: Mapping[str, Config], most: int, encoder: En
 
 def without_rows(config: Config, model: ModelSource) -> Splits:
     """For a model that only answers prompts."""
-    return _empty(config, Encoder(config, model, objective_of(config)))
+    return _empty(config, Encoder(config, model, Objective()))
 
 
 def _empty(config: Config, encoder: Encoder) -> Splits:

@@ -20,6 +20,7 @@ class Signals:
         self._holds = 0
 
     def __enter__(self) -> Self:
+        self._previous, self._received, self._holds = {}, None, 0
         if threading.current_thread() is threading.main_thread():
             # Leave alone what is ignored, as under nohup, or handled outside Python.
             wanted = (n for n in _SIGNALS if signal.getsignal(n) not in (signal.SIG_IGN, None))

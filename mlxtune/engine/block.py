@@ -13,10 +13,10 @@ import mlx.core as mx
 
 from mlxtune.engine.activation_offload import Tiles
 from mlxtune.engine.activations import Seen
-from mlxtune.engine.batch import Tile
 from mlxtune.engine.call import Call
 from mlxtune.engine.pace import Deferred, Pace
 from mlxtune.engine.state import overwritten, prefix, trimmed
+from mlxtune.engine.tile import Tile
 from mlxtune.engine.trees import Arrays, Parameters, add, pull_back
 
 WORTH_A_WAIT_BYTES = 8 * 2**20

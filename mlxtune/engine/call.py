@@ -11,10 +11,10 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_map
 
 from mlxtune.engine.activations import Activations
-from mlxtune.engine.batch import Tile
 from mlxtune.engine.last_block import only_at
 from mlxtune.engine.modality import ImageInputs
 from mlxtune.engine.state import Carrier, for_lines, visible
+from mlxtune.engine.tile import Tile
 from mlxtune.engine.trees import Arrays
 
 HIDDEN = object()  # Marks the place of the hidden state among a block's arguments.

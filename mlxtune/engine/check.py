@@ -10,14 +10,14 @@ import numpy as np
 from mlx.utils import tree_flatten
 
 from mlxtune.device import failures
-from mlxtune.engine.batch import MIN_WIDTH
 from mlxtune.engine.kernels import training
 from mlxtune.engine.layout import arrange
-from mlxtune.engine.modality import VisionModel
+from mlxtune.engine.modality import modality_of
 from mlxtune.engine.schedule import Plan
 from mlxtune.engine.split import Split
 from mlxtune.engine.state import UnsupportedError
 from mlxtune.engine.step import Engine, Gradient, Support
+from mlxtune.engine.tile import MIN_WIDTH
 from mlxtune.engine.traversal import NotStreamableError, WeightLoader
 from mlxtune.engine.trees import trainable
 from mlxtune.errors import InputError, MlxtuneError, first_line
@@ -59,18 +59,14 @@ def engine_for(model: nn.Module, loader: WeightLoader | None = None, quiet: bool
     """The leanest engine that gives this model's exact gradients. Attach adapters first."""
     support, reason = support_of(model, loader)
     if support is not Support.TILES and not quiet:
-        home = type(model).__module__.rpartition(".")[2]
-        name = model.model_type if isinstance(model, VisionModel) else home
+        name = modality_of(model).family
         log.warning("%s cannot run in tiles: %s. %s", name, reason, _CONSEQUENCE[support])
     return Engine(model, support, loader)
 
 
 def support_of(model: nn.Module, loader: WeightLoader | None) -> tuple[Support, str]:
     """Like `check`, which a proven model is spared."""
-    package, _, name = type(model).__module__.rpartition(".")
-    is_proven = package == "mlx_lm.models" and name in PROVEN
-    if isinstance(model, VisionModel) and not (is_proven := model.is_proven):
-        model.check_images()
+    is_proven = modality_of(model).prove(PROVEN)
     if _stem_feeds_blocks(model):
         if loader:
             raise NotStreamableError("its embedding or head has adapters")

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
-from mlxtune.engine.batch import Batch, Tile
+from mlxtune.engine.batch import Batch
 from mlxtune.engine.pace import Deferred, Pace, Stage
 from mlxtune.engine.scorer import Piece, Scorer
 from mlxtune.engine.seeds import derive_seed
 from mlxtune.engine.split import Split
+from mlxtune.engine.tile import Tile
 from mlxtune.engine.trees import Arrays, add, with_cotangents
 
 Loss = Callable[[mx.array], mx.array]

@@ -12,8 +12,8 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlxtune.engine.batch import MIN_WIDTH
 from mlxtune.engine.patches import intercept, original, swapped
+from mlxtune.engine.tile import MIN_WIDTH
 
 _WORTH_IT_BELOW = 0.9  # Above this share of trained positions, gathering costs what it saves.
 

@@ -9,7 +9,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from mlxtune.engine.batch import MIN_WIDTH, Batch, Tile
+from mlxtune.engine.batch import Batch
+from mlxtune.engine.tile import MIN_WIDTH, Tile
 from mlxtune.image_tokens import is_tied_to_previous
 
 

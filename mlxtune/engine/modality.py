@@ -1,6 +1,6 @@
-"""What the engine has to know of a model that takes images among its tokens."""
+"""What differs between a model for text and one that takes images among its tokens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ import mlx.nn as nn
 import numpy as np
 
 from mlxtune.engine.batch import Batch
+from mlxtune.errors import InputError
 
 Features = Callable[[], mx.array]
 """Reads a line of features for each image position of a tile."""
@@ -46,36 +47,57 @@ class ImageInputs:
         return hidden.at[self.places].add(self.added[block]())
 
 
-class VisionModel(nn.Module):
-    """It is called as mlx-lm's models are, or with a `images`. Tests cover it if it `is_proven`.
+class Modality:
+    """How a text model takes its inputs. A vision model brings a subclass, as its `modality`."""
 
-    Its vision `tower` is no part of it. The `whole` model, which has one, is never evaluated.
-    """
+    library = "mlx-lm"
+    """The library that loads the model, and its adapters."""
 
-    model_type: str
-    is_proven: bool
-    tower: Any
-    whole: nn.Module
+    prefills_prompts_apart = False
 
-    def image_inputs(
-        self, tiles: Sequence[tuple[np.ndarray, int]], are_blank: bool
-    ) -> list[ImageInputs]:
-        """Each tile is given as its lines from their start, and its width at their end."""
-        raise NotImplementedError
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+
+    @property
+    def family(self) -> str:
+        return type(self.model).__module__.rpartition(".")[2]
+
+    @property
+    def towers(self) -> list[Any]:
+        """What turns other inputs than tokens into features. They are no part of the model."""
+        return []
+
+    @property
+    def whole(self) -> nn.Module:
+        """The model with its towers. It is never evaluated."""
+        return self.model
+
+    def prove(self, tested_families: Collection[str]) -> bool:
+        """Tell whether the tests cover the model. Raises if it is seen to misread its inputs."""
+        package = type(self.model).__module__.rpartition(".")[0]
+        return package == "mlx_lm.models" and self.family in tested_families
+
+    def inputs_of(self, batch: Batch) -> Sequence[ImageInputs | None]:
+        """Return what each tile is given beside its tokens."""
+        return [None] * len(batch.tiles)
+
+    def inputs_at(self, tiles: Iterable[tuple[np.ndarray, int]]) -> list[ImageInputs]:
+        """Do the same for sampling. A tile is its lines from their start, and its width."""
+        return []
 
     def take_projector(self) -> tuple[str, nn.Module]:
-        """Make the projector a part of this model, so that it can train. Also gives its path."""
-        raise NotImplementedError
+        """Make the projector a part of the model, so that it can train. Also gives its path."""
+        raise InputError(
+            "train_projector needs a vision model, and data with images. Leave it out."
+        )
 
-    def check_images(self) -> None:
-        """Raises if images do not reach its blocks as they do in the model's own library."""
-        raise NotImplementedError
+    def adapter_paths(self, paths: Sequence[str]) -> Sequence[str]:
+        """Return those whole paths of adapted layers that its library needs to be told."""
+        return []
 
 
-def image_inputs_of(model: nn.Module, batch: Batch) -> Sequence[ImageInputs | None]:
-    if not isinstance(model, VisionModel):
-        return [None] * len(batch.tiles)
-    return model.image_inputs([(t.history(), t.width) for t in batch.tiles], batch.has_blank_images)
+def modality_of(model: nn.Module) -> Modality:
+    return getattr(model, "modality", None) or Modality(model)
 
 
 def forward(

@@ -8,8 +8,9 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlxtune.engine.batch import Batch, Tile
+from mlxtune.engine.batch import Batch
 from mlxtune.engine.patches import intercept, original
+from mlxtune.engine.tile import Tile
 
 
 def with_noise(batch: Batch, alpha: float, lengths: Sequence[int]) -> Batch:

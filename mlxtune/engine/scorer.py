@@ -3,14 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import mlx.core as mx
 
 from mlxtune.engine.kernels import on_gpu
-
-if TYPE_CHECKING:
-    from mlxtune.engine.batch import Tile
+from mlxtune.engine.tile import Tile
 
 
 class Piece(NamedTuple):
@@ -40,7 +38,7 @@ class Scorer:
         """The most in a piece. Dividing by a temperature takes a float32 copy of the logits."""
         return piece_positions() // (1 if self.temperature == 1 else 2)
 
-    def for_tiles(self, tiles: Sequence["Tile"]) -> Self:
+    def for_tiles(self, tiles: Sequence[Tile]) -> Self:
         """Is called before a pass over these tiles begins."""
         return self
 

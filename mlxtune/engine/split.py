@@ -19,13 +19,14 @@ import numpy as np
 from mlx.utils import tree_flatten, tree_map
 
 from mlxtune.engine.activations import Activations
-from mlxtune.engine.batch import MIN_WIDTH, Batch, Tile
+from mlxtune.engine.batch import Batch
 from mlxtune.engine.call import HIDDEN, Call, Link
-from mlxtune.engine.modality import ImageInputs, forward, image_inputs_of
+from mlxtune.engine.modality import ImageInputs, forward, modality_of
 from mlxtune.engine.neftune import noisy_embeddings
 from mlxtune.engine.patches import intercept, original
 from mlxtune.engine.seeds import derive_seed
 from mlxtune.engine.state import Carrier, KeysValues, UnsupportedError, blank_carriers
+from mlxtune.engine.tile import MIN_WIDTH, Tile
 from mlxtune.engine.trees import Parameters, trainable
 
 _CONSTANT = mx.array | Carrier | Link | str | int | float | None
@@ -88,7 +89,7 @@ class Split:
 
     def trace(self, batch: Batch, seed: int) -> tuple[list[mx.array], list[Sequence[Call]]]:
         """The first block's lazy input for each tile, and the calls by block, then by tile."""
-        tiles = zip(batch.tiles, image_inputs_of(self.model, batch), strict=True)
+        tiles = zip(batch.tiles, modality_of(self.model).inputs_of(batch), strict=True)
         traces = [self._stem(batch, tile, images, seed) for tile, images in tiles]
         grid: list[Sequence[Call]] = list(zip(*(calls for _, calls in traces), strict=True))
         if grid and self._skips:
@@ -98,7 +99,7 @@ class Split:
     def sample(self) -> tuple[mx.array, list[Call]]:
         """The lazy stem of one row of `MIN_WIDTH` tokens, to look at."""
         batch = Batch.pad([np.ones(1)], [np.ones(1)])
-        return self._stem(batch, batch.tiles[0], image_inputs_of(self.model, batch)[0], 0)
+        return self._stem(batch, batch.tiles[0], modality_of(self.model).inputs_of(batch)[0], 0)
 
     @cached_property
     def _takes(self) -> list[tuple[Link, ...]]:

@@ -17,7 +17,7 @@ from mlxtune.engine.activation_offload import ActivationOffload, spool_in
 from mlxtune.engine.batch import Batch
 from mlxtune.engine.head import Loss
 from mlxtune.engine.kernels import suited_kernels, training
-from mlxtune.engine.modality import forward, image_inputs_of
+from mlxtune.engine.modality import forward, modality_of
 from mlxtune.engine.neftune import noisy_embeddings
 from mlxtune.engine.pace import Observer, Pace
 from mlxtune.engine.schedule import Plan, Schedule
@@ -172,7 +172,7 @@ class Engine:
 
     def _plain_logprobs(self, batch: Batch) -> mx.array:
         model, scorer, scores = self.model, batch.scorer, []
-        for tile, images in zip(batch.tiles, image_inputs_of(model, batch), strict=True):
+        for tile, images in zip(batch.tiles, modality_of(model).inputs_of(batch), strict=True):
             cache = blank_carriers(model, 0) if type(model).__module__ == _NEEDS_A_CACHE else None
             with noisy_embeddings(model, batch, tile):
                 logits = forward(model, tile.inputs, cache, images).flatten(0, 1)

@@ -118,7 +118,8 @@ class Traversal:
                 inputs[index] = offload_store.keep(hidden) if offload_store else hidden.copy()
             block.forward(self._grid[index], hidden, self._shared, pace)
             if offload_store:
-                offload_store.finish_writing()  # So a slow disk holds one block's input in memory at most.
+                # So a slow disk holds one block's input in memory at most.
+                offload_store.finish_writing()
             pace.finish(Stage("forward", self._split.chosen[index]))
         return inputs
 

@@ -10,9 +10,11 @@ from mlxtune.data.splits import load_held_out
 from mlxtune.errors import MlxtuneError
 from mlxtune.exporting.trained import Trained
 from mlxtune.model.files import ModelFiles
+from mlxtune.objectives import objective_of
 from mlxtune.output.terminal import only_new_warnings
-from mlxtune.session.tuned import OF_A_TEST, base_of, loaded, settings_of
+from mlxtune.session.inference import inference_session, settings_for_use, without_adapter
 from mlxtune.text import count
+from mlxtune.training.scoring import row_losses
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +25,7 @@ _WELL_KEPT = 0.9
 def findings(trained: Trained, merged: Path, remedy: str) -> list[str] | None:
     """Sentences that give the losses. None if there are no such rows, or they cannot be scored."""
     try:
-        with only_new_warnings(but=OF_A_TEST):
+        with only_new_warnings():
             if not _holds_rows_out(trained.shape):
                 return None
             return list(_findings(trained, merged, remedy)) or None
@@ -34,32 +36,32 @@ def findings(trained: Trained, merged: Path, remedy: str) -> list[str] | None:
 
 def _holds_rows_out(run: Config) -> bool:
     """Other objectives would need a reference, a teacher or rewards beside the merged model."""
-    if not run.names_data or not run.val_batches or run.objective not in ("sft", "orpo"):
+    if not run.names_data or not run.val_batches or not objective_of(run).needs_only_the_model:
         return False
     learned = {part.name for source in training_sources(run) for part in source.parts["train"]}
-    scored = run.model_copy(update={"train": False, "test": True})
+    scored = run.model_copy(update={"train": False})
     return bool(run.valid_fraction or {part.name for part in evaluation_parts(scored)} - learned)
 
 
 def _findings(trained: Trained, merged: Path, remedy: str) -> Iterator[str]:
     files = trained.files
     given = Config(model=files.name, trust_remote_code=files.trust_remote_code, cache_frozen=False)
-    config = settings_of(place := str(trained.stored.path), given)
+    config = settings_for_use(place := str(trained.stored.path), given)
     data = load_held_out(config, files, {place: trained.shape}, _MOST_ROWS)
     if data.was_trained:
         return
     models = {
-        "the base model": (base_of(config), files),
+        "the base model": (without_adapter(config), files),
         "the adapter": (config, files),
         "the merged model": (
-            base_of(config),
+            without_adapter(config),
             ModelFiles.find(str(merged), files.trust_remote_code),
         ),
     }
     losses = []
-    for name, settings in models.items():
-        with loaded(*settings, data) as model:
-            losses.append(model.losses(f"Scoring {name}").mean)
+    for name, (settings, model) in models.items():
+        with inference_session(settings, model, data) as session:
+            losses.append(row_losses(session, f"Scoring {name}").mean)
     base, before, after = losses
     yield (
         f"On {count(len(data.test.drawn), 'held-out row')}, the loss is {base:.3f} for the base"

@@ -31,8 +31,7 @@ def modelfile(trained: Trained, adapter: str, base: str) -> str:
     lines += [f"FROM {_quoted(base)}", f"ADAPTER {_quoted(f'./{adapter}')}"]
     if not trained.files.has_tokenizer:
         return "\n".join(lines) + "\n"
-    config = trained.shape.model_copy(update={"objective": "sft"})
-    encoder = without_rows(config, trained.files).encoder
+    encoder = without_rows(trained.shape, trained.files).encoder
     if template := _template(encoder) if encoder.format.has_template else "{{ .Prompt }}":
         lines.append(f'TEMPLATE """{template}"""')
     else:

@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlxtune.engine.modality import VisionModel
+from mlxtune.engine.modality import modality_of
 from mlxtune.engine.trees import Arrays, pull_back
 from mlxtune.errors import InputError
 from mlxtune.exporting import layout
@@ -58,10 +58,7 @@ def merged_tensors(trained: Trained, precision: Precision) -> tuple[list[Tensor]
 
 def _unused_tower(trained: Trained, base: nn.Module) -> list[Tensor]:
     """Every Qwen3.5 has a vision tower, which mlx-lm leaves out and transformers expects."""
-    if (
-        isinstance(base, VisionModel)
-        or trained.files.config.get("model_type") not in layout.QWEN3_5
-    ):
+    if modality_of(base).towers or trained.files.config.get("model_type") not in layout.QWEN3_5:
         return []
     stored = trained.tensors()[0]
     tower = [Tensor(name, x) for name, x in stored.items() if name.startswith("vision_tower.")]
@@ -79,7 +76,7 @@ def _updates(trained: Trained) -> Arrays:
 
 def _whole(model: nn.Module) -> nn.Module:
     """With its vision tower, if it has one."""
-    return model.whole if isinstance(model, VisionModel) else model
+    return modality_of(model).whole
 
 
 def _in_stored_layout(model: nn.Module, stored: Arrays, updates: Arrays) -> list[Tensor]:

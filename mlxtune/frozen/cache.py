@@ -15,9 +15,9 @@ from mlx.utils import tree_flatten
 
 from mlxtune.device import backend
 from mlxtune.engine import Batch, Engine
-from mlxtune.engine.batch import Tile
 from mlxtune.engine.kernels import training
 from mlxtune.engine.split import Split
+from mlxtune.engine.tile import Tile
 from mlxtune.frozen.segments import Cutter, Segment
 from mlxtune.frozen.store import HiddenStateStore, NoStore
 from mlxtune.rows import Row

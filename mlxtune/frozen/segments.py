@@ -13,8 +13,9 @@ from itertools import islice, pairwise
 
 import numpy as np
 
-from mlxtune.engine.batch import MIN_WIDTH, tile_edges
+from mlxtune.engine.batch import tile_edges
 from mlxtune.engine.layout import in_common
+from mlxtune.engine.tile import MIN_WIDTH
 from mlxtune.rows import Row
 
 _SAMPLED_TOKENS, _SAMPLED_ROWS = 2**20, 4096

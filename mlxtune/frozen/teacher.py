@@ -11,9 +11,9 @@ import numpy as np
 from mlxtune.config import Config
 from mlxtune.data.workload import Workload
 from mlxtune.engine import Engine, Support
-from mlxtune.engine.batch import Tile
 from mlxtune.engine.neftune import embedding_table
 from mlxtune.engine.state import UnsupportedError
+from mlxtune.engine.tile import Tile
 from mlxtune.errors import InputError
 from mlxtune.frozen.boundary import NO_TILES, ObstacleError, engine_above, is_tied
 from mlxtune.frozen.cache import FrozenCache

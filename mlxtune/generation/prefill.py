@@ -10,7 +10,7 @@ from mlx_lm.generate import PromptProcessingBatch
 from mlx_lm.models.cache import make_prompt_cache
 
 from mlxtune.engine.batch import tile_edges
-from mlxtune.engine.modality import ImageInputs, VisionModel, forward
+from mlxtune.engine.modality import ImageInputs, forward, modality_of
 
 _WORTH_SHARING = 8  # Tokens.
 
@@ -18,7 +18,7 @@ _WORTH_SHARING = 8  # Tokens.
 def prefilled(model: nn.Module, prompts: list[list[int]], tile_tokens: int) -> list[Any]:
     """A batch's caches. Equal prompts are read once."""
     distinct = sorted(dict.fromkeys(map(tuple, prompts)), key=len, reverse=True)
-    read = _one_by_one if isinstance(model, VisionModel) else _side_by_side
+    read = _one_by_one if modality_of(model).prefills_prompts_apart else _side_by_side
     cache, places = read(model, distinct, tile_tokens), {p: line for line, p in enumerate(distinct)}
     for layer in cache:
         layer.filter([places[tuple(prompt)] for prompt in prompts])
@@ -27,9 +27,7 @@ def prefilled(model: nn.Module, prompts: list[list[int]], tile_tokens: int) -> l
 
 def after(model: nn.Module, prompts: list[list[int]]) -> list[ImageInputs]:
     """If the model takes images, how it sees each prompt's last token, and so all later ones."""
-    if not isinstance(model, VisionModel):
-        return []
-    return model.image_inputs([(np.array([prompt]), 1) for prompt in prompts], False)
+    return modality_of(model).inputs_at((np.array([prompt]), 1) for prompt in prompts)
 
 
 def _side_by_side(model: nn.Module, distinct: list[tuple[int, ...]], tile_tokens: int) -> list[Any]:
@@ -55,13 +53,13 @@ def _side_by_side(model: nn.Module, distinct: list[tuple[int, ...]], tile_tokens
     return cache
 
 
-def _one_by_one(model: VisionModel, distinct: list[tuple[int, ...]], tile_tokens: int) -> list[Any]:
+def _one_by_one(model: nn.Module, distinct: list[tuple[int, ...]], tile_tokens: int) -> list[Any]:
     caches, tiles = [make_prompt_cache(model) for _ in distinct], []
     for cache, prompt in zip(caches, distinct, strict=True):
         line = np.array([prompt], np.int64)
         edges = tile_edges(line, tile_tokens)
         tiles += [(cache, line[:, :b], b - a) for a, b in pairwise(edges) if a < b]
-    image_inputs = model.image_inputs([(history, width) for _, history, width in tiles], False)
+    image_inputs = modality_of(model).inputs_at((history, width) for _, history, width in tiles)
     for (cache, _, _), images in zip(tiles, image_inputs, strict=True):
         forward(model, images.tokens, cache, images)
         mx.eval([layer.state for layer in cache])  # The logits are never computed.

@@ -66,7 +66,7 @@ def metric_flags(config: Config) -> list[str] | None:
     Code runs only if the command names it. The result is None if no command can do that, because
     the rewards are functions that a program passed.
     """
-    if config.objective != "grpo":
+    if not config.method.has_rewards:
         return []
     if not config.rewards:
         return None

@@ -2,7 +2,6 @@
 
 import json
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +13,9 @@ from mlxtune.atomic import replacing
 from mlxtune.config import Config
 from mlxtune.config.remembered import Reader, stored_config
 from mlxtune.config.stored import FORMAT_VERSION, SHORT_KEYS, read_stored, settings_file
+from mlxtune.engine.modality import modality_of
 from mlxtune.errors import InputError, first_line
+from mlxtune.model.attach import adapted_layers, adapter_keys
 
 log = logging.getLogger(__name__)
 
@@ -82,11 +83,12 @@ def save_weights(tensors: dict[str, mx.array], path: Path) -> None:
         mx.synchronize()
 
 
-def settings_text(config: Config, keys: list[str], paths: Sequence[str] = ()) -> str:
-    """All the run's settings, as mlx-lm stores them, with `keys` spelled out.
+def settings_text(config: Config, model: nn.Module) -> str:
+    """Return all the run's settings as mlx-lm stores them, with the adapted layers spelled out.
 
-    mlx-vlm reads only the whole `paths` of the adapted layers, and mlx-lm reads those too.
+    mlx-vlm reads only the whole paths of those layers, and mlx-lm reads those too.
     """
+    keys, paths = adapter_keys(model), modality_of(model).adapter_paths([*adapted_layers(model)])
     stored = config.model_dump(mode="json")
     del stored["run_record"]["prompt_format"]["template"]  # It has a file of its own.
     del stored["allow_changed_base"]

@@ -8,7 +8,7 @@ from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
 from mlxtune.config import AdapterSettings, LoraParameters
-from mlxtune.engine.modality import VisionModel
+from mlxtune.engine.modality import modality_of
 from mlxtune.errors import InputError, near_miss
 from mlxtune.model import lora
 from mlxtune.model.weights import is_quantized, stored_bits
@@ -80,11 +80,7 @@ def switched_off(model: nn.Module) -> dict[str, mx.array]:
 
 def _attach_to_projector(model: nn.Module, kind: str, settings: LoraParameters) -> None:
     """Its linear layers get adapters. If it has none, as in Gemma 3, its own weights train."""
-    if not isinstance(model, VisionModel):
-        raise InputError(
-            "train_projector needs a vision model, and data with images. Leave it out."
-        )
-    path, projector = model.take_projector()
+    path, projector = modality_of(model).take_projector()
     if kind == "full":
         _unfreeze([projector])
     elif layers := _adaptable(projector):

@@ -6,8 +6,8 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.utils import get_total_parameters
 
-from mlxtune.config import AdapterSettings
-from mlxtune.engine.modality import VisionModel
+from mlxtune.config import AdapterSettings, Config
+from mlxtune.engine.modality import modality_of
 from mlxtune.engine.trees import trainable
 from mlxtune.errors import format_list
 from mlxtune.model import cpu, weights
@@ -22,8 +22,7 @@ log = logging.getLogger(__name__)
 def build_model(
     source: ModelSource,
     adapters: AdapterSettings | None,
-    seed: int,
-    cpu_float32: bool,
+    config: Config,
     room: int,
     streamed: bool,
 ) -> tuple[nn.Module, StreamedWeights | None]:
@@ -32,13 +31,13 @@ def build_model(
     `room` is what the weights and a step may take together.
     """
     model, folder = source.load()
-    if cpu_float32 and not streamed and cpu.float32_fits(model, room):
+    if config.cpu_float32 and not streamed and cpu.float32_fits(model, room):
         model = cpu.fast_on_cpu(model)
-    elif cpu_float32 and folder and (streamed or weights.is_quantized(model)):
+    elif config.cpu_float32 and folder and (streamed or weights.is_quantized(model)):
         model = cpu.float32_but_packed(model)
     loader = StreamedWeights(model, folder) if streamed else None
     if adapters:
-        mx.random.seed(seed)
+        mx.random.seed(config.seed)
         attach_all(model, adapters)
     if loader:
         loader.start()
@@ -50,7 +49,7 @@ def warn_of_limits(model: nn.Module, adapters: AdapterSettings) -> None:
     blocks, layers = len(model.layers), adapted_layers(model).values()
     if adapters.num_layers > blocks and "num_layers" in adapters.model_fields_set:
         log.warning("num_layers is %d, but the model has %d blocks.", adapters.num_layers, blocks)
-    if isinstance(model, VisionModel):
+    if modality_of(model).library == "mlx-vlm":
         has_table = any("embedding" in layer for layer in layers)
         if has_table or adapters.fine_tune_type == "full":
             log.warning(

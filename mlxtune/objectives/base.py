@@ -6,8 +6,9 @@ from typing import Any, ClassVar, Protocol
 import mlx.core as mx
 import numpy as np
 
+from mlxtune.config.objectives import RowKind
 from mlxtune.engine import Scorer
-from mlxtune.engine.batch import Tile
+from mlxtune.engine.tile import Tile
 from mlxtune.rows import Row
 
 Losses = mx.array | tuple[mx.array, dict[str, mx.array]]
@@ -74,6 +75,28 @@ class Objective:
     def completions_per_prompt(self) -> int:
         """If it is not 0, the data is prompts, and the rows that train are sampled from those."""
         return 0
+
+    @property
+    def rows(self) -> RowKind:
+        if self.completions_per_prompt:
+            return "prompts"
+        if self.has_labels:
+            return "labelled"
+        return "pairs" if self.pairs else "examples"
+
+    @property
+    def examples_in_a_row(self) -> int:
+        return 2 if self.pairs else 1
+
+    @property
+    def scores_new_sequences(self) -> bool:
+        """Whether its steps run sequences that are no rows of the data."""
+        return self.rows in ("prompts", "labelled")
+
+    @property
+    def needs_only_the_model(self) -> bool:
+        """Whether any model's loss can be found without a reference, a teacher or rewards."""
+        return not (self.uses_reference or self.needs_teacher or self.completions_per_prompt)
 
     @property
     def uses_reference(self) -> bool:

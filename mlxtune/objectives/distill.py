@@ -7,8 +7,8 @@ from typing import Self
 
 import mlx.core as mx
 
-from mlxtune.engine.batch import Tile
 from mlxtune.engine.scorer import Piece, Scorer, log_probs, log_probs_with_gradient, piece_positions
+from mlxtune.engine.tile import Tile
 from mlxtune.objectives.base import Losses, Objective, Teacher
 
 

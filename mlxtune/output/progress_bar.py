@@ -9,9 +9,8 @@ from typing import IO, Self
 from rich import progress
 from rich.console import Console
 
+from mlxtune import notices
 from mlxtune.text import printable
-
-log = logging.getLogger(__name__)
 
 _LINE_EVERY_SECONDS = 30
 
@@ -24,7 +23,9 @@ class ProgressBar:
 
     def __init__(self, title: str, things: str, total: int | None = None) -> None:
         self._title, self._things, self._total = title, things, total
-        self._is_shown = bool(sys.stderr and sys.stderr.isatty()) and log.isEnabledFor(logging.INFO)
+        self._is_shown = bool(sys.stderr and sys.stderr.isatty()) and notices.logger.isEnabledFor(
+            logging.INFO
+        )
         self._bar = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
@@ -55,5 +56,7 @@ class ProgressBar:
             self._bar.update(self._task, completed=done)
         elif not self._is_shown and time.monotonic() > self._said_at + _LINE_EVERY_SECONDS:
             of_total = f" of {self._total:,}" if self._total else ""
-            log.info("%s: %s%s %s so far.", self._title, f"{done:,}", of_total, self._things)
+            notices.inform(
+                notices.PROGRESS, f"{self._title}: {done:,}{of_total} {self._things} so far."
+            )
             self._said_at = time.monotonic()

@@ -6,7 +6,7 @@ import os
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from fnmatch import fnmatchcase
 from importlib import import_module
@@ -17,9 +17,8 @@ from rich import progress
 from rich.console import Console
 from rich.table import Column
 
-from mlxtune import events
+from mlxtune import events, notices
 from mlxtune.errors import format_list
-from mlxtune.output.progress_bar import ProgressBar
 from mlxtune.text import one_line, printable, size
 
 _REFRESHES_A_SECOND = 2
@@ -35,7 +34,7 @@ class _Notices(logging.Handler):
 
 
 @contextmanager
-def notices() -> Iterator[None]:
+def printing_notices() -> Iterator[None]:
     """Print the package's log on standard error, unless that is arranged already."""
     logger = logging.getLogger("mlxtune")
     if any(isinstance(handler, _Notices) for handler in logger.handlers):
@@ -54,25 +53,26 @@ def notices() -> Iterator[None]:
 
 @contextmanager
 def silence() -> Iterator[None]:
-    """Stand in for `notices` where nothing is to be printed, not even the Hub's progress bars."""
+    """Print no notices, and none of the Hub's progress bars."""
     with disable_progress_bars():
         yield
 
 
 @contextmanager
-def only_new_warnings(but: Sequence[str] = ()) -> Iterator[None]:
-    """For commands that load several models, and would repeat themselves. Progress still shows.
+def only_new_warnings(muted: Collection[str] = ()) -> Iterator[None]:
+    """Print only progress, and each warning once, for a command that loads several models.
 
-    Warnings that start like one in `but` are left out too.
+    Warnings whose keys are `muted` are left out too.
     """
     said: set[str] = set()
 
     def is_new(record: logging.LogRecord) -> bool:
+        key = getattr(record, "key", None)
         if record.levelno < logging.WARNING:
-            return record.name == ProgressBar.__module__
+            return key == notices.PROGRESS
         was_said = (message := record.getMessage()) in said
         said.add(message)
-        return not was_said and not message.startswith(tuple(but))
+        return not was_said and key not in muted
 
     with ExitStack() as stack:
         for handler in logging.getLogger("mlxtune").handlers:

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from mlxtune.engine.batch import MIN_WIDTH
 from mlxtune.engine.schedule import Schedule
+from mlxtune.engine.tile import MIN_WIDTH
 from mlxtune.plan.extrapolation import Shape
 from mlxtune.plan.forecast import Forecast
 from mlxtune.plan.planner import Need

@@ -14,8 +14,8 @@ from mlxtune.data.splits import Splits
 from mlxtune.data.stream import Stream
 from mlxtune.data.workload import Share, Workload
 from mlxtune.device import backend
-from mlxtune.engine.batch import MIN_WIDTH
 from mlxtune.engine.layout import arrange
+from mlxtune.engine.tile import MIN_WIDTH
 from mlxtune.plan.extrapolation import Shape
 from mlxtune.rows import Example, Row, sequences
 
@@ -61,7 +61,7 @@ def demand_of(workload: Workload, config: Config) -> Demand:
     scored += len(data.test) * _mean_positions(test)
     if not feeds:
         return Demand(None, score, positions=scored)
-    examples = 1 + data.encoder.objective.pairs
+    examples = data.encoder.objective.examples_in_a_row
     if streams := [feed for feed in feeds if isinstance(feed, Stream)]:
         rows = max(1, len(share([1] * data.train.size * span)))
         demand = _of_streams(streams, rows * examples, len(iterations) / span, data.encoder.limit)

@@ -6,8 +6,9 @@ from operator import ge
 
 from numpy.polynomial import Polynomial
 
-from mlxtune.engine.batch import MIN_WIDTH, Batch
+from mlxtune.engine.batch import Batch
 from mlxtune.engine.scorer import piece_positions
+from mlxtune.engine.tile import MIN_WIDTH
 
 _MOST_EXTREMES = 3  # Each is probed. Past so many, the one shape that covers them all is.
 

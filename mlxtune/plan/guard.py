@@ -3,13 +3,14 @@
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
-from typing import TypeVar
+from functools import partial
+from typing import Protocol, TypeVar
 
 import mlx.core as mx
 
-from mlxtune import events
+from mlxtune import events, notices
 from mlxtune.config import Config
 from mlxtune.device import failures, limits, meter, system
 from mlxtune.device.failures import Failure
@@ -41,6 +42,16 @@ _FULL_WITHIN_BYTES = 2**16
 _LEAST_WEIGHT_BYTES = 2**15
 
 
+class Owner(Protocol):
+    """Is told of plans and alarms, and counts the device's failures."""
+
+    @property
+    def emit(self) -> events.Callback: ...
+
+    @property
+    def retries(self) -> RetryPolicy: ...
+
+
 class Guard:
     """Owns the plan while a run is under way. `pending` gives a partial update's gradients."""
 
@@ -48,10 +59,9 @@ class Guard:
         self,
         engine: Engine,
         forecast: Forecast,
-        settings: Config,
+        config: Config,
         pending: Callable[[], Arrays],
-        emit: events.Callback,
-        retries: RetryPolicy,
+        owner: Owner,
     ) -> None:
         fits_target = forecast.process_bytes <= forecast.budget.target
         self._budget = forecast.budget.target if fits_target else forecast.budget.limit
@@ -62,12 +72,12 @@ class Guard:
         self.caching, self.joins_batches = forecast.caching, forecast.planner.joins_batches
         self._engine, self._forecast = engine, forecast
         self._planner = forecast.planner
-        self._settings, self._on_leak = settings, settings.on_leak
+        self.config, self._on_leak = config, config.on_leak
         self._has_limits = False
         self._sequence_cost: SequenceCost | None = None
         self._pending = pending
-        self._emit = emit
-        self._retries = retries
+        self._emit = owner.emit
+        self._retries = owner.retries
         self._lag = Lag()
         self._need = forecast.need
         self._seen_bytes = 0  # The most that an iteration has really needed under this plan.
@@ -83,7 +93,7 @@ class Guard:
 
     def explain(self, heading: str) -> None:
         """Show the plan, and say where it is not what the settings ask for."""
-        forecast, settings, planner = self._forecast, self._settings, self._planner
+        forecast, settings, planner = self._forecast, self.config, self._planner
         asked = settings.grad_checkpoint or settings.offload in ("activations", "all")
         is_slowed = planner.train and self.plan.recompute and not asked
         is_tight = is_slowed or forecast.process_bytes > _ROOMY_UP_TO * forecast.budget.target
@@ -95,7 +105,9 @@ class Guard:
         if planner.support is Support.WHOLE and settings.offload == "activations":
             log.warning("offload has no effect on a model that trains by plain autodiff.")
         if settings.cache_frozen is True and not self.caching.cache:
-            log.warning("cache_frozen has no effect, because %s.", self.caching.reason)
+            notices.warn(
+                "cache-frozen-unused", f"cache_frozen has no effect, because {self.caching.reason}."
+            )
         if settings.memory_budget and forecast.budget.is_default:
             log.warning("memory_budget is more than this machine has, so the default applies.")
         elif (recommended := limits.recommended_bytes()) and forecast.budget.target > recommended:
@@ -115,7 +127,7 @@ class Guard:
         """Set MLX's limits for the plan, and put the program's own back afterwards."""
         with ExitStack() as stack:
             if not self._has_limits:
-                wired = limits.wired_bytes(self._settings.wired_limit)
+                wired = limits.wired_bytes(self.config.wired_limit)
                 stack.enter_context(limits.holding(mx.set_wired_limit, wired))
                 stack.enter_context(limits.holding(mx.set_memory_limit, mx.get_memory_limit()))
                 stack.enter_context(limits.holding(mx.set_cache_limit, self._forecast.cache_bytes))
@@ -132,36 +144,28 @@ class Guard:
             self._may_wait = False  # It was like this from the start, so it may stay so.
         self.detector.observe(done, self._bytes)
 
-    def attempts(self) -> Iterator[AbstractContextManager[Plan]]:
-        """Repeat work that changes nothing until the device confirms it.
-
-            for attempt in guard.attempts():
-                with attempt as plan:
-                    ...
+    def run(self, work: Callable[[Plan], T]) -> T:
+        """Do work that changes nothing, and repeat it until the device confirms it.
 
         Only a lack of memory leads to a leaner plan.
         """
         while True:
             before = meter.active_bytes() - self._pending_bytes
-            yield self._attempt(self.plan, failed := list[Failure]())
-            if not failed:
+            result = _attempt(partial(work, self.plan))
+            if not isinstance(result, Failure):
                 self._seen_bytes = max(self._seen_bytes, mx.get_peak_memory() - before)
-                return
-            if self._is_lack_of_memory(failure := failed[0]):
+                return result
+            if self._is_lack_of_memory(result):
                 if not (leaner := self._planner.below(self.plan)):
-                    raise stop_for(failure, self._done, ", also under the leanest plan")
+                    raise stop_for(result, self._done, ", also under the leanest plan")
                 log.warning(
-                    "Trying again with a plan that needs less memory, because %s.", failure.what
+                    "Trying again with a plan that needs less memory, because %s.", result.what
                 )
                 self.preferred_plan = leaner[0]
-                self._adopt(
-                    replace(self._need, plan=self.preferred_plan)
-                )  # A probe might fail likewise.
+                self._adopt(replace(self._need, plan=leaner[0]))  # Measuring might fail likewise.
 
-    def sampling_attempts(
-        self, count: int, length: int
-    ) -> Iterator[AbstractContextManager[tuple[int, WeightLoader]]]:
-        """Like `attempts`, with how many of `count` sequences of this length may decode at once.
+    def run_sampling(self, decode: Callable[[int, WeightLoader], T], count: int, length: int) -> T:
+        """Like `run`. `decode` is told how many of `count` sequences of this length fit at once.
 
         The weights that the frozen cache stands in for are read once if there is room for them,
         and otherwise for each token.
@@ -181,14 +185,18 @@ class Guard:
                 f" {size(max(0, room))}. Sample fewer tokens, or raise memory_budget."
             )
         while True:
-            failed = list[Failure]()
-            yield self._sampling_attempt((at_once, loader), reading + at_once * each, failed)
-            if not failed:
-                return
-            if self._is_lack_of_memory(failure := failed[0]):
+            # Above MLX's memory limit a GPU waits after each command buffer, and reuses no buffer.
+            self._bound_cache(reading + at_once * each)
+            try:
+                result = _attempt(partial(decode, at_once, loader))
+            finally:
+                self._bound_cache()
+            if not isinstance(result, Failure):
+                return result
+            if self._is_lack_of_memory(result):
                 if not (at_once := at_once // 2):
-                    raise stop_for(failure, self._done, ", also for one sequence at a time")
-                log.warning("Sampling %d at a time, because %s.", at_once, failure.what)
+                    raise stop_for(result, self._done, ", also for one sequence at a time")
+                log.warning("Sampling %d at a time, because %s.", at_once, result.what)
 
     def admit(self, rows: Sequence[Row], trains: bool = True) -> None:
         """Plan anew for a batch that is larger than any that the data had announced."""
@@ -233,27 +241,6 @@ class Guard:
     @property
     def _pending_bytes(self) -> int:
         return meter.tree_bytes(self._pending())
-
-    @contextmanager
-    def _attempt(self, offer: T, failed: list[Failure]) -> Iterator[T]:
-        mx.reset_peak_memory()
-        try:
-            yield offer
-            mx.synchronize()  # An evaluation can return before Metal knows that it has failed.
-        except (RuntimeError, MemoryError) as error:
-            if not (failure := failures.recognize(error)):
-                raise
-            failed.append(failure)
-
-    @contextmanager
-    def _sampling_attempt(self, offer: T, needed: int, failed: list[Failure]) -> Iterator[T]:
-        """Above MLX's memory limit a GPU waits after each command buffer, and reuses no buffer."""
-        self._bound_cache(needed)
-        try:
-            with self._attempt(offer, failed):
-                yield offer
-        finally:
-            self._bound_cache()
 
     def _drop_weights(self) -> None:
         """A program that calls the model itself reads weights that are meant to stay on disk."""
@@ -371,3 +358,16 @@ class Guard:
                 cached_blocks=self.caching.blocks,
             )
         )
+
+
+def _attempt(work: Callable[[], T]) -> T | Failure:
+    """Do the work, and return its result, or the way in which the device failed."""
+    mx.reset_peak_memory()
+    try:
+        result = work()
+        mx.synchronize()  # An evaluation can return before Metal knows that it has failed.
+    except (RuntimeError, MemoryError) as error:
+        if failure := failures.recognize(error):
+            return failure
+        raise
+    return result

@@ -14,7 +14,7 @@ from mlxtune.config import Config
 from mlxtune.device import backend, footprint, limits, meter, system
 from mlxtune.device.limits import Budget
 from mlxtune.engine import Engine, Plan, Support, engine_for
-from mlxtune.engine.modality import VisionModel
+from mlxtune.engine.modality import modality_of
 from mlxtune.engine.traversal import NotStreamableError
 from mlxtune.engine.trees import trainable
 from mlxtune.frozen.boundary import NO_TILES, ObstacleError, engine_above
@@ -126,8 +126,8 @@ class ModelLoader:
         host, live = footprint.settled_bytes() + _WARM_UP_BYTES, meter.active_bytes()
         model, loader = self.build(self.budget.target - system.process_bytes(), streamed)
         caching, whole_loader = chooser.choose(model, loader)
-        if isinstance(model, VisionModel):
-            chooser.equip(model.tower, caching)
+        for tower in modality_of(model).towers:
+            chooser.equip(tower, caching)
         on_disk = whole_loader.arrays() if whole_loader else []
         own_passing = passing = whole_loader.largest_bytes() if whole_loader else 0
         memory = ResidentMemory.of(model, self.optimizer, on_disk)
@@ -180,7 +180,7 @@ class ModelLoader:
             offload=settings.offload,
             blocks=len(engine.model.layers) - engine.split.first_trained,
             sizes=self.demand.sizes,
-            sides=1 + self.objective.pairs,
+            sides=self.objective.examples_in_a_row,
             has_reference=self.objective.uses_reference,
             max_tiled_width=engine.max_tiled_width,
             fill=fill,
@@ -209,8 +209,9 @@ class ModelLoader:
         if not stored:
             need = planner.keeping_some(need, room(budget.target))
         others = [phases.teaching(self.teacher, planner, need.plan)] if self.teacher else []
-        if isinstance(model, VisionModel) and model.tower.image_registry.pictures:
-            others.append(phases.seeing(model.tower, planner))
+        for tower in modality_of(model).towers:
+            if tower.image_registry.pictures:
+                others.append(phases.seeing(tower, planner))
         busiest = max([need.bytes, *(phase.bytes for phase in others)])
         most_cache = cache or _cache_bytes(need, room(budget.target) - busiest)
         if demand.completions:

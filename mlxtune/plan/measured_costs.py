@@ -16,10 +16,10 @@ from mlx.utils import tree_flatten
 
 from mlxtune.device import meter
 from mlxtune.engine import Batch, Engine, Plan, Scorer, Support, WeightLoader
-from mlxtune.engine.batch import MIN_WIDTH, Tile
 from mlxtune.engine.kernels import training
 from mlxtune.engine.pace import Stage
 from mlxtune.engine.scorer import piece_positions
+from mlxtune.engine.tile import MIN_WIDTH, Tile
 from mlxtune.engine.trees import trainable
 from mlxtune.plan.extrapolation import Cost, Point, Room, Shape, climb
 from mlxtune.plan.stages import StageCost, add_up, stages

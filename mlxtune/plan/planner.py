@@ -13,7 +13,7 @@ import mlx.optimizers as optim
 
 from mlxtune.device import failures, meter
 from mlxtune.engine import Plan, Support
-from mlxtune.engine.batch import MIN_WIDTH
+from mlxtune.engine.tile import MIN_WIDTH
 from mlxtune.engine.trees import trainable
 from mlxtune.plan.extrapolation import Cost, Room, Shape
 
@@ -27,7 +27,7 @@ _bytes = attrgetter("bytes")
 
 
 class Costs(Protocol):
-    """Bytes above what is live between steps: measured by `MeasuredCosts`, or guessed by `EstimatedCosts`."""
+    """Bytes above what is live between steps, as measured or as estimated."""
 
     def step(self, plan: Plan, shape: Shape, room: Room) -> Cost: ...
     def score(self, tile_tokens: int, shape: Shape, room: Room) -> Cost: ...

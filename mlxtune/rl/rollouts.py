@@ -1,6 +1,7 @@
 """Batches that the model writes itself: completions of the data's prompts, with their rewards."""
 
 import base64
+import math
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,33 +14,34 @@ import numpy as np
 from mlxtune.config import Config
 from mlxtune.data.cases import Case
 from mlxtune.data.order import Evaluation
+from mlxtune.data.splits import Splits
 from mlxtune.engine.seeds import derive_seed
 from mlxtune.errors import InputError
 from mlxtune.generation.sampler import Sample, Sampling
-from mlxtune.objectives import GRPO, Objective
+from mlxtune.objectives.grpo import GRPO
 from mlxtune.rl.reward_checks import NO_REWARD_FIX, RewardChecks
 from mlxtune.rl.rewards import Rewards
 from mlxtune.rows import Example, Row
-from mlxtune.session import inference
-from mlxtune.session.batch_source import Batches, TrainingBatch
+from mlxtune.session.batch_source import BatchSource, TrainingBatch
 from mlxtune.session.progress import Progress
+from mlxtune.session.session import Session
 
 _SHOWN_CHARACTERS = 2000
 _NEXT_TO_NOTHING = 1e-9  # What a batch counts for in its update if all its tokens are masked.
 
 
-def batches_for(
-    objective: Objective, progress: Progress, rewards: Rewards | None, *parts: Any
-) -> Batches:
-    """`parts` are the arguments of `Batches`."""
-    if objective.completions_per_prompt:
-        return Rollouts(progress, rewards, *parts)
-    return Batches(*parts)
+def batch_source_for(session: Session, progress: Progress, rewards: Rewards | None) -> BatchSource:
+    if session.objective.completions_per_prompt:
+        return Rollouts(session, progress, rewards)
+    return BatchSource(session)
 
 
-def batches_read(done: int, config: Config) -> int:
-    """How many batches of prompts have been taken from the data, once `done` iterations are."""
-    return -(-done // _round_length(config)) * config.grad_accumulation_steps
+def data_fingerprint(config: Config, data: Splits, done: int) -> str:
+    """Return the fingerprint of the training data, as far as `done` iterations have read it."""
+    if not data.encoder.objective.completions_per_prompt:
+        return data.train.fingerprint(done)
+    rounds = math.ceil(done / _round_length(config))
+    return data.train.fingerprint(rounds * config.grad_accumulation_steps)
 
 
 def _round_length(config: Config) -> int:
@@ -56,13 +58,13 @@ class _Group:
     scores: np.ndarray
 
 
-class Rollouts(Batches):
+class Rollouts(BatchSource):
     """A round's batches are kept in `progress`, so that a checkpoint within the round has them."""
 
     phase = "sampling"
 
-    def __init__(self, progress: Progress, rewards: Rewards | None, *parts: Any) -> None:
-        super().__init__(*parts)
+    def __init__(self, session: Session, progress: Progress, rewards: Rewards | None) -> None:
+        super().__init__(session)
         self._progress, self._rewards = progress, rewards
         self._checks = RewardChecks(progress, speaks=self._ranks.leads)
 
@@ -135,10 +137,15 @@ class Rollouts(Batches):
         config, encoder, rewards = self._config, self._data.encoder, self._rewards
         mine, found, logged, peak_bytes = super().share(prompts), [], [], 0
         if cases := [case for n in mine for case in [Case.of(prompts[n])] * each]:
-            shape = config.max_completion_length, temperature, config.top_p, config.top_k
-            numbers = [each * n + k for n in mine for k in range(each)]
-            parts = Sampling(*shape, seed, numbers), encoder, self._policy, self._guard
-            samples = inference.generate([case.tokens for case in cases], *parts)
+            sampling = Sampling(
+                max_tokens=config.max_completion_length,
+                temperature=temperature,
+                top_p=config.top_p,
+                top_k=config.top_k,
+                seed=seed,
+                numbers=[each * n + k for n in mine for k in range(each)],
+            )
+            samples = self.session.sample([case.tokens for case in cases], sampling)
             scores, peak_bytes = np.zeros((len(samples), 0)), mx.get_peak_memory()
             if rewards:
                 rewards.state.global_step = self._progress.done // config.grad_accumulation_steps
@@ -152,7 +159,7 @@ class Rollouts(Batches):
             tokens = prompt.examples[0].tokens.tolist()
             samples = [Sample(tokens, a, encoder.tokenizer, encoder.stops) for a, _ in pairs]
             groups.append(_Group(prompt, samples, np.array([line for _, line in pairs])))
-        logged = [pair for own in self._gather(logged) for pair in own]
+        logged = [pair for own in self.session.gather(logged) for pair in own]
         means = {f"logged/{k}": np.mean([v for name, v in logged if name == k]) for k, _ in logged}
         return groups, {name: float(mean) for name, mean in means.items()}, peak_bytes
 

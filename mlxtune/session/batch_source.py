@@ -1,18 +1,14 @@
 """Turn the data's rows into the batches that run, with all that their objective adds to them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from mlxtune.config import Config
 from mlxtune.data.order import Evaluation
-from mlxtune.data.splits import Splits
-from mlxtune.plan.guard import Guard
 from mlxtune.rows import Row
-from mlxtune.session.loss_runner import LossRunner
-from mlxtune.session.ranks import Ranks
+from mlxtune.session.session import Session
 
 
 @dataclass(frozen=True)
@@ -37,26 +33,18 @@ class TrainingBatch:
         return self.sampled_tokens or sum(row.targets for row in self.rows)
 
 
-class Batches:
-    """All ranks call its methods together, and get the same batches.
+class BatchSource:
+    """Gives a session the batches of its data set. `rl/` has one that samples them instead.
 
-    `gather` is that of the ranks, at a moment when no signal can cut it short.
+    All ranks call its methods together, and get the same batches.
     """
 
-    phase = "data"  # Where the memory watcher says that a leak in here is.
+    phase = "data"  # Where an alarm says that a leak in here is.
 
-    def __init__(
-        self,
-        config: Config,
-        data: Splits,
-        policy: LossRunner,
-        guard: Guard,
-        ranks: Ranks,
-        gather: Callable[[Any], list[Any]],
-    ) -> None:
-        self.max_seq_length = data.encoder.limit
-        self._config, self._data, self._policy, self._guard = config, data, policy, guard
-        self._objective, self._ranks, self._gather = policy.objective, ranks, gather
+    def __init__(self, session: Session) -> None:
+        self.session, self.max_seq_length = session, session.data.encoder.limit
+        self._config, self._data = session.config, session.data
+        self._objective, self._ranks = session.objective, session.process.ranks
 
     def following(self, done: int, count: int) -> list[TrainingBatch]:
         """Those of so many iterations, which are all in one update."""
@@ -76,10 +64,7 @@ class Batches:
     def logprobs(self, rows: Sequence[Row], reference: bool = False) -> list[np.ndarray]:
         """This is what an objective consults."""
         mine = self.share(rows)
-        self._guard.admit(own := [rows[index] for index in mine], trains=False)
-        for attempt in self._guard.attempts():
-            with attempt as plan:
-                found = self._policy.scores(own, plan, reference)
+        found = self.session.scores([rows[index] for index in mine], by_reference=reference)
         return [np.array(line) for line in self._joined(mine, [line.tolist() for line in found])]
 
     def _prepared(self, rows: Sequence[Row]) -> TrainingBatch:
@@ -88,5 +73,5 @@ class Batches:
 
     def _joined(self, mine: Sequence[int], values: Sequence[Any]) -> list[Any]:
         """The values of all ranks, in the order of their numbers."""
-        shares = self._gather(list(zip(mine, values, strict=True)))
+        shares = self.session.gather(list(zip(mine, values, strict=True)))
         return [value for _, value in sorted(pair for share in shares for pair in share)]

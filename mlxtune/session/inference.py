@@ -1,63 +1,71 @@
-"""Use the model between steps: score given tokens, or sample new ones, within the budget."""
+"""A session for using a run's result: to score rows and to answer prompts."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import gc
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 
-from mlxtune.data.encode.tokenize import Encoder
-from mlxtune.data.given import BatchReader
+from mlxtune.config import Config
+from mlxtune.config.remembered import remembered
+from mlxtune.config.stored import settings_file
+from mlxtune.data.splits import Splits
+from mlxtune.device.retries import RetryPolicy, explained
 from mlxtune.errors import InputError
-from mlxtune.generation.sampler import Sample, Sampling, block_by_block
-from mlxtune.model.attach import switched_off
-from mlxtune.plan.guard import Guard
-from mlxtune.session.loss_runner import LossRunner
+from mlxtune.frozen.teacher import find_teacher
+from mlxtune.model.adapter_files import StoredWeights, read_config
+from mlxtune.model.files import ModelFiles
+from mlxtune.session.build import Blueprint, build_session
+from mlxtune.session.cache_filling import fill_caches
+from mlxtune.session.process import Process
+from mlxtune.session.ranks import Ranks
+from mlxtune.session.session import Session
 
 
-def logprobs(
-    rows: Sequence[Any], adapter: bool, reader: BatchReader, policy: LossRunner, guard: Guard
-) -> list[mx.array]:
-    examples, parameters = reader.examples(rows), policy.engine.split.parameters
-    if not adapter and parameters and not switched_off(policy.engine.model):
-        raise InputError("adapter=False needs adapters, and fine_tune_type: full has none.")
-    with _leaving_no_trace(guard), parameters.restored():
-        guard.admit(examples, trains=False)
-        parameters.put({} if adapter else switched_off(policy.engine.model))
-        for attempt in guard.attempts():
-            with attempt as plan:
-                found = policy.logprobs(examples, plan)
-    return [mx.array(line) for line in found]
+def settings_for_use(run: str, given: Config, **changes: Any) -> Config:
+    """Return the settings of the adapter at `run`, except for those that are `given` or changed."""
+    place = Path(run).expanduser()
+    if not (file := settings_file(place)).is_file():
+        raise InputError(f"There is no {file}. Name a run's folder, which is its adapter_path.")
+    use = {"adapter_path": str(place), "train": False, "test": False, "resume": False}
+    return remembered(given.model_copy(update=use | changes))
 
 
-def generate(
-    tokens: list[list[int]],
-    sampling: Sampling,
-    encoder: Encoder,
-    policy: LossRunner,
-    guard: Guard,
-    watch: Callable[[list[list[int]]], object] = len,
-) -> list[Sample]:
-    """`watch` is shown the answers as they grow."""
-    engine, stops = policy.engine, encoder.stops
-    lengths = [min(encoder.limit - len(prompt), sampling.max_tokens) for prompt in tokens]
-    longest = max(len(prompt) + length for prompt, length in zip(tokens, lengths, strict=True))
-    policy.set_mode(training=False)
-    with _leaving_no_trace(guard):
-        for attempt in guard.sampling_attempts(len(tokens), longest):
-            with attempt as (at_once, loader), block_by_block(engine, loader):
-                sizes = lengths, at_once, guard.plan.tile_tokens
-                for answers in sampling.run(engine.model, stops, tokens, *sizes):
-                    watch(answers)
-    return [Sample(*pair, encoder.tokenizer, stops) for pair in zip(tokens, answers, strict=True)]
+def without_adapter(config: Config) -> Config:
+    return config.model_copy(update={"adapter_path": ""})
 
 
 @contextmanager
-def _leaving_no_trace(guard: Guard) -> Iterator[None]:
-    """MLX's limits are put back afterwards, and its random stream goes on where it was."""
-    high, low = mx.random.state[0].tolist()  # type: ignore[index]
-    try:
-        with guard.limits():
-            yield
-    finally:
-        mx.random.seed(high << 32 | low)  # A key is its seed, in two halves.
+def inference_session(config: Config, files: ModelFiles, data: Splits) -> Iterator[Session]:
+    """Load a model with the adapter that the config names, or with none.
+
+    The model leaves memory afterwards, so that the next one has the whole budget.
+    """
+    process = Process(Ranks(config.rank_timeout), RetryPolicy(1), emit=lambda event: None)
+    with explained(0):
+        with redirect_stdout(sys.stderr):  # Some models print as they load.
+            session = build_session(_blueprint(config, files, data), data, process)
+        try:
+            with session.running():
+                fill_caches(session)
+                yield session
+        finally:
+            vars(session).clear()  # The caller's `with` still has a name for it.
+            gc.collect()
+            mx.clear_cache()
+
+
+def _blueprint(config: Config, files: ModelFiles, data: Splits) -> Blueprint:
+    objective, place = data.encoder.objective, Path(config.adapter_path)
+    config = data.completed(config)
+    return Blueprint(
+        config,
+        data.model_for(files, config),
+        objective,
+        adapters=read_config(place) if config.adapter_path else None,
+        teacher=find_teacher(config, files) if objective.needs_teacher else None,
+        weights=StoredWeights.open(place) if config.adapter_path else None,
+    )

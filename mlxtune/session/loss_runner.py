@@ -11,8 +11,8 @@ import mlx.nn as nn
 import numpy as np
 
 from mlxtune.engine import Engine, Plan, Scorer
-from mlxtune.engine.batch import padded
 from mlxtune.engine.neftune import with_noise
+from mlxtune.engine.tile import padded
 from mlxtune.engine.trees import Arrays, add
 from mlxtune.errors import InputError, format_list
 from mlxtune.frozen.cache import FrozenCache
@@ -35,7 +35,7 @@ class LossRunner:
 
     engine: Engine
     objective: Objective
-    neftune_alpha: float
+    neftune_alpha: float = 0
     reference: Reference | None = None
     cache: FrozenCache | None = None
     teacher: LoadedTeacher | None = None
@@ -188,6 +188,7 @@ def _check_extras(objective: Objective, extras: Arrays, origin: str) -> None:
         inspect.signature(objective.loss).bind(None, None, **extras)
     except TypeError as error:
         raise InputError(
-            f"{origin} has the extras ({format_list(list(extras))}), which {type(objective).__name__}.loss"
+            f"{origin} has the extras ({format_list(list(extras))}), which"
+            f" {type(objective).__name__}.loss"
             f" cannot take ({error}). It needs logprobs, weights and an argument for each extra."
         ) from None

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import math
+import time
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -23,6 +24,7 @@ from mlxtune.session.batch_source import TrainingBatch
 from mlxtune.session.loss_runner import Metrics, means
 from mlxtune.session.progress import Progress
 from mlxtune.session.ranks import Ranks
+from mlxtune.session.session import Update
 from mlxtune.training.folder import RunFolder
 from mlxtune.training.next_commands import NextCommands
 
@@ -48,6 +50,16 @@ class Result:
     history: list[dict[str, Any]] = field(default_factory=list, repr=False, compare=False)
 
 
+@dataclass(frozen=True)
+class Outcome:
+    """What an iteration gave: each row's metrics, and any update. It `started` at that time."""
+
+    metrics: list[Metrics]
+    update: Update | None
+    learning_rate: float
+    started: float
+
+
 class Reporter:
     """Sends events to the run's folder, the terminal, the trackers and the callbacks.
 
@@ -57,18 +69,16 @@ class Reporter:
     def __init__(
         self,
         config: Config,
-        objective: str,
         ranks: Ranks,
         folder: RunFolder | None,
         callbacks: Iterable[events.Callback],
         quiet: bool,
-        next_commands: NextCommands,
     ) -> None:
         self._result, self._ranks, self._folder = Result(Path(config.adapter_path)), ranks, folder
         # The history is kept on disk, because in memory it would grow with every iteration.
         self._history = (folder.path if folder else ranks.scratch) / metrics.FILE
-        self._callbacks, self._next = list(callbacks), next_commands
-        self._every, self._objective = config.steps_per_report, objective
+        self._callbacks = list(callbacks)
+        self._every, self._has_rewards = config.steps_per_report, config.method.has_rewards
         self._outputs: list[Display | Trackers] = []
         if ranks.leads and not quiet:
             self._outputs.append(Display(config.steps_per_report))
@@ -88,21 +98,15 @@ class Reporter:
     def iters(self) -> int:
         return self._result.iters
 
-    def start(
-        self, progress: Progress, change: str | None, iters: int, model: str, parameters: int
-    ) -> None:
-        """`change` is what makes the losses of a resumed run no longer compare, if anything."""
+    def start(self, progress: Progress, change: str | None, start: events.Start) -> None:
+        """Report a start. `change` is what makes a resumed run's losses no longer compare."""
         if change:
-            aside = self._folder and self._folder.set_best_aside()
-            self._warn(
-                f"{change} has changed, so the best loss and early stopping start again."
-                + f" The best adapter so far was moved to {aside}." * bool(aside)
-            )
-        progress.divergence.is_of_rewards = self._objective == "grpo"
-        about: dict[str, Any] = {"ranks": self._ranks.size, "objective": self._objective}
-        start = events.Start(progress.done, iters, model, parameters, **about)
-        measured_with = {"validation_set", "objective_settings"}
-        self.emit(dataclasses.replace(start, **{k: getattr(progress, k) for k in measured_with}))
+            message = f"{change} has changed, so the best loss and early stopping start again."
+            if aside := self._folder and self._folder.set_best_aside():
+                message += f" The best adapter so far was moved to {aside}."
+            self._warn(message)
+        progress.divergence.is_of_rewards = self._has_rewards
+        self.emit(start)
 
     def steps(
         self,
@@ -131,7 +135,9 @@ class Reporter:
         self.emit(score)
         self._warn(news)
 
-    def finish(self, progress: Progress, iters: int, was_stopped: bool) -> None:
+    def finish(
+        self, progress: Progress, iters: int, was_stopped: bool, commands: NextCommands
+    ) -> None:
         if progress.done < iters and was_stopped:
             log.info("Stopped after iteration %d, as a callback asked.", progress.done)
         elif progress.done < iters:
@@ -139,7 +145,7 @@ class Reporter:
         if progress.divergence.findings:
             self._warn("The run has diverged, so its last adapter is probably of no use.")
         if self._folder:
-            log.info("%s", "\n".join(self._summary(progress, self._folder.path)))
+            log.info("%s", "\n".join(self._summary(progress, self._folder.path, commands)))
         self.emit(events.End(progress.done))
 
     def emit(self, *news: events.Event) -> None:
@@ -167,7 +173,7 @@ class Reporter:
     def result(self) -> Result:
         return dataclasses.replace(self._result, history=metrics.read(self._history))
 
-    def _summary(self, progress: Progress, run: Path) -> Iterator[str]:
+    def _summary(self, progress: Progress, run: Path, commands: NextCommands) -> Iterator[str]:
         losses, last = progress.divergence, self._result.valid_loss
         if losses.first_validation_loss is not None and last is not None:
             first, last = map(losses.shown, (losses.first_validation_loss, last))
@@ -183,9 +189,9 @@ class Reporter:
             figure = f"{losses.measure} of {losses.shown(progress.best_loss or 0):.3f}"
             best = f"of iteration {progress.best_iter:,} with a {figure}"
             yield f"The best adapter, {best}, is in {run}."
-        if progress.best_iter is not None and (command := self._next.evaluating(run)):
+        if progress.best_iter is not None and (command := commands.evaluating(run)):
             yield f"Compare it with the base model: {command}"
-        if command := self._next.chatting(run):
+        if command := commands.chatting(run):
             yield f"Talk to it: {command}"
 
     def _warn(self, *messages: str | None) -> None:
@@ -222,30 +228,26 @@ def _course_of_training(history: list[dict[str, Any]]) -> Iterator[str]:
 
 
 def step_events(
-    done: int,
-    batches: Sequence[TrainingBatch],
-    by_row: Iterable[Metrics],
-    learning_rate: float,
-    grad_norm: float | None,
-    seconds: float,
-    reading: Reading,
+    done: int, batches: Sequence[TrainingBatch], outcome: Outcome, reading: Reading
 ) -> list[events.Step]:
-    """One for each of the batches that ran together, up to iteration `done`."""
-    steps, remaining = [], iter(by_row)
+    """Make an event for each of the batches that ran together, up to iteration `done`."""
+    seconds = (time.perf_counter() - outcome.started) / len(batches)
+    grad_norm = outcome.update.grad_norm if outcome.update else None
+    steps, by_row = [], iter(outcome.metrics)
     for iteration, batch in enumerate(batches, done - len(batches) + 1):
-        found = batch.figures | means([next(remaining) for _ in batch.rows], batch.count)
-        peak = {"peak_bytes": max(reading.peak_bytes, batch.peak_bytes)}
+        figures = batch.figures | means([next(by_row) for _ in batch.rows], batch.count)
+        memory = dataclasses.replace(reading, peak_bytes=max(reading.peak_bytes, batch.peak_bytes))
         step = events.Step(
             iteration,
-            found.pop("loss"),
-            learning_rate,
-            grad_norm if iteration == done else None,
+            loss=figures.pop("loss"),
+            learning_rate=outcome.learning_rate,
+            grad_norm=grad_norm if iteration == done else None,
             tokens=batch.tokens,
             seq_len=batch.longest or max(row.length for row in batch.rows),
-            seconds=seconds / len(batches),
+            seconds=seconds,
             count=batch.count,
-            metrics=found,
-            **dataclasses.asdict(reading) | peak,
+            metrics=figures,
+            **dataclasses.asdict(memory),
         )
         steps.append(step)
     return steps

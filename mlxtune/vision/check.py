@@ -12,7 +12,7 @@ from mlx.utils import tree_flatten
 from PIL import Image
 
 from mlxtune.device import failures
-from mlxtune.engine.modality import VisionModel, forward
+from mlxtune.engine.modality import forward
 from mlxtune.engine.patches import intercept, original
 from mlxtune.errors import InputError, first_line
 
@@ -22,7 +22,7 @@ _UNDERSTOOD = {"inputs_embeds", "position_ids", "rope_deltas"}
 _UNDERSTOOD |= {"visual_pos_masks", "deepstack_visual_embeds"}
 
 
-def check_images(ours: VisionModel) -> None:
+def check_images(ours: nn.Module) -> None:
     """This reads weights of its `whole` model, so `ours` should be a copy that is let go."""
     try:
         reason = _objection(ours)
@@ -37,7 +37,7 @@ def check_images(ours: VisionModel) -> None:
         )
 
 
-def _objection(ours: VisionModel) -> str | None:
+def _objection(ours: nn.Module) -> str | None:
     whole, image_registry = ours.whole, ours.tower.image_registry
     processor, image = (
         image_registry.processor,

@@ -3,7 +3,7 @@
 Its parameters have the names that they have in mlx-vlm's whole model, so adapters move freely.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,7 +14,8 @@ from mlx_lm.models import cache as caches
 from mlx_lm.models.qwen3_5 import GatedDeltaNet
 from mlx_vlm.models import cache as their_caches
 
-from mlxtune.engine.modality import ImageInputs, VisionModel
+from mlxtune.engine.batch import Batch
+from mlxtune.engine.modality import ImageInputs, Modality
 from mlxtune.engine.neftune import embedding_table
 from mlxtune.errors import InputError
 from mlxtune.image_tokens import is_image
@@ -31,8 +32,11 @@ class _Part(NamedTuple):
     span: slice
 
 
-class LanguageSide(VisionModel):
-    """`whole` is mlx-vlm's model, and `load` gives another. Neither is read by being made."""
+class VisionModel(nn.Module):
+    """The language side, which is called as mlx-lm's models are, or with `images`.
+
+    `whole` is mlx-vlm's model, and `load` gives another. Neither is read by being made.
+    """
 
     def __init__(
         self, whole: nn.Module, load: Callable[[], nn.Module], image_registry: ImageRegistry
@@ -42,7 +46,6 @@ class LanguageSide(VisionModel):
         self.__dict__["whole"] = whole
         self.language_model, self._load = whole.language_model, load
         self.model_type = whole.config.model_type
-        self.is_proven = self.model_type in PROVEN
         self.tower = Tower(whole, load, image_registry)
         self._has_scans = _use_mlx_lms_scans(self.layers, whole.config.text_config)
         for module in self.modules():  # On Metal too, positions take the path that the tests cover.
@@ -94,8 +97,12 @@ class LanguageSide(VisionModel):
             self.tower.expect(pictures)
         return found
 
+    @property
+    def modality(self) -> "VisionModality":
+        return VisionModality(self)
+
     def check_images(self) -> None:
-        check_images(LanguageSide(self._load(), self._load, self.tower.image_registry))
+        check_images(VisionModel(self._load(), self._load, self.tower.image_registry))
 
     def take_projector(self) -> tuple[str, nn.Module]:
         if not (path := self.tower.image_registry.processor.family.projector):
@@ -172,3 +179,41 @@ def _use_mlx_lms_scans(blocks: Sequence[nn.Module], settings: Any) -> bool:
         block.linear_attn.norm.weight = theirs.pop("norm").weight
         dict.update(block.linear_attn, theirs)
     return bool(scans)
+
+
+class VisionModality(Modality):
+    """How a `VisionModel` takes its inputs."""
+
+    library = "mlx-vlm"
+    prefills_prompts_apart = True
+
+    @property
+    def family(self) -> str:
+        return self.model.model_type
+
+    @property
+    def towers(self) -> list[Tower]:
+        return [self.model.tower]
+
+    @property
+    def whole(self) -> nn.Module:
+        return self.model.whole
+
+    def prove(self, tested_families: Collection[str]) -> bool:
+        if self.family in PROVEN:
+            return True
+        self.model.check_images()
+        return False
+
+    def inputs_of(self, batch: Batch) -> list[ImageInputs]:
+        tiles = [(tile.history(), tile.width) for tile in batch.tiles]
+        return self.model.image_inputs(tiles, batch.has_blank_images)
+
+    def inputs_at(self, tiles: Iterable[tuple[np.ndarray, int]]) -> list[ImageInputs]:
+        return self.model.image_inputs(list(tiles), are_blank=False)
+
+    def take_projector(self) -> tuple[str, nn.Module]:
+        return self.model.take_projector()
+
+    def adapter_paths(self, paths: Sequence[str]) -> Sequence[str]:
+        return paths

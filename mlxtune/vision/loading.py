@@ -11,7 +11,7 @@ from mlx_vlm import utils
 from mlxtune.errors import InputError, first_line
 from mlxtune.model import weights
 from mlxtune.vision.image_registry import ImageRegistry
-from mlxtune.vision.language import LanguageSide
+from mlxtune.vision.language import VisionModel
 
 
 def language_side(
@@ -19,11 +19,11 @@ def language_side(
     config: dict[str, Any],
     image_registry: ImageRegistry,
     trust_remote_code: bool,
-) -> LanguageSide:
+) -> VisionModel:
     """Without a `folder` it has only the shapes and types of its weights."""
     load = partial(_load, folder, trust_remote_code) if folder else partial(hollow_whole, config)
     try:
-        model = LanguageSide(load(), load, image_registry)
+        model = VisionModel(load(), load, image_registry)
     except InputError:
         raise
     except (AttributeError, KeyError, TypeError, ValueError) as error:

@@ -12,7 +12,8 @@ from mlx.utils import tree_flatten
 
 import mlxtune
 from mlxtune.engine import Plan, block, engine_for
-from mlxtune.engine.batch import MIN_WIDTH, tile_edges
+from mlxtune.engine.batch import tile_edges
+from mlxtune.engine.tile import MIN_WIDTH
 from mlxtune.engine.trees import Parameters, trainable
 from mlxtune.grad import of_logprobs
 from tests import tiny

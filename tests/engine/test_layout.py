@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 import mlxtune
 from mlxtune.engine import Plan, engine_for
-from mlxtune.engine.batch import MIN_WIDTH
 from mlxtune.engine.layout import arrange
 from mlxtune.engine.patches import intercept, original
+from mlxtune.engine.tile import MIN_WIDTH
 from mlxtune.grad import of_logprobs
 from tests import tiny
 from tests.oracle import assert_same_step, branching, plain_step, trimmed

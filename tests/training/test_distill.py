@@ -14,7 +14,7 @@ from trl.experimental.gkd import GKDTrainer
 import mlxtune
 from mlxtune.device import meter
 from mlxtune.engine import Support, check
-from mlxtune.engine.batch import padded
+from mlxtune.engine.tile import padded
 from mlxtune.model.files import ModelFiles
 from mlxtune.session import inference
 from tests import oracle, tiny

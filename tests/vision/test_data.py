@@ -22,8 +22,8 @@ from pyarrow import parquet
 from mlxtune import InputError
 from mlxtune.config import load_config
 from mlxtune.data.splits import load_splits
-from mlxtune.engine.batch import MIN_WIDTH
 from mlxtune.engine.layout import arrange
+from mlxtune.engine.tile import MIN_WIDTH
 from mlxtune.image_tokens import as_tokens, images_in, is_image, token_for
 from mlxtune.model.files import ModelFiles
 from mlxtune.vision import images

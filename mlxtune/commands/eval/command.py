@@ -16,7 +16,7 @@ from mlxtune.atomic import write_json
 from mlxtune.commands.eval.measure import SHOWN_ROWS, Candidate, Measured, measure
 from mlxtune.commands.eval.uncertainty import difference
 from mlxtune.config import Config, DataSettings
-from mlxtune.config.objectives import OBJECTIVE_FIELDS
+from mlxtune.config.objectives import OBJECTIVE_SETTINGS
 from mlxtune.config.stored import run_folder, same_place
 from mlxtune.data.cases import cases_at
 from mlxtune.data.splits import Splits, load_held_out
@@ -28,14 +28,14 @@ from mlxtune.output import evaluation, metrics
 from mlxtune.output.report.page import write_report
 from mlxtune.output.terminal import only_new_warnings
 from mlxtune.places import EVALUATION_FILE
-from mlxtune.session.tuned import OF_A_TEST, base_of, settings_of
+from mlxtune.session.inference import settings_for_use, without_adapter
 from mlxtune.text import printable
 
 log = logging.getLogger(__name__)
 
 # Losses compare only if all runs are scored as the first one is. Each keeps its own template.
 _OF_THE_FIRST_RUN = {*DataSettings.model_fields, "objective", "beta", "seed", "batch_size"}
-_OF_THE_FIRST_RUN |= OBJECTIVE_FIELDS.keys()
+_OF_THE_FIRST_RUN |= OBJECTIVE_SETTINGS
 _OF_THE_FIRST_RUN -= {"chat_template", "chat_template_kwargs", "system_prompt"}
 
 
@@ -43,7 +43,7 @@ def evaluate(arguments: argparse.Namespace, given: Config) -> None:
     if arguments.rows < 1 and arguments.rows != -1:
         raise InputError(f"--rows is {arguments.rows}, but should be at least 1, or -1 for all.")
     graders = find_graders(list(dict.fromkeys(arguments.metric)))
-    with only_new_warnings(but=OF_A_TEST):
+    with only_new_warnings():
         candidates = list(_candidates(arguments.runs, given, arguments.rows))
         graders = graders or find_graders(_usual_metrics(candidates[0]))
         measured = [measure(each, graders, arguments.max_tokens) for each in candidates]
@@ -55,7 +55,7 @@ def evaluate(arguments: argparse.Namespace, given: Config) -> None:
 
 def _candidates(runs: Sequence[str], given: Config, rows: int) -> Iterator[Candidate]:
     """The base model, and then the runs."""
-    configs = [settings_of(run, given) for run in runs]
+    configs = [settings_for_use(run, given) for run in runs]
     trained = [read_config(Path(config.adapter_path)) for config in configs]
     if not (first := configs[0]).names_data:
         raise InputError(f"{runs[0]} does not name its data. Name rows to score in --data.")
@@ -65,7 +65,7 @@ def _candidates(runs: Sequence[str], given: Config, rows: int) -> Iterator[Candi
         files = ModelFiles.of(config)
         data = load_held_out(config, files, by_place, rows)
         if own is trained[0]:
-            yield (base := Candidate("base", base_of(config), files, data))
+            yield (base := Candidate("base", without_adapter(config), files, data))
         elif _origins(data) != _origins(base.data):
             raise InputError(
                 f"{name} cannot score the same rows as {runs[0]}, because its tokenizer or template"
@@ -86,7 +86,7 @@ def _origins(data: Splits) -> list[str]:
 
 def _usual_metrics(base: Candidate) -> list[str]:
     """Plain texts and preference pairs have no one right answer."""
-    if base.config.objective == "grpo":
+    if base.config.method.has_rewards:
         if not (rewards := base.config.rewards) or any(map(is_code, rewards)):
             raise InputError(
                 "The run's rewards are code, which runs only if you name it. If you trust it, pass"

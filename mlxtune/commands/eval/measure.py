@@ -17,8 +17,9 @@ from mlxtune.graders import Grader
 from mlxtune.graders.builtin import BUILT_IN
 from mlxtune.model.files import ModelFiles
 from mlxtune.output.progress_bar import ProgressBar
-from mlxtune.session.tuned import Losses, loaded
+from mlxtune.session.inference import inference_session
 from mlxtune.text import count
+from mlxtune.training.scoring import RowLosses, row_losses
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ class Measured:
     """`columns` has the loss, the objective's other figures, and each grader's scores."""
 
     candidate: Candidate
-    losses: Losses
+    losses: RowLosses
     columns: dict[str, Column]
     cases: list[Case]
     samples: list[Sample]
@@ -53,12 +54,14 @@ def measure(candidate: Candidate, graders: Sequence[Grader], max_tokens: int) ->
     cases = cases_at(data.test.drawn[: None if graders else SHOWN_ROWS])
     _check_some_apply(graders, cases)
     samples, scores = list[Sample](), [list[float | None]() for _ in graders]
-    with loaded(candidate.config, candidate.files, data) as model:
-        losses = None if candidate.config.objective == "grpo" else model.losses(f"Scoring {name}")
+    with inference_session(candidate.config, candidate.files, data) as session:
+        losses = (
+            None if candidate.config.method.has_rewards else row_losses(session, f"Scoring {name}")
+        )
         with ProgressBar(f"Answering with {name}", "rows", len(cases)) as bar:
             for start in range(0, len(cases), _PROMPTS_AT_ONCE):
                 some = cases[start : start + _PROMPTS_AT_ONCE]
-                samples += model.answers([case.tokens for case in some], greedy)
+                samples += session.sample([case.tokens for case in some], greedy)
                 for grader, own in zip(graders, scores, strict=True):
                     own += grader.score(some, samples[start:])
                 bar.update(len(samples))
@@ -66,7 +69,7 @@ def measure(candidate: Candidate, graders: Sequence[Grader], max_tokens: int) ->
         _tell_of_unfinished(name, samples, max_tokens)
     if not losses:  # Prompts have no loss of their own, so it is minus the sum of their scores.
         totals = 0 - np.nansum(np.array(scores, float), axis=0)
-        losses = Losses([case.origin for case in cases], {"loss": totals}, np.ones(len(cases)))
+        losses = RowLosses([case.origin for case in cases], {"loss": totals}, np.ones(len(cases)))
     columns = {name: Column(sums, losses.counts) for name, sums in losses.sums.items()}
     for grader, own in zip(graders, scores, strict=True):
         heading = f"{grader.name}_metric" if grader.name in losses.sums else grader.name

@@ -89,7 +89,7 @@ def _choose_completion_length(draft: Draft, data: Splits) -> None:
     """A few times the longest expected answer, unless the model thinks before it answers."""
     config, encoder = draft.config(), data.encoder
     thinks = config.chat_template_kwargs.get("enable_thinking", encoder.tokenizer.has_thinking)
-    if config.objective != "grpo" or thinks:
+    if not config.method.has_rewards or thinks:
         return
     cases = cases_at([(rows, index) for rows in data.train.sets for index in range(len(rows))])
     if any(case.expected is None for case in cases):
@@ -117,7 +117,7 @@ def _choose_held_out(draft: Draft, data: Splits, files: ModelFiles) -> int:
     if not data.valid and rows > 1 and config.val_batches:
         share = min(0.1, float(f"{_ROWS_HELD_OUT / rows:.1g}"))
         share = share if rows >= 10 else math.ceil(100 / rows) / 100
-        if config.objective == "grpo":
+        if config.method.has_rewards:
             share = max(share, min(0.25, round(_FEWEST_PROMPTS_HELD_OUT / rows, 2)))
         draft.choose("valid_fraction", share, "")
         data = _read_rows(draft, files)
@@ -155,7 +155,7 @@ def _choose_rate(draft: Draft, files: ModelFiles) -> None:
     rate *= (
         0.1 if config.fine_tune_type == "full" else _AT_SCALE / (config.lora_parameters.scale or 1)
     )
-    rate *= {"sft": 1, "distill": 1, "grpo": 0.25}.get(config.objective, 0.1)
+    rate *= config.method.rate_factor
     why = "A first guess for this model's size. mlxtune sweep tries others."
     draft.choose("learning_rate", float(f"{rate:.1e}"), why)
     if "lr_schedule" not in config.model_fields_set:

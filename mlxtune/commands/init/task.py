@@ -20,13 +20,13 @@ def choose_task(draft: Draft, survey: Survey) -> bool:
     if all(side in survey for side in SIDES) and not _has_own_answers(config, survey):
         draft.choose("objective", "dpo", "The rows are preference pairs.")
     config = draft.config()
-    if config.objective in ("dpo", "orpo", "grpo") or config.on_policy:
+    if config.method.rows in ("pairs", "prompts"):
         _choose_prompt(draft, survey)
     elif not _has_answers(config, survey):
         _choose_prompt_and_answer(draft, survey)
     if _has_answers(config := draft.config(), survey):
         _choose_verdicts(draft, survey)
-    if (config := draft.config()).objective == "grpo" and not config.rewards:
+    if (config := draft.config()).method.has_rewards and not config.rewards:
         raise InputError(
             "--objective grpo needs rewards. Pass --rewards exact if the model should write just"
             " the expected answer, --rewards number if it should end with the right number, or"
@@ -34,8 +34,7 @@ def choose_task(draft: Draft, survey: Survey) -> bool:
         )
     has_chats = any(column.has_messages for column in survey.columns.values())
     has_chats = has_chats or "instruction" in survey or "system" in survey
-    learns_answers = config.objective in ("sft", "distill") and _has_answers(config, survey)
-    return learns_answers or (has_chats and config.objective not in ("sft", "distill"))
+    return _has_answers(config, survey) if config.method.rows == "examples" else has_chats
 
 
 def _has_own_answers(config: Config, survey: Survey) -> bool:
@@ -111,7 +110,7 @@ def _choose_verdicts(draft: Draft, survey: Survey) -> None:
         for key, column in survey.columns.items()
         if column.is_verdict and column.has_good_and_bad and key not in map(str.lower, taken)
     ]
-    if not columns or (draft.is_given("objective") and config.objective != "kto"):
+    if not columns or (draft.is_given("objective") and config.method.rows != "labelled"):
         return
     usual = (config.label_feature.lower(), *VERDICTS, *_NAMES_OF_VERDICTS)
     labels = [column for column in columns if column.name.lower() in usual] or columns

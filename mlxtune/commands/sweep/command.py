@@ -33,13 +33,13 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _STATE_FILE, _BEST_FILE = "sweep.json", "best.yaml"
-_OF_SINGLE_RUNS = "Settings differ", "The run diverged", "The run has diverged", "cache_frozen has"
+_OF_SINGLE_RUNS = "settings-differ", "diverged", "cache-frozen-unused"
 # These may change between the start of a sweep and its resumption.
 _OF_THE_MACHINE = {"adapter_path", "memory_budget", "cache_limit", "on_leak", "wired_limit"}
 
 
 def sweep(source: ConfigSource, flags: Mapping[str, Any], grid: Sequence[str]) -> None:
-    with only_new_warnings(but=_OF_SINGLE_RUNS):
+    with only_new_warnings(muted=_OF_SINGLE_RUNS):
         config = load_config(source, flags)
         home, entrants = Path(config.adapter_path), candidates(source, flags, grid)
         standings = _Standings(home / _STATE_FILE, entrants, config.overwrite)

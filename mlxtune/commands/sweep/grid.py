@@ -16,8 +16,8 @@ from mlxtune.config.yaml_file import parse_yaml, yaml_value
 from mlxtune.data.splits import load_splits
 from mlxtune.errors import InputError
 from mlxtune.model.files import ModelFiles
+from mlxtune.rl.rollouts import data_fingerprint
 from mlxtune.session import checkpoint
-from mlxtune.session.build import data_at
 from mlxtune.session.checkpoint import Checkpoint
 from mlxtune.session.optimizer import build_optimizer, with_optimizer_chosen
 
@@ -75,7 +75,7 @@ def validation_set_of_started(candidate: Candidate) -> str:
     config = remembered(candidate.config.model_copy(update={"resume": True}))
     data = load_splits(config, ModelFiles.of(config), gives_notes=False)
     known = stored.state["progress"]["validation_set"]
-    if data_at(config, data, stored.done) != stored.state["data"]:
+    if data_fingerprint(config, data, stored.done) != stored.state["data"]:
         raise InputError("The training data has changed since the sweep began.")
     if data.valid.fingerprint() != known:
         raise InputError("The validation set has changed since the sweep began.")

@@ -46,7 +46,8 @@ class Images:
             )
         if self.are_wanted and (keys := ignored_keys(record, features)):
             return (
-                f"In {{rows}}, an image part has {format_list(keys)}, which is not used. All images are"
+                f"In {{rows}}, an image part has {format_list(keys)}, which is not used."
+                " All images are"
                 " sized by the model's processor. image_processor_kwargs changes that, as in"
                 " {max_pixels: 200704}.",
             )

@@ -70,7 +70,7 @@ class Encoder:
         self._memo: dict[Any, Any] = {}
         self.model, self.objective, self._train_on = model, objective, config.trained_turns
         self._room = config.max_completion_length if objective.completions_per_prompt else 0
-        if objective.pairs or objective.has_labels or self._room:
+        if objective.rows != "examples":
             self._train_on = "all"  # Such a row says itself which its answer is.
         self.prefers_chats = self._train_on != "all"
         self._asks_for_masks = self.prefers_chats and bool(config.train_on or config.mask_prompt)
@@ -183,7 +183,7 @@ class Encoder:
     def _examples(self, given: Sequence[Example]) -> Encoded:
         if self._room:
             raise RecordError('this objective takes prompts, such as {"prompt": "..."}.')
-        if len(given) != 1 + self.objective.pairs:
+        if len(given) != self.objective.examples_in_a_row:
             wanted = "a pair of examples, (chosen, rejected)" * self.objective.pairs
             raise RecordError(f"this objective takes {wanted or 'one example'} for each row.")
         contents = (Content("examples", tokens=e.tokens, trained=e.weights) for e in given)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from mlxtune import events
+from mlxtune.config.objectives import METHODS
 from mlxtune.errors import InputError, format_list
 from mlxtune.output import metrics
 from mlxtune.text import count
@@ -92,7 +93,8 @@ class History:
 
     @property
     def is_of_rewards(self) -> bool:
-        return any(start.get("objective") == "grpo" for start in self.of("start"))
+        methods = (METHODS.get(str(start.get("objective"))) for start in self.of("start"))
+        return any(method and method.has_rewards for method in methods)
 
     def of(self, kind: str) -> list[Record]:
         return [record for record in self.others if record["event"] == kind]

@@ -1,0 +1,180 @@
+"""What surrounds the updates of a run: starting it, validating, reporting and saving."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+from mlxtune import events
+from mlxtune.data.given import BatchReader
+from mlxtune.generation.sampler import Sampling
+from mlxtune.rl.rollouts import batch_source_for, data_fingerprint
+from mlxtune.session.batch_source import TrainingBatch
+from mlxtune.session.process import Process
+from mlxtune.training.folder import RunFolder
+from mlxtune.training.reporter import Outcome, Reporter, step_events
+from mlxtune.training.samples import answered, sample_cases
+from mlxtune.training.scoring import mean_loss
+from mlxtune.training.setup import Job, training_session
+
+
+class Run:
+    """A session with the progress that it has made. Loading a run again makes a new one.
+
+    Only the first rank of a run that trains has a `folder`.
+    """
+
+    def __init__(
+        self, job: Job, process: Process, folder: RunFolder | None, reporter: Reporter
+    ) -> None:
+        self.session, self.progress = training_session(job, process, folder)
+        self.config, self.folder = self.session.config, folder
+        self.reader = BatchReader(self.session.data.encoder, self.config.features)
+        self.source = batch_source_for(self.session, self.progress, job.rewards)
+        self.has_started = False
+        self._model_name, self._reporter, self._signals = job.source.name, reporter, process.signals
+        self._cases = sample_cases(self.config, self.session.data, self.reader) if folder else []
+        self._joins_batches = any(process.ranks.gather(self.session.guard.joins_batches))
+
+    @property
+    def done(self) -> int:
+        return self.progress.done
+
+    @property
+    def has_stopped_improving(self) -> bool:
+        patience = self.config.early_stopping_patience or math.inf
+        return self.progress.validations_since_best >= patience
+
+    def open(self) -> None:
+        """Begin to use the folder. Until this is called, nothing is written."""
+        if self.folder:
+            self.folder.open()
+        if reference := self.session.runner.reference:
+            reference.start()
+
+    def start(self, has_an_end: bool) -> None:
+        """Begin or resume. Only a run that `has_an_end` can be left unfinished."""
+        session, progress, valid = self.session, self.progress, self.session.data.valid
+        self.open()
+        self.has_started, progress.finished = True, not has_an_end
+        if self.folder:
+            self.folder.rewind(progress)
+        validation_set = valid.fingerprint() if valid else None
+        change = progress.measure_with(validation_set, session.objective.settings)
+        start = events.Start(
+            self.done,
+            iters=self.config.iters,
+            model=self._model_name,
+            trainable_parameters=sum(tensor.size for tensor in session.updater.trained.values()),
+            ranks=session.process.ranks.size,
+            validation_set=progress.validation_set,
+            objective_settings=progress.objective_settings,
+            objective=session.objective.name,
+        )
+        self._reporter.start(progress, change, start)
+        self._write_checkpoint()
+        session.runner.set_mode(training=True)  # The guard may plan again.
+        session.guard.start(self.done)
+        self.validate_if_due()
+
+    def finish(self) -> None:
+        self.validate_if_due(is_the_end=True)
+        self.progress.finished = True
+        self.save()
+
+    def pause(self) -> None:
+        """End what goes on in the background of training."""
+        if self.has_started:
+            self.has_started = False
+            self.session.guard.detector.close()
+            self.session.data.report_streams()
+            self.session.runner.set_mode(training=False)
+
+    def next_batches(self) -> list[TrainingBatch]:
+        """Return one batch, or all of an update's if they share a prefix or streamed weights."""
+        config, count = self.config, 1
+        if self._joins_batches:
+            periods = config.grad_accumulation_steps, config.save_every, config.steps_per_eval
+            until_due = min(period - self.done % period for period in periods)
+            count = min(config.iters - self.done, until_due)
+        return self.source.following(self.done, count)
+
+    def record(self, batches: Sequence[TrainingBatch], outcome: Outcome) -> events.Step:
+        """Count these batches as done, and report a step for each. Returns the last."""
+        progress, update = self.progress, outcome.update
+        if update:
+            progress.skips_in_a_row = progress.skips_in_a_row + 1 if update.skipped else 0
+        with self.session.phase("callback"):
+            reading = self.session.confirm()
+            progress.done += len(batches)
+            steps = step_events(self.done, batches, outcome, reading)
+            self._reporter.steps(progress, steps, batches, update.skipped if update else ())
+        return steps[-1]
+
+    def validate_if_due(self, is_the_end: bool = False) -> None:
+        """Also answer the `sample_prompts`, which are due at the same times."""
+        progress, every = self.progress, self.config.steps_per_eval
+        end = self.done if is_the_end else self.config.iters
+        if self.session.data.valid and progress.is_due(progress.validated_at, every, end):
+            self._validate()
+        if self._cases and progress.is_due(progress.sampled_at, every, end):
+            self._answer_samples()
+
+    def test(self) -> None:
+        self._reporter.emit(mean_loss(events.Test, self.done, self.session.data.test, self.source))
+
+    def save(self) -> None:
+        """Write the adapter and a checkpoint."""
+        if not self.folder:
+            return
+        with self._signals.held():
+            with self.session.phase("save", rare=True):
+                numbered = self.done if self.done % self.config.save_every == 0 else None
+                path = self.folder.save(self.session.updater.trained, numbered)
+                self._write_checkpoint()  # Last: until then a resumed run writes the rest again.
+            self._report(events.Save(self.done, str(path)))
+
+    def watch_memory(self) -> None:
+        self.session.guard.observe(self.done)
+        for alarm in self._reporter.alarms_of_other_ranks():
+            self._report(alarm)
+
+    def _validate(self) -> None:
+        session, progress = self.session, self.progress
+        with session.phase("validation", rare=True):
+            score = mean_loss(events.Validation, self.done, session.data.valid, self.source)
+        with self._signals.held():
+            updates = int(session.updater.optimizer.step)
+            if self.folder and progress.is_best(score.loss):
+                self.folder.save_best(session.updater.trained)
+            with session.phase("callback", rare=True):  # The device cannot fail from here on.
+                progress.note_validation(score.loss, updates)
+                self._reporter.validation(progress, score)
+
+    def _answer_samples(self) -> None:
+        greedy = Sampling(self.config.sample_max_tokens, temperature=0, top_p=1, top_k=0, seed=0)
+        with self.session.phase("validation", rare=True):
+            samples = answered(
+                self._cases, self.done, partial(self.session.sample, sampling=greedy)
+            )
+        with self._signals.held():
+            self.progress.sampled_at = self.done
+            self._report(*samples)
+
+    def _write_checkpoint(self) -> None:
+        if not self.folder:
+            return
+        session = self.session
+        self.folder.check()
+        if session.runner.reference:
+            session.runner.reference.listen()
+        self.folder.save_checkpoint(
+            session.updater,
+            self.progress,
+            data=data_fingerprint(self.config, session.data, self.done),
+            plan=session.guard.preferred_plan,
+            is_cached=bool(session.runner.cache),
+        )
+
+    def _report(self, *news: events.Event) -> None:
+        with self.session.phase("callback", rare=True):
+            self._reporter.emit(*news)
