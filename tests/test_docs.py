@@ -72,8 +72,12 @@ def test_the_example_rows_agree(cli, config_file, tmp_path, number, objective):
     assert (len(rows), len(set(rows))) == (5, 2)
 
 
+def anchor_of(heading):
+    return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+
+
 @pytest.mark.parametrize("page", PAGES, ids=str)
 def test_links(page):
     for target, _, anchor in re.findall(r"\]\((?!http)([^)#]+)(#([^)]+))?\)", page.read_text()):
         headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
-        assert not anchor or anchor in [h.lower().replace(" ", "-") for h in headings]
+        assert not anchor or anchor in map(anchor_of, headings)

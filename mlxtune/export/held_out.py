@@ -46,8 +46,7 @@ def _findings(trained: Trained, merged: Path, remedy: str) -> Iterator[str]:
     given = Config(model=files.name, trust_remote_code=files.trust_remote_code, cache_frozen=False)
     config = settings_of(place := str(trained.stored.path), given)
     data = load_held_out(config, files, {place: trained.shape}, _MOST_ROWS)
-    if data.was_trained:
-        return
+    kind = "training row" if data.was_trained else "held-out row"
     models = {
         "the base model": (base_of(config), files),
         "the adapter": (config, files),
@@ -62,7 +61,7 @@ def _findings(trained: Trained, merged: Path, remedy: str) -> Iterator[str]:
             losses.append(model.losses(f"Scoring {name}").mean)
     base, before, after = losses
     yield (
-        f"On {count(len(data.test.drawn), 'held-out row')}, the loss is {base:.3f} for the base"
+        f"On {count(len(data.test.drawn), kind)}, the loss is {base:.3f} for the base"
         f" model, {before:.3f} with the adapter, and {after:.3f} after merging."
     )
     if before < base:

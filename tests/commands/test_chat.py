@@ -50,7 +50,8 @@ def test_a_conversation_streams_remembers_and_is_reset(taught, cli, prompts, mon
 
 def test_a_full_context_is_not_blamed_on_a_setting(train, config, cli, tmp_path):
     model = tiny.save(tmp_path / "short", num_hidden_layers=1, max_position_embeddings=48)
-    train(model=model, train_data=[chat("a", "b")], val_batches=0, iters=1)
+    never_stops = {"train_on": "all", "iters": 1}
+    train(model=model, train_data=[chat("a", "b")], val_batches=0, **never_stops)
     for length, exit_code in ((26, 0), (60, 2)):
         code, _, said = cli("chat", config["adapter_path"], "--prompt", "x" * length)
         assert (code, "the model's context" in said) == (exit_code, True)

@@ -12,6 +12,7 @@ from PIL import Image
 
 import mlxtune
 from mlxtune.config import load_config
+from mlxtune.config.sources import load_config
 from mlxtune.engine.layout import arrange
 from mlxtune.frozen.store import Store
 from mlxtune.rows import sequences
@@ -199,4 +200,4 @@ def test_init_trains_on_the_answers_of_rows_with_images(config, cli, tmp_path):
     data = write_jsonl(tmp_path / "a.jsonl", [{"messages": chat(["cat.png", "Who?"], "cat")}] * 9)
     flags = "--model", config["model"], "--data", data, "--output", tmp_path / "run.yaml"
     assert cli("init", *flags)[0] == 0
-    assert "train_on: assistant" in (tmp_path / "run.yaml").read_text()
+    assert load_config(tmp_path / "run.yaml").trained_turns == "assistant"
