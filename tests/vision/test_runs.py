@@ -12,7 +12,6 @@ from PIL import Image
 
 import mlxtune
 from mlxtune.config import load_config
-from mlxtune.config.sources import load_config
 from mlxtune.engine.layout import arrange
 from mlxtune.frozen.store import Store
 from mlxtune.rows import sequences
