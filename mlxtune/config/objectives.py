@@ -1,7 +1,7 @@
 """The objectives as a config knows them, and their own settings, with TRL's names and defaults."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -136,4 +136,7 @@ METHODS = {
     "distill": Method("examples", ("jsd",), _OF_DISTILL, beta=0.0, rate_factor=1),
 }
 OBJECTIVE_SETTINGS = {name for method in METHODS.values() for name in method.settings}
-ObjectiveName = Literal[tuple(METHODS)]  # type: ignore[valid-type]
+if TYPE_CHECKING:
+    ObjectiveName = str
+else:
+    ObjectiveName = Literal[tuple(METHODS)]

@@ -230,7 +230,7 @@ class TrainingSettings(Settings):
     """The objective, the optimizer and the length of the run."""
 
     train: bool | None = setting(None, "Train. Implied unless `test` is set.")
-    objective: ObjectiveName = setting(  # type: ignore[valid-type]
+    objective: ObjectiveName = setting(
         "sft",
         "Learn each next token; or with `dpo` or `orpo` from preference pairs, with `kto` from good"
         " and bad answers, with `grpo` from rewards, or with `distill` from a teacher.",

@@ -25,6 +25,7 @@ from mlxtune.session.batch_source import TrainingBatch
 from mlxtune.session.cache_filling import fill_caches, report_cache
 from mlxtune.session.optimizer import has_run_out
 from mlxtune.session.ranks import Ranks
+from mlxtune.session.session import Session
 from mlxtune.training import setup
 from mlxtune.training.folder import RunFolder
 from mlxtune.training.next_commands import NextCommands
@@ -132,11 +133,16 @@ class Trainer:
     @property
     def model(self) -> nn.Module:
         """The model as it stands, with its adapters."""
-        return self._run.session.model
+        return self.session.model
 
     @property
     def tokenizer(self) -> Any:
-        return self._run.session.data.encoder.tokenizer
+        return self.session.data.encoder.tokenizer
+
+    @property
+    def session(self) -> Session:
+        """What runs the rows. It is for mlxtune's own use, and may change in any release."""
+        return self._run.session
 
     @property
     def iter(self) -> int:
@@ -145,7 +151,7 @@ class Trainer:
 
     def fit(self) -> Result:
         """Train until the config's `iters` are done, and score the test set if it asks for that."""
-        if self.config.trains and not self._run.session.data.train.feeds:
+        if self.config.trains and not self.session.data.train.feeds:
             raise InputError("There is no data to fit. Name it in data, or pass train_data.")
         with self._working("fit"), self._folder or nullcontext(), self._reporter, system.awake():
             self._supervisor.with_reloads(self._fit)
@@ -175,7 +181,7 @@ class Trainer:
         """
         with self._between_steps():
             examples = self._run.reader.examples(as_sequence(rows, "rows"))
-            return [mx.array(line) for line in self._run.session.logprobs(examples, adapter)]
+            return [mx.array(line) for line in self.session.logprobs(examples, adapter)]
 
     def generate(
         self,
@@ -196,7 +202,7 @@ class Trainer:
         sampling = Sampling(max_tokens, temperature, top_p, top_k, seed)
         with self._between_steps():
             tokens = self._run.reader.prompts(as_sequence(prompts, "prompts"))
-            return self._run.session.sample(tokens, sampling)
+            return self.session.sample(tokens, sampling)
 
     def save(self, path: str | Path | None = None) -> Path:
         """Save the adapter, a checkpoint and the report, or with a `path`, only the adapter.
@@ -249,7 +255,7 @@ class Trainer:
 
     def _iterate(self, read_batches: Callable[[], list[TrainingBatch]]) -> events.Step:
         """Take one turn of the loop: batch, gradient, update, validate, save, watch."""
-        run, session = self._run, self._run.session
+        run, session = self._run, self.session
         session.make_room(run.save)
         started, rate = time.perf_counter(), session.updater.rate
 
@@ -294,7 +300,7 @@ class Trainer:
 
     def _apply_last_gradients(self) -> None:
         """Make the partial update that `fit` ends with, if a loop is saved at its `iters`."""
-        config, session = self.config, self._run.session
+        config, session = self.config, self.session
         is_at_the_end = self.iter == config.iters and "iters" in config.model_fields_set
         if is_at_the_end and session.updater.grads and not session.updater.culprits:
             session.optim_step()
@@ -331,7 +337,7 @@ class Trainer:
             )
 
     def _check_has_a_rate(self) -> None:
-        config, updates = self.config, int(self._run.session.updater.optimizer.step)
+        config, updates = self.config, int(self.session.updater.optimizer.step)
         if self.iter >= config.iters and has_run_out(config, updates):
             raise InputError(
                 f"Step {self.iter + 1:,} would learn nothing: iters is {config.iters:,}, and the"

@@ -9,6 +9,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from mlxtune.commands import chat as command
+from mlxtune.session.session import Session
 from tests import tiny
 from tests.commands.conftest import chat
 from tests.runs import metrics, of_kind, weights
@@ -31,8 +32,8 @@ def prompts(monkeypatch):
         found.append(self.data.encoder.tokenizer.decode(tokens[0]))
         return answers(self, tokens, *rest)
 
-    found, answers = [], command.Tuned.answers
-    monkeypatch.setattr(command.Tuned, "answers", noting)
+    found, answers = [], Session.sample
+    monkeypatch.setattr(Session, "sample", noting)
     return found
 
 

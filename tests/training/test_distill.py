@@ -16,7 +16,7 @@ from mlxtune.device import meter
 from mlxtune.engine import Support, check
 from mlxtune.engine.tile import padded
 from mlxtune.model.files import ModelFiles
-from mlxtune.session import inference
+from mlxtune.session.session import Session
 from tests import oracle, tiny
 from tests.runs import of_kind
 from tests.trl_oracle import SecondStep, gradients
@@ -95,8 +95,8 @@ def test_on_policy_it_is_the_reverse_kl_on_the_tokens_that_were_sampled(
         samples[:] = real(*arguments)
         return samples
 
-    samples, real = [], inference.generate
-    monkeypatch.setattr(inference, "generate", noting)
+    samples, real = [], Session.sample
+    monkeypatch.setattr(Session, "sample", noting)
     settings = {"on_policy": True, "max_completion_length": 12, "temperature": 0.9}
     ours = step_of(train, config, tmp_path, tiny.prompts(3), teacher, **settings)
     width = max(len(sample.tokens) for sample in samples)

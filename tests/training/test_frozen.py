@@ -153,7 +153,7 @@ def test_sampling_reads_them_again_and_lets_them_go(config, monkeypatch, has_roo
     trainer = mlxtune.Trainer(config, quiet=True)
     trainer.fit()
     if not has_room:
-        monkeypatch.setattr(type(trainer._guard.caching), "unread_bytes", 10**15)
+        monkeypatch.setattr(type(trainer.session.guard.caching), "unread_bytes", 10**15)
     floor = mx.get_active_memory()
     [sample] = trainer.generate(["abc"], temperature=0, max_tokens=6)
     assert mx.get_active_memory() < floor + 5000

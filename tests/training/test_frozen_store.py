@@ -182,7 +182,7 @@ def test_a_run_can_say_what_it_left_and_how_to_delete_that(config, cli, caplog, 
         assert "mlxtune cache" not in caplog.text
         trainer = mlxtune.Trainer(config | {"cache_frozen": choice}, quiet=True)
         trainer.fit()
-        report_cache(trainer._policy)
+        report_cache(trainer.session)
     assert f"keeps {size(sum(stored().values()))} in {own_cache}" in caplog.text
     assert cli(*re.findall("`mlxtune (.+?)`", caplog.messages[-1])[0].split())[0] == 0
     assert not stored()

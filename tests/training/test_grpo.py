@@ -17,7 +17,7 @@ from mlxtune import graders
 from mlxtune.config import load_config
 from mlxtune.config.objectives import RewardSettings, SamplingSettings
 from mlxtune.engine import Engine
-from mlxtune.session import inference
+from mlxtune.session.session import Session
 from tests import scripted, tiny
 from tests.oracle import error
 from tests.runs import metrics, of_kind, weights
@@ -69,8 +69,8 @@ def grpo(tmp_path, named):
 @pytest.fixture
 def sampled(monkeypatch):
     """The samples of each call."""
-    calls, real = [], inference.generate
-    monkeypatch.setattr(inference, "generate", lambda *a: calls.append(real(*a)) or calls[-1])
+    calls, real = [], Session.sample
+    monkeypatch.setattr(Session, "sample", lambda *a: calls.append(real(*a)) or calls[-1])
     return calls
 
 

@@ -115,7 +115,7 @@ def test_sampling_stays_within_the_budget(config, monkeypatch):
     each, unbounded = SequenceCost.of(trainer.model).at(321), peak(generate)
     assert 12 * each / 6 < unbounded < 12 * each
 
-    reading = trainer._guard._planner.scoring_bytes(trainer._guard.plan, 512, 10**9)
+    reading = trainer.session.guard._planner.scoring_bytes(trainer.session.guard.plan, 512, 10**9)
     monkeypatch.setattr(guard.Guard, "_room", lambda *_: reading + 2 * each)
     assert peak(generate) < 2 * each < unbounded
     assert texts[0] == texts[1]
@@ -127,11 +127,14 @@ def test_sampling_stays_within_the_budget(config, monkeypatch):
 @pytest.mark.parametrize("message", [WATCHDOG, NO_MEMORY])
 def test_sampling_survives_a_failure_and_keeps_the_plan(trained, monkeypatch, message):
     trainer, _ = trained()
-    expected, plan = trainer.generate(PROMPTS, max_tokens=4, temperature=0), trainer._guard.plan
+    expected, plan = (
+        trainer.generate(PROMPTS, max_tokens=4, temperature=0),
+        trainer.session.guard.plan,
+    )
     (gpu := FailingGpu(monkeypatch, (2).__eq__, message, names=["async_eval"])).is_armed = True
     found = trainer.generate(PROMPTS, max_tokens=4, temperature=0)
     assert [s.text for s in found] == [s.text for s in expected]
-    assert (gpu.failures, trainer._guard.plan) == (1, plan)
+    assert (gpu.failures, trainer.session.guard.plan) == (1, plan)
 
 
 def draws(model, prompts, at_once=64, max_tokens=1, **options):

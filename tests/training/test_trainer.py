@@ -170,14 +170,22 @@ def test_a_batch_passes_three_files_on_its_way_into_the_engine(config, monkeypat
     trainer.fit()
     files = {Path(frame.filename) for frame in ways[0]}
     home = Path(mlxtune.__file__).parent
-    assert {file.name for file in files if home in file.parents} == {"trainer.py", "policy.py"}
+    assert {file.name for file in files if home in file.parents} == {
+        "trainer.py",
+        "supervisor.py",
+        "session.py",
+        "guard.py",
+        "loss_runner.py",
+    }
 
 
 def test_a_longer_batch_gets_a_new_plan_and_a_leak_is_named(alone):
     seen, kept = [], []
     trainer = trainer_of(alone, callbacks=[seen.append])
     assert trainer.step(tiny.texts(2, 300, 300)).peak_bytes == pytest.approx(
-        trainer._guard._forecast.planner.memory.resident + trainer._guard._need.peak_bytes, rel=0.2
+        trainer.session.guard._forecast.planner.memory.resident
+        + trainer.session.guard._need.peak_bytes,
+        rel=0.2,
     )
     while not of_kind(seen, "alarm") and trainer.iter < 20:
         kept.append(megabyte())
@@ -208,9 +216,11 @@ def test_a_trainer_whose_update_failed_refuses_to_go_on(alone, monkeypatch):
     trainer = trainer_of(alone)
     trainer.step(ROWS), trainer.save()
     with monkeypatch.context() as patches:
-        gpu, apply = FailingGpu(patches, bool, WATCHDOG), type(trainer._updater).apply
+        gpu, apply = FailingGpu(patches, bool, WATCHDOG), type(trainer.session.updater).apply
         patches.setattr(
-            type(trainer._updater), "apply", lambda u: vars(gpu).update(is_armed=True) or apply(u)
+            type(trainer.session.updater),
+            "apply",
+            lambda u: vars(gpu).update(is_armed=True) or apply(u),
         )
         with pytest.raises(mlxtune.MlxtuneError, match="held up the display"):
             trainer.step(ROWS)

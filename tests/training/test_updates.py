@@ -12,7 +12,7 @@ from mlx_lm.tuner.utils import build_schedule, linear_to_lora_layers
 
 from mlxtune import MlxtuneError
 from mlxtune.device import meter
-from mlxtune.plan.planner import Ledger
+from mlxtune.plan.planner import ResidentMemory
 from mlxtune.session.updates import Updater, init_optimizer
 from tests import tiny
 from tests.oracle import error, padded, peak, plain_loss, plain_step
@@ -111,10 +111,13 @@ def test_the_plan_counts_what_an_update_holds(cls, shape, count, dtype):
     mx.eval(model.parameters())
     before = meter.active_bytes()
     init_optimizer(optimizer, model)
-    ledger, updater = Ledger.of(model, optimizer, []), Updater(model, optimizer, mx.ones_like, None)
+    resident, updater = (
+        ResidentMemory.of(model, optimizer, []),
+        Updater(model, optimizer, mx.ones_like, None),
+    )
     updater.start()
     mx.eval(optimizer.state)
-    assert meter.active_bytes() - before == pytest.approx(ledger.optimizer, abs=2**16)
+    assert meter.active_bytes() - before == pytest.approx(resident.optimizer, abs=2**16)
 
     def update():
         grads = {name: mx.ones(value.shape) for name, value in updater.trained.items()}
@@ -123,7 +126,7 @@ def test_the_plan_counts_what_an_update_holds(cls, shape, count, dtype):
 
     update()
     # How many temporaries overlap depends on timing, so the plan counts the most.
-    assert 0.4 * ledger.update < max(peak(update) for _ in range(3)) < 1.05 * ledger.update
+    assert 0.4 * resident.update < max(peak(update) for _ in range(3)) < 1.05 * resident.update
 
 
 def test_batch_4_and_1_by_4_make_the_same_updates(train, tmp_path, start):

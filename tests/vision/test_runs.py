@@ -13,7 +13,7 @@ from PIL import Image
 import mlxtune
 from mlxtune.config import load_config
 from mlxtune.engine.layout import arrange
-from mlxtune.frozen.store import Store
+from mlxtune.frozen.store import HiddenStateStore
 from mlxtune.rows import sequences
 from mlxtune.session.preview import preview
 from mlxtune.text import printable
@@ -64,7 +64,9 @@ def test_the_tower_runs_once_for_an_image_and_leaves_memory(config, train, tower
 @pytest.mark.parametrize("without", [{"cache_frozen": False}, {}])
 def test_features_that_cannot_be_stored_give_the_same_run(train, tower_runs, tmp_path, without):
     settings = {"num_layers": -1, "iters": 3, "val_batches": 0, "tile_tokens": 11}
-    with mock.patch.object(Store, "_allowed", lambda *_: 12_000):  # Room for one and a half.
+    with mock.patch.object(
+        HiddenStateStore, "_allowed", lambda *_: 12_000
+    ):  # Room for one and a half.
         train(adapter_path=str(tmp_path / "unstored"), grad_checkpoint=True, **settings | without)
     assert 3 < len(tower_runs) <= 3 + 3 * 2  # At most once in a step, and not for each tile.
     train(grad_checkpoint=True, **settings)
@@ -73,7 +75,7 @@ def test_features_that_cannot_be_stored_give_the_same_run(train, tower_runs, tmp
 
 
 def test_rows_share_a_prefix_only_as_far_as_their_images_are_the_same(config):
-    reader = mlxtune.Trainer(config, quiet=True)._reader
+    reader = mlxtune.Trainer(config, quiet=True)._run.reader
 
     def positions(*seeds):
         images = [picture(seed, (64, 64)) for seed in seeds]
