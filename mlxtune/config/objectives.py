@@ -86,6 +86,9 @@ class DistillationSettings(Settings):
 class PreferenceSettings(Settings):
     """For the objectives that learn from better and worse answers."""
 
+    simpo_gamma: Number = setting(
+        0.5, "For `simpo`, the margin by which the chosen answer's reward should lead.", ge=0
+    )
     desirable_weight: Number = setting(1.0, "For `kto`, the weight of a good answer's loss.", ge=0)
     undesirable_weight: Number = setting(1.0, "For `kto`, the weight of a bad answer's loss.", ge=0)
 
@@ -131,6 +134,7 @@ METHODS = {
     "sft": Method("examples", ("nll", "chunked_nll", "cross_entropy"), beta=None, rate_factor=1),
     "dpo": Method("pairs", ("sigmoid",)),
     "orpo": Method("pairs", ("orpo",)),
+    "simpo": Method("pairs", ("simpo",), ("simpo_gamma",), beta=2.0),
     "kto": Method("labelled", ("kto",), _OF_KTO, compares_rows=True),
     "grpo": Method("prompts", ("dapo", "dr_grpo", "grpo"), _OF_GRPO, beta=0.0, rate_factor=0.25),
     "distill": Method("examples", ("jsd",), _OF_DISTILL, beta=0.0, rate_factor=1),
