@@ -9,7 +9,7 @@ from mlxtune.model.weights import hollow_model
 from tests import tiny
 
 
-def text_config(family, hidden, inner, blocks, heads, vocabulary, tied=False, **more):
+def text_config(family, hidden, inner, blocks, heads, vocabulary, tied=False, **more):  # noqa: PLR0913
     """`heads` are the numbers of query heads and key heads, and their width."""
     sizes = {"hidden_size": hidden, "intermediate_size": inner, "num_hidden_layers": blocks}
     sizes |= zip(("num_attention_heads", "num_key_value_heads", "head_dim"), heads, strict=True)
