@@ -9,7 +9,7 @@ num_generations: 8
 max_completion_length: 12
 
 iters: 20
-batch_size: 4 # Prompts, so 32 completions.
+batch_size: 4 # This counts prompts, so a batch has 32 completions.
 learning_rate: 1.0e-4
 lr_schedule: cosine
 warmup_steps: 3

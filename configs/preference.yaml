@@ -3,7 +3,7 @@ model: HuggingFaceTB/SmolLM2-135M
 data: examples/preference/data
 adapter_path: adapters/preference
 
-objective: dpo # Or orpo, which needs no reference and also learns the chosen text.
+objective: dpo # Or orpo, which also learns the chosen text. For simpo, leave out beta.
 beta: 0.1
 
 iters: 20

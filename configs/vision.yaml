@@ -4,7 +4,7 @@ model: HuggingFaceTB/SmolVLM-256M-Instruct
 data: examples/pictures/data
 adapter_path: adapters/vision
 
-image_processor_kwargs: {do_image_splitting: false} # One crop of 64 tokens, and not 17.
+image_processor_kwargs: {do_image_splitting: false} # One crop of 64 tokens, in place of 17 crops.
 
 epochs: 4
 learning_rate: 2.0e-4

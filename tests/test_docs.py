@@ -1,4 +1,4 @@
-"""The manual's examples run, and its generated page is current."""
+"""The manual's examples run, and its links lead somewhere, and its generated page is current."""
 
 import re
 import runpy
@@ -14,9 +14,11 @@ from tests import tiny
 PAGES = [Path("README.md"), *sorted(Path("docs").glob("*.md"))]
 
 
-def blocks(language):
+def blocks(language, page=None):
+    """Return the code blocks in a language, from one page of docs/ or from the whole manual."""
+    paths = [Path("docs", page)] if page else PAGES
     pattern = re.compile(rf"```{language}\n(.*?)```", re.DOTALL)
-    return [block for page in PAGES for block in pattern.findall(page.read_text("utf-8"))]
+    return [block for path in paths for block in pattern.findall(path.read_text("utf-8"))]
 
 
 def test_the_settings_page_is_current():
@@ -34,13 +36,13 @@ def test_python_examples(code, model_folder, tmp_path, monkeypatch):
 
 def test_the_tutorial_runs(cli, model_folder, tmp_path, monkeypatch):
     """With a tiny model, and the first few of its rows."""
-    text = Path("docs/tutorial.md").read_text("utf-8")
-    rows = Path(example := "examples/persona/chats.jsonl").read_text().splitlines(keepends=True)
-    assert blocks("json")[0] == rows[0]
+    example = Path("examples/persona/chats.jsonl")
+    rows = example.read_text().splitlines(keepends=True)
+    assert blocks("json", "tutorial.md") == rows[:1]
+    commands = "".join(blocks("sh", "tutorial.md"))
     monkeypatch.chdir(tmp_path)
-    Path(example).parent.mkdir(parents=True)
-    Path(example).write_text("".join(rows[:4]))
-    commands = "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL))
+    example.parent.mkdir(parents=True)
+    example.write_text("".join(rows[:4]))
     for line in re.sub(r"HuggingFaceTB/\S+", model_folder, commands).splitlines():
         program, *arguments = shlex.split(line)
         if program == "mlxtune":
@@ -57,6 +59,20 @@ def test_the_tutorial_runs(cli, model_folder, tmp_path, monkeypatch):
         assert Path(made).exists()
 
 
+def test_classifying_and_continuing_on_new_data(cli, model_folder, tmp_path, monkeypatch):
+    """The second recipe goes on from the adapter that the first has made."""
+    [classifying] = [block for block in blocks("sh", "data.md") if "reviews.csv" in block]
+    [continuing] = [block for block in blocks("sh", "training.md") if "more-data" in block]
+    monkeypatch.chdir(tmp_path)
+    Path("reviews.csv").write_text("Review,Topic\nToo dear,price\nLate,post\nCheap,price\n")
+    tiny.write_jsonl(Path("more-data.jsonl"), [{"prompt": "Lost", "completion": "post"}])
+    for line in re.sub(r"HuggingFaceTB/\S+", model_folder, classifying + continuing).splitlines():
+        code, _, said = cli(*shlex.split(line)[1:])
+        assert code == 0, said
+    assert "exact" in Path("adapters/evaluation.json").read_text()
+    assert Path("adapters-2/adapters.safetensors").exists()
+
+
 def test_commands_parse():
     lines = [line for block in blocks("sh") for line in block.splitlines()]
     commands = [shlex.split(line, comments=True) for line in lines if line.startswith("mlxtune")]
@@ -64,20 +80,35 @@ def test_commands_parse():
     assert all(parse(command[1:]).command for command in commands)
 
 
-@pytest.mark.parametrize(("number", "objective"), [(0, "sft"), (1, "dpo")])
-def test_the_example_rows_agree(cli, config_file, tmp_path, number, objective):
-    (tmp_path / "a.jsonl").write_text(blocks("jsonl")[number])
+@pytest.mark.parametrize(("page", "objective"), [("data.md", "sft"), ("objectives.md", "dpo")])
+def test_the_example_rows_agree(cli, config_file, tmp_path, page, objective):
+    """Each page shows five rows, and says that the last four give the same tokens."""
+    (tmp_path / "a.jsonl").write_text(blocks("jsonl", page)[0])
     config = config_file(data=str(tmp_path / "a.jsonl"), objective=objective)
     rows = cli("data", "-c", config, "--jsonl")[1].splitlines()
-    assert (len(rows), len(set(rows))) == (5, 2)
+    assert len(rows) == 5
+    assert rows[0] != rows[1]
+    assert len(set(rows[1:])) == 1
 
 
-def anchor_of(heading):
-    return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+def anchors(page):
+    """Return the anchors that GitHub makes of a page's headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=str)
+@pytest.mark.parametrize("page", [*PAGES, Path("CHANGELOG.md")], ids=str)
 def test_links(page):
-    for target, _, anchor in re.findall(r"\]\((?!http)([^)#]+)(#([^)]+))?\)", page.read_text()):
-        headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
-        assert not anchor or anchor in map(anchor_of, headings)
+    broken = []
+    for link in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text("utf-8")):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    manual = Path("README.md").read_text("utf-8").partition("## Manual")[2]
+    listed = re.findall(r"\]\((docs/[^)]+)\)", manual)
+    assert sorted(map(Path, listed)) == sorted(Path("docs").glob("*.md"))
