@@ -1,75 +1,65 @@
-"""How much of an adapter's gain a 4-bit model keeps when it is merged, by us and by mlx-lm.
-
-python -m benchmarks.merge
-"""
-
-import json
-import tempfile
-from pathlib import Path
+"""How much of an adapter's gain a 4-bit model keeps when it is merged, by us and by mlx-lm."""
 
 import mlx.core as mx
-import mlx.nn as nn
 import mlx_lm
-from mlx_lm.utils import dequantize_model
+from mlx_lm.utils import dequantize_model, load_adapters
 
 import mlxtune
-from benchmarks import targets
-from benchmarks.commands import run
-from benchmarks.convergence import run_mlx_lm
-from benchmarks.models import SMOL
-from benchmarks.public_data import public
-from mlxtune.model.files import ModelFiles
+from benchmarks.support import targets
+from benchmarks.support.datasets import glaive_chats, public_data, wikisql_rows
+from benchmarks.support.mlx_lm_peer import mean_loss
+from benchmarks.support.models import SMOL, weights_folder
+from benchmarks.support.processes import mlx_lm_command, mlxtune_command
 
 RATES = {"small update": 1e-5, "large update": 2e-4}
 
 
-def texts():
-    """WikiSQL's validation rows, and prose that has nothing to do with them."""
-    lines = (public("wikisql") / "valid.jsonl").read_text("utf-8").splitlines()
-    chats = json.loads(public("glaive-toolcall.json").read_bytes())
-    said = (
-        turn["value"] for chat in chats for turn in chat["conversations"] if turn["from"] == "gpt"
-    )
-    return [json.loads(line)["text"] for line in lines], [t[:600] for t in said if len(t) > 600][
-        :30
-    ]
+def unrelated_texts():
+    """Return prose that has nothing to do with WikiSQL."""
+    turns = [turn for chat in glaive_chats() for turn in chat["conversations"]]
+    answers = [turn["value"] for turn in turns if turn["from"] == "gpt"]
+    return [answer[:600] for answer in answers if len(answer) > 600][:30]
 
 
-def losses(folder, adapter_path=None):
-    """With mlx-lm alone. It loads the model as it is stored, and computes in float32."""
+def score(name, folder, adapter_path=None):
+    """Print a model's losses, and return that on WikiSQL's validation rows.
+
+    mlx-lm alone loads the model as it is stored, and computes in float32.
+    """
     model, tokenizer = mlx_lm.load(str(folder))
     model.set_dtype(mx.float32)
     model = dequantize_model(model)
     if adapter_path:
-        mlx_lm.utils.load_adapters(model, str(adapter_path))
-    for group in texts():
-        rows = [mx.array([*tokenizer.encode(text), tokenizer.eos_token_id]) for text in group]
-        sums = (nn.losses.cross_entropy(model(row[None, :-1])[0], row[1:]).sum() for row in rows)
-        yield sum(map(float, sums)) / sum(len(row) - 1 for row in rows)
+        load_adapters(model, str(adapter_path))
+    loss = mean_loss(model, tokenizer, [row["text"] for row in wikisql_rows("valid")])
+    unrelated = mean_loss(model, tokenizer, unrelated_texts())
+    targets.note(f"{name}: loss {loss:.3f}, on unrelated text {unrelated:.3f}")
+    return loss
 
 
-def main(scratch):
+def merge(scratch):
     model = scratch / "model"
-    mlx_lm.convert(str(ModelFiles.find(SMOL).fetch_weights()), str(model), quantize=True)
-    base, unrelated = losses(model)
-    print(f"       the base model: loss {base:.3f}, on unrelated text {unrelated:.3f}")
+    mlx_lm.convert(str(weights_folder(SMOL)), str(model), quantize=True)
+    base_loss = score("the base model", model)
     for name, rate in RATES.items():
-        adapter, ours, theirs = (scratch / f"{name} {kind}" for kind in ("run", "ours", "theirs"))
-        config = {"model": str(model), "data": str(public("wikisql")), "val_batches": 0}
-        config |= {"adapter_path": str(adapter), "iters": 60, "learning_rate": rate}
-        mlxtune.train(config | {"cache_frozen": True}, quiet=True)
-        run("export", adapter, "--format", "merged", "--quantize", "--output", ours)
-        run_mlx_lm("fuse", "--model", model, "--adapter-path", adapter, "--save-path", theirs)
-        kinds = {"adapter": (model, adapter), "ours": (ours,), "mlx_lm.fuse": (theirs,)}
-        found = {kind: [*losses(*places)] for kind, places in kinds.items()}
-        for kind, (loss, unrelated) in found.items():
-            print(f"       {name}, {kind}: loss {loss:.3f}, on unrelated text {unrelated:.3f}")
-        kept = {kind: (base - own[0]) / (base - found["adapter"][0]) for kind, own in found.items()}
-        targets.figure(f"{name}: share of the gain that mlx_lm.fuse keeps", kept["mlx_lm.fuse"])
-        targets.at_least(f"{name}: share of the gain that we keep", kept["ours"], 0.95)
+        run = scratch / f"{name} run"
+        ours = scratch / f"{name} ours"
+        theirs = scratch / f"{name} theirs"
+        config = {
+            "model": str(model),
+            "data": str(public_data("wikisql")),
+            "adapter_path": str(run),
+            "iters": 60,
+            "learning_rate": rate,
+            "val_batches": 0,
+            "cache_frozen": True,
+        }
+        mlxtune.train(config, quiet=True)
+        mlxtune_command("export", run, "--format", "merged", "--quantize", "--output", ours)
+        mlx_lm_command("fuse", "--model", model, "--adapter-path", run, "--save-path", theirs)
 
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        main(Path(folder))
-    targets.finish()
+        gain = base_loss - score(f"{name}, adapter", model, run)
+        our_gain = base_loss - score(f"{name}, ours", ours)
+        their_gain = base_loss - score(f"{name}, mlx_lm.fuse", theirs)
+        targets.figure(f"{name}: share of the gain that mlx_lm.fuse keeps", their_gain / gain)
+        targets.at_least(f"{name}: share of the gain that we keep", our_gain / gain, 0.95)

@@ -1,58 +1,58 @@
-"""Memory over a long run of a tiny model with rows of many lengths.
-
-python -m benchmarks.leak [keeping] [recomputing] [grpo]
-"""
-
-import sys
-import tempfile
-from pathlib import Path
+"""Memory over a long run of a tiny model with rows of many lengths."""
 
 import numpy as np
 
-import mlxtune
-from benchmarks import targets
+from benchmarks.alarms.tiny_runs import train_for_alarms
+from benchmarks.support import targets
+from benchmarks.support.runs import on_step
 from tests import tiny
 
+SETTINGS = {"batch_size": 2, "tile_tokens": 96, "lora_parameters": {"dropout": 0.1}}
 GRPO = {"objective": "grpo", "max_completion_length": 12, "num_generations": 4, "beta": 0.04}
 RUNS = {
-    "keeping": (10_000, {}),
-    "recomputing": (10_000, {"grad_checkpoint": True}),
-    "grpo": (2000, GRPO),
+    "keeping": {"iters": 10_000},
+    "recomputing": {"iters": 10_000, "grad_checkpoint": True},
+    "grpo": {"iters": 2000} | GRPO,
 }
 
 
-def measure(scratch, name, iters, settings):
-    readings = np.ones((iters, 2))
+def lengths(completions):
+    return [len(completion) for completion in completions]
 
-    def note(event):
-        if event.event == "step":
-            readings[event.iter - 1] = event.active_bytes, event.process_bytes
 
-    config = {
-        "model": tiny.save(scratch / "model", num_hidden_layers=2),
-        "adapter_path": str(scratch / "run"),
-        "iters": iters,
-        "batch_size": 2,
-        "tile_tokens": 96,
-        "lora_parameters": {"dropout": 0.1},
+def data_for(name):
+    """Return the arguments of `mlxtune.train` that give a run its rows and its rewards."""
+    train = tiny.texts(500, 10, 120)
+    valid = tiny.texts(8, 10, 120, seed=1)
+    if name != "grpo":
+        return {"train_data": train, "valid_data": valid}
+    return {
+        "train_data": [{"prompt": row["text"]} for row in train],
+        "valid_data": [{"prompt": row["text"]} for row in valid],
+        "rewards": [lengths],
     }
-    data = {"train_data": tiny.texts(500, 10, 120), "valid_data": tiny.texts(8, 10, 120, seed=1)}
-    if "objective" in settings:
-        data = {split: [{"prompt": row["text"]} for row in rows] for split, rows in data.items()}
-        data["rewards"] = [lambda completions: [*map(len, completions)]]
-    history = mlxtune.train(config | settings, [note], quiet=True, **data).history
 
-    active, process = readings.T
-    warm = iters // 10
-    targets.at_most(f"{name}: alarms", sum(event["event"] == "alarm" for event in history), 0)
-    targets.at_most(f"{name}: growth of live MLX bytes", active.max() - active[0], 0)
+
+def measure(scratch, name):
+    iters = RUNS[name]["iters"]
+    # These are filled beforehand, so that the readings do not grow the process.
+    live = np.ones(iters)
+    process = np.ones(iters)
+
+    def note(step):
+        live[step.iter - 1] = step.active_bytes
+        process[step.iter - 1] = step.process_bytes
+
+    settings = SETTINGS | RUNS[name]
+    alarms = train_for_alarms(scratch, settings, [on_step(note)], blocks=2, **data_for(name))
+    targets.at_most(f"{name}: alarms", len(alarms), 0)
+    targets.at_most(f"{name}: growth of live MLX bytes", live.max() - live[0], 0)
     # The process swings by megabytes between two readings, so a line is fitted to all of them.
-    growth, _ = np.polyfit(np.arange(warm, iters), process[warm:], 1)
-    targets.at_most(f"{name}: process bytes per iteration", growth, 1000)
+    warm = iters // 10
+    slope, _ = np.polyfit(np.arange(warm, iters), process[warm:], 1)
+    targets.at_most(f"{name}: process bytes per iteration", slope, 1000)
 
 
-if __name__ == "__main__":
-    for name in sys.argv[1:] or RUNS:
-        with tempfile.TemporaryDirectory() as scratch:
-            measure(Path(scratch), name, *RUNS[name])
-    targets.finish()
+def main(scratch, *names):
+    for name in names or RUNS:
+        measure(scratch / name, name)

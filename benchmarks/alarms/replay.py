@@ -1,8 +1,7 @@
-"""A million iterations of recorded readings, with harmless patterns laid over them.
+"""Record what a `LeakDetector` reads, and feed that to another with a harmless pattern on top."""
 
-Part of `python -m benchmarks.alarm healthy`. The readings go through a real `LeakDetector`.
-"""
-
+from collections.abc import Callable
+from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -10,57 +9,130 @@ import numpy as np
 from mlxtune.device import footprint, meter
 from mlxtune.leaks.detector import LeakDetector
 
-PAGE = 16384
+PAGE_BYTES = 16384
 
 
-def jumps(rng, count, number, size):
-    return sum(size * (np.arange(count) > at) for at in rng.integers(0, count, number))
+def record():
+    """Patch the detector for good, and return a list that gets two figures for each iteration.
+
+    They are MLX's live bytes without the gradients that wait for an update, and the host's bytes.
+    """
+    readings = []
+    first_results = {}
+
+    def noting_first_result(name, function):
+        def call(*arguments, **options):
+            result = function(*arguments, **options)
+            first_results.setdefault(name, result)
+            return result
+
+        return call
+
+    observe = LeakDetector.observe
+
+    def recording_observe(*arguments):
+        first_results.clear()
+        news = observe(*arguments)
+        reading = first_results["reading"]
+        readings.append([reading.active_bytes - first_results["pending"], reading.host_bytes])
+        return news
+
+    meter.read = noting_first_result("reading", meter.read)
+    meter.tree_bytes = noting_first_result("pending", meter.tree_bytes)
+    LeakDetector.observe = recording_observe
+    return readings
 
 
-def history(rng, count, length, size):
-    """The last so many items, of uneven sizes."""
-    total = np.cumsum(rng.integers(size // 2, size + 1, count))
+def jumps(rng, iters, number, size):
+    """Rise by `size` at a `number` of random iterations."""
+    return sum(size * (np.arange(iters) > at) for at in rng.integers(0, iters, number))
+
+
+def history(rng, iters, length, size):
+    """Keep the last `length` items, of uneven sizes."""
+    total = np.cumsum(rng.integers(size // 2, size + 1, iters))
     return total - np.concatenate([np.zeros(length, int), total[:-length]])
 
 
-def emptied(rng, count, period, size):
-    total = np.cumsum(rng.integers(size // 2, size + 1, count))
-    return total - total[np.arange(count) // period * period]
+def emptied(rng, iters, period, size):
+    """Keep items of uneven sizes, and drop them all at the end of each `period`."""
+    total = np.cumsum(rng.integers(size // 2, size + 1, iters))
+    return total - total[np.arange(iters) // period * period]
 
 
-def pages(rng, count, most, size):
-    return size * rng.integers(0, most + 1, count)
+def pages(rng, iters, most, size):
+    """Add up to `most` pages, anew at each iteration."""
+    return size * rng.integers(0, most + 1, iters)
 
 
-# A pattern, its two figures, and whether it is on the host.
+class Pattern(NamedTuple):
+    """One of the functions above, with its last two arguments, and the memory that it adds to."""
+
+    function: Callable
+    count: int
+    size: int
+    on_host: bool = False
+
+
 PATTERNS = [
-    *((jumps, number, 60_000_000, on_host) for number in (1, 3) for on_host in (False, True)),
-    *((history, length, size, False) for length in (20, 300) for size in (4, 1_000_000)),
-    *((history, length, 500_000, True) for length in (20, 300)),
-    *((emptied, period, size, False) for period in (50, 499) for size in (4, 1_000_000)),
-    *((emptied, period, 500_000, True) for period in (50, 499)),
-    (pages, 3, PAGE, False),
-    (pages, 64, PAGE, True),
+    Pattern(jumps, 1, 60_000_000),
+    Pattern(jumps, 1, 60_000_000, on_host=True),
+    Pattern(jumps, 3, 60_000_000),
+    Pattern(jumps, 3, 60_000_000, on_host=True),
+    Pattern(history, 20, 4),
+    Pattern(history, 20, 1_000_000),
+    Pattern(history, 300, 4),
+    Pattern(history, 300, 1_000_000),
+    Pattern(history, 20, 500_000, on_host=True),
+    Pattern(history, 300, 500_000, on_host=True),
+    Pattern(emptied, 50, 4),
+    Pattern(emptied, 50, 1_000_000),
+    Pattern(emptied, 499, 4),
+    Pattern(emptied, 499, 1_000_000),
+    Pattern(emptied, 50, 500_000, on_host=True),
+    Pattern(emptied, 499, 500_000, on_host=True),
+    Pattern(pages, 3, PAGE_BYTES),
+    Pattern(pages, 64, PAGE_BYTES, on_host=True),
 ]
 
 
-def replay(recorded, pattern, lags, seed):
-    """`recorded` has MLX's floor and the host after each iteration.
+def replay(readings, pattern, lags, seed):
+    """Return a new detector's events, and the alarms that stand at the end.
 
-    If the footprint `lags`, every other reading still counts up to 2 GB that was freed. Returns the
-    watcher's events, and the alarms that stand at the end.
+    If the footprint `lags`, about half of the readings still count up to 2 GB that was freed.
     """
-    (shape, *figures, on_host), rng = pattern, np.random.default_rng(seed)
-    levels, count = np.array(recorded), len(recorded)
-    levels[:, int(on_host)] += shape(rng, count, *figures)
-    freed = lags * rng.integers(0, 2, count) * rng.integers(0, 2 * 10**9, count)
-    now, news, watcher = {}, [], LeakDetector(2**40)
+    rng = np.random.default_rng(seed)
+    iters = len(readings)
+    live, host = np.array(readings).T
+    added = pattern.function(rng, iters, pattern.count, pattern.size)
+    if pattern.on_host:
+        host += added
+    else:
+        live += added
+    process = live + host
+    if lags:
+        process += rng.integers(0, 2, iters) * rng.integers(0, 2 * 10**9, iters)
+
+    iteration = 0
+
+    def read(trim=False):
+        return meter.Reading(
+            peak_bytes=int(live[iteration]),
+            active_bytes=int(live[iteration]),
+            cache_bytes=0,
+            process_bytes=int(process[iteration]),
+        )
+
+    def settled_host(_enough):
+        return int(host[iteration])
+
+    detector = LeakDetector(2**40)
+    events = []
     with (
-        mock.patch.object(meter, "read", lambda trim=False: now["reading"]),
-        mock.patch.object(footprint, "lowest_bytes", lambda _: now["settled"]),
+        mock.patch.object(meter, "read", read),
+        mock.patch.object(footprint, "lowest_bytes", settled_host),
     ):
-        for iteration, (floor, host, lag) in enumerate(np.c_[levels, freed].tolist()):
-            now = {"reading": meter.Reading(floor, floor, 0, floor + host + lag), "settled": host}
-            news += watcher.observe(iteration, 0)
-    watcher.close()
-    return news, watcher.alarms
+        for iteration in range(iters):
+            events += detector.observe(iteration, 0)
+    detector.close()
+    return events, detector.alarms

@@ -1,18 +1,16 @@
-"""Host memory and time from 100,000 to 1,000,000 rows, and what refusing a huge file costs.
+"""Host memory and time from 100,000 to 1,000,000 rows, and what refusing a huge file costs."""
 
-python -m benchmarks.data_scale [rows] [limits]
-"""
-
+import contextlib
 import json
+import math
 import os
-import sys
-import tempfile
 import time
-from pathlib import Path
+from typing import NamedTuple
 
 import mlxtune
-from benchmarks import targets
-from benchmarks.alone import alone
+from benchmarks.support import targets
+from benchmarks.support.processes import in_own_process
+from benchmarks.support.runs import on_step
 from mlxtune.config import load_config
 from mlxtune.data.splits import load_splits
 from mlxtune.data.workload import Workload
@@ -21,94 +19,108 @@ from mlxtune.model.files import ModelFiles
 from mlxtune.plan.demand import demand_of
 from tests import tiny
 
-BATCH = 50
+BATCH_SIZE = 50
+FEW, MANY, MOST = 100, 100_000, 1_000_000
+# How each file starts, and what it then repeats for 500 MB.
+HUGE_FILES = {
+    "long.jsonl": (b'{"text": "', b"a"),
+    "wide.json": (b'[{"messages": [', b"0,"),
+    "deep.jsonl": (b'{"messages": ', b"["),
+    "long.csv": (b'text\n"', b"a\n"),
+    "long.txt": (b"", b"a"),
+    "large.yaml": (b"", b"a: [1]\n"),
+}
 
 
-def one_epoch(_, cache, config, count):
-    """Every row is tokenized and made into a batch. Returns the peak and the processor time."""
+class Cost(NamedTuple):
+    seconds: float
+    peak_bytes: float
+
+
+def write_rows(path, count):
+    with path.open("w") as file:
+        for number in range(count):
+            text = f"Row {number} has {'some ' * (number % 9)}words."
+            print(json.dumps({"text": text}), file=file)
+    return str(path)
+
+
+def one_epoch(_scratch, cache, settings, count):
+    """Tokenize every row and make it part of a batch. Return the processor time and the peak."""
     os.environ["MLXTUNE_CACHE"] = cache
     started = time.process_time()
-    config = load_config(config)
+    config = load_config(settings)
     data = load_splits(config, ModelFiles.find(config.model))
-    demand_of(Workload(data, range(config.iters), 1, lambda sizes: range(len(sizes))), config)
-    for done in range(count // BATCH):
+    workload = Workload(data, range(config.iters), span=1, share=lambda sizes: range(len(sizes)))
+    demand_of(workload, config)
+    for done in range(count // BATCH_SIZE):
         data.train.batch(done)
-    return system.highest_process_bytes(), time.process_time() - started
+    return Cost(time.process_time() - started, system.highest_process_bytes())
 
 
-def time_to_first_step(scratch, cache, config):
+def seconds_to_first_step(scratch, cache, settings):
     os.environ["MLXTUNE_CACHE"] = cache
-    started, times = time.perf_counter(), []
+    times = [time.perf_counter()]
 
-    def note(event):
-        if event.event == "step":
-            times.append(time.perf_counter())
-            raise KeyboardInterrupt
+    def stop(_step):
+        times.append(time.perf_counter())
+        raise KeyboardInterrupt
 
-    config = config | {"adapter_path": str(scratch), "batch_size": 4, "iters": 10**6}
-    try:
-        mlxtune.train(config, [note], quiet=True)
-    except KeyboardInterrupt:
-        return times[0] - started
+    config = settings | {"adapter_path": str(scratch), "batch_size": 4, "iters": 10**6}
+    with contextlib.suppress(KeyboardInterrupt):
+        mlxtune.train(config, [on_step(stop)], quiet=True)
+    return times[1] - times[0]
 
 
-def rows(scratch, model):
-    found, cache = {}, str(scratch / "cache")  # The processes share it, so the last finds it warm.
-    for count in (100, 100_000, 1_000_000):
-        path = scratch / f"{count}.jsonl"
-        with path.open("w") as file:
-            for n in range(count):
-                print(json.dumps({"text": f"Row {n} has {'some ' * (n % 9)}words."}), file=file)
-        config = {"model": model, "data": str(path), "batch_size": BATCH, "val_batches": 0}
-        for streaming in (False, True):
-            settings = config | {"streaming": streaming}
-            found[count, streaming] = alone(one_epoch, cache, settings, count)
-        found[count] = alone(time_to_first_step, cache, config)
-    for streaming, name in ((False, "cached"), (True, "streamed")):
-        small, large = found[100_000, streaming], found[1_000_000, streaming]
-        fixed = found[100, streaming][1]
-        targets.at_most(f"{name}: peak memory, 1M / 100k rows", large[0] / small[0], 1.1)
-        targets.figure(f"{name}: peak memory at 1M rows, MB", large[0] / 1e6)
-        targets.figure(f"{name}: time, 1M / 100k rows", (large[1] - fixed) / (small[1] - fixed))
-        targets.figure(f"{name}: seconds for 1M rows", large[1])
-    targets.at_most("warm cache: seconds that 1M rows add", found[1_000_000] - found[100], 2)
+def check_growth(name, epochs):
+    """Compare the `epochs` of each number of rows. That of the fewest is the fixed cost."""
+    few, many, most = epochs[FEW], epochs[MANY], epochs[MOST]
+    time_ratio = (most.seconds - few.seconds) / (many.seconds - few.seconds)
+    targets.at_most(f"{name}: peak memory, 1M / 100k rows", most.peak_bytes / many.peak_bytes, 1.1)
+    targets.figure(f"{name}: peak memory at 1M rows, MB", most.peak_bytes / 1e6)
+    targets.figure(f"{name}: time, 1M / 100k rows", time_ratio)
+    targets.figure(f"{name}: seconds for 1M rows", most.seconds)
 
 
-def refuse(scratch, model, name, start, repeated):
-    """Seconds to refuse a 500 MB file, and what that adds to the process's peak."""
+def rows(scratch):
+    model = tiny.save(scratch / "model", num_hidden_layers=1)
+    cache = str(scratch / "cache")  # The processes share it, so the last finds it warm.
+    cached, streamed, starts = {}, {}, {}
+    for count in (FEW, MANY, MOST):
+        data = write_rows(scratch / f"{count}.jsonl", count)
+        config = {"model": model, "data": data, "batch_size": BATCH_SIZE, "val_batches": 0}
+        cached[count] = in_own_process(one_epoch, cache, config, count)
+        streamed[count] = in_own_process(one_epoch, cache, config | {"streaming": True}, count)
+        starts[count] = in_own_process(seconds_to_first_step, cache, config)
+    check_growth("cached", cached)
+    check_growth("streamed", streamed)
+    targets.at_most("warm cache: seconds that 1M rows add", starts[MOST] - starts[FEW], 2)
+
+
+def refuse(scratch, model, name):
+    """Return the seconds to refuse a huge file, and what that adds to the process's peak."""
+    start, repeated = HUGE_FILES[name]
     path = scratch / name
     with path.open("wb") as file:
         file.write(start)
-        file.writelines(repeated * (10**6 // len(repeated)) for _ in range(500))
+        for _ in range(500):
+            file.write(repeated * (10**6 // len(repeated)))
     files = ModelFiles.find(model)
     files.tokenizer()
-    before, started = system.highest_process_bytes(), time.perf_counter()
+    before = system.highest_process_bytes()
+    started = time.perf_counter()
     try:
-        config = load_config(path if name.endswith("yaml") else {"data": str(path)})
+        config = load_config(path if path.suffix == ".yaml" else {"data": str(path)})
         load_splits(config, files)
     except mlxtune.InputError as error:
-        print(str(error).removeprefix(f"{scratch}/"))
-        return time.perf_counter() - started, system.highest_process_bytes() - before
-    return float("inf"), float("inf")
+        targets.note(str(error).removeprefix(f"{scratch}/"))
+        return Cost(time.perf_counter() - started, system.highest_process_bytes() - before)
+    return Cost(math.inf, math.inf)
 
 
-def limits(_, model):
-    for case in (
-        ("long.jsonl", b'{"text": "', b"a"),
-        ("wide.json", b'[{"messages": [', b"0,"),
-        ("deep.jsonl", b'{"messages": ', b"["),
-        ("long.csv", b'text\n"', b"a\n"),
-        ("long.txt", b"", b"a"),
-        ("large.yaml", b"", b"a: [1]\n"),
-    ):
-        seconds, added_bytes = alone(refuse, model, *case)
-        targets.at_most(f"{case[0]}: seconds to refuse", seconds, 5)
-        targets.at_most(f"{case[0]}: MB added to the peak", added_bytes / 1e6, 200)
-
-
-if __name__ == "__main__":
-    parts = {"rows": rows, "limits": limits}
-    with tempfile.TemporaryDirectory() as folder:
-        for part in sys.argv[1:] or parts:
-            parts[part](Path(folder), tiny.save(Path(folder, part), num_hidden_layers=1))
-    targets.finish()
+def limits(scratch):
+    model = tiny.save(scratch / "model", num_hidden_layers=1)
+    for name in HUGE_FILES:
+        cost = in_own_process(refuse, model, name)
+        targets.at_most(f"{name}: seconds to refuse", cost.seconds, 5)
+        targets.at_most(f"{name}: MB added to the peak", cost.peak_bytes / 1e6, 200)

@@ -1,60 +1,64 @@
-"""Every architecture of mlx-lm against plain autodiff. Writes the table in docs/models.md.
-
-python -m benchmarks.zoo
-"""
+"""Every architecture of mlx-lm against plain autodiff."""
 
 import logging
 import re
 from collections import defaultdict
+from typing import NamedTuple
 
-from benchmarks import targets
-from benchmarks.pages import write_table
+from benchmarks.support import targets
+from benchmarks.support.tables import write_table
 from mlxtune import InputError
 from mlxtune.engine import Support
-from tests import zoo
+from mlxtune.engine.check import support_of
+from tests import tiny, zoo
 
 WAYS = {Support.TILES: "Tiles", Support.BLOCKS: "Whole rows", Support.WHOLE: "Plain autodiff"}
+ORDER = [*WAYS.values(), "Refused", "Not tried"]
+TOLERANCE = 3e-4
 
 
-class Reason(logging.Handler):
-    text = ""
+class Outcome(NamedTuple):
+    """How an architecture runs, why it does not run in tiles, and its error if it runs at all."""
 
-    def emit(self, record):
-        self.text = record.args[1]
+    way: str
+    reason: str
+    error: float | None = None
 
 
-def outcome(name):
-    """How it runs, why not in tiles, and its error."""
+def try_architecture(name):
     if name in zoo.NOT_BUILT:
-        return "Not tried", zoo.NOT_BUILT[name], None
-    logging.getLogger("mlxtune.engine.check").handlers = [reason := Reason()]
+        return Outcome("Not tried", zoo.NOT_BUILT[name])
     try:
         support, error = zoo.verdict(name)
     except InputError as refusal:
-        why = re.split(r"\. [A-Z]", str(refusal).partition(": ")[2])[0]
-        return "Refused", why, None
-    return WAYS[support], reason.text, error
+        explanation = str(refusal).partition(": ")[2]
+        first_sentence = re.split(r"\. [A-Z]", explanation)[0]
+        return Outcome("Refused", first_sentence)
+    reason = ""
+    if support is not Support.TILES:
+        _, reason = support_of(tiny.adapted(zoo.model(name)), None)
+    return Outcome(WAYS[support], reason, error)
 
 
-if __name__ == "__main__":
-    groups, errors, tiled = defaultdict(list), {}, 0
-    for name in zoo.NAMES:
-        way, why, error = outcome(name)
-        groups[way, why[:1].upper() + why[1:]].append(name)
-        tiled += way == "Tiles"
-        if error is not None:
-            errors[name] = error
-    order = [*WAYS.values(), "Refused", "Not tried"]
-    rows = [(way, ", ".join(names), why) for (way, why), names in groups.items()]
-    write_table(
-        "models.md",
-        ("Runs by", "Architectures", "Why"),
-        sorted(rows, key=lambda r: order.index(r[0])),
-    )
-    wrong = [name for name, error in errors.items() if not error < 3e-4]
-    targets.figure("architectures", len(zoo.NAMES))
+def write_outcomes(outcomes):
+    """Write a table in which architectures with the same outcome share a row."""
+    groups = defaultdict(list)
+    for name, outcome in outcomes.items():
+        reason = outcome.reason[:1].upper() + outcome.reason[1:]
+        groups[outcome.way, reason].append(name)
+    rows = [(way, ", ".join(names), reason) for (way, reason), names in groups.items()]
+    rows.sort(key=lambda row: ORDER.index(row[0]))
+    write_table("exactness architectures", ["Runs by", "Architectures", "Why"], rows)
+
+
+def main(_scratch):
+    logging.getLogger("mlxtune").setLevel(logging.ERROR)  # The table has what the notices say.
+    outcomes = {name: try_architecture(name) for name in zoo.NAMES}
+    write_outcomes(outcomes)
+    errors = {name: found.error for name, found in outcomes.items() if found.error is not None}
+    wrong = [name for name, error in errors.items() if not error < TOLERANCE]  # NaN is wrong too.
+    targets.figure("architectures", len(outcomes))
     targets.at_least("with the right gradients", len(errors) - len(wrong), 100)
-    targets.at_least("in tiles", tiled, 90)
+    targets.at_least("in tiles", sum(found.way == "Tiles" for found in outcomes.values()), 90)
     targets.at_most(f"silently wrong {wrong}", len(wrong), 0)
     targets.figure("largest error", max(errors.values()))
-    targets.finish()

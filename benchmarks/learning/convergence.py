@@ -1,88 +1,121 @@
-"""Train SmolLM2-135M with both trainers, score both adapters alike, and swap them.
+"""Train SmolLM2-135M on WikiSQL with both trainers, and score both adapters alike."""
 
-python -m benchmarks.convergence [SEED ...]
-"""
-
-import json
 import statistics
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
 
 import mlx.core as mx
 import mlx.nn as nn
 import mlx_lm
 import yaml
+from mlx_lm import lora
 
 import mlxtune
-from benchmarks import targets
-from benchmarks.models import save_smol
-from benchmarks.public_data import public
+from benchmarks.support import targets
+from benchmarks.support.datasets import public_data, wikisql_rows
+from benchmarks.support.mlx_lm_peer import lora_arguments, mean_loss, silenced
+from benchmarks.support.models import SMOL, save_smol, weights_folder
+from benchmarks.support.processes import in_own_process, mlx_lm_command
+from benchmarks.support.runs import train_for_events
+from mlxtune.device import backend
+from tests.runs import of_kind
 
 SETTINGS = {"batch_size": 4, "num_layers": 16, "learning_rate": 1e-4, "iters": 30, "train": True}
+SEEDS = (0, 1, 2)
 
 
-def run_mlx_lm(command, *arguments):
-    """One of mlx-lm's commands, with the BLAS that we use."""
-    code = "import mlxtune, runpy; runpy.run_module('mlx_lm', run_name='__main__')"
-    line = [sys.executable, "-c", code, command, *map(str, arguments)]
-    return subprocess.run(line, check=True, stdout=subprocess.PIPE, text=True).stdout
+def config_for(model):
+    return SETTINGS | {"model": str(model), "data": str(public_data("wikisql"))}
 
 
-def score(model, adapter_path, records):
-    """The loss per real token, one row at a time, with no code of either trainer."""
-    model, tokenizer = mlx_lm.load(model, adapter_path=adapter_path)
-    total = count = 0
-    for record in records:
-        tokens = mx.array([[*tokenizer.encode(record["text"]), tokenizer.eos_token_id]])
-        total += float(nn.losses.cross_entropy(model(tokens[:, :-1]), tokens[:, 1:]).sum())
-        count += tokens.size - 1
-    return total / count
+def score(folder, adapter_path, rows):
+    model, tokenizer = mlx_lm.load(str(folder), adapter_path=adapter_path)
+    return mean_loss(model, tokenizer, [row["text"] for row in rows])
 
 
-def compare(model, data, valid, seed, scratch):
-    ours, theirs = scratch / f"ours-{seed}", scratch / f"theirs-{seed}"
-    config = SETTINGS | {"model": model, "data": data, "seed": seed, "val_batches": 1}
-    mlxtune.train(config | {"adapter_path": str(ours)}, quiet=True)
-    (scratch / "run.yaml").write_text(yaml.safe_dump(config | {"adapter_path": str(theirs)}))
-    run_mlx_lm("lora", "-c", scratch / "run.yaml")
-    losses = score(model, ours, valid), score(model, theirs, valid)
-    targets.figure(f"seed {seed}: validation loss, ours", losses[0])
-    targets.figure(f"seed {seed}: validation loss, mlx-lm", losses[1])
-    return losses
+def compare(scratch, train, config, scorer, seeds):
+    """Call `train(scratch, trainer, config)` for both trainers and each seed, and score them."""
+    valid = wikisql_rows("valid")
+    losses = {"mlxtune": [], "mlx-lm": []}
+    for seed in seeds:
+        for trainer in losses:
+            folder = str(scratch / f"{trainer}-{seed}")
+            settings = {"seed": int(seed), "val_batches": 1, "adapter_path": folder}
+            in_own_process(train, trainer, config | settings)
+            loss = score(scorer, folder, valid)
+            losses[trainer].append(loss)
+            targets.figure(f"seed {seed}: validation loss, {trainer}", loss)
+    ratio = statistics.mean(losses["mlxtune"]) / statistics.mean(losses["mlx-lm"])
+    targets.at_most("mean loss, ours / mlx-lm", ratio, 1)
 
 
-def swap(model, data, few, ours, theirs, scratch):
-    options = ("--model", model, "--adapter-path", ours)
-    prompt = few[0]["text"].rpartition("A:")[0] + "A:"
-    print(run_mlx_lm("generate", *options, "--prompt", prompt, "--max-tokens", 30))
-    run_mlx_lm("fuse", *options, "--save-path", scratch / "fused")
-    fused = score(str(scratch / "fused"), None, few) / score(model, ours, few)
-    targets.at_most("our adapter, fused by mlx-lm: change of loss", abs(fused - 1), 1e-3)
-
-    events = []
-    config = SETTINGS | {"model": model, "data": data, "adapter_path": str(scratch / "resumed")}
-    config |= {"iters": 1, "resume_adapter_file": str(theirs / "adapters.safetensors")}
-    mlxtune.train(config, [events.append], valid_data=few, quiet=True)
-    resumed = next(e.loss for e in events if e.event == "validation") / score(model, theirs, few)
-    targets.at_most("mlx-lm's adapter, resumed by us: change of loss", abs(resumed - 1), 1e-3)
+def train_as_users_do(scratch, trainer, config):
+    if trainer == "mlxtune":
+        mlxtune.train(config, quiet=True)
+    else:
+        (scratch / "run.yaml").write_text(yaml.safe_dump(config))
+        mlx_lm_command("lora", "-c", scratch / "run.yaml")
 
 
-def main(data, seeds, scratch):
+def use_ours_in_mlx_lm(scratch, model, adapter, rows):
+    options = ["--model", model, "--adapter-path", adapter]
+    prompt = rows[0]["text"].rpartition("A:")[0] + "A:"
+    print(mlx_lm_command("generate", *options, "--prompt", prompt, "--max-tokens", 30))
+    mlx_lm_command("fuse", *options, "--save-path", scratch / "fused")
+    change = score(scratch / "fused", None, rows) / score(model, adapter, rows) - 1
+    targets.at_most("our adapter, fused by mlx-lm: change of loss", abs(change), 1e-3)
+
+
+def resume_theirs(scratch, model, adapter, rows):
+    config = config_for(model) | {
+        "adapter_path": str(scratch / "resumed"),
+        "resume_adapter_file": str(adapter / "adapters.safetensors"),
+        "iters": 1,
+    }
+    before_training = of_kind(train_for_events(config, valid_data=rows), "validation")[0]
+    change = before_training.loss / score(model, adapter, rows) - 1
+    targets.at_most("mlx-lm's adapter, resumed by us: change of loss", abs(change), 1e-3)
+
+
+def main(scratch, *seeds):
+    """Compare the trainers, and then give each the other's adapter."""
+    seeds = seeds or SEEDS
     model = save_smol(scratch / "model")
-    lines = (Path(data) / "valid.jsonl").read_text("utf-8").splitlines()
-    valid = [json.loads(line) for line in lines]
+    valid = wikisql_rows("valid")
     targets.figure("validation loss, untrained", score(model, None, valid))
-    ours, theirs = zip(*(compare(model, data, valid, seed, scratch) for seed in seeds), strict=True)
-    targets.at_most("mean loss, ours / mlx-lm", statistics.mean(ours) / statistics.mean(theirs), 1)
-    adapters = scratch / f"ours-{seeds[0]}", scratch / f"theirs-{seeds[0]}"
-    swap(model, data, valid[:4], *adapters, scratch)
+    compare(scratch, train_as_users_do, config_for(model), model, seeds)
+    use_ours_in_mlx_lm(scratch, model, scratch / f"mlxtune-{seeds[0]}", valid[:4])
+    resume_theirs(scratch, model, scratch / f"mlx-lm-{seeds[0]}", valid[:4])
 
 
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        main(
-            str(public("wikisql")), [int(seed) for seed in sys.argv[1:]] or [0, 1, 2], Path(scratch)
-        )
-    targets.finish()
+def through_blas(layer, x):
+    """Multiply in bfloat16 as MLX's kernels do: sum in float32, and round once."""
+    assert x.dtype == layer.weight.dtype == mx.bfloat16
+    return (x.astype(mx.float32) @ layer.weight.astype(mx.float32).T).astype(x.dtype)
+
+
+def share_rounded_otherwise():
+    layer = nn.Linear(576, 1536, bias=False)
+    layer.set_dtype(mx.bfloat16)
+    x = mx.random.normal((64, 576), mx.bfloat16)
+    return float((through_blas(layer, x) != layer(x)).mean())
+
+
+def train_in_bfloat16(_scratch, trainer, config):
+    if backend.on_cpu():
+        nn.Linear.__call__ = through_blas
+        nn.Embedding.as_linear = through_blas
+    if trainer == "mlxtune":
+        mlxtune.train(config | {"cpu_float32": False}, quiet=True)
+    else:
+        with silenced():
+            lora.run(lora_arguments(config))
+
+
+def bfloat16(scratch, *seeds):
+    """Compare the trainers with every array and operation in bfloat16, as on a Mac.
+
+    The CPU's own bfloat16 product is 40 times slower than its BLAS, so for both trainers the
+    frozen layers' products go through the BLAS. The adapters' products are MLX's own.
+    """
+    scorer = save_smol(scratch / "scorer")
+    targets.figure("share of products that the BLAS rounds otherwise", share_rounded_otherwise())
+    compare(scratch, train_in_bfloat16, config_for(weights_folder(SMOL)), scorer, seeds or SEEDS)

@@ -1,47 +1,44 @@
-"""SmolLM2-135M-Instruct distilled from the 360M model, against plain tuning on the same rows.
-
-python -m benchmarks.distillation
-"""
-
-import json
-import tempfile
-from pathlib import Path
+"""SmolLM2-135M-Instruct distilled from the 360M model, against plain tuning on the same rows."""
 
 import mlxtune
-from benchmarks import targets
-from benchmarks.commands import run
-from benchmarks.models import SMOL
-from benchmarks.public_data import public
+from benchmarks.support import targets
+from benchmarks.support.datasets import glaive_chats
+from benchmarks.support.models import SMOL_INSTRUCT
+from benchmarks.support.processes import mlxtune_eval
 from tests import tiny
 
 TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
-def chats():
-    """The first exchange of those that call no tool, cut short."""
-    for chat in json.loads(public("glaive-toolcall.json").read_bytes()):
-        asked, answered = chat["conversations"][:2]
-        if answered["from"] == "gpt" and len(asked["value"]) < 300 < len(answered["value"]):
-            yield {"prompt": asked["value"], "completion": answered["value"][:400]}
+def first_exchanges():
+    """Yield the start of each chat in which a short request gets a long answer, cut short."""
+    for chat in glaive_chats():
+        request, answer = chat["conversations"][:2]
+        if answer["from"] == "gpt" and len(request["value"]) < 300 < len(answer["value"]):
+            yield {"prompt": request["value"], "completion": answer["value"][:400]}
 
 
 def main(scratch):
-    data = tiny.write_jsonl(scratch / "rows.jsonl", chats())
-    config = {"model": f"{SMOL}-Instruct", "data": data, "valid_fraction": 0.25, "epochs": 2}
-    config |= {"train_on": "assistant", "learning_rate": 1e-4, "lr_schedule": "cosine"}
-    runs = {"distilled": {"objective": "distill", "teacher": TEACHER}, "plainly tuned": {}}
-    for name, own in runs.items():
-        result = mlxtune.train(config | own | {"adapter_path": str(scratch / name)}, quiet=True)
-    shown = json.loads(run("eval", *(scratch / name for name in runs), "--json", "--max-tokens", 1))
-    print(f"       {result.iters} iterations, and {shown['rows']} held-out rows")
-    base, distilled, plain = shown["results"]
-    for name, found in zip(("the base model", *runs), (base, distilled, plain), strict=True):
-        targets.figure(f"held-out KL from the teacher, {name}", found["loss"])
+    config = {
+        "model": SMOL_INSTRUCT,
+        "data": tiny.write_jsonl(scratch / "rows.jsonl", first_exchanges()),
+        "valid_fraction": 0.25,
+        "epochs": 2,
+        "train_on": "assistant",
+        "learning_rate": 1e-4,
+        "lr_schedule": "cosine",
+    }
+    distilled_run = str(scratch / "distilled")
+    plain_run = str(scratch / "plain")
+    distilling = {"objective": "distill", "teacher": TEACHER, "adapter_path": distilled_run}
+    mlxtune.train(config | distilling, quiet=True)
+    result = mlxtune.train(config | {"adapter_path": plain_run}, quiet=True)
+
+    scores = mlxtune_eval(distilled_run, plain_run, "--max-tokens", 1)
+    base, distilled, plain = scores["results"]
+    targets.note(f"{result.iters} iterations, and {scores['rows']} held-out rows")
+    targets.figure("held-out KL from the teacher, the base model", base["loss"])
+    targets.figure("held-out KL from the teacher, distilled", distilled["loss"])
+    targets.figure("held-out KL from the teacher, plainly tuned", plain["loss"])
     targets.figure("margin of their difference", plain["against_first"]["loss"]["margin"])
     targets.at_most("distilled / plainly tuned", distilled["loss"] / plain["loss"], 1)
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        main(Path(folder))
-    targets.finish()

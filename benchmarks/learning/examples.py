@@ -1,33 +1,101 @@
-"""How often SmolLM2-135M makes the right call for a held-out request, before and after tuning.
+"""What the shipped examples in configs/ learn, judged on rows that they have not trained on."""
 
-python -m benchmarks.function_calling
+import math
+import random
+import time
 
-The run is short, so its result depends much on the seed. Judge a change by all of them.
-"""
+import mlx.core as mx
+import mlx_lm
 
-import json
-import tempfile
+import mlxtune
+from benchmarks.support import targets
+from benchmarks.support.datasets import picture_rows, read_jsonl
+from benchmarks.support.mlx_lm_peer import token_losses
+from benchmarks.support.models import save_smol
+from benchmarks.support.processes import mlxtune_command, mlxtune_eval
+from benchmarks.support.runs import shipped_config
+from examples.pictures import generate as pictures
+from examples.preference.generate import FOLDER as PAIRS_FOLDER
+from tests import tiny
 
-from benchmarks import targets
-from benchmarks.commands import run
 
-SEEDS = range(5)
+def train_example(name, run, *flags):
+    mlxtune_command("lora", "-c", f"configs/{name}", "--adapter-path", run, *flags)
 
-if __name__ == "__main__":
-    for seed in SEEDS:
-        with tempfile.TemporaryDirectory() as scratch:
-            run(
-                "lora",
-                "-c",
-                "configs/function-calling.yaml",
-                "--adapter-path",
-                scratch,
-                "--seed",
-                seed,
-            )
-            metrics = "--metric", "json", "tool_call", "--max-tokens", 40
-            found = json.loads(run("eval", scratch, *metrics, "--json"))
-        for name, result in zip(("before", "after"), found["results"], strict=True):
+
+def metrics_before_and_after(run, *flags):
+    base, tuned = mlxtune_eval(run, *flags)["results"]
+    return base["metrics"], tuned["metrics"]
+
+
+def tool_calls(scratch):
+    """Count the right calls. The run is short and depends much on its seed, so judge by all."""
+    for seed in range(5):
+        run = scratch / str(seed)
+        train_example("function-calling.yaml", run, "--seed", seed)
+        scores = mlxtune_eval(run, "--metric", "json", "tool_call", "--max-tokens", 40)
+        rows = scores["rows"]
+        for when, result in zip(("before", "after"), scores["results"], strict=True):
             for metric, share in result["metrics"].items():
-                label = f"seed {seed}, {name}: {metric}, of {found['rows']}"
-                targets.figure(label, share * found["rows"])
+                targets.figure(f"seed {seed}, {when}: {metric}, of {rows}", share * rows)
+
+
+def preference_accuracy(folder, adapter_path):
+    """Return the share of held-out pairs whose chosen answer is the likelier, by mlx-lm alone."""
+    model, tokenizer = mlx_lm.load(folder, adapter_path=adapter_path)
+
+    def answer_loss(pair, side):
+        tokens = [*tokenizer.encode(pair["prompt"] + pair[side]), tokenizer.eos_token_id]
+        prompt_tokens = len(tokenizer.encode(pair["prompt"]))
+        return float(token_losses(model, mx.array([tokens]))[0, prompt_tokens - 1 :].sum())
+
+    pairs = read_jsonl(PAIRS_FOLDER / "test.jsonl")
+    right = sum(answer_loss(pair, "chosen") < answer_loss(pair, "rejected") for pair in pairs)
+    return right / len(pairs)
+
+
+def preference(scratch):
+    model = save_smol(scratch / "model")
+    before = preference_accuracy(model, None)
+    targets.figure("held-out accuracy, before", before)
+    for objective in ("dpo", "orpo"):
+        run = str(scratch / objective)
+        settings = {"objective": objective, "adapter_path": run}
+        mlxtune.train(shipped_config("preference.yaml") | settings)
+        after = preference_accuracy(model, run)
+        targets.at_least(f"held-out accuracy, after {objective}", after, before + 0.01)
+
+
+def grpo(scratch):
+    """Judge by `eval` on the test set, with room for long answers."""
+    run = scratch / "run"
+    started = time.perf_counter()
+    train_example("grpo.yaml", run)
+    minutes = (time.perf_counter() - started) / 60
+    before, after = metrics_before_and_after(run, "--metric", "exact", "number", "--max-tokens", 64)
+    targets.at_most("exactly right, before", before["exact"], 0.3)
+    targets.at_least("exactly right, after", after["exact"], 0.8)
+    targets.figure("the last number is right, before", before["number"])
+    targets.figure("the last number is right, after", after["number"])
+    targets.at_most("minutes of training", minutes, 20)
+
+
+def vision(scratch):
+    """Judge by `eval` on the test set, and again with its pictures shuffled among the rows."""
+    data = scratch / "data"
+    run = scratch / "run"
+    pictures.generate(data)
+    train_example("vision.yaml", run, "--data", data)
+    before, after = metrics_before_and_after(run, "--max-tokens", 12)
+    targets.at_most("exactly right, before", before["exact"], 0.3)
+    targets.at_least("exactly right, after", after["exact"], 0.9)
+
+    rows = picture_rows(data, "test")
+    images = random.Random(0).sample([row["image"] for row in rows], len(rows))
+    mixed = [row | {"image": image} for row, image in zip(rows, images, strict=True)]
+    file = tiny.write_jsonl(scratch / "test.jsonl", mixed)
+    _, shuffled = metrics_before_and_after(run, "--max-tokens", 12, "--data", file)
+    chance = 1 / len(pictures.BINS)
+    margin = 2 * math.sqrt(chance * (1 - chance) / len(rows))
+    name = f"with shuffled pictures (chance is {chance:.2f})"
+    targets.at_most(name, shuffled["exact"], chance + margin)

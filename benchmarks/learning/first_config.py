@@ -1,18 +1,9 @@
-"""The config that `mlxtune init` writes, against `mlx_lm.lora`'s defaults on as many rows.
+"""What the config that `mlxtune init` writes achieves, with no setting edited."""
 
-python -m benchmarks.first_config [name] [alpaca] [wikisql]
-"""
-
-import json
-import sys
-import tempfile
-from pathlib import Path
-
-from benchmarks import targets
-from benchmarks.commands import run
-from benchmarks.convergence import run_mlx_lm
-from benchmarks.models import SMOL, save_smol
-from benchmarks.public_data import public
+from benchmarks.support import targets
+from benchmarks.support.datasets import public_data, wikisql_rows
+from benchmarks.support.models import SMOL, SMOL_INSTRUCT, save_smol
+from benchmarks.support.processes import mlx_lm_command, mlxtune_command, mlxtune_eval
 from mlxtune.config import load_config
 from mlxtune.data.cases import cases_at
 from mlxtune.data.encode.forms import read_content
@@ -21,59 +12,76 @@ from mlxtune.model.files import ModelFiles
 from tests import tiny
 from tests.runs import metrics
 
-SETS = {"alpaca": (f"{SMOL}-Instruct", "alpaca-identity.json"), "wikisql": (SMOL, "wikisql")}
+
+def alpaca(scratch):
+    return save_smol(scratch / "model", SMOL_INSTRUCT), public_data("alpaca-identity.json")
 
 
-def for_mlx_lm(config, folder):
-    """Write the rows that we train on in a form that mlx-lm reads. Returns the iterations."""
+def wikisql(scratch):
+    """Take so few rows that several epochs at a high rate could overfit."""
+    tiny.write_jsonl(scratch / "few" / "train.jsonl", wikisql_rows("train")[:100])
+    tiny.write_jsonl(scratch / "few" / "valid.jsonl", wikisql_rows("valid")[:40])
+    return save_smol(scratch / "model", SMOL), scratch / "few"
+
+
+SETS = {"alpaca": alpaca, "wikisql": wikisql}  # Each returns a model and its data.
+
+
+def init_and_train(model, data, run):
+    """Train into the folder `run`, and return the config's file."""
+    file = run.with_suffix(".yaml")
+    given = ["--model", model, "--data", data, "--adapter-path", run]
+    mlxtune_command("init", *given, "--output", file)
+    mlxtune_command("lora", "-c", file)
+    return file
+
+
+def write_for_mlx_lm(config, folder):
+    """Write the rows that we train on in a form that mlx-lm reads. Return our iterations."""
     data = load_splits(config, ModelFiles.of(config))
     [rows] = data.train.sets
-    cases = cases_at([(rows, n) for n in range(len(rows))])
-    contents = (read_content(case.columns, config.features, True) for case in cases)
-    records = [{"messages": c.messages} if c.messages else {"text": c.text} for c in contents]
+    records = []
+    for case in cases_at([(rows, index) for index in range(len(rows))]):
+        content = read_content(case.columns, config.features, data.encoder.format, prefer_chat=True)
+        if content.messages:
+            records.append({"messages": content.messages})
+        else:
+            records.append({"text": content.text})
     tiny.write_jsonl(folder / "train.jsonl", records)
     return data.completed(config).iters
 
 
-def first_rows(data, folder):
-    """A small set, on which several epochs at a high rate could overfit."""
-    folder.mkdir()
-    for name, count in {"train.jsonl": 100, "valid.jsonl": 40}.items():
-        (folder / name).write_bytes(b"".join((data / name).read_bytes().splitlines(True)[:count]))
-    return folder
+def compare(scratch, name):
+    model, data = SETS[name](scratch)
+    our_run = scratch / "ours"
+    their_run = scratch / "theirs"
+    config = load_config(init_and_train(model, data, our_run))
+    iters = write_for_mlx_lm(config, scratch / "data")
+    given = ["--model", model, "--data", scratch / "data", "--adapter-path", their_run]
+    mlx_lm_command("lora", "--train", *given, "--iters", iters)
 
-
-def compare(name, scratch):
-    model, data = save_smol(scratch / "model", SETS[name][0]), public(SETS[name][1])
-    data = first_rows(data, scratch / "few") if data.is_dir() else data
-    file, ours, theirs = scratch / "config.yaml", scratch / "ours", scratch / "theirs"
-    run("init", "--model", model, "--data", data, "--adapter-path", ours, "--output", file)
-    run("lora", "-c", file)
-    iters = for_mlx_lm(load_config(file), scratch / "data")
-    places = "--model", model, "--data", scratch / "data", "--adapter-path", theirs
-    run_mlx_lm("lora", "--train", *places, "--iters", iters)
-    results = json.loads(run("eval", ours, theirs, "--json", "--max-tokens", 1))["results"]
-    for who, result in zip(("the base model", "init", "mlx-lm's defaults"), results, strict=True):
-        targets.figure(f"{name}: held-out loss, {who}", result["loss"])
-    best = min(event["loss"] for event in metrics(ours, "validation"))
-    targets.figure(f"{name}: held-out loss, init's best save", best)
-    margin = results[2]["against_first"]["loss"]["margin"]
+    base, ours, theirs = mlxtune_eval(our_run, their_run, "--max-tokens", 1)["results"]
+    best_loss = min(event["loss"] for event in metrics(our_run, "validation"))
+    margin = theirs["against_first"]["loss"]["margin"]
+    targets.figure(f"{name}: held-out loss, the base model", base["loss"])
+    targets.figure(f"{name}: held-out loss, init", ours["loss"])
+    targets.figure(f"{name}: held-out loss, mlx-lm's defaults", theirs["loss"])
+    targets.figure(f"{name}: held-out loss, init's best save", best_loss)
     targets.figure(f"{name}: margin of the difference after {iters} iterations", margin)
-    targets.at_most(f"{name}: init / mlx-lm's defaults", results[1]["loss"] / results[2]["loss"], 1)
+    targets.at_most(f"{name}: init / mlx-lm's defaults", ours["loss"] / theirs["loss"], 1)
 
 
-def new_name(scratch):
-    """FastChat's identity chats, with no setting edited."""
-    given = "--model", f"{SMOL}-Instruct", "--data", public("sharegpt-identity.json")
-    run("init", *given, "--adapter-path", scratch / "run", "--output", scratch / "config.yaml")
-    run("lora", "-c", scratch / "config.yaml")
-    print(run("eval", scratch / "run"))
-    print(answer := run("chat", scratch / "run", "--prompt", "What is your name?"), end="")
+def main(scratch, *names):
+    """Compare with `mlx_lm.lora`'s defaults, on the same rows and for as many iterations."""
+    for name in names or SETS:
+        compare(scratch / name, name)
+
+
+def identity(scratch):
+    """Teach the model a new name, from FastChat's identity chats."""
+    run = scratch / "run"
+    init_and_train(SMOL_INSTRUCT, public_data("sharegpt-identity.json"), run)
+    print(mlxtune_command("eval", run))
+    answer = mlxtune_command("chat", run, "--prompt", "What is your name?")
+    print(answer, end="")
     targets.at_least("it tells its new name", "Vicuna" in answer, 1)
-
-
-if __name__ == "__main__":
-    for name in sys.argv[1:] or ["name", *SETS]:
-        with tempfile.TemporaryDirectory() as scratch:
-            new_name(Path(scratch)) if name == "name" else compare(name, Path(scratch))
-    targets.finish()

@@ -1,119 +1,83 @@
-"""The memory of a preference step, and what the shipped config achieves.
+"""The memory of a step of DPO or ORPO, against `sft` and against plain autodiff."""
 
-python -m benchmarks.preference [memory] [accuracy]
-"""
-
-import json
-import sys
-import tempfile
 from pathlib import Path
 
 import mlx.core as mx
 import mlx.nn as nn
-import mlx_lm
-import yaml
 from mlx_lm.tuner import trainer
-from mlx_lm.tuner.utils import linear_to_lora_layers
 
-import mlxtune
-from benchmarks import targets
-from benchmarks.alone import alone
-from benchmarks.models import save_narrow_llama, save_smol
-from examples.preference.generate import FOLDER
+from benchmarks.support import targets
+from benchmarks.support.mlx_lm_peer import load_with_adapters, token_losses
+from benchmarks.support.models import save_narrow_llama
+from benchmarks.support.processes import in_own_process
+from benchmarks.support.runs import train_for_events
 from mlxtune.commands.bench.linear_attention import linear_attention
 from mlxtune.device import backend
 from tests import tiny
 from tests.oracle import peak
+from tests.runs import of_kind
 
-TOKENS = 2048  # In a row: its prompt and both answers.
-PROMPTS = (1024, 512, 32)
+ROW_TOKENS = 2048  # The prompt and both answers.
+PROMPT_TOKENS = (1024, 512, 32)
 LORA = {"rank": 1, "scale": 20.0, "dropout": 0.0}
 
 
 def our_peak(scratch, model, objective, row):
-    """Above what is live between steps, in a real run. The first step also scores the reference."""
-    steps = []
-    config = {"model": model, "adapter_path": str(scratch), "objective": objective, "iters": 1}
-    config |= {"batch_size": 1, "num_layers": -1, "lora_parameters": LORA, "val_batches": 0}
-    config |= {"grad_checkpoint": True, "tile_tokens": 256}
-    mlxtune.train(config, [steps.append], train_data=[row], quiet=True)
-    [step] = [event for event in steps if event.event == "step"]
+    """Return a step's peak above what is live between steps. It also scores the reference."""
+    config = {
+        "model": model,
+        "adapter_path": str(scratch),
+        "objective": objective,
+        "iters": 1,
+        "batch_size": 1,
+        "val_batches": 0,
+        "num_layers": -1,
+        "lora_parameters": LORA,
+        "grad_checkpoint": True,
+        "tile_tokens": 256,
+    }
+    [step] = of_kind(train_for_events(config, train_data=[row]), "step")
     return step.peak_bytes - step.active_bytes
 
 
-def log_probs(model, tokens, start):
-    losses = nn.losses.cross_entropy(model(tokens[:, :-1]), tokens[:, 1:])
-    return -losses[:, start - 1 :].sum(axis=1), losses
-
-
-def plain_peak(_, folder, objective, prompt):
-    """mlx-lm's layers and checkpointing. The reference's figures are given to it for free."""
-    model = mlx_lm.load(folder)[0]
-    model.freeze()
-    linear_to_lora_layers(model, -1, LORA)
+def plain_peak(_scratch, folder, objective, prompt_tokens):
+    """Return the peak with mlx-lm's layers and checkpointing, and with no reference to score."""
+    model, _ = load_with_adapters(folder, -1, LORA)
     trainer.grad_checkpoint(model.layers[0])
     if backend.on_cpu():
         mx.fast.scaled_dot_product_attention = linear_attention
-    tokens = mx.random.randint(0, 8000, (2, (TOKENS + prompt) // 2))
+    answer_tokens = (ROW_TOKENS - prompt_tokens) // 2
+    tokens = mx.random.randint(0, 8000, (2, prompt_tokens + answer_tokens))
     mx.eval(model.parameters(), tokens)
 
     def loss():
-        sums, losses = log_probs(model, tokens, prompt)
+        losses = token_losses(model, tokens)
+        logprobs = -losses[:, prompt_tokens - 1 :].sum(axis=1)
         if objective == "dpo":
-            return -nn.log_sigmoid(0.1 * (sums[0] - sums[1]))
-        means = sums / ((TOKENS - prompt) // 2)
-        odds = means - mx.log1p(-mx.exp(means))
-        return losses[0].mean() - 0.1 * nn.log_sigmoid(odds[0] - odds[1])
+            return -nn.log_sigmoid(0.1 * (logprobs[0] - logprobs[1]))
+        means = logprobs / answer_tokens
+        log_odds = means - mx.log1p(-mx.exp(means))
+        return losses[0].mean() - 0.1 * nn.log_sigmoid(log_odds[0] - log_odds[1])
 
     return peak(nn.value_and_grad(model, loss))
 
 
-def memory(scratch):
-    model = save_narrow_llama(scratch / "narrow")
+def main(scratch):
+    model = save_narrow_llama(scratch / "model")
     tiny.save_tokenizer(Path(model))
-    sft = alone(our_peak, model, "sft", {"text": "a" * (TOKENS - 2)})
+    sft = in_own_process(our_peak, model, "sft", {"text": "a" * (ROW_TOKENS - 2)})
     targets.figure("sft: peak, MB", sft / 1e6)
-    for prompt in PROMPTS:
-        answer = (TOKENS - prompt) // 2 - 1
-        row = {"prompt": "p" * (prompt - 1), "chosen": "c" * answer, "rejected": "r" * answer}
+    for prompt_tokens in PROMPT_TOKENS:
+        answer_letters = (ROW_TOKENS - prompt_tokens) // 2 - 1
+        row = {
+            "prompt": "p" * (prompt_tokens - 1),
+            "chosen": "c" * answer_letters,
+            "rejected": "r" * answer_letters,
+        }
         for objective in ("dpo", "orpo"):
-            name, ours = (
-                f"{objective}, a prompt of {prompt}",
-                alone(our_peak, model, objective, row),
-            )
+            ours = in_own_process(our_peak, model, objective, row)
+            plain = in_own_process(plain_peak, model, objective, prompt_tokens)
+            name = f"{objective}, a prompt of {prompt_tokens}"
             targets.figure(f"{name}: peak, MB", ours / 1e6)
             targets.at_most(f"{name}: peak / sft's", ours / sft, 1.2)
-            plain = alone(plain_peak, model, objective, prompt)
             targets.at_least(f"{name}: plain checkpointing / ours", plain / ours, 4)
-
-
-def held_out_accuracy(folder, adapter_path):
-    """The share of pairs whose chosen answer is the likelier, by mlx-lm alone."""
-    model, tokenizer = mlx_lm.load(folder, adapter_path=adapter_path)
-    pairs = [json.loads(line) for line in (FOLDER / "test.jsonl").read_text("utf-8").splitlines()]
-
-    def score(pair, side):
-        tokens = [*tokenizer.encode(pair["prompt"] + pair[side]), tokenizer.eos_token_id]
-        return float(log_probs(model, mx.array([tokens]), len(tokenizer.encode(pair["prompt"])))[0])
-
-    return sum(score(pair, "chosen") > score(pair, "rejected") for pair in pairs) / len(pairs)
-
-
-def accuracy(scratch):
-    model = save_smol(scratch / "model")
-    config = yaml.safe_load(Path("configs/preference.yaml").read_bytes())
-    before = held_out_accuracy(model, None)
-    targets.figure("held-out accuracy, before", before)
-    for objective in ("dpo", "orpo"):
-        folder = str(scratch / objective)
-        mlxtune.train(config | {"objective": objective, "adapter_path": folder})
-        after = held_out_accuracy(model, folder)
-        targets.at_least(f"held-out accuracy, after {objective}", after, before + 0.01)
-
-
-if __name__ == "__main__":
-    parts = {"memory": memory, "accuracy": accuracy}
-    for part in sys.argv[1:] or parts:
-        with tempfile.TemporaryDirectory() as scratch:
-            parts[part](Path(scratch))
-    targets.finish()

@@ -1,58 +1,86 @@
-"""Whole runs of real-size models under the Metal twin, by mlxtune and by mlx-lm's own trainer.
-
-Importing this starts the twin, so it has to come before MLX.
-"""
+"""Whole runs of real-size models under the twin, by mlxtune and by mlx-lm's own trainer."""
 
 import contextlib
-import io
-import sys
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
-import twin
-
-if sys.platform == "darwin":
-    print("This benchmark simulates a Mac on Linux. Here, run mlxtune bench-checkpointing.")
-    sys.exit()
-twin.start(dry=True)
-
 import mlx.core as mx
 import mlx.optimizers as optim
-import mlx_lm
 from mlx_lm.tuner import callbacks, datasets, trainer
-from mlx_lm.tuner.utils import linear_to_lora_layers
 
-import mlxtune
+import twin
+from benchmarks.support.mlx_lm_peer import load_with_adapters, silenced
+from benchmarks.support.runs import on_step, train_for_events
 from mlxtune.config import LoraParameters
 from mlxtune.session import checksums
 from mlxtune.training.folder import RunFolder
+from tests import tiny
+from twin import models
 
+LLAMA = "Llama 3 8B"
 WARM_ITERS = 4  # By the last, each trainer has compiled what it needs and filled its cache.
+# By default mlx-lm and mlx-vlm empty MLX's buffer cache after every step. Keeping it is faster.
+KEEP_BUFFER_CACHE = {"clear_cache_threshold": 2**50}
 
 
-class Iterations(callbacks.TrainingCallback):
-    """The twin's counts for each iteration, and its `peak_bytes` above what is live after it."""
+def choose_mac(mac="M4 Max", gibibytes=2048, **choices):
+    """Configure the twin for dry runs. By default no run is short of memory."""
+    twin.configure(mac=mac, gibibytes=gibibytes, dry=True, **choices)
+
+
+def save_model(scratch, name=LLAMA):
+    return models.save(scratch / name, models.CONFIGS[name])
+
+
+def rows_of(count, tokens):
+    """Make rows in which the model reads exactly `tokens` tokens, and predicts one further."""
+    return tiny.texts(count, tokens + 1, tokens + 1)
+
+
+@dataclass(frozen=True)
+class Iteration:
+    """What the twin counted. `step_bytes` is the peak above the `live_bytes` that stay after it."""
+
+    seconds: float
+    flops: float
+    step_bytes: int
+    live_bytes: int
+
+    @property
+    def peak_bytes(self):
+        return self.step_bytes + self.live_bytes
+
+
+class Recorder(callbacks.TrainingCallback):
+    """Collects the iterations of a trainer. It is a callback for mlx-lm and mlx-vlm as it is."""
 
     def __init__(self):
-        self.all, self._before = [], twin.counts()
+        self.iterations = []
+        self._before = twin.counts()
 
     def note(self, peak_bytes):
         mx.synchronize()
         now = twin.counts()
-        counts = {name: now[name] - self._before[name] for name in now}
-        live = mx.get_active_memory()
-        self.all.append(counts | {"peak_bytes": peak_bytes - live, "live_bytes": live})
+        live_bytes = mx.get_active_memory()
+        iteration = Iteration(
+            seconds=now["seconds"] - self._before["seconds"],
+            flops=now["flops"] - self._before["flops"],
+            step_bytes=peak_bytes - live_bytes,
+            live_bytes=live_bytes,
+        )
+        self.iterations.append(iteration)
         self._before = now
 
-    def on_train_loss_report(self, _):
+    def on_train_loss_report(self, _report):
         self.note(mx.get_peak_memory())
         mx.reset_peak_memory()
 
 
 @contextlib.contextmanager
 def without_files():
-    """The adapters of a dry run are zeros, which are not worth a gigabyte of writing."""
+    """Leave a run's files empty. Its adapters are zeros, and not worth a gigabyte of writing."""
     with (
         mock.patch.object(mx, "save_safetensors", lambda file, *_, **__: Path(file).touch()),
         mock.patch.object(checksums, "save", lambda file, *_: file.touch()),
@@ -61,35 +89,24 @@ def without_files():
         yield
 
 
-def ours(scratch, settings, records=None, valid=None, listeners=()):
-    """The figures of each iteration, and all events."""
-    iterations, events = Iterations(), []
-
-    def note(event):
-        events.append(event)
-        if event.event == "step":
-            iterations.note(event.peak_bytes)
-
+def run_mlxtune(scratch, settings, callbacks=(), **data):
+    """Return the iterations of a run, and all its events."""
+    recorder = Recorder()
+    record = on_step(lambda step: recorder.note(step.peak_bytes))
     config = {"adapter_path": tempfile.mkdtemp(dir=scratch), "iters": WARM_ITERS, "val_batches": 0}
     with twin.modelled_time(), without_files():
-        data = {"train_data": records, "valid_data": valid}
-        mlxtune.train(config | settings, [note, *listeners], quiet=True, **data)
-    return iterations.all, events
+        events = train_for_events(config | settings, [record, *callbacks], **data)
+    return recorder.iterations, events
 
 
-def theirs(scratch, folder, records, keys=None, keeps_its_cache=True, **settings):
-    """The figures of each iteration. mlx-lm's checkpointing lasts as long as the process.
-
-    By default mlx-lm empties the buffer cache after every step. Keeping it makes it faster.
-    """
-    model, tokenizer = mlx_lm.load(folder)
-    model.freeze()
-    linear_to_lora_layers(model, 16, LoraParameters(keys=keys).model_dump())
-    kind = datasets.TextDataset if "text" in records[0] else datasets.ChatDataset
-    settings = {"iters": WARM_ITERS, "steps_per_report": 1, "steps_per_save": 10**9} | settings
-    settings |= {"clear_cache_threshold": 2**50 * keeps_its_cache}
-    arguments = trainer.TrainingArgs(adapter_file=scratch / "theirs.safetensors", **settings)
-    data, iterations = datasets.CacheDataset(kind(records, tokenizer)), Iterations()
-    with contextlib.redirect_stdout(io.StringIO()), without_files():
-        trainer.train(model, optim.Adam(1e-5), data, args=arguments, training_callback=iterations)
-    return iterations.all
+def run_mlx_lm(scratch, folder, records, settings, keys=None):
+    """Return the iterations of a run. mlx-lm's checkpointing stays on for the whole process."""
+    model, tokenizer = load_with_adapters(folder, 16, LoraParameters(keys=keys).model_dump())
+    defaults = {"iters": WARM_ITERS, "steps_per_report": 1, "steps_per_save": 10**9}
+    adapter_file = scratch / "theirs.safetensors"
+    arguments = trainer.TrainingArgs(adapter_file=adapter_file, **defaults | settings)
+    data = datasets.CacheDataset(datasets.TextDataset(records, tokenizer))
+    recorder = Recorder()
+    with silenced(), without_files():
+        trainer.train(model, optim.Adam(1e-5), data, args=arguments, training_callback=recorder)
+    return recorder.iterations

@@ -1,99 +1,172 @@
-"""The run that was reported dead at iteration 7,320, at its real size under the Metal twin.
+"""Long runs of Llama 3 8B on small Macs, whose footprint lags behind the memory that is freed."""
 
-python -m benchmarks.overnight
-
-Writes the table in docs/overnight.md. Llama's tokenizer is gated, so SmolLM2's stands in for it.
-"""
-
-from benchmarks import dry_runs  # isort: skip
-
+import itertools
 import json
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
 import mlxtune
 import twin
-from benchmarks import targets
-from benchmarks.alone import alone
-from benchmarks.models import SMOL
-from benchmarks.pages import write_table
-from benchmarks.public_data import public
+from benchmarks.metal import dry_runs
+from benchmarks.support import targets
+from benchmarks.support.datasets import glaive_chats, public_data
+from benchmarks.support.models import SMOL_INSTRUCT, weights_folder
+from benchmarks.support.processes import in_own_process
+from benchmarks.support.runs import on_step
+from benchmarks.support.tables import write_table
 from mlxtune.config import load_config
 from mlxtune.data.splits import load_splits
 from mlxtune.device import system
 from mlxtune.model.files import ModelFiles
+from tests import tiny
+from tests.runs import of_kind
 from twin import models
 
-ITERS, PERIOD, LONGEST = 7500, 1500, 8192
-SAME_FOR_BOTH = {"batch_size": 1, "max_seq_length": LONGEST, "grad_checkpoint": True}
+OVERNIGHT_ITERS = 7500
+PERIOD_ITERS = 1500
+LONGEST_ROW = 8192
+FOR_BOTH_TRAINERS = {"batch_size": 1, "max_seq_length": LONGEST_ROW, "grad_checkpoint": True}
 
 
-def settings(scratch):
-    smol = ModelFiles.find(SMOL + "-Instruct").fetch_weights()
+def lagging_run(scratch, gibibytes, lag_seconds, leaked_bytes):
+    """Return a default run's events, and the share of its time that it has spent waiting."""
+    dry_runs.choose_mac(gibibytes=gibibytes, lag_seconds=lag_seconds)
+    events, waits = [], []
+
+    def leak(_step):
+        twin.mac.HOST_BYTES += leaked_bytes
+
+    def sleep(seconds):
+        if events:  # A wait before the first event is part of planning.
+            waits.append(seconds)
+        twin.clock(seconds)
+
+    config = {
+        "model": dry_runs.save_model(scratch),
+        "adapter_path": str(scratch / "run"),
+        "iters": 150,
+    }
+    train = tiny.texts(360, 20, 600) + tiny.texts(40, 600, 2048, seed=1)
+    valid = tiny.texts(8, 20, 2048)
+    callbacks = [events.append, on_step(leak)]
+    with twin.modelled_time(), mock.patch("time.sleep", sleep), dry_runs.without_files():
+        mlxtune.train(config, callbacks, train_data=train, valid_data=valid, quiet=True)
+    return events, sum(waits) / sum(step.seconds for step in of_kind(events, "step"))
+
+
+def lag(_scratch):
+    for gibibytes, lag_seconds in itertools.product((16, 32), (2, 5)):
+        events, waiting = in_own_process(lagging_run, gibibytes, lag_seconds, 0)
+        name = f"{gibibytes} GB, a lag of {lag_seconds} s"
+        targets.at_most(f"{name}: alarms", len(of_kind(events, "alarm")), 0)
+        targets.at_most(f"{name}: plans", len(of_kind(events, "plan")), 1)
+        targets.at_most(f"{name}: share of the time spent waiting", waiting, 0.01)
+
+    events, _ = in_own_process(lagging_run, 16, 5, 256_000)
+    named_at = [alarm.iter for alarm in of_kind(events, "alarm") if alarm.cause == "host"]
+    name = "256 KB a step on the host, under a lag of 5 s"
+    if named_at:
+        targets.figure(f"{name}: named after", min(named_at))
+    else:
+        targets.note(f"{name}: not named")
+
+
+@dataclass
+class Period:
+    """The highest of each figure in so many iterations, and the real process at their end."""
+
+    seq_len: int = 0
+    active_bytes: int = 0
+    peak_bytes: int = 0
+    process_bytes: int = 0
+    real_bytes: int = 0
+
+    def add(self, step):
+        self.seq_len = max(self.seq_len, step.seq_len)
+        self.active_bytes = max(self.active_bytes, step.active_bytes)
+        self.peak_bytes = max(self.peak_bytes, step.peak_bytes)
+        self.process_bytes = max(self.process_bytes, step.process_bytes)
+
+
+def overnight_config(scratch):
+    """Write the model, and return the config. SmolLM2's tokenizer stands in for the gated one."""
+    smol = weights_folder(SMOL_INSTRUCT)
     eos = json.loads((smol / "config.json").read_text("utf-8"))["eos_token_id"]
-    folder = models.save(scratch / "model", models.CONFIGS["Llama 3 8B"] | {"eos_token_id": eos})
+    folder = models.save(scratch / "model", models.CONFIGS[dry_runs.LLAMA] | {"eos_token_id": eos})
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(smol / name, Path(folder, name))
-    config = {"model": folder, "data": str(public("glaive-toolcall.json")), "iters": ITERS}
-    return (
-        config | SAME_FOR_BOTH | {"chat_template": "chatml", "adapter_path": str(scratch / "run")}
-    )
+    return FOR_BOTH_TRAINERS | {
+        "model": folder,
+        "data": str(public_data("glaive-toolcall.json")),
+        "adapter_path": str(scratch / "run"),
+        "chat_template": "chatml",
+        "iters": OVERNIGHT_ITERS,
+    }
 
 
-def ours(scratch):
-    """The highest of each figure in each period, and the events that are not routine."""
-    periods, others = [], []
+def our_night(scratch):
+    """Return the periods, and the plans and alarms. Keeping every event would grow the process."""
+    dry_runs.choose_mac("M4 Pro", gibibytes=16, lag_seconds=5)
+    periods = [Period() for _ in range(OVERNIGHT_ITERS // PERIOD_ITERS)]
+    plans_and_alarms = []
 
     def note(event):
         if event.event in ("plan", "alarm"):
-            others.append(event)
+            plans_and_alarms.append(event)
         elif event.event == "step":
-            now = [event.seq_len, event.active_bytes, event.peak_bytes, event.process_bytes, 0]
-            periods.extend([now] * (event.iter > PERIOD * len(periods)))
-            if event.iter % PERIOD == 0:  # The twin's host is constant, so ask for the real one.
-                system.trim()
-                now[-1] = psutil.Process().memory_info().rss
-                print(event.iter, *now, flush=True)
-            periods[-1] = list(map(max, periods[-1], now))
+            period = periods[(event.iter - 1) // PERIOD_ITERS]
+            period.add(event)
+            if event.iter % PERIOD_ITERS == 0:
+                system.trim()  # The twin's host is constant, so ask for the real one.
+                period.real_bytes = psutil.Process().memory_info().rss
+                targets.note(f"{event.iter}: {period}")
 
-    twin.configure(mac="M4 Pro", dry=True, gibibytes=16, lag_seconds=5)
-    valid = json.loads(public("glaive-toolcall.json").read_bytes())[:4]
+    valid = glaive_chats()[:4]
     with twin.modelled_time(), dry_runs.without_files():
-        mlxtune.train(settings(scratch), [note], valid_data=valid, quiet=True)
-    return periods, others
+        mlxtune.train(overnight_config(scratch), [note], valid_data=valid, quiet=True)
+    return periods, plans_and_alarms
 
 
-def theirs(scratch):
-    """mlx-lm's peak in one epoch of the same rows, on a Mac that has room for it."""
-    twin.configure(mac="M4 Pro", dry=True, gibibytes=512)
-    config = load_config(settings(scratch))
-    data = load_splits(config, files := ModelFiles.find(config.model))
+def their_peak(scratch):
+    """Return mlx-lm's peak in one epoch of the same rows, on a Mac that has room for it."""
+    dry_runs.choose_mac("M4 Pro", gibibytes=512)
+    config = load_config(overnight_config(scratch))
+    files = ModelFiles.find(config.model)
+    rows = load_splits(config, files).train.feeds[0].rows
     decode = files.tokenizer().decode
-    records = [
-        {"text": decode(row.examples[0].tokens.tolist())} for row in data.train.feeds[0].rows
-    ]
-    steps = dry_runs.theirs(
-        scratch, config.model, records, None, False, iters=len(records), **SAME_FOR_BOTH
-    )
-    return max(step["peak_bytes"] + step["live_bytes"] for step in steps)
+    records = [{"text": decode(row.examples[0].tokens.tolist())} for row in rows]
+    settings = FOR_BOTH_TRAINERS | {"iters": len(records)}
+    iterations = dry_runs.run_mlx_lm(scratch, config.model, records, settings)
+    return max(iteration.peak_bytes for iteration in iterations)
 
 
-if __name__ == "__main__":
-    their_peak = alone(theirs)
-    targets.figure("mlx-lm's peak, in GB", their_peak / 1e9)
-    periods, others = alone(ours)
-    rows = [
-        (f"{start + 1:,} to {start + PERIOD:,}", *(f"{size / 1e9:.3f} GB" for size in sizes))
-        for start, (_, *sizes, _) in zip(range(0, ITERS, PERIOD), periods, strict=True)
-    ]
-    rows.append(("mlx-lm, one epoch", "", f"{their_peak / 1e9:.3f} GB", ""))
-    write_table("overnight.md", ("Iterations", "Live between steps", "MLX's peak", "Process"), rows)
+def gigabytes(size):
+    return f"{size / 1e9:.3f} GB"
+
+
+def overnight(_scratch):
+    """Run what was reported dead at iteration 7,320, at its real size."""
+    peer_bytes = in_own_process(their_peak)
+    targets.figure("mlx-lm's peak, in GB", peer_bytes / 1e9)
+    periods, plans_and_alarms = in_own_process(our_night)
+
+    table = []
+    for number, period in enumerate(periods):
+        iterations = f"{number * PERIOD_ITERS + 1:,} to {(number + 1) * PERIOD_ITERS:,}"
+        sizes = period.active_bytes, period.peak_bytes, period.process_bytes
+        table.append([iterations, *map(gigabytes, sizes)])
+    table.append(["mlx-lm, one epoch", "", gigabytes(peer_bytes), ""])
+    header = ["Iterations", "Live between steps", "MLX's peak", "Process"]
+    write_table("metal overnight", header, table)
+
     first, last = periods[0], periods[-1]
-    targets.at_least("the longest row", last[0], LONGEST - 1)
-    targets.at_most("alarms, and plans after the first", len(others) - 1, 0)
-    targets.at_most("growth of MLX's live bytes", last[1] - first[1], 0)
-    targets.at_most("peak, last period / first", last[2] / first[2], 1.01)
-    targets.at_most("real host's bytes an iteration", (last[4] - first[4]) / (ITERS - PERIOD), 1000)
-    targets.finish()
+    real_growth = (last.real_bytes - first.real_bytes) / (OVERNIGHT_ITERS - PERIOD_ITERS)
+    targets.at_least("the longest row", last.seq_len, LONGEST_ROW - 1)
+    targets.at_most("alarms, and plans after the first", len(plans_and_alarms) - 1, 0)
+    targets.at_most("growth of MLX's live bytes", last.active_bytes - first.active_bytes, 0)
+    targets.at_most("peak, last period / first", last.peak_bytes / first.peak_bytes, 1.01)
+    targets.at_most("real host's bytes an iteration", real_growth, 1000)

@@ -1,9 +1,4 @@
-"""A step of 4-bit Qwen3-VL-8B under the Metal twin, against mlx-vlm's trainer. It is simulated.
-
-python -m benchmarks.vision_memory
-"""
-
-from benchmarks import dry_runs  # isort: skip
+"""A step of 4-bit Qwen3-VL-8B, against mlx-vlm's trainer."""
 
 from unittest import mock
 
@@ -11,64 +6,79 @@ import mlx.core as mx
 import mlx_vlm
 from mlx_vlm.trainer.common.metrics import MetricAccumulator
 
-import twin
-from benchmarks import mlx_vlm_trainer, targets
-from benchmarks.alone import alone
-from benchmarks.metal import MAC
+from benchmarks.metal import dry_runs
+from benchmarks.support import mlx_vlm_peer, targets
+from benchmarks.support.processes import in_own_process
 from mlxtune.vision.tower import Tower
+from tests.runs import of_kind
 from tests.vision.tiny import picture
 from twin.vision_models import save_qwen3_vl_8b
 
-TOKENS, IMAGE_TOKENS, TEMPLATE_TOKENS, ANSWER_TOKENS = 2048, 1024, 24, 512
+ROW_TOKENS = 2048
+IMAGE_TOKENS = 1024
+TEMPLATE_TOKENS = 24
+ANSWER_TOKENS = 512
 
 
-def prepared(scratch):
-    """The tiny tokenizer has one token for each letter."""
-    twin.configure(**MAC)
-    picture(0, (1024, 1024)).save(image := scratch / "picture.png")
-    request = "a" * (TOKENS - IMAGE_TOKENS - TEMPLATE_TOKENS - ANSWER_TOKENS)
+def prepare(scratch):
+    """Return the model's folder and a single row. The tokenizer has one token for each letter."""
+    dry_runs.choose_mac()
+    image = scratch / "picture.png"
+    picture(0, (1024, 1024)).save(image)
+    request = "a" * (ROW_TOKENS - IMAGE_TOKENS - TEMPLATE_TOKENS - ANSWER_TOKENS)
     row = {"image": str(image), "prompt": request, "completion": "b" * ANSWER_TOKENS}
     return save_qwen3_vl_8b(scratch / "model"), [row]
 
 
-def ours(scratch, blocks):
-    """A warm iteration's figures, with the tower's peak and what was predicted of that."""
-    (folder, rows), run, tower = prepared(scratch), Tower.run, {}
+def our_step(scratch, num_layers):
+    """Return a warm iteration, and the tower's peak as it was measured and as it was planned."""
+    folder, rows = prepare(scratch)
+    run = Tower.run
+    tower_bytes = {}
 
-    def measured(self, pictures):
+    def measured_run(tower, pictures):
         mx.reset_peak_memory()
         before = mx.get_active_memory()
-        yield from run(self, pictures)
-        tower.update(tower=mx.get_peak_memory() - before, predicted=self.peak_bytes(pictures[0]))
+        yield from run(tower, pictures)
+        tower_bytes["measured"] = mx.get_peak_memory() - before
+        tower_bytes["planned"] = tower.peak_bytes(pictures[0])
 
-    config = {"model": folder, "batch_size": 1, "train_on": "assistant", "grad_checkpoint": True}
-    with mock.patch.object(Tower, "run", measured):
-        iterations, events = dry_runs.ours(scratch, config | {"num_layers": blocks}, rows)
-    assert {event.seq_len for event in events if event.event == "step"} == {TOKENS}
-    return iterations[-1] | tower
+    config = {
+        "model": folder,
+        "batch_size": 1,
+        "num_layers": num_layers,
+        "train_on": "assistant",
+        "grad_checkpoint": True,
+    }
+    with mock.patch.object(Tower, "run", measured_run):
+        iterations, events = dry_runs.run_mlxtune(scratch, config, train_data=rows)
+    assert {step.seq_len for step in of_kind(events, "step")} == {ROW_TOKENS}
+    return iterations[-1], tower_bytes
 
 
-def theirs(scratch, blocks):
-    (folder, rows), iterations = prepared(scratch), dry_runs.Iterations()
-    settings = {"iters": dry_runs.WARM_ITERS, "grad_checkpoint": True}
-    settings |= {"clear_cache_threshold": 2**50, "blocks": blocks}
+def their_step(scratch, num_layers):
+    folder, rows = prepare(scratch)
+    recorder = dry_runs.Recorder()
+    settings = {"iters": dry_runs.WARM_ITERS, "grad_checkpoint": True} | dry_runs.KEEP_BUFFER_CACHE
     # A dry run's sums are zeros, and the trainer would take that for a batch without answers.
     counted = mock.patch.object(MetricAccumulator, "compute", lambda _: {"weight": 1, "loss": 0})
     with dry_runs.without_files(), counted:
-        model = mlx_vlm.load(folder)
-        mlx_vlm_trainer.train(scratch, *model, rows, iterations.on_train_loss_report, **settings)
-    return iterations.all[-1]
+        model, processor = mlx_vlm.load(folder)
+        mlx_vlm_peer.add_adapters(model, num_layers)
+        record = recorder.on_train_loss_report
+        mlx_vlm_peer.train(scratch, model, processor, rows, record, **settings)
+    return recorder.iterations[-1]
 
 
-if __name__ == "__main__":
-    for blocks in (16, 36):
-        peer, step = alone(theirs, blocks), alone(ours, blocks)
-        for name, found in (("mlx-vlm", peer), ("mlxtune", step)):
-            targets.figure(f"{name}: a step's MB", found["peak_bytes"] / 1e6)
-            targets.figure(f"{name}: MB that stay between steps", found["live_bytes"] / 1e6)
-            targets.figure(f"{name}: modelled seconds", found["seconds"])
-        times = peer["peak_bytes"] / step["peak_bytes"]
-        targets.at_least(f"{blocks} blocks train: a step's memory, theirs / ours", times, 4)
-    targets.figure("the tower's MB, with its weights", step["tower"] / 1e6)
-    targets.figure("the tower's MB, as planned", step["predicted"] / 1e6)
-    targets.finish()
+def main(_scratch):
+    for num_layers in (16, 36):
+        theirs = in_own_process(their_step, num_layers)
+        ours, tower_bytes = in_own_process(our_step, num_layers)
+        for trainer, iteration in {"mlx-vlm": theirs, "mlxtune": ours}.items():
+            targets.figure(f"{trainer}: a step's MB", iteration.step_bytes / 1e6)
+            targets.figure(f"{trainer}: MB that stay between steps", iteration.live_bytes / 1e6)
+            targets.figure(f"{trainer}: modelled seconds", iteration.seconds)
+        ratio = theirs.step_bytes / ours.step_bytes
+        targets.at_least(f"{num_layers} blocks train: a step's memory, theirs / ours", ratio, 4)
+    targets.figure("the tower's MB, with its weights", tower_bytes["measured"] / 1e6)
+    targets.figure("the tower's MB, as planned", tower_bytes["planned"] / 1e6)

@@ -1,39 +1,32 @@
-"""How long a user waits for `--help`, and for the report of a long run.
-
-python -m benchmarks.answering
-"""
+"""How long a user waits for `--help`, and for the report of a long run."""
 
 import os
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
-from pathlib import Path
 
-from benchmarks import targets
+from benchmarks.support import targets
+from benchmarks.support.processes import mlxtune_command
 from tests import tiny
 from tests.test_report import long_run
 
 
-def seconds(arguments, cache, repeats):
-    """The median, with Python's bytecode cached as it is after an install."""
-    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(cache)}
-    command, times = [sys.executable, "-m", "mlxtune", *arguments], []
-    for _ in range(1 + repeats):
+def median_seconds(arguments, repeats):
+    """Time a command, after a first run that caches its bytecode."""
+    mlxtune_command(*arguments)
+    times = []
+    for _ in range(repeats):
         started = time.perf_counter()
-        subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, check=True)
+        mlxtune_command(*arguments)
         times.append(time.perf_counter() - started)
-    return statistics.median(times[1:])
+    return statistics.median(times)
 
 
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        scratch = Path(folder)
-        for command in ([], ["lora"], ["export"]):
-            name = " ".join(["mlxtune", *command, "--help"])
-            targets.at_most(f"{name}: seconds", seconds([*command, "--help"], scratch, 15), 0.3)
-        tiny.write_jsonl(scratch / "metrics.jsonl", long_run(100_000))
-        targets.figure("100,000 iterations: seconds", seconds(["report", folder], scratch, 3))
-        targets.figure("100,000 iterations: KB", (scratch / "report.html").stat().st_size / 1000)
-    targets.finish()
+def main(scratch):
+    # An install caches Python's bytecode, whatever this shell's settings are.
+    os.environ.update(PYTHONDONTWRITEBYTECODE="", PYTHONPYCACHEPREFIX=str(scratch / "bytecode"))
+    for command in ("--help", "lora --help", "export --help"):
+        targets.at_most(f"mlxtune {command}: seconds", median_seconds(command.split(), 15), 0.3)
+    run = scratch / "run"
+    tiny.write_jsonl(run / "metrics.jsonl", long_run(100_000))
+    targets.figure("100,000 iterations: seconds", median_seconds(["report", run], 3))
+    targets.figure("100,000 iterations: KB", (run / "report.html").stat().st_size / 1000)

@@ -1,29 +1,24 @@
-"""Real tokens a second on SmolLM2-135M against `mlx_lm.lora`, and what each saving contributes.
-
-python -m benchmarks.speed [uniform] [wikisql] [glaive] [tools] [--no-ablation]
-"""
+"""Real tokens a second on SmolLM2-135M against `mlx_lm.lora`, and what each saving contributes."""
 
 import contextlib
-import io
+import itertools
 import random
-import sys
-import tempfile
 import time
-from pathlib import Path
-from types import SimpleNamespace
+from typing import NamedTuple
 from unittest import mock
 
 import mlx_lm
 import numpy as np
 from mlx_lm import lora
-from mlx_lm.tuner.callbacks import TrainingCallback
 from mlx_lm.tuner.datasets import load_dataset
 
 import mlxtune
-from benchmarks import flops, targets
-from benchmarks.alone import alone
-from benchmarks.models import save_smol
-from benchmarks.workloads import WORKLOADS
+from benchmarks.speed.workloads import WORKLOADS
+from benchmarks.support import flops, targets
+from benchmarks.support.mlx_lm_peer import Reports, lora_arguments, silenced
+from benchmarks.support.models import save_smol
+from benchmarks.support.processes import in_own_process
+from benchmarks.support.runs import on_step
 from mlxtune.config import load_config
 from mlxtune.data.splits import load_splits
 from mlxtune.device import backend
@@ -35,126 +30,171 @@ from tests import tiny
 GPU_TILE_COST = 256
 
 
-def theirs(scratch, config):
-    """Seconds in mlx-lm's steps by its own clock, and their arithmetic."""
+class Cost(NamedTuple):
+    seconds: float
+    flops: float
+
+
+def their_epoch(scratch, config):
+    """Return the cost of mlx-lm's steps, by its own clock."""
     model, tokenizer = mlx_lm.load(config["model"])
-    settings = lora.CONFIG_DEFAULTS | config | {"train": True, "adapter_path": str(scratch)}
-    arguments, rates = SimpleNamespace(**settings | {"steps_per_report": 1}), []
-    callback = TrainingCallback()
-    callback.on_train_loss_report = lambda info: rates.append(info["iterations_per_second"])
-    with contextlib.redirect_stdout(io.StringIO()):
+    settings = {"train": True, "adapter_path": str(scratch), "steps_per_report": 1}
+    arguments = lora_arguments(config | settings)
+    reports = Reports()
+    with silenced():
         rows = load_dataset(arguments, tokenizer)[0]
-        lora.train_model(arguments, model, rows, [], callback)
-    return sum(1 / rate for rate in rates), flops.so_far()
+        lora.train_model(arguments, model, rows, [], reports)
+    seconds = sum(1 / report["iterations_per_second"] for report in reports.all)
+    return Cost(seconds, flops.so_far())
 
 
-def ours(scratch, config, epochs=1, without=None):
-    """The same for each epoch, with reading rows and watching memory. The first has any fill."""
-    marks = []
+def our_epochs(scratch, config, epochs=1):
+    """Return each epoch's cost, with reading rows, watching memory and filling the frozen cache."""
+    totals = []
 
-    def mark():
-        marks.append((time.perf_counter(), flops.so_far()))
+    def note_total():
+        totals.append(Cost(time.perf_counter(), flops.so_far()))
 
-    def note(event):
-        if event.event == "step" and event.iter % config["iters"] == 0:
-            mark()
+    def note_end_of_epoch(step):
+        if step.iter % config["iters"] == 0:
+            note_total()
 
-    settings, patch = ABLATIONS[without]() if without else ({}, contextlib.nullcontext())
-    settings |= {"adapter_path": str(scratch), "iters": epochs * config["iters"]}
-    with patch:
-        trainer = mlxtune.Trainer(
-            config | settings | {"save_every": 10**6}, callbacks=[note], quiet=True
-        )
-        mark()
-        trainer.fit()
-    return np.diff(marks, axis=0)
-
-
-def _padding():
-    return {"group_by_length": False}, mock.patch.object(
-        layout, "_groups", lambda w, _: sorted({0, len(w)})
-    )
+    run = {"adapter_path": str(scratch), "iters": epochs * config["iters"], "save_every": 10**6}
+    trainer = mlxtune.Trainer(config | run, callbacks=[on_step(note_end_of_epoch)], quiet=True)
+    note_total()
+    trainer.fit()
+    return [
+        Cost(end.seconds - start.seconds, end.flops - start.flops)
+        for start, end in itertools.pairwise(totals)
+    ]
 
 
-def _untrained():
-    """They get a weight too small to matter."""
+def config_for(model, records, folder, settings):
+    """Write the records, and return a config for one epoch of them."""
+    tiny.write_jsonl(folder / "train.jsonl", records)
+    config = {"model": model, "data": str(folder), "batch_size": 4, "val_batches": 0} | settings
+    return config | {"iters": len(records) // config["batch_size"]}
+
+
+def training_set(config):
+    return load_splits(load_config(config), ModelFiles.find(config["model"])).train
+
+
+def sample_records(work, training):
+    """Draw the rows to time from those that mlxtune keeps.
+
+    A row that is cut before its answer has nothing to learn, and only mlx-lm would run it.
+    """
+    lines = [int(row.origin.rpartition(":")[2]) for row in training.feeds[0].rows]
+    return [work.records[line - 1] for line in random.Random(0).sample(lines, work.timed_rows)]
+
+
+def check_padding(name, training):
+    """Count the positions in three epochs of all rows, without the help of a shared prefix."""
+    iters = 3 * len(training.feeds[0].rows) // training.size
+    batches = [[row.examples[0].tokens for row in training.batch(done)] for done in range(iters)]
+    real = sum(len(row) - 1 for batch in batches for row in batch)
+    for device, tile_cost in {"this device": backend.tile_cost(), "a GPU": GPU_TILE_COST}.items():
+        # Any weights that are not zero will do, so the tokens stand in for them.
+        layouts = [layout.arrange(batch, batch, tile_cost, share=False) for batch in batches]
+        positions = sum(arranged.positions for arranged in layouts)
+        targets.at_most(f"{name}: positions per real token, as on {device}", positions / real, 1.1)
+
+
+def compare(scratch, model, name):
+    work = WORKLOADS[name](ModelFiles.find(model))
+    all_rows = training_set(config_for(model, work.records, scratch / "all", work.settings))
+    check_padding(name, all_rows)
+    config = config_for(model, sample_records(work, all_rows), scratch / "timed", work.settings)
+    tokens = sum(row.length for row in training_set(config).feeds[0].rows)
+
+    peer = in_own_process(their_epoch, config)
+    [single] = in_own_process(our_epochs, config)
+    first, second = in_own_process(our_epochs, config, 2)
+
+    targets.figure(f"{name}: tokens in a row", tokens / work.timed_rows)
+    targets.figure(f"{name}: tokens a second, mlx-lm", tokens / peer.seconds)
+    speed = f"{name}: speed, ours / mlx-lm"
+    arithmetic = f"{name}: arithmetic, mlx-lm / ours"
+    targets.at_least(f"{speed}, a single epoch", peer.seconds / single.seconds, work.target)
+    targets.figure(f"{arithmetic}, a single epoch", peer.flops / single.flops)
+    targets.figure(f"{speed}, the first of two, with the fill", peer.seconds / first.seconds)
+    targets.at_least(f"{speed}, the second", peer.seconds / second.seconds, max(1.25, work.target))
+    targets.figure(f"{arithmetic}, the second", peer.flops / second.flops)
+
+
+def main(scratch, *names):
+    flops.count_in_new_processes(scratch)
+    model = save_smol(scratch / "model")
+    # On the CPU, either trainer's first run ever has to call a C++ compiler.
+    warm_up = config_for(model, tiny.texts(2, 60, 60), scratch / "warm", {"batch_size": 2})
+    in_own_process(their_epoch, warm_up)
+    in_own_process(our_epochs, warm_up)
+    for name in names or WORKLOADS:
+        compare(scratch / name, model, name)
+
+
+# Each of these turns one saving off while it is open, and yields the settings that go with that.
+
+
+@contextlib.contextmanager
+def recomputing():
+    yield {"grad_checkpoint": True}
+
+
+@contextlib.contextmanager
+def padding_to_the_longest():
+    def one_rectangle(widths, _tile_cost):
+        return sorted({0, len(widths)})
+
+    with mock.patch.object(layout, "_groups", one_rectangle):
+        yield {"group_by_length": False}
+
+
+@contextlib.contextmanager
+def repeating_prefixes():
+    with mock.patch.object(layout, "in_common", lambda *_: 0):
+        yield {}
+
+
+@contextlib.contextmanager
+def training_every_position():
+    """Give the untrained positions a weight that is too small to matter."""
     read = Row.from_bytes
 
-    def faint(*arguments):
+    def read_with_faint_weights(*arguments):
         row = read(*arguments)
-        row.examples[0].weights[1:] = np.maximum(row.examples[0].weights[1:], 1e-12)
+        weights = row.examples[0].weights
+        weights[1:] = np.maximum(weights[1:], 1e-12)
         return row
 
-    return {}, mock.patch.object(Row, "from_bytes", faint)
+    with mock.patch.object(Row, "from_bytes", read_with_faint_weights):
+        yield {}
 
 
-ABLATIONS = {
-    "keeping activations": lambda: ({"grad_checkpoint": True}, contextlib.nullcontext()),
-    "avoiding padding": _padding,
-    "sharing a prefix": lambda: ({}, mock.patch.object(layout, "in_common", lambda *_: 0)),
-    "skipping untrained positions": _untrained,
+WITHOUT_SAVING = {
+    "keeping activations": recomputing,
+    "avoiding padding": padding_to_the_longest,
+    "sharing a prefix": repeating_prefixes,
+    "skipping untrained positions": training_every_position,
 }
 
 
-def stored(config, records, folder):
-    tiny.write_jsonl(folder / "train.jsonl", records)
-    config = config | {"data": str(folder)}
-    return config, load_splits(load_config(config), ModelFiles.find(config["model"]))
+def epoch_without(scratch, config, saving):
+    with WITHOUT_SAVING[saving]() as settings:
+        return our_epochs(scratch, config | settings)[0]
 
 
-def padding(name, data):
-    """Over three epochs of all rows, without the help of a shared prefix."""
-    count = 3 * len(data.train.feeds[0].rows) // data.train.size
-    batches = [[row.examples[0].tokens for row in data.train.batch(done)] for done in range(count)]
-    real = sum(len(row) - 1 for batch in batches for row in batch)
-    for kind, cost in {"this device": backend.tile_cost(), "a GPU": GPU_TILE_COST}.items():
-        positions = sum(layout.arrange(b, b, cost, share=False).positions for b in batches)
-        targets.at_most(f"{name}: positions per real token, as on {kind}", positions / real, 1.1)
-
-
-def compare(name, model, scratch, ablate):
-    work = WORKLOADS[name](ModelFiles.find(model).tokenizer())
-    config = {"model": model, "batch_size": 4, "val_batches": 0} | work.settings
-    _, data = stored(config, work.records, scratch / f"all-{name}")
-    padding(name, data)
-    # A row that is cut before its answer has nothing to learn, and only mlx-lm would run it.
-    lines = [int(row.origin.rpartition(":")[2]) for row in data.train.feeds[0].rows]
-    records = [work.records[line - 1] for line in random.Random(0).sample(lines, work.sample)]
-    config, data = stored(config, records, scratch / name)
-    config["iters"] = work.sample // config["batch_size"]
-    tokens = sum(row.length for row in data.train.feeds[0].rows)
-
-    (peer, peer_flops), [(seconds, own_flops)] = alone(theirs, config), alone(ours, config)
-    (first, _), (second, second_flops) = alone(ours, config, 2)
-    targets.figure(f"{name}: tokens in a row", tokens / work.sample)
-    targets.figure(f"{name}: tokens a second, mlx-lm", tokens / peer)
-    targets.at_least(f"{name}: speed of a single epoch, ours / mlx-lm", peer / seconds, work.target)
-    targets.figure(f"{name}: its arithmetic, mlx-lm / ours", peer_flops / own_flops)
-    targets.figure(f"{name}: speed of the first of two epochs, with the fill", peer / first)
-    targets.at_least(f"{name}: speed of the second", peer / second, max(1.25, work.target))
-    targets.figure(f"{name}: its arithmetic, mlx-lm / ours", peer_flops / second_flops)
-    if ablate:
-        config, _ = stored(config, records[: work.ablated], scratch / f"few-{name}")
-        config |= {"iters": work.ablated // config["batch_size"], "cache_frozen": False}
-        [(_, least)] = alone(ours, config)
-        for saving in ABLATIONS:
-            [(_, more)] = alone(ours, config, 1, saving)
-            targets.figure(f"{name}: arithmetic without {saving}", more / least)
-
-
-def warm_up(model, scratch):
-    """On the CPU, either trainer's first run ever has to call a C++ compiler."""
-    config = {"model": model, "batch_size": 2, "iters": 1, "val_batches": 0}
-    config, _ = stored(config, tiny.texts(2, 60, 60), scratch / "warm")
-    alone(theirs, config), alone(ours, config)
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        scratch = Path(folder)
-        flops.count_in_new_processes(scratch)
-        model = save_smol(scratch / "model")
-        warm_up(model, scratch)
-        for name in [a for a in sys.argv[1:] if a[0] != "-"] or WORKLOADS:
-            compare(name, model, scratch, "--no-ablation" not in sys.argv)
-    targets.finish()
+def savings(scratch, *names):
+    flops.count_in_new_processes(scratch)
+    model = save_smol(scratch / "model")
+    for name in names or WORKLOADS:
+        work = WORKLOADS[name](ModelFiles.find(model))
+        settings = work.settings | {"cache_frozen": False}
+        all_rows = training_set(config_for(model, work.records, scratch / name / "all", settings))
+        records = sample_records(work, all_rows)[: work.counted_rows]
+        config = config_for(model, records, scratch / name / "counted", settings)
+        [with_all] = in_own_process(our_epochs, config)
+        for saving in WITHOUT_SAVING:
+            without = in_own_process(epoch_without, config, saving)
+            targets.figure(f"{name}: arithmetic without {saving}", without.flops / with_all.flops)

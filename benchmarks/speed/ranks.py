@@ -1,51 +1,61 @@
 """Two ranks against one, on SmolLM2-135M and WikiSQL at the same global batch.
 
-python -m benchmarks.ranks
-
 On Linux each rank gets one core. On one Mac both would share its GPU, so only the updates count.
 """
 
 import os
 import statistics
 import sys
-import tempfile
-from pathlib import Path
 
 import yaml
 
-from benchmarks import targets
-from benchmarks.models import SMOL
-from benchmarks.public_data import public
+from benchmarks.support import targets
+from benchmarks.support.datasets import public_data
+from benchmarks.support.models import SMOL
+from benchmarks.support.runs import lora_updates
 from tests.launch import launch
 from tests.oracle import error
-from tests.runs import metrics, weights
+from tests.runs import metrics
 
 PAIRS = 3  # Two ranks wait for whichever core is disturbed, so one pair says little.
+ON_LINUX = sys.platform == "linux"
+PIN_TO_A_CORE = "os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[rank]])"
 
 
-def run(scratch, count):
-    # SGD, so that the adapter is the sum of the gradients.
-    config = {"model": SMOL, "data": str(public("wikisql")), "iters": 13, "val_batches": 0}
-    config |= {"optimizer": "sgd", "learning_rate": 1e-4, "adapter_path": str(scratch / str(count))}
+def train(scratch, ranks):
+    """Return the seconds of all steps but the first, and the updates."""
+    folder = scratch / str(ranks)
+    config = {
+        "model": SMOL,
+        "data": str(public_data("wikisql")),
+        "adapter_path": str(folder),
+        "iters": 13,
+        "val_batches": 0,
+        "optimizer": "sgd",
+        "learning_rate": 1e-4,
+    }
     (scratch / "run.yaml").write_text(yaml.safe_dump(config))
-    pinned = "os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[rank]])"
-    for process in launch(count, scratch / "run.yaml", pinned * (sys.platform == "linux")):
-        said = process.communicate()[0]
-        assert process.returncode == 0, said
-    folder = config["adapter_path"]
-    updates = {name: value for name, value in weights(folder).items() if name.endswith("lora_b")}
-    return sum(step["seconds"] for step in metrics(folder, "step")[1:]), updates
+    prelude = PIN_TO_A_CORE if ON_LINUX else ""
+    for process in launch(ranks, scratch / "run.yaml", prelude):
+        output, _ = process.communicate()
+        assert process.returncode == 0, output
+    seconds = sum(step["seconds"] for step in metrics(folder, "step")[1:])
+    return seconds, lora_updates(folder)
 
 
-if __name__ == "__main__":
+def main(scratch):
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
-    with tempfile.TemporaryDirectory() as scratch:
-        pairs = [(run(Path(scratch), 1), run(Path(scratch), 2)) for _ in range(PAIRS)]
-    worst = max(error(two[1], one[1]) for one, two in pairs)
-    targets.at_most("difference of the updates, two ranks and one", worst, 1e-5)
-    ratios = [one[0] / two[0] for one, two in pairs]
-    for number, ratio in enumerate(ratios, 1):
-        targets.figure(f"speed, pair {number}", ratio)
-    speed = "speed, two ranks / one", statistics.median(ratios)
-    targets.at_least(*speed, 1.6) if sys.platform == "linux" else targets.figure(*speed)
-    targets.finish()
+    speeds, differences = [], []
+    for pair in range(1, PAIRS + 1):
+        folder = scratch / f"pair-{pair}"
+        folder.mkdir()
+        seconds_of_one, updates_of_one = train(folder, 1)
+        seconds_of_two, updates_of_two = train(folder, 2)
+        speeds.append(seconds_of_one / seconds_of_two)
+        differences.append(error(updates_of_two, updates_of_one))
+        targets.figure(f"speed, pair {pair}", speeds[-1])
+    targets.at_most("difference of the updates, two ranks and one", max(differences), 1e-5)
+    if ON_LINUX:
+        targets.at_least("speed, two ranks / one", statistics.median(speeds), 1.6)
+    else:
+        targets.figure("speed, two ranks / one", statistics.median(speeds))

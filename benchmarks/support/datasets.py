@@ -3,6 +3,7 @@
 MLXTUNE_BENCHMARK_DATA names a folder that has them already.
 """
 
+import json
 import os
 from pathlib import Path
 from urllib.request import urlretrieve
@@ -10,6 +11,8 @@ from urllib.request import urlretrieve
 from mlxtune.atomic import replacing
 from mlxtune.places import cache_folder
 
+# Found on import, since `in_own_process` then points mlxtune at an empty cache.
+_FOLDER = Path(os.environ.get("MLXTUNE_BENCHMARK_DATA") or cache_folder() / "benchmarks")
 _GITHUB = "https://raw.githubusercontent.com"
 _SOURCES = {
     "wikisql/train.jsonl": "ml-explore/mlx-examples/main/lora/data/train.jsonl",
@@ -20,12 +23,30 @@ _SOURCES = {
 }
 
 
-def public(name):
-    """The path of a file, or of a folder of files."""
-    folder = Path(os.environ.get("MLXTUNE_BENCHMARK_DATA") or cache_folder() / "benchmarks")
+def public_data(name):
+    """Return the path of a file or of a folder of files, and fetch what is missing."""
     for file, source in _SOURCES.items():
-        if file.startswith(name) and not (folder / file).exists():
-            (folder / file).parent.mkdir(parents=True, exist_ok=True)
-            with replacing(folder / file) as partial:
+        path = _FOLDER / file
+        if file.startswith(name) and not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path) as partial:
                 urlretrieve(f"{_GITHUB}/{source}", partial)
-    return folder / name
+    return _FOLDER / name
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
+
+
+def wikisql_rows(split):
+    return read_jsonl(public_data("wikisql") / f"{split}.jsonl")
+
+
+def glaive_chats():
+    return json.loads(public_data("glaive-toolcall.json").read_bytes())
+
+
+def picture_rows(folder, split):
+    """Read the rows that `examples.pictures` generated, with the full paths of their images."""
+    rows = read_jsonl(folder / f"{split}.jsonl")
+    return [row | {"image": str(folder / row["image"])} for row in rows]

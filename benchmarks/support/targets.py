@@ -1,8 +1,9 @@
-"""Print figures beside their targets, and exit with 1 if one was missed."""
+"""Print figures beside their targets, and remember those that were missed.
 
-import sys
+Check a target in the part's own process. One that `in_own_process` misses would be forgotten.
+"""
 
-_missed = []
+missed = []
 
 
 def at_least(name, value, target):
@@ -14,14 +15,17 @@ def at_most(name, value, target):
 
 
 def figure(name, value):
-    print(f"       {name}: {value:.5g}", flush=True)
+    """Print a figure that has no target."""
+    note(f"{name}: {value:.5g}")
 
 
-def finish():
-    sys.exit(1 if _missed else 0)
+def note(text):
+    """Print a line of text, aligned with the figures."""
+    print(f"       {text}", flush=True)
 
 
-def _report(name, value, met, target):
-    print(f"{'met   ' if met else 'MISSED'} {name}: {value:.4g} ({target})", flush=True)
-    if not met:
-        _missed.append(name)
+def _report(name, value, is_met, target):
+    verdict = "met" if is_met else "MISSED"
+    print(f"{verdict:6} {name}: {value:.4g} ({target})", flush=True)
+    if not is_met:
+        missed.append(name)

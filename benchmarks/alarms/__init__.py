@@ -1,0 +1,1 @@
+"""Whether real leaks raise an alarm, and healthy runs raise none."""

@@ -1,0 +1,1 @@
+"""Whether rows get the right tokens, and what large files cost."""

@@ -1,0 +1,1 @@
+"""Whether losses and gradients equal those of plain autodiff and of PEFT."""

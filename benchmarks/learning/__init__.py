@@ -1,0 +1,1 @@
+"""What small real models learn."""

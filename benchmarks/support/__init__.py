@@ -1,0 +1,1 @@
+"""What the benchmarks share: processes, models, data sets, peers, targets and tables."""
