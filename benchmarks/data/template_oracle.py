@@ -131,7 +131,7 @@ class EncodedChat:
     def _faults_after_answer(self, word, tokens, trained, answer_follows):
         stops = [n for n, token in enumerate(tokens) if token in self.tokenizer.eos_token_ids]
         if not stops:
-            if not self.encoded.remarks["no_stop"] and not self._has_notice("stops"):
+            if not self._has_notice("generation stops"):
                 yield f"the answer with {word.text} has no stop token, and no notice says so"
             return
         end = stops[0] + 1
