@@ -33,21 +33,28 @@ def pytest_configure(config):
     # MLX wakes its worker thread for each operation. Under this policy the thread does not take
     # the core each time, and on one core the two do not wait for each other's wake-ups.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    if worker := os.environ.get("PYTEST_XDIST_WORKER"):
+    worker = os.environ.get("PYTEST_XDIST_WORKER")
+    compiler = shutil.which("g++")
+    if worker:
         cores = sorted(os.sched_getaffinity(0))
-        os.sched_setaffinity(0, [cores[int(worker.removeprefix("gw")) % len(cores)]])
-    elif compiler := shutil.which("g++"):
+        number = int(worker.removeprefix("gw"))
+        os.sched_setaffinity(0, [cores[number % len(cores)]])
+    elif compiler:
         folder = tempfile.TemporaryDirectory()
         config.add_cleanup(folder.cleanup)
         _precompile(Path(folder.name), compiler)
 
 
 def _precompile(folder, compiler):
-    """MLX has g++ compile some 200 kernels, each of which would spend a second on one header."""
+    """Precompile MLX's header, and put a g++ that finds it first on the PATH.
+
+    MLX has g++ compile some 200 kernels, each of which would spend a second on that header.
+    """
     include = Path(next(iter(find_spec("mlx").submodule_search_locations)), "include")
-    (target := folder / f"{_HEADER}.gch").parent.mkdir(parents=True)
+    target = folder / f"{_HEADER}.gch"
+    target.parent.mkdir(parents=True)
     command = [compiler, *_OPTIONS, f"-I{include}", "-xc++-header", include / _HEADER, "-o", target]
-    if not subprocess.run(command, capture_output=True).returncode:
+    if subprocess.run(command, capture_output=True).returncode == 0:
         (folder / "g++").write_text(f'#!/bin/sh\nexec "{compiler}" "-I{folder}" "$@"\n')
         (folder / "g++").chmod(0o755)
         os.environ["PATH"] = f"{folder}{os.pathsep}{os.environ['PATH']}"
@@ -55,6 +62,7 @@ def _precompile(folder, compiler):
 
 @pytest.fixture(scope="session", autouse=True)
 def lighter_processes(tmp_path_factory):
+    """Have each Python that a test starts skip PyTorch, and a report that nobody asked for."""
     site = tmp_path_factory.mktemp("site")
     (site / "sitecustomize.py").write_text(_AT_THE_START_OF_A_PROCESS)
     paths = [str(site), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
@@ -63,7 +71,7 @@ def lighter_processes(tmp_path_factory):
 
 @pytest.fixture(scope="module", autouse=True)
 def without_earlier_objects():
-    """Or every collection of garbage would walk through PyTorch and the earlier tests."""
+    """Keep the garbage collector from walking through PyTorch and the earlier tests."""
     gc.collect()
     gc.freeze()
 
@@ -85,6 +93,7 @@ def whole_heap():
 
 @pytest.fixture(autouse=True)
 def without_what_is_not_asked_for(request, monkeypatch):
+    """Take the three shortcuts above, apart from those whose fixture the test asks for."""
     if "reports" not in request.fixturenames:
         monkeypatch.setattr(RunFolder, "_write_report", lambda _: None)
         monkeypatch.setenv("MLXTUNE_TEST_WITHOUT_REPORTS", "1")
@@ -96,6 +105,8 @@ def without_what_is_not_asked_for(request, monkeypatch):
 
 
 def _measured_once(measure):
+    """Wrap a method of `MeasuredCosts`, so that tests with the same model and shape share it."""
+
     def remembered(probe, plan, shape, room):
         engine = probe._engine
         model = (
@@ -119,12 +130,12 @@ def _measured_once(measure):
 
 
 def _outside_libraries(children):
-    """The libraries' own modules and pytest's objects are most of the heap, and hold no leak."""
+    """Wrap the heap's walk to skip libraries and pytest, which are most of it and hold no leak."""
 
     def fewer(value):
         is_library = type(value) is heap.Scope and not value.is_users and not value.place
-        return (
-            [] if is_library or type(value) in (pytest.Config, pytest.Session) else children(value)
-        )
+        if is_library or type(value) in (pytest.Config, pytest.Session):
+            return []
+        return children(value)
 
     return fewer
