@@ -28,6 +28,7 @@ def our_peak(scratch, model, objective, row):
         "model": model,
         "adapter_path": str(scratch),
         "objective": objective,
+        "chat_template": "none",  # A template would make the row longer than the peer's.
         "iters": 1,
         "batch_size": 1,
         "val_batches": 0,

@@ -52,7 +52,12 @@ def measure_grpo(scratch, settings):
         mx.eval(drawn)
         return mx.array(rng.integers(5, 250, drawn.shape))
 
-    config = settings | {"objective": "grpo", "max_completion_length": 256, "max_seq_length": 2304}
+    config = settings | {
+        "objective": "grpo",
+        "chat_template": "none",
+        "max_completion_length": 256,
+        "max_seq_length": 2304,
+    }
     rows = [{"prompt": row["text"]} for row in dry_runs.rows_of(2, 2048)]
     with mock.patch.object(Sampling, "_draw", draw_at_random):
         return measure(scratch, config, train_data=rows, rewards=[letters])

@@ -49,6 +49,7 @@ def our_iterations(scratch, model):
         "model": model,
         "adapter_path": str(scratch),
         "objective": "grpo",
+        "chat_template": "none",  # The peer gets the same tokens, with no template either.
         "max_completion_length": COMPLETION_TOKENS,
         "iters": ITERS,
         "val_batches": 0,
