@@ -1,0 +1,180 @@
+"""An iteration's memory and time in 4 bits and bfloat16: ours, mlx-lm's, and the plan's."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+from unittest import mock
+
+import mlx.core as mx
+
+import twin
+from benchmarks.metal import dry_runs
+from benchmarks.metal.dry_runs import LLAMA, rows_of
+from benchmarks.support import targets
+from benchmarks.support.processes import in_own_process
+from benchmarks.support.tables import write_table
+from mlxtune.config import load_config
+from mlxtune.session.preview import preview
+from tests import tiny
+from twin import models
+
+
+class Batch(NamedTuple):
+    """A batch's shape, and how many times less memory than mlx-lm's Llama 3 8B is to need."""
+
+    rows: int
+    tokens: int
+    keeping_target: float
+    recomputing_target: float
+
+    def settings(self, recompute):
+        """Return the settings that both trainers get."""
+        return {
+            "batch_size": self.rows,
+            "max_seq_length": self.tokens + 1,
+            "grad_checkpoint": recompute,
+        }
+
+
+class Setup(NamedTuple):
+    """A model, and how many command buffers are in flight."""
+
+    model: str
+    in_flight: int = 10
+
+
+@dataclass(frozen=True)
+class OurStep:
+    """A warm iteration, and the relative errors of what was predicted of it."""
+
+    iteration: dry_runs.Iteration
+    plan_error: float
+    estimate_error: float
+    time_error: float
+
+
+BATCHES = [Batch(4, 128, 1.7, 3.5), Batch(4, 512, 2, 5.5), Batch(1, 4096, 2, 7)]
+WITH_TARGETS = Setup(LLAMA)
+SETUPS = {
+    LLAMA: WITH_TARGETS,
+    f"{LLAMA}, one buffer in flight": Setup(LLAMA, in_flight=1),
+    "Qwen3-0.6B": Setup("Qwen3-0.6B"),
+    "Qwen3-30B-A3B": Setup("Qwen3-30B-A3B"),
+    "Gemma 3 4B": Setup("Gemma 3 4B"),
+    "Qwen3.5-9B": Setup("Qwen3.5-9B"),
+}
+# mlx-lm unrolls a scan over tokens, into a graph of a million operations at 4,096 of them.
+LONGEST_UNROLLED = 512
+
+
+def our_steps(scratch, setup, recompute):
+    """Return an `OurStep` for each batch."""
+    dry_runs.choose_mac(in_flight=setup.in_flight)
+    folder = dry_runs.save_model(scratch, setup.model)
+    without_weights = models.save(scratch / "bare", models.CONFIGS[setup.model], weights=False)
+    steps = []
+    for batch in BATCHES:
+        config = batch.settings(recompute) | {
+            "model": folder,
+            "data": tiny.write_jsonl(scratch / "train.jsonl", rows_of(batch.rows, batch.tokens)),
+            "val_batches": 0,
+            "cache_frozen": False,  # Both trainers are to run all blocks.
+        }
+        planned_bytes, planned_seconds = predict(config)
+        estimated_bytes, _ = predict(config | {"model": without_weights})
+        iterations, _ = dry_runs.run_mlxtune(scratch, config)
+        warm = iterations[-1]
+        step = OurStep(
+            warm,
+            plan_error=planned_bytes / warm.step_bytes - 1,
+            estimate_error=estimated_bytes / warm.step_bytes - 1,
+            time_error=planned_seconds / warm.seconds - 1,
+        )
+        steps.append(step)
+    return steps
+
+
+def predict(config):
+    """Return a step's bytes and seconds by the plan. An estimate has no seconds."""
+    with twin.modelled_time():
+        forecast = preview(load_config(config))
+    seconds = forecast.seconds / forecast.steps if forecast.seconds else None
+    return forecast.need.peak_bytes, seconds
+
+
+def their_step(scratch, setup, recompute, batch):
+    dry_runs.choose_mac(in_flight=setup.in_flight)
+    folder = dry_runs.save_model(scratch, setup.model)
+    settings = batch.settings(recompute) | dry_runs.KEEP_BUFFER_CACHE
+    return dry_runs.run_mlx_lm(scratch, folder, rows_of(batch.rows, batch.tokens), settings)[-1]
+
+
+def their_unfused_step(scratch, setup, recompute, batch):
+    """Run mlx-lm without Metal's fused cross-entropy, which MLX takes only on the GPU."""
+    with mock.patch.object(mx, "default_device", lambda: mx.cpu):
+        return their_step(scratch, setup, recompute, batch)
+
+
+def check_targets(recompute, batch, ours, theirs):
+    how = "recomputing" if recompute else "keeping"
+    name = f"{how} {batch.rows} x {batch.tokens}"
+    memory = theirs.step_bytes / ours.step_bytes
+    time = ours.seconds / theirs.seconds
+    flops = round(ours.flops / theirs.flops, 4)
+    if recompute:
+        targets.at_least(f"{name}: memory, theirs / ours", memory, batch.recomputing_target)
+        targets.at_most(f"{name}: time, ours / theirs", time, 1.1)
+        targets.figure(f"{name}: FLOPs, ours / theirs", flops)
+    else:
+        targets.at_least(f"{name}: memory, theirs / ours", memory, batch.keeping_target)
+        targets.at_most(f"{name}: time, ours / theirs", time, 1)
+        targets.at_most(f"{name}: FLOPs, ours / theirs", flops, 1)
+    unfused = in_own_process(their_unfused_step, WITH_TARGETS, recompute, batch).step_bytes
+    targets.figure(f"{name}: memory, if their loss were unfused", unfused / ours.step_bytes)
+
+
+def compare(setup, recompute, batch, ours):
+    """Run mlx-lm too, and return four cells: its MB, our MB, their ratio, and our share of time."""
+    our_megabytes = f"{ours.step_bytes / 1e6:,.0f}"
+    has_scan = "linear_num_key_heads" in models.CONFIGS[setup.model]
+    if has_scan and batch.tokens > LONGEST_UNROLLED:
+        return ["not run", our_megabytes, "", ""]
+    theirs = in_own_process(their_step, setup, recompute, batch)
+    if setup == WITH_TARGETS:
+        check_targets(recompute, batch, ours, theirs)
+    return [
+        f"{theirs.step_bytes / 1e6:,.0f}",
+        our_megabytes,
+        f"{theirs.step_bytes / ours.step_bytes:.1f}",
+        f"{ours.seconds / theirs.seconds:.2f}",
+    ]
+
+
+def largest_error(name, errors):
+    """Print all errors, and return the largest."""
+    targets.note(f"errors of {name}: {' '.join(f'{error:+.1%}' for error in errors)}")
+    return max(abs(error) for error in errors)
+
+
+def main(_scratch):
+    table, all_steps = [], []
+    for name, setup in SETUPS.items():
+        lines = [["", f"{batch.rows} x {batch.tokens:,}"] for batch in BATCHES]
+        lines[0][0] = name
+        for recompute in (False, True):
+            steps = in_own_process(our_steps, setup, recompute)
+            all_steps += steps
+            for line, batch, step in zip(lines, BATCHES, steps, strict=True):
+                line += compare(setup, recompute, batch, step.iteration)
+        for line in lines:
+            targets.note(" | ".join(line))
+        table += lines
+    keeping = ["mlx-lm", "Keeping", "Ratio", "Time"]
+    recomputing = ["mlx-lm, checkpointed", "Recomputing", "Ratio", "Time"]
+    write_table("metal steps", ["Model", "Batch", *keeping, *recomputing], table)
+
+    plan = largest_error("the plan", [step.plan_error for step in all_steps])
+    estimate = largest_error("the estimate", [step.estimate_error for step in all_steps])
+    time = largest_error("the plan's time", [step.time_error for step in all_steps])
+    targets.at_most("largest error of the plan", plan, 0.05)
+    targets.at_most("largest error of the estimate", estimate, 0.15)
+    targets.figure("largest error of the plan's time", time)

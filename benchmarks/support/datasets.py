@@ -1,0 +1,52 @@
+"""The public data sets that some figures need. They are fetched once, and are no part of mlxtune.
+
+MLXTUNE_BENCHMARK_DATA names a folder that has them already.
+"""
+
+import json
+import os
+from pathlib import Path
+from urllib.request import urlretrieve
+
+from mlxtune.atomic import replacing
+from mlxtune.places import cache_folder
+
+# Found on import, since `in_own_process` then points mlxtune at an empty cache.
+_FOLDER = Path(os.environ.get("MLXTUNE_BENCHMARK_DATA") or cache_folder() / "benchmarks")
+_GITHUB = "https://raw.githubusercontent.com"
+_SOURCES = {
+    "wikisql/train.jsonl": "ml-explore/mlx-examples/main/lora/data/train.jsonl",
+    "wikisql/valid.jsonl": "ml-explore/mlx-examples/main/lora/data/valid.jsonl",
+    "sharegpt-identity.json": "lm-sys/FastChat/main/data/dummy_conversation.json",
+    "alpaca-identity.json": "hiyouga/LLaMA-Factory/main/data/identity.json",
+    "glaive-toolcall.json": "hiyouga/LLaMA-Factory/main/data/glaive_toolcall_en_demo.json",
+}
+
+
+def public_data(name):
+    """Return the path of a file or of a folder of files, and fetch what is missing."""
+    for file, source in _SOURCES.items():
+        path = _FOLDER / file
+        if file.startswith(name) and not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path) as partial:
+                urlretrieve(f"{_GITHUB}/{source}", partial)
+    return _FOLDER / name
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
+
+
+def wikisql_rows(split):
+    return read_jsonl(public_data("wikisql") / f"{split}.jsonl")
+
+
+def glaive_chats():
+    return json.loads(public_data("glaive-toolcall.json").read_bytes())
+
+
+def picture_rows(folder, split):
+    """Read the rows that `examples.pictures` generated, with the full paths of their images."""
+    rows = read_jsonl(folder / f"{split}.jsonl")
+    return [row | {"image": str(folder / row["image"])} for row in rows]
