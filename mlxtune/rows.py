@@ -11,10 +11,11 @@ import safetensors.numpy
 from mlxtune.errors import InputError
 from mlxtune.image_tokens import as_tokens, is_image
 
-# What stands between the two sides of a stored pair, by `scores_prompt`, and what begins a row
-# that is stored in full. No token is stored as one of these.
-_SEPARATORS = (-(2**31), 1 - 2**31)
-_IN_FULL = np.array(2 - 2**31, "<i4").tobytes()
+# No token is stored as one of these. The first two stand between the sides of a stored pair.
+_SEPARATOR = -(2**31)
+_SEPARATOR_IF_PROMPT_SCORED = 1 - 2**31
+_IN_FULL = np.array(2 - 2**31, "<i4").tobytes()  # It begins a row that is stored in full.
+_HIGHEST_TOKEN = 2**31 - 5  # The complement of a higher one could be mistaken for those.
 
 
 class Example:
@@ -32,12 +33,15 @@ class Example:
         if ids.ndim != 1 or (ids.size and (ids.dtype.kind == "f" or ids.min() < 0)):
             raise InputError("tokens should be a list of token ids, which are whole numbers.")
         images = is_image(ids.astype(np.int64))
-        if (highest := ids[~images].max(initial=0)) >= 2**31 - len(_IN_FULL):
+        highest = ids[~images].max(initial=0)
+        if highest > _HIGHEST_TOKEN:
             raise InputError(f"tokens holds {highest}, which is too large for a token id.")
         self.tokens = as_tokens(ids)
         self.weights = np.ones(len(ids), np.float32)
-        self.weights *= 1 if weights is None else self._beside_tokens("weights", weights)
-        self.weights[:1] = self.weights[images] = 0
+        if weights is not None:
+            self.weights[:] = self._beside_tokens("weights", weights)
+        self.weights[:1] = 0
+        self.weights[images] = 0
         self.extras = {name: self._beside_tokens(name, value) for name, value in extras.items()}
 
     def __repr__(self) -> str:
@@ -46,11 +50,15 @@ class Example:
         return f"<{type(self).__name__} of {len(self.tokens)} tokens, {trained} trained{names}>"
 
     def cut(self, length: int) -> "Example":
-        extras = {name: x[:length] if x.ndim else x for name, x in self.extras.items()}
+        """Return an example of the first `length` tokens."""
+        extras = {
+            name: extra[:length] if extra.ndim else extra for name, extra in self.extras.items()
+        }
         return Example(self.tokens[:length], self.weights[:length], **extras)
 
     def with_extras(self, **extras: Any) -> "Example":
-        return Example(self.tokens, self.weights, **self.extras | extras)
+        """Return a copy that has these extras too."""
+        return Example(self.tokens, self.weights, **(self.extras | extras))
 
     def _beside_tokens(self, name: str, given: Any) -> np.ndarray:
         values = _numbers(name, given).astype(np.float32)
@@ -100,52 +108,69 @@ class Row:
         return sum(int(np.count_nonzero(mask[1:])) for mask in self.wanted())
 
     def wanted(self) -> list[np.ndarray]:
-        """For each example, the tokens whose log-probabilities the loss gets."""
-        first, *others = (example.weights != 0 for example in self.examples)
-        return [~is_image(self.examples[0].tokens) if self.scores_prompt else first, *others]
+        """Return a mask for each example, of the tokens whose log-probabilities the loss gets."""
+        masks = [example.weights != 0 for example in self.examples]
+        if self.scores_prompt:
+            masks[0] = ~is_image(self.examples[0].tokens)
+        return masks
 
     def with_extras(self, **extras: Any) -> "Row":
-        """The same row, with these extras added to each of its examples."""
-        return replace(self, examples=tuple(e.with_extras(**extras) for e in self.examples))
+        """Return the same row, with these extras added to each of its examples."""
+        examples = tuple(example.with_extras(**extras) for example in self.examples)
+        return replace(self, examples=examples)
 
     def to_bytes(self) -> bytes:
-        """Checkpoints hold fingerprints of these bytes, so a form must never change.
+        """Serialize the row. Checkpoints hold fingerprints of these bytes, so they must not change.
 
         If all weights are 0 or 1, a token of a text takes four bytes: its id if it is trained, and
         else the complement of that. Any other row is stored in full, as safetensors.
         """
         if self.case or not all(map(_is_plain, self.examples)):
-            arrays = {"scores_prompt": np.array(self.scores_prompt)}
-            arrays |= {"case": np.frombuffer(self.case.encode(), np.uint8)} if self.case else {}
-            for number, example in enumerate(self.examples):
-                fields = {"tokens": example.tokens, "weights": example.weights, **example.extras}
-                arrays |= {f"{number}/{name}": value for name, value in fields.items()}
-            return _IN_FULL + safetensors.numpy.save(arrays)
-        signed = (np.where(e.weights, e.tokens, ~e.tokens) for e in self.examples)
-        separator = np.array(_SEPARATORS[self.scores_prompt], "<i4").tobytes()
-        return separator.join(side.astype("<i4").tobytes() for side in signed)
+            return _IN_FULL + safetensors.numpy.save(self._arrays())
+        separator = _SEPARATOR_IF_PROMPT_SCORED if self.scores_prompt else _SEPARATOR
+        sides = [np.where(side.weights, side.tokens, ~side.tokens) for side in self.examples]
+        between = np.array(separator, "<i4").tobytes()
+        return between.join(side.astype("<i4").tobytes() for side in sides)
 
     @classmethod
     def from_bytes(cls, stored: bytes, origin: str) -> "Row":
+        """Read what `to_bytes` wrote."""
         if stored.startswith(_IN_FULL):
-            arrays = safetensors.numpy.load(stored.removeprefix(_IN_FULL))
-            sides = filter(None, (_starting_with(start, arrays) for start in ("0/", "1/")))
-            examples, case = tuple(Example(**s) for s in sides), bytes(arrays.get("case", b""))
-            return cls(examples, origin, bool(arrays["scores_prompt"]), case.decode())
+            return cls._from_arrays(safetensors.numpy.load(stored.removeprefix(_IN_FULL)), origin)
         signed = np.frombuffer(stored, "<i4")
-        at = int(signed.argmin())
-        pieces = [signed[:at], signed[at + 1 :]] if signed[at] in _SEPARATORS else [signed]
-        examples = tuple(Example(np.where(x < 0, ~x, x), x >= 0) for x in pieces)
-        return cls(examples, origin, bool(signed[at] == _SEPARATORS[True]))
+        middle = int(signed.argmin())  # A separator is lower than any token.
+        sides = [signed]
+        if signed[middle] in (_SEPARATOR, _SEPARATOR_IF_PROMPT_SCORED):
+            sides = [signed[:middle], signed[middle + 1 :]]
+        examples = tuple(Example(np.where(side < 0, ~side, side), side >= 0) for side in sides)
+        scores_prompt = bool(signed[middle] == _SEPARATOR_IF_PROMPT_SCORED)
+        return cls(examples, origin, scores_prompt)
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        arrays = {"scores_prompt": np.array(self.scores_prompt)}
+        if self.case:
+            arrays["case"] = np.frombuffer(self.case.encode(), np.uint8)
+        for number, example in enumerate(self.examples):
+            fields = {"tokens": example.tokens, "weights": example.weights, **example.extras}
+            arrays |= {f"{number}/{name}": value for name, value in fields.items()}
+        return arrays
+
+    @classmethod
+    def _from_arrays(cls, arrays: Mapping[str, np.ndarray], origin: str) -> "Row":
+        sides = [_starting_with(prefix, arrays) for prefix in ("0/", "1/")]
+        examples = tuple(Example(**fields) for fields in sides if fields)
+        case = bytes(arrays.get("case", b"")).decode()
+        return cls(examples, origin, bool(arrays["scores_prompt"]), case)
 
 
 def sequences(rows: Sequence[Row]) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    """The tokens of all their examples and which of those are wanted, for the engine."""
+    """Return the tokens of all the rows' examples, and their `wanted` masks, for the engine."""
     tokens = [example.tokens for row in rows for example in row.examples]
     return tokens, [mask for row in rows for mask in row.wanted()]
 
 
 def fingerprint(rows: Iterable[Row]) -> str:
+    """Return a digest of these rows, in this order."""
     digest = hashlib.blake2b(digest_size=16)
     for row in rows:
         digest.update(hashlib.blake2b(row.to_bytes()).digest())
@@ -153,12 +178,14 @@ def fingerprint(rows: Iterable[Row]) -> str:
 
 
 def _is_plain(example: Example) -> bool:
-    is_text, weights = example.tokens.dtype == np.int32, example.weights
-    return is_text and not example.extras and bool((weights == (weights != 0)).all())
+    """Tell whether an example is only text, with weights of 0 and 1."""
+    is_text = example.tokens.dtype == np.int32
+    is_masked = bool(((example.weights == 0) | (example.weights == 1)).all())
+    return is_text and is_masked and not example.extras
 
 
-def _starting_with(start: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    return {name.removeprefix(start): x for name, x in arrays.items() if name.startswith(start)}
+def _starting_with(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {name.removeprefix(prefix): arrays[name] for name in arrays if name.startswith(prefix)}
 
 
 def _numbers(name: str, given: Any) -> np.ndarray:

@@ -1,7 +1,6 @@
 """Tokenize a set once. Its rows are kept under a key of all that decides them."""
 
 import hashlib
-import logging
 import os
 import tempfile
 import time
@@ -9,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from mlxtune import notices
 from mlxtune.atomic import flush
 from mlxtune.data import cache_files
 from mlxtune.data.encode.tokenize import Encoder
@@ -21,33 +21,33 @@ from mlxtune.output.progress_bar import ProgressBar
 from mlxtune.places import cache_folder
 from mlxtune.rows import Row
 
-log = logging.getLogger(__name__)
-
 FORMAT_VERSION = 6  # Part of the key, so raise it with any change to the store or to encoding.
 _VERSIONS_KEPT = 4
 _ABANDONED_SECONDS = 86400
 
 
 def tokenized(parts: Sequence[Part], encoder: Encoder) -> RowStore:
+    """Return the rows of these parts from the cache. Tokenize them first, if they are not in it."""
     versions = [part.version() for part in parts]
     summary = Summary()
-    rows = _with_progress(parts, encoder, summary)
-    if (
-        None in versions or encoder.model.image_registry
-    ):  # An image may change while its row does not.
+    rows = _with_progress(parts, encoder, summary)  # Nothing is read unless this is iterated.
+    if None in versions or not encoder.images.allow_caching:
         return temporary(parts, rows, summary)
     names = [part.name for part in parts]
     features = [part.features.model_dump() for part in parts]
-    family = _digest([Path(name).absolute() for name in names])
+    family = _digest([Path(name).absolute() for name in names])  # All versions of these files.
     key = _digest([FORMAT_VERSION, encoder.key, names, features, versions])
     path = cache_folder() / f"{family}-{key}.rows"
     try:
         with suppress(OSError), path.open("rb") as file:
             return RowStore(file, parts)
     except DamagedStoreError:
-        log.warning("The token cache of %s is damaged, so it is rebuilt (%s).", names[0], path)
+        notices.warn(
+            "damaged-token-cache",
+            f"The token cache of {names[0]} is damaged, so it is rebuilt ({path}).",
+        )
     try:
-        return _fill(path, family, parts, _of_versions(rows, parts, versions), summary)
+        return _fill(path, family, parts, _if_unchanged(rows, parts, versions), summary)
     except OSError as error:
         raise MlxtuneError(
             f"The cache {path.parent} could not be written: {error.strerror}. Make room, name"
@@ -58,16 +58,19 @@ def tokenized(parts: Sequence[Part], encoder: Encoder) -> RowStore:
 def temporary(
     parts: Sequence[Part], rows: Iterable[tuple[Place, Row]], summary: Summary
 ) -> RowStore:
-    """A store that is gone with the process."""
+    """Write the rows to a store that is gone with the process."""
     with tempfile.TemporaryFile() as file:
         write_store(file, rows, summary)
         return RowStore(file, parts)
 
 
-def _of_versions(
+def _if_unchanged(
     rows: Iterable[tuple[Place, Row]], parts: Sequence[Part], versions: Sequence[str | None]
 ) -> Iterator[tuple[Place, Row]]:
-    """The rows of an edited file must not be kept under the key of what it held before."""
+    """Pass the rows on, and then raise if a part has changed since it had these `versions`.
+
+    The rows of an edited file must not be kept under the key of what it held before.
+    """
     yield from rows
     for part, version in zip(parts, versions, strict=True):
         if part.version() != version:
@@ -84,6 +87,11 @@ def _fill(
     rows: Iterable[tuple[Place, Row]],
     summary: Summary,
 ) -> RowStore:
+    """Write a store to `path`, and open it.
+
+    Several runs or ranks may fill the same path at once. So each writes a file of its own, where
+    `atomic.replacing` would give them all the same one.
+    """
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
     descriptor, name = tempfile.mkstemp(".partial", f"{path.name}.", dir=path.parent)
     try:
@@ -99,10 +107,12 @@ def _fill(
 
 def _tidy(folder: Path, family: str) -> None:
     """Drop the oldest versions of one set, and what killed runs left."""
-    versions, cutoff = cache_files.finished(folder, family), time.time() - _ABANDONED_SECONDS
+    versions = cache_files.finished(folder, family)
     old = sorted(versions, key=lambda path: versions[path].st_mtime)[:-_VERSIONS_KEPT]
+    cutoff = time.time() - _ABANDONED_SECONDS
     unfinished = cache_files.unfinished(folder)
-    for path in old + [path for path, status in unfinished.items() if status.st_mtime < cutoff]:
+    abandoned = [path for path, status in unfinished.items() if status.st_mtime < cutoff]
+    for path in old + abandoned:
         with suppress(OSError):  # Another run may be doing the same.
             path.unlink()
 

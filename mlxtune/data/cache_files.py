@@ -11,12 +11,12 @@ _UNFINISHED = r"\.\w{8}\.partial"
 
 
 def finished(folder: Path, family: str = _DIGEST) -> dict[Path, os.stat_result]:
-    """The tokenized sets, or the versions of one `family`."""
+    """Find the tokenized sets, or the versions of one `family`."""
     return dict(_matching(folder, rf"{family}-{_DIGEST}\.rows"))
 
 
 def unfinished(folder: Path) -> dict[Path, os.stat_result]:
-    """Those that are being written, or that a killed run has left."""
+    """Find the sets that are being written, or that a killed run has left."""
     return dict(_matching(folder, rf"{_DIGEST}-{_DIGEST}\.rows{_UNFINISHED}"))
 
 

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from mlxtune.config import Features
-from mlxtune.data.encode.forms import Chat, Content, read_content
+from mlxtune.data.encode.forms import Content, read_content
+from mlxtune.data.encode.messages import Chat
 from mlxtune.data.encode.pairs import read_pair
 from mlxtune.data.encode.requests import read_exchange
 from mlxtune.data.encode.template import IMAGE_MARK, IMAGE_TAG
@@ -39,7 +40,7 @@ class Case:
 
     @classmethod
     def of(cls, row: Row) -> "Case":
-        """For a row that is a prompt to be completed."""
+        """Return the case that a row has stored, as a prompt that is to be completed does."""
         return cls(row.origin, tokens=row.examples[0].tokens.tolist(), **json.loads(row.case))
 
     @property
@@ -50,46 +51,76 @@ class Case:
     @property
     def shown(self) -> str:
         """The request, with a hint if the answer may depend on earlier turns."""
-        is_later = any(isinstance(m, dict) and m["role"] == "assistant" for m in self.prompt)
-        return "(later in a chat) " * is_later + IMAGE_TAG.sub(f"{IMAGE_MARK} ", self.request)
+        request = IMAGE_TAG.sub(f"{IMAGE_MARK} ", self.request)
+        messages = [] if isinstance(self.prompt, str) else self.prompt
+        if any(message["role"] == "assistant" for message in messages):
+            return f"(later in a chat) {request}"
+        return request
 
 
 def cases_at(places: Sequence[tuple[RowSet, int]]) -> list[Case]:
-    """For these rows of these sets. Each file is read once more, up to the last row wanted."""
-    rows = [(*among.place(index), among.stored(index), among.encoder) for among, index in places]
-    if all(row.case for _, _, row, _ in rows):
-        return [Case.of(row) for _, _, row, _ in rows]
-    by_part = {id(part): (part, encoder) for part, _, _, encoder in rows}
-    cases: dict[int, Case] = {}
-    for part, encoder in by_part.values():
-        own = {n: (line, row) for n, (other, line, row, _) in enumerate(rows) if other is part}
-        records = _records(part, encoder, {(line, row.to_bytes()) for line, row in own.values()})
-        for number, (line, row) in own.items():
-            cases[number] = _case(row, records.get((line, row.to_bytes())), part.features, encoder)
-            if encoder.objective.has_labels and not row.examples[0].extras.get("label"):
-                cases[number] = replace(cases[number], expected=None, calls=[])  # It is a bad one.
-    return [cases[number] for number in range(len(rows))]
+    """Make a case of each of these rows, which are given as a set and an index.
+
+    Each file is read once more, up to the last row that is wanted.
+    """
+    rows = [row_set.stored(index) for row_set, index in places]
+    if all(row.case for row in rows):
+        return [Case.of(row) for row in rows]
+    wanted: dict[int, _WantedRecords] = {}  # By the id of their part.
+    for (row_set, index), row in zip(places, rows, strict=True):
+        part, line = row_set.place(index)
+        wanted.setdefault(id(part), _WantedRecords(part, row_set.encoder)).add(line, row)
+    for records in wanted.values():
+        records.read()
+    cases = []
+    for (row_set, index), row in zip(places, rows, strict=True):
+        part, line = row_set.place(index)
+        case = _case(row, wanted[id(part)].get(line, row), part.features, row_set.encoder)
+        is_bad = row_set.encoder.objective.has_labels and not row.examples[0].extras.get("label")
+        cases.append(replace(case, expected=None, calls=[]) if is_bad else case)
+    return cases
 
 
-def _records(
-    part: Part, encoder: Encoder, wanted: set[tuple[int, bytes]]
-) -> dict[tuple[int, bytes], Any]:
-    """By line and tokens, since one line can hold a whole JSON array. Packed rows have none."""
-    lines, found = {line for line, _ in wanted}, dict[tuple[int, bytes], Any]()
-    last = max(lines)
-    for line, record in part.records(plain_opener):
-        if line in lines:
-            key = line, as_row(encode(record, part, line, encoder), encoder, "").to_bytes()
-            if key in wanted and key not in found:
-                found[key] = encoder.images.taken_out(record, part.features, part.folder)[0]
-        if len(found) == len(wanted) or line > last:
-            break
-    return found
+class _WantedRecords:
+    """The records that some rows of one part were made from.
+
+    They are found by line and tokens, since one line can hold a whole JSON array.
+    """
+
+    def __init__(self, part: Part, encoder: Encoder) -> None:
+        self._part = part
+        self._encoder = encoder
+        self._wanted: set[tuple[int, bytes]] = set()
+        self._found: dict[tuple[int, bytes], Any] = {}
+
+    def add(self, line: int, row: Row) -> None:
+        self._wanted.add((line, row.to_bytes()))
+
+    def read(self) -> None:
+        part, encoder = self._part, self._encoder
+        lines = {line for line, _ in self._wanted}
+        last = max(lines)
+        for line, record in part.records(plain_opener):
+            if line in lines:
+                row = as_row(encode(record, part, line, encoder), encoder, origin="")
+                key = (line, row.to_bytes())
+                if key in self._wanted and key not in self._found:
+                    tagged, _ = encoder.images.taken_out(record, part.features, part.folder)
+                    self._found[key] = tagged
+            if len(self._found) == len(self._wanted) or line > last:
+                break
+
+    def get(self, line: int, row: Row) -> Any:
+        """Return a row's record, or None for a packed row."""
+        return self._found.get((line, row.to_bytes()))
 
 
 def _case(row: Row, record: Any, features: Features, encoder: Encoder) -> Case:
+    """Make the case of the last answer in the record that the row still has."""
     columns = dict(record) if isinstance(record, Mapping) else {}
-    for request, whole in _readings(record, features, encoder) if columns else []:
+    if not columns:
+        return _by_tokens(row.examples[0], row.origin, encoder)
+    for request, whole in _readings(record, features, encoder):
         tokens = encoder.prompt(request)
         if not 0 < len(tokens) < encoder.limit:  # The row was cut before this answer.
             continue
@@ -105,29 +136,38 @@ def _case(row: Row, record: Any, features: Features, encoder: Encoder) -> Case:
 def _readings(
     record: Any, features: Features, encoder: Encoder
 ) -> Iterator[tuple[Content, Content]]:
-    """Each prompt that the record answers, last first, with the whole of the record."""
+    """Yield each prompt that the record answers, last first, with the whole of the record."""
     if encoder.objective.pairs:
         pair = read_pair(record, features, encoder.format)
-        yield from [(pair.prompt, pair.chosen)] * (pair.chosen.tokens is None)
+        if pair.chosen.tokens is None:
+            yield pair.prompt, pair.chosen
         return
     if encoder.objective.has_labels:
         exchange = read_exchange(record, features, encoder.format)
-        yield from [(exchange.prompt, exchange.whole)] if exchange.whole else []
+        if exchange.whole:
+            yield exchange.prompt, exchange.whole
         return
     whole = read_content(record, features, encoder.format, encoder.prefers_chats)
     if whole.answer_start is not None:
         yield Content(whole.form, whole.text[: whole.answer_start]), whole
-    for at in reversed(range(1, len(whole.messages))):
-        if whole.messages[at]["role"] == "assistant" and whole.messages[at].get("weight", 1):
-            yield replace(whole, messages=whole.messages[:at]), whole
+    for index in reversed(range(1, len(whole.messages))):
+        message = whole.messages[index]
+        if message["role"] == "assistant" and message.get("weight", 1):
+            yield replace(whole, messages=whole.messages[:index]), whole
 
 
 def _by_tokens(example: Example, origin: str, encoder: Encoder) -> Case:
-    """The answer is the last run of trained tokens, or the second half if all of them train."""
-    start = int(np.flatnonzero(np.diff((example.weights != 0).astype(int)) > 0)[-1]) + 1
+    """Make a case whose answer is the last run of trained tokens, or half of them if all train."""
+    is_trained = example.weights != 0
+    run_starts = np.flatnonzero(is_trained[1:] & ~is_trained[:-1]) + 1
+    start = int(run_starts[-1])
     is_halved = start == 1
-    start = max(1, len(example.tokens) // 2) if is_halved else start
-    prompt, answer = example.tokens[:start].tolist(), example.tokens[start:].tolist()
-    plain = encoder.images.with_placeholders(example.tokens[:start]).tolist()
-    text = encoder.tokenizer.decode(plain[plain[0] == encoder.tokenizer.bos_token_id :])
-    return Case(origin, text, prompt, encoder.answer_text(answer), is_halved=is_halved)
+    if is_halved:
+        start = max(1, len(example.tokens) // 2)
+    prompt = example.tokens[:start]
+    readable = encoder.images.with_placeholders(prompt).tolist()
+    if readable[0] == encoder.tokenizer.bos_token_id:
+        readable = readable[1:]
+    text = encoder.tokenizer.decode(readable)
+    expected = encoder.answer_text(example.tokens[start:].tolist())
+    return Case(origin, text, prompt.tolist(), expected, is_halved=is_halved)

@@ -12,13 +12,19 @@ from mlxtune.data.read.sources import Part, training_sources
 from mlxtune.errors import InputError, format_list, near_miss
 
 _RECORDS_OF_A_STREAM = 1000
-_NAMING = ("text_feature", "prompt_feature", "completion_feature", "chat_feature", "label_feature")
+_COLUMN_SETTINGS = (
+    "text_feature",
+    "prompt_feature",
+    "completion_feature",
+    "chat_feature",
+    "label_feature",
+)
 
 
 def records_of(
     parts: Sequence[Part], most: int | None = None
 ) -> Iterator[tuple[str, Record, Part]]:
-    """Each record that has fields, with its origin. `most` limits those of each part."""
+    """Yield each record that has fields, with its origin. `most` limits those of each part."""
     for part in parts:
         for line, written in islice(part.records(plain_opener), most):
             if isinstance(written, Mapping):
@@ -30,24 +36,24 @@ def check_named_columns(parts: Sequence[Part], is_stream: bool) -> None:
     missing = {
         (key, getattr(part.features, key))
         for part in parts
-        for key in _NAMING
+        for key in _COLUMN_SETTINGS
         if getattr(part.features, key) != Features.model_fields[key].default
     }
     if not missing:
         return
-    columns: dict[str, None] = {}
+    columns: list[str] = []  # Those of the first record that has any.
     for _, record, _ in records_of(parts, _RECORDS_OF_A_STREAM if is_stream else None):
-        if not (missing := {(key, name) for key, name in missing if name not in record.fields}):
+        missing = {(key, name) for key, name in missing if name not in record.fields}
+        if not missing:
             return
-        columns = columns or dict.fromkeys(map(str, record.written))
+        if not columns:
+            columns = list(dict.fromkeys(map(str, record.written)))
     if columns:
         key, name = min(missing)
         spellings = {column.lower(): column for column in columns}
         meant = near_miss(name.lower(), spellings, 0.6)
         hint = (
-            f"Did you mean {spellings[meant]}?"
-            if meant
-            else f"It has {format_list([*columns], 10)}."
+            f"Did you mean {spellings[meant]}?" if meant else f"It has {format_list(columns, 10)}."
         )
         raise InputError(f"{key}: there is no column {name} in {parts[0].name}. {hint}")
 
@@ -77,7 +83,10 @@ def check_no_bad_answers(parts: Sequence[Part], is_stream: bool) -> None:
 
 
 def with_strings_as_trained(run: Config) -> Config:
-    """A run of format 1 that joined its strings says so only by its data, if that is at hand."""
+    """Turn the chat template off for a run of format 1 that joined its strings without it.
+
+    Only the run's data shows that it did, so nothing changes if the data is not at hand.
+    """
     if not run.run_record.prompt_format.strings_by_objective or run.system_prompt:
         return run
     if run.method.rows == "examples":
@@ -85,8 +94,7 @@ def with_strings_as_trained(run: Config) -> Config:
     try:
         parts = [part for source in training_sources(run) for part in source.parts["train"]]
         are_strings = [
-            not forms.has_chat_column(record, part.features)
-            and not any(map(holds_messages, map(record.peek, _texts(part.features))))
+            _is_strings(record, part.features)
             for _, record, part in records_of(parts, _RECORDS_OF_A_STREAM)
         ]
     except InputError:
@@ -96,10 +104,13 @@ def with_strings_as_trained(run: Config) -> Config:
     return run.model_copy(update={"chat_template": "none", "chat_template_kwargs": {}})
 
 
-def _texts(features: Features) -> list[str]:
-    return [features.prompt_feature, features.completion_feature, *forms.SIDES]
+def _is_strings(record: Record, features: Features) -> bool:
+    """Tell whether a record has its prompt and answers as strings, and nothing of a chat."""
+    keys = (features.prompt_feature, features.completion_feature, *forms.SIDES)
+    has_messages = any(holds_messages(record.peek(key)) for key in keys)
+    return not has_messages and not forms.has_chat_column(record, features)
 
 
 def _has_answer(record: Record, features: Features) -> bool:
-    keys = [features.completion_feature, features.chat_feature, "conversations"]
-    return any(key in record for key in (*keys, "output", "response"))
+    named = (features.completion_feature, features.chat_feature)
+    return any(key in record for key in (*named, "conversations", "output", "response"))

@@ -1,6 +1,5 @@
 """Keep a score honest: find the rows that a run held out, and know those that it trained on."""
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mlxtune import notices
 from mlxtune.config import Config
 from mlxtune.config.stored import run_folder, same_place, settings_file
 from mlxtune.data.ledger import Ledger, divide
@@ -20,22 +20,20 @@ from mlxtune.output import metrics
 from mlxtune.places import ROWS_FILE
 from mlxtune.text import count
 
-log = logging.getLogger(__name__)
-
 Tokenize = Callable[[Sequence[Part]], RowSet]
 Locate = Callable[[Path], Path]
 """Where this process finds a file of a run's folder. Among ranks, only the first need have it."""
 
-_NAME_OTHERS = "Put the rows back as they were, or name a file of rows to score in --data."
+_REMEDY = "Put the rows back as they were, or name a file of rows to score in --data."
 
 
 def ledger_at(place: str, locate: Locate = Path) -> Ledger | None:
-    """That of the run whose adapter is at `place`. Those of mlx-lm and of format 1 have none."""
+    """Read the ledger of the run at `place`. Runs of mlx-lm and of format 1 have none."""
     return Ledger.read(locate(run_folder(Path(place).expanduser()) / ROWS_FILE))
 
 
 def inherited_ledger(config: Config, locate: Locate) -> Ledger | None:
-    """For a run that continues an adapter: the rows that were seen before it began."""
+    """Read the ledger that a run which continues an adapter starts from."""
     if not config.trains or not config.resume_adapter_file:
         return None
     own = ledger_at(config.adapter_path, locate) if config.resume else None
@@ -43,14 +41,14 @@ def inherited_ledger(config: Config, locate: Locate) -> Ledger | None:
 
 
 def share_held_out(config: Config, source: Source) -> float:
-    """The share of a source's training rows that a run validates on instead."""
+    """Return the share of a source's training rows that a run validates on instead."""
     return 0 if source.parts.get("valid") or not config.val_batches else config.valid_fraction
 
 
 def divided(
     rows: RowSet, share: float, config: Config, earlier: Ledger | None = None
 ) -> tuple[RowSet, RowSet]:
-    """The rows that a run with these settings trains on, and those that it holds out."""
+    """Return the rows that a run with these settings trains on, and those that it holds out."""
     if config.run_record.began_in_format_1 or config.streaming:
         return rows.divide_by_place(share, config.seed)
     return divide(rows, share, config.seed, earlier)
@@ -75,43 +73,45 @@ class RunRows:
         if self.config.streaming:  # A stream may be too long to read through.
             return Ledger.of([], [])
         try:
-            return Ledger.of(*self._divided_anew(training_sources(self.config)))
+            trained, held = self._divided_anew(training_sources(self.config))
+            return Ledger.of(trained, held)
         except InputError as error:
-            log.warning(
-                "The rows could not be compared with those trained on: %s.", first_line(error)
+            notices.warn(
+                "rows-not-compared",
+                f"The rows could not be compared with those trained on: {first_line(error)}.",
             )
             return Ledger.of([], [])
 
     def held_out(self) -> list[RowSet]:
-        """Those that `valid_fraction` held out, wherever they now stand in the run's data."""
+        """Find the rows that `valid_fraction` held out, wherever they stand in the run's data."""
         sources = training_sources(self.config, fetch=bool(self.config.valid_fraction))
         sources = [source for source in sources if share_held_out(self.config, source)]
         if not sources or (self.stored and not len(self.stored.held_out)):
             return []
         names = format_list([part.name for source in sources for part in source.parts["train"]])
         if not self.stored:
-            held = self._divided_anew(sources)[1]
+            _, held = self._divided_anew(sources)
             self._check_unchanged(held, names)
             return [rows for rows in held if len(rows)]
         sets = [self.tokenize(source.parts["train"]) for source in sources]
         held = [rows.where(self.stored.holds_out(rows.identities())) for rows in sets]
-        found, wanted = sum(map(len, held)), len(self.stored.held_out)
+        found = sum(map(len, held))
+        wanted = len(self.stored.held_out)
         if not found:
             raise InputError(
                 f"{names} has no row left that {self.place} held out and never trained on."
-                f" {_NAME_OTHERS}"
+                f" {_REMEDY}"
             )
         if found < wanted:
-            log.warning(
-                "Only %s of the %s that were held out can be scored. The others are no longer in"
-                " %s, or an earlier run has trained on them.",
-                f"{found:,}",
-                count(wanted, "row"),
-                names,
+            notices.warn(
+                "held-out-rows-missing",
+                f"Only {found:,} of the {count(wanted, 'row')} that were held out can be scored."
+                f" The others are no longer in {names}, or an earlier run has trained on them.",
             )
         return [rows for rows in held if len(rows)]
 
     def _divided_anew(self, sources: list[Source]) -> tuple[list[RowSet], list[RowSet]]:
+        """Return the training sets and the held-out ones, divided as the run would have done."""
         trained, held = [], []
         for source in sources:
             rows = self.tokenize(source.parts["train"])
@@ -122,12 +122,17 @@ class RunRows:
         return trained, held
 
     def _check_unchanged(self, held: list[RowSet], names: str) -> None:
-        """A run without a ledger still has a fingerprint of its validation set in its metrics."""
-        config, file = self.config, run_folder(Path(self.place)) / metrics.FILE
+        """Refuse rows that are not the ones that a run without a ledger held out.
+
+        A run without a ledger still has a fingerprint of its validation set in its metrics.
+        """
+        config = self.config
+        file = run_folder(Path(self.place)) / metrics.FILE
         if not self.place or config.streaming or not file.is_file():
             return
         starts = [event for event in metrics.read(file) if event.get("event") == "start"]
-        if not starts or not (known := starts[-1].get("validation_set")):
+        known = starts[-1].get("validation_set") if starts else None
+        if not known:
             return
         size = config.batch_size
         validated = Evaluation(held, size, size * config.val_batches, config.seed)
@@ -135,12 +140,12 @@ class RunRows:
             raise InputError(
                 f"{names} has changed since {settings_file(Path(self.place)).parent} was trained,"
                 " or is tokenized in another way, and that run has no list of the rows that it"
-                f" held out. {_NAME_OTHERS}"
+                f" held out. {_REMEDY}"
             )
 
 
 def sets_to_score(config: Config, run: RunRows, named: list[RowSet]) -> list[RowSet]:
-    """The sets that `data` has `named` for a test, or if those are the run's own, what it held out.
+    """Return the sets that `data` has `named`, or if those are the run's own, what it held out.
 
     The base model is scored on the rows that a run with its settings would hold out.
     """
@@ -150,49 +155,50 @@ def sets_to_score(config: Config, run: RunRows, named: list[RowSet]) -> list[Row
     if files:
         sources = training_sources(run.config)
         learned = [part.name for source in sources for part in source.parts["train"]]
-        is_same_data = any(same_place(a, b) for a in files for b in learned)
+        is_same_data = any(same_place(file, other) for file in files for other in learned)
     else:
-        is_same_data = _places(config) == _places(run.config)
-    if is_same_data and (held := run.held_out()):
-        return held
-    return named
+        is_same_data = _data_paths(config) == _data_paths(run.config)
+    held = run.held_out() if is_same_data else []
+    return held or named
 
 
 def say_that_held_out_rows_are_tested(held: list[RowSet], training: Config) -> None:
-    log.warning(
-        "There is no test set of its own, so the test scores the %s rows that valid_fraction: %g"
-        " holds out of training. They are also the validation set.",
-        f"{sum(map(len, held)):,}",
-        training.valid_fraction,
+    rows = sum(map(len, held))
+    notices.warn(
+        "held-out-rows-tested",
+        f"There is no test set of its own, so the test scores the {rows:,} rows that"
+        f" valid_fraction: {training.valid_fraction:g} holds out of training. They are also the"
+        " validation set.",
     )
 
 
 def without_trained(sets: list[RowSet], ledger: Ledger, run: str) -> list[RowSet] | None:
-    """The rows that the run has not trained on, or None if there are no others."""
+    """Return the rows that the run has not trained on, or None if it has trained on all."""
     were_trained = [ledger.has_trained(rows.identities()) for rows in sets]
     if all(mask.all() for mask in were_trained):
         return None
     if origins := _origins(sets, were_trained):
-        log.warning(
-            "%s has trained on %s of the %s to score (%s), so those are left out.",
-            run,
-            f"{len(origins):,}",
-            count(sum(map(len, sets)), "row"),
-            format_list(origins),
+        rows_to_score = count(sum(map(len, sets)), "row")
+        notices.warn(
+            "trained-rows-left-out",
+            f"{run} has trained on {len(origins):,} of the {rows_to_score} to score"
+            f" ({format_list(origins)}), so those are left out.",
         )
     return [rows.where(~mask) for rows, mask in zip(sets, were_trained, strict=True)]
 
 
 def warn_of_overlap(test: Sequence[RowSet], ledger: Ledger, run: str = "") -> None:
-    if origins := _origins(test, [ledger.has_trained(rows.identities()) for rows in test]):
-        log.warning(
-            "%s of the %s test rows are also training rows%s (%s), so the test loss says little"
-            " about new data. Name other rows in data, or hold some out with valid_fraction.",
-            f"{len(origins):,}",
-            f"{sum(map(len, test)):,}",
-            f" of {run}" if run else "",
-            format_list(origins),
-        )
+    """Warn if the `ledger` has any of the test rows as trained."""
+    origins = _origins(test, [ledger.has_trained(rows.identities()) for rows in test])
+    if not origins:
+        return
+    of_run = f" of {run}" if run else ""
+    notices.warn(
+        "test-rows-trained",
+        f"{len(origins):,} of the {sum(map(len, test)):,} test rows are also training rows{of_run}"
+        f" ({format_list(origins)}), so the test loss says little about new data. Name other rows"
+        " in data, or hold some out with valid_fraction.",
+    )
 
 
 def _origins(sets: Sequence[RowSet], masks: Sequence[np.ndarray]) -> list[str]:
@@ -207,5 +213,5 @@ def _is_for_evaluation(file: str) -> bool:
     return Path(file).stem in (*SPLIT_NAMES["valid"], *SPLIT_NAMES["test"])
 
 
-def _places(config: Config) -> list[Path]:
+def _data_paths(config: Config) -> list[Path]:
     return [Path(entry.path).resolve() for entry in config.hf_dataset or config.data_sets]

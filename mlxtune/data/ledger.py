@@ -18,9 +18,10 @@ _PROMPT, _WHOLE = 0, 1
 
 @dataclass(frozen=True)
 class Ledger:
-    """Each array has a line for each row, with its `Identity`: two digests, and none of its text.
+    """The identities of the rows that a run trained on, and of those that it held out.
 
-    `trained` includes the rows of the adapters that the run continues.
+    Each array has the shape (rows, 2), with the two digests of an `Identity` and none of a row's
+    text. `trained` includes the rows of the adapters that the run continues.
     """
 
     trained: np.ndarray
@@ -30,6 +31,7 @@ class Ledger:
     def of(
         cls, trained: Sequence[RowSet], held_out: Sequence[RowSet], earlier: "Ledger | None" = None
     ) -> "Ledger":
+        """Make the ledger of a run with these sets, which may continue an `earlier` one."""
         seen = _identities(trained)
         if earlier:
             seen = np.concatenate([seen, earlier.trained[~_is_in(earlier.trained, seen, _WHOLE)]])
@@ -37,7 +39,7 @@ class Ledger:
 
     @classmethod
     def read(cls, path: Path) -> "Ledger | None":
-        """None if there is no such file."""
+        """Read a ledger, or return None if there is no such file."""
         if not path.is_file():
             return None
         try:
@@ -57,13 +59,18 @@ class Ledger:
             save_file(arrays, partial, {"mlxtune_format_version": str(FORMAT_VERSION)})
 
     def has_trained(self, identities: np.ndarray) -> np.ndarray:
+        """Tell for each identity whether the run trained on that row."""
         return _is_in(identities, self.trained, _WHOLE)
 
     def has_trained_prompt(self, identities: np.ndarray) -> np.ndarray:
+        """Tell for each identity whether the run trained on a row with that prompt."""
         return _is_in(identities, self.trained, _PROMPT)
 
     def holds_out(self, identities: np.ndarray) -> np.ndarray:
-        """A held-out row is still known by its prompt after its answer has been corrected."""
+        """Tell for each identity whether the run held that row out, and never trained on it.
+
+        A held-out row is still known by its prompt after its answer has been corrected.
+        """
         is_same = _is_in(identities, self.held_out, _WHOLE) & ~self.has_trained(identities)
         by_prompt = _is_in(identities, self.held_out, _PROMPT)
         return is_same | (by_prompt & ~self.has_trained_prompt(identities))
@@ -72,10 +79,10 @@ class Ledger:
 def divide(
     rows: RowSet, share: float, seed: int, earlier: Ledger | None = None
 ) -> tuple[RowSet, RowSet]:
-    """Rows to train on, and about this `share` to hold out. Equal rows stay together.
+    """Return rows to train on, and about this `share` to hold out. Equal rows stay together.
 
-    What an `earlier` run held out stays held out, and what it trained on does not become so,
-    unless that would leave one side empty.
+    What an `earlier` run held out stays held out, and what it trained on does not become so, unless
+    that would leave one side empty.
     """
     identities = rows.identities()
     is_held = np.zeros(len(rows), bool)
@@ -89,9 +96,10 @@ def divide(
 
 
 def _drawn(identities: np.ndarray, share: float, seed: int) -> np.ndarray:
-    """Which rows are held out. The draw counts each distinct row once, at its first place."""
+    """Draw a mask of the rows to hold out. Each distinct row counts once, at its first place."""
     contents = identities[:, _WHOLE]
-    distinct = contents[np.sort(np.unique(contents, return_index=True)[1])]
+    _, first_places = np.unique(contents, return_index=True)
+    distinct = contents[np.sort(first_places)]
     return np.isin(contents, distinct[places_held_out(len(distinct), share, seed)])
 
 

@@ -13,15 +13,17 @@ _MOST_ROWS = 4096
 
 
 def window_rows(rows: int, update_rows: int) -> int:
-    """How many of so many `rows` to sort at a time: whole updates, or 1 if it is of no use."""
-    updates = min(_MOST_UPDATES, max(2, _MOST_ROWS // update_rows), rows // update_rows // 3)
+    """Return how many of a set's `rows` to sort at a time: whole updates, or 1 if it is no use."""
+    within_row_limit = max(2, _MOST_ROWS // update_rows)
+    third_of_the_set = rows // update_rows // 3
+    updates = min(_MOST_UPDATES, within_row_limit, third_of_the_set)
     return updates * update_rows if updates > 1 and update_rows > 1 else 1
 
 
 def by_length(
     window: Sequence[T], length: Callable[[T], int], update_rows: int, draw: Callable[[], float]
 ) -> list[T]:
-    """The updates come in an order that `draw` decides."""
+    """Sort a window into updates of like length, and let `draw` shuffle those."""
     rows = sorted(window, key=length)
     starts = sorted(range(0, len(rows), update_rows), key=lambda _: draw())
     return [row for start in starts for row in rows[start : start + update_rows]]

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import lru_cache, partial
 from itertools import groupby
+from math import ceil
 
 import numpy as np
 
@@ -26,30 +27,37 @@ class Epochs:
     """
 
     def __init__(self, rows: RowSet, seed: int, group: int = 1) -> None:
-        self.rows, self._seed, self._group = rows, seed, group
+        self.rows = rows
+        self._seed = seed
+        self._group = group
         self._window = window_rows(len(rows), group)
         self._order = lru_cache(maxsize=1)(partial(_shuffle, len(rows), seed))
-        self._sorted: tuple[object, list[int]] = None, []
+        # The window that was sorted last: its epoch and its start, and the indices of its rows.
+        self._sorted: tuple[tuple[int, int] | None, list[int]] = (None, [])
 
     def index(self, place: int) -> int:
-        count, group = len(self.rows), self._group
+        """Return the index in the set of the row at this place of the endless sequence."""
+        count = len(self.rows)
         epoch, position = divmod(place, count)
-        first = -epoch * count % group
-        end = count - (count - first) % group
+        # Only the groups that lie wholly within the epoch are sorted. They reach from first to end.
+        first = (-epoch * count) % self._group
+        end = count - (count - first) % self._group
         if self._window == 1 or not first <= position < end:
             return int(self._order(epoch)[position])
         start = position - (position - first) % self._window
-        if self._sorted[0] != (epoch, start):
+        which, indices = self._sorted
+        if which != (epoch, start):
             window = self._order(epoch)[start : min(end, start + self._window)].tolist()
             draw = random.Random(f"{self._seed} {epoch} {start}").random
-            rows = by_length(window, self.rows.size, group, draw)
-            self._sorted = (epoch, start), rows
-        return self._sorted[1][position - start]
+            indices = by_length(window, self.rows.size, self._group, draw)
+            self._sorted = ((epoch, start), indices)
+        return indices[position - start]
 
     def take(self, place: int) -> Row:
         return self.rows[self.index(place)]
 
     def fingerprint(self, taken: int) -> str:
+        """Identify the set. Unlike for a stream, the number of rows `taken` does not matter."""
         return f"{self.rows.store.fingerprint} {len(self.rows)}"
 
 
@@ -59,47 +67,58 @@ class Training:
     def __init__(
         self, feeds: Sequence[Epochs | Stream], weights: Sequence[float], size: int
     ) -> None:
-        self.feeds, self.size = feeds, size
+        self.feeds = feeds
+        self.size = size
         self.sets = [feed.rows for feed in feeds if isinstance(feed, Epochs)]
         self._shares = [max(1, round(_MIX_PERIOD * weight / sum(weights))) for weight in weights]
-        turns = ((k + 0.5) / n for n in self._shares for k in range(n))
-        owners = np.repeat(np.arange(len(feeds)), self._shares)
-        self._pattern = owners[np.argsort(np.fromiter(turns, float), kind="stable")]
-        self._before = [np.append(0, np.cumsum(self._pattern == f)) for f in range(len(feeds))]
+        self._pattern = _taking_turns(self._shares)
+        # For each feed, how many turns it has had before each position of the pattern.
+        self._turns_before = [
+            np.append(0, np.cumsum(self._pattern == feed)) for feed in range(len(feeds))
+        ]
         self._fingerprints: dict[int, str] = {}
         self._ahead: dict[int, Future[list[Row]]] = {}
         # Stored rows take microseconds to read, but a stream tokenizes as it goes.
-        streams = any(isinstance(feed, Stream) for feed in feeds)
-        self._reader = ThreadPoolExecutor(1) if streams else None
+        has_streams = any(isinstance(feed, Stream) for feed in feeds)
+        self._reader = ThreadPoolExecutor(1) if has_streams else None
 
     def batch(self, done: int, count: int = 1) -> list[Row]:
-        """The rows of the `count` iterations that follow `done`. The next are read meanwhile."""
+        """Return the rows of the `count` iterations after `done`. A stream then reads ahead."""
         rows = self._ahead.pop(done).result() if done in self._ahead else self._read(done)
         self._fingerprints = {done: self._fingerprints[done]}
-        rows += (row for later in range(done + 1, done + count) for row in self._read(later))
+        for later in range(done + 1, done + count):
+            rows += self._read(later)
         if self._reader:
             self.fingerprint(done + count)
             self._ahead = {done + count: self._reader.submit(self._read, done + count)}
         return rows
 
     def fingerprint(self, done: int) -> str:
+        """Return what a checkpoint after `done` iterations stores to notice changed data."""
         if done not in self._fingerprints:
-            taken = (self._taken(feed, done * self.size) for feed in range(len(self.feeds)))
-            facts = [feed.fingerprint(n) for feed, n in zip(self.feeds, taken, strict=True)]
+            facts = [
+                feed.fingerprint(self._taken(number, done * self.size))
+                for number, feed in enumerate(self.feeds)
+            ]
             digest = hashlib.sha256(repr([facts, self._shares]).encode())
             self._fingerprints[done] = digest.hexdigest()
         return self._fingerprints[done]
 
     def finish_reading(self) -> None:
+        """Wait until no stream is reading ahead."""
         wait(self._ahead.values())
 
     def upcoming(self, done: int) -> list[tuple[RowSet, int]]:
-        """Where the stored rows of the iteration that follows `done` are, without reading them."""
-        places = ((self.feeds[feed], place) for feed, place in self._places(done))
-        return [(feed.rows, feed.index(n)) for feed, n in places if isinstance(feed, Epochs)]
+        """Return the set and index of each stored row of the iteration that follows `done`."""
+        found = []
+        for number, place in self._places(done):
+            feed = self.feeds[number]
+            if isinstance(feed, Epochs):
+                found.append((feed.rows, feed.index(place)))
+        return found
 
     def batches(self, iterations: range, span: int) -> Iterator[list[tuple[RowSet, int]]]:
-        """`upcoming` for these iterations, of which up to `span` are joined."""
+        """Yield `upcoming` for these iterations, of which up to `span` are joined."""
         for _, joined in groupby(iterations, lambda done: done // span):
             yield [place for done in joined for place in self.upcoming(done)]
 
@@ -111,48 +130,73 @@ class Training:
         return map(self._locate, range(done * self.size, (done + 1) * self.size))
 
     def _locate(self, place: int) -> tuple[int, int]:
-        """Whose turn a place is, and the place in that feed's own sequence."""
+        """Return whose turn a place is, and the place in that feed's own sequence."""
         feed = int(self._pattern[place % len(self._pattern)])
         return feed, self._taken(feed, place)
 
     def _taken(self, feed: int, place: int) -> int:
+        """Return how many of the places before this one belong to the feed."""
         periods, position = divmod(place, len(self._pattern))
-        return periods * self._shares[feed] + int(self._before[feed][position])
+        return periods * self._shares[feed] + int(self._turns_before[feed][position])
 
 
 class Evaluation:
-    """At most `limit` rows, or all if that is negative. They are the same each time.
+    """The batches of a validation or a test, which are the same each time.
 
-    `drawn` has the rows' places in a random order, and `places` in that of the batches.
+    They have at most `limit` rows, or all if that is negative. `drawn` has each row's set and index
+    in a random order, and `places` has them in the order of the batches, longest first.
     """
 
     def __init__(self, sets: Sequence[RowSet], size: int, limit: int, seed: int) -> None:
-        self.sets, self._size = sets, size
+        self.sets = sets
+        self._size = size
         starts = np.cumsum([0, *map(len, sets)])
-        chosen = _shuffle(int(starts[-1]), seed, 0)[: None if limit < 0 else limit]
+        chosen = _shuffle(int(starts[-1]), seed, epoch=0)
+        if limit >= 0:
+            chosen = chosen[:limit]
         owners = np.searchsorted(starts, chosen, "right") - 1
-        self.drawn = [(sets[n], int(i - starts[n])) for n, i in zip(owners, chosen, strict=True)]
-        self.places = sorted(self.drawn, key=lambda row: -row[0].size(row[1]))
-        self.tokens = sum(among.size(index) for among, index in self.places)
+        self.drawn = [
+            (sets[owner], int(number - starts[owner]))
+            for owner, number in zip(owners, chosen, strict=True)
+        ]
+        self.places = sorted(self.drawn, key=_size_at, reverse=True)
+        self.tokens = sum(map(_size_at, self.places))
 
     def __len__(self) -> int:
-        return -(-len(self.places) // self._size)
+        return ceil(len(self.places) / self._size)
 
     def __iter__(self) -> Iterator[list[Row]]:
-        for start in range(0, len(self.places), self._size):
-            yield [among[index] for among, index in self.places[start : start + self._size]]
+        for batch in self._batches():
+            yield [rows[index] for rows, index in batch]
 
     def fingerprint(self) -> str:
         return fingerprint(row for batch in self.stored() for row in batch)
 
     def stored(self) -> Iterator[list[Row]]:
-        """The batches as they were at the start, without asking a caller's sequence again."""
+        """Yield the batches as they were at the start, without asking a caller's sequence again."""
+        for batch in self._batches():
+            yield [rows.stored(index) for rows, index in batch]
+
+    def _batches(self) -> Iterator[list[tuple[RowSet, int]]]:
         for start in range(0, len(self.places), self._size):
-            yield [among.stored(index) for among, index in self.places[start : start + self._size]]
+            yield self.places[start : start + self._size]
+
+
+def _size_at(place: tuple[RowSet, int]) -> int:
+    rows, index = place
+    return rows.size(index)
+
+
+def _taking_turns(shares: Sequence[int]) -> np.ndarray:
+    """Return whose turn each position of a period is. Each feed's share is spread evenly."""
+    times = ((turn + 0.5) / share for share in shares for turn in range(share))
+    owners = np.repeat(np.arange(len(shares)), shares)
+    return owners[np.argsort(np.fromiter(times, float), kind="stable")]
 
 
 def _shuffle(count: int, seed: int, epoch: int) -> np.ndarray:
     order = np.arange(count, dtype=np.int32)
+    high, low = divmod(seed, 2**32)
     # The legacy generator is the one whose stream NumPy promises never to change.
-    np.random.RandomState([*divmod(seed, 2**32), epoch]).shuffle(order)
+    np.random.RandomState([high, low, epoch]).shuffle(order)
     return order

@@ -11,7 +11,7 @@ from mlxtune.data.encode.identity import identity_of_tokens
 from mlxtune.data.encode.tokenize import Encoded, Encoder
 from mlxtune.data.read.files import Opener
 from mlxtune.data.read.sources import Part
-from mlxtune.data.summary import Summary
+from mlxtune.data.summary import Fate, Summary
 from mlxtune.errors import InputError
 from mlxtune.rows import Example, Row
 
@@ -20,10 +20,12 @@ Place = tuple[int, int]
 
 
 def plain_opener(path: Path) -> IO[bytes]:
+    """Open a file to read, without a progress bar."""
     return path.open("rb")
 
 
 def encode(record: Any, part: Part, line: int, encoder: Encoder) -> Encoded:
+    """Tokenize the record at this line of a part, and name that place in any error."""
     try:
         found = encoder(record, part.features, part.folder)
     except RecordError as error:
@@ -33,41 +35,51 @@ def encode(record: Any, part: Part, line: int, encoder: Encoder) -> Encoded:
 
 
 def as_row(found: Encoded, encoder: Encoder, origin: str) -> Row:
-    sides = (side for side in (found, found.rejected) if side)
-    examples = (Example(side.tokens, side.trained, **side.extras) for side in sides)
-    limit, uncut = encoder.limit, encoder.images.uncut_length
-    cut = (e.cut(uncut(e.tokens, limit)) if len(e.tokens) > limit else e for e in examples)
+    """Make a row of an encoded record, cut to the encoder's limit."""
+    examples = []
+    for side in found.sides:
+        example = Example(side.tokens, side.trained, **side.extras)
+        if len(example.tokens) > encoder.limit:
+            example = example.cut(encoder.images.uncut_length(example.tokens, encoder.limit))
+        examples.append(example)
     identity = found.identity or identity_of_tokens([found.tokens])
-    return Row(tuple(cut), origin, encoder.objective.scores_prompt, found.case, identity)
+    return Row(tuple(examples), origin, encoder.objective.scores_prompt, found.case, identity)
 
 
-def why_useless(row: Row) -> str | None:
-    """Why a row teaches nothing, as a key of the summary's counts. None if it does teach."""
-    first, *others = row.examples
+def why_useless(row: Row) -> Fate | None:
+    """Return why a row teaches nothing, or None if it does teach."""
     if not row.case and not all(example.weights.any() for example in row.examples):
         return "skipped"
-    return "alike" if any(np.array_equal(first.tokens, e.tokens) for e in others) else None
+    first, *others = row.examples
+    if any(np.array_equal(first.tokens, other.tokens) for other in others):
+        return "alike"
+    return None
 
 
 def one_pass(
     parts: Sequence[Part], encoder: Encoder, summary: Summary, opener: Opener = plain_opener
 ) -> Iterator[tuple[Place, Row]]:
-    pieces = _encoded(parts, encoder, summary, opener)
-    counts, limit = summary.counts, encoder.limit
-    for place, found in _packed(pieces, limit, summary) if encoder.packing else pieces:
-        row = as_row(found, encoder, parts[place[0]].origin(place[1]))
-        lengths = [len(side.tokens) for side in (found, found.rejected) if side]
-        if max(lengths) > limit:
-            summary.note("cut", row.origin)
-            counts["tokens_lost"] += sum(lengths) - sum(len(e.tokens) for e in row.examples)
+    """Yield each row that teaches something, and account for every record in the `summary`."""
+    records = _encoded(parts, encoder, summary, opener)
+    if encoder.packing:
+        records = _packed(records, encoder.limit, summary)
+    counts = summary.counts
+    for (number, line), found in records:
+        row = as_row(found, encoder, parts[number].origin(line))
+        lengths = [len(side.tokens) for side in found.sides]
+        if max(lengths) > encoder.limit:
+            summary.add_fate("cut", row.origin)
+            kept = sum(len(example.tokens) for example in row.examples)
+            counts["tokens_lost"] += sum(lengths) - kept
             counts["longest_uncut"] = max(counts["longest_uncut"], *lengths)
-        if reason := why_useless(row):
-            summary.note(reason, row.origin)
+        if fate := why_useless(row):
+            summary.add_fate(fate, row.origin)
             continue
         if row.length > summary.longest:
-            summary.longest, summary.longest_origin = row.length, row.origin
+            summary.longest = row.length
+            summary.longest_origin = row.origin
         counts.update(rows=1, tokens=row.size, trained=row.targets)
-        yield place, row
+        yield (number, line), row
 
 
 def _encoded(
@@ -79,24 +91,30 @@ def _encoded(
             summary.forms[found.form] += 1
             summary.counts.update(found.remarks)
             for notice in dict.fromkeys(found.notices):
-                summary.notice(notice, part.origin(line))
+                summary.add_notice(notice, part.origin(line))
             yield (number, line), found
 
 
 def _packed(
-    pieces: Iterator[tuple[Place, Encoded]], limit: int, summary: Summary
+    records: Iterator[tuple[Place, Encoded]], limit: int, summary: Summary
 ) -> Iterator[tuple[Place, Encoded]]:
     """Lay texts end to end, each with its end token. A row has the place of its first text."""
-    tokens, trained, start = np.zeros(0, np.int32), np.zeros(0, bool), (0, 0)
-    for place, found in pieces:
+    tokens = np.zeros(0, np.int32)
+    trained = np.zeros(0, bool)
+    start = (0, 0)
+    for place, found in records:
+        if found.form != "text":
+            summary.counts["unpacked"] += 1
         if found.form != "text" or not found.trained.any():
-            summary.counts["unpacked"] += found.form != "text"
             yield place, found
             continue
-        start = start if len(tokens) else place
-        tokens, trained = np.append(tokens, found.tokens), np.append(trained, found.trained)
+        if not len(tokens):
+            start = place
+        tokens = np.append(tokens, found.tokens)
+        trained = np.append(trained, found.trained)
         while len(tokens) >= limit:
             yield start, Encoded("text", tokens[:limit], trained[:limit])
-            tokens, trained, start = tokens[limit:], trained[limit:], place
+            tokens, trained = tokens[limit:], trained[limit:]
+            start = place
     if len(tokens) > 1:
         yield start, Encoded("text", tokens, trained)

@@ -1,18 +1,18 @@
 """The training, validation and test sets of a run."""
 
 import itertools
-import logging
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from math import ceil
 from pathlib import Path
-from typing import TypeVar
 
+from mlxtune import notices
 from mlxtune.config import Config
 from mlxtune.data.cache import temporary, tokenized
 from mlxtune.data.columns import check_named_columns, check_no_bad_answers
+from mlxtune.data.encode.images import Model
 from mlxtune.data.encode.tokenize import Encoder
 from mlxtune.data.held_out import (
     Locate,
@@ -37,12 +37,8 @@ from mlxtune.model.source import ModelSource
 from mlxtune.objectives import Objective, objective_of
 from mlxtune.text import count
 
-log = logging.getLogger(__name__)
-
 _MOST_HELD_OUT_OF_A_STREAM = 1000
 _NOT_CHATS = ("text", "token ids", "examples", "preference texts", "preference ids", "strings")
-
-Model = TypeVar("Model", bound=ModelSource)
 
 
 @dataclass(frozen=True)
@@ -64,32 +60,32 @@ class Splits:
     was_trained: bool = False
 
     def ledger(self) -> Ledger:
-        """What a run stores of its rows. A stream's training rows are not known beforehand."""
+        """Return what a run stores of its rows. A stream's training rows are not among them."""
         return Ledger.of(self.train.sets, self.held_out, self.earlier)
 
     def notes(self) -> dict[str, str]:
-        """What the user should know about the stored rows, by key."""
+        """Return what the user should know about the stored rows, by key."""
         sets = [*self.train.sets, *self.valid.sets, *self.test.sets]
         return _notes([rows.store.summary for rows in sets], self.encoder)
 
     @property
     def are_chats(self) -> bool:
-        """Whether most training rows are, or if that is not known, whether there is a template."""
-        forms = sum((rows.store.summary.forms for rows in self.train.sets), Counter[str]())
-        plain = sum(n for form, n in forms.items() if form in _NOT_CHATS)
-        return 2 * plain < forms.total() if forms else self.encoder.format.has_template
+        """Whether most training rows are chats. If that is unknown, whether there is a template."""
+        forms: Counter[str] = Counter()
+        for rows in self.train.sets:
+            forms += rows.store.summary.forms
+        if not forms:
+            return self.encoder.format.has_template
+        not_chats = sum(forms[form] for form in _NOT_CHATS)
+        return 2 * not_chats < forms.total()
 
     def model_for(self, model: Model, config: Config) -> Model:
-        """The model in the form that takes these rows."""
-        image_registry = self.encoder.model.image_registry
-        return model.for_images(config, image_registry) if image_registry else model
+        """Return the model in the form that takes these rows."""
+        return self.encoder.images.model_for(model, config)
 
     def completed(self, config: Config) -> Config:
-        """The config with what follows from the rows: `vision`, and its `epochs` as `iters`."""
-        if self.encoder.model.image_registry:
-            config = config.model_copy(update={"vision": True})
-        elif config.image_processor_kwargs and config.trains:
-            log.warning("image_processor_kwargs has no effect, because there are no images.")
+        """Return the config with what follows from the rows: `vision`, and `epochs` as `iters`."""
+        config = self.encoder.images.completed(config)
         if not config.epochs or not self.train.feeds:
             return config
         rows = sum(map(len, self.train.sets))
@@ -101,27 +97,32 @@ class Splits:
         if not self.train.sets:
             return
         rows = sum(map(len, self.train.sets))
-        counts = sum((each.store.summary.counts for each in self.train.sets), Counter[str]())
         epochs = float(f"{config.iters / config.num_iterations * self.train.size / rows:.3g}")
-        learned = f"{counts['trained'] / counts['tokens']:.0%} of their tokens are trained."
-        if completions := self.encoder.objective.completions_per_prompt:
-            learned = f"The model writes {count(completions, 'completion')} for each."
-        if self.encoder.objective.has_labels and counts["good"] + counts["bad"]:
-            learned = f"{counts['good'] / (counts['good'] + counts['bad']):.0%} of them are good."
-        log.info(
-            "The run has %s, which is %s of %s. %s",
-            count(config.iters, "iteration"),
-            f"{epochs:,g} epoch{'s' * (epochs != 1)}",
-            count(rows, "row"),
-            learned,
+        unit = "epoch" if epochs == 1 else "epochs"
+        notices.inform(
+            "run-length",
+            f"The run has {count(config.iters, 'iteration')}, which is {epochs:,g} {unit} of"
+            f" {count(rows, 'row')}. {self._what_is_learnt()}",
         )
 
+    def _what_is_learnt(self) -> str:
+        counts: Counter[str] = Counter()
+        for rows in self.train.sets:
+            counts += rows.store.summary.counts
+        objective = self.encoder.objective
+        labelled = counts["good"] + counts["bad"]
+        if objective.has_labels and labelled:
+            return f"{counts['good'] / labelled:.0%} of them are good."
+        if completions := objective.completions_per_prompt:
+            return f"The model writes {count(completions, 'completion')} for each."
+        return f"{counts['trained'] / counts['tokens']:.0%} of their tokens are trained."
+
     def report_streams(self) -> None:
-        """What a stored set says before training, a stream can only say afterwards."""
+        """Give the notes of the streams, which are known only after they have been read."""
         self.train.finish_reading()
         for feed in self.train.feeds:
             if isinstance(feed, Stream):
-                _give(_notes([feed.summary], self.encoder))
+                _give_notes(_notes([feed.summary], self.encoder))
 
 
 def load_splits(
@@ -134,27 +135,31 @@ def load_splits(
     locate: Locate = Path,
     gives_notes: bool = True,
 ) -> Splits:
-    """Without any data there is no training set, as for a trainer that is handed its batches.
+    """Find, check and tokenize the sets that the config needs.
+
+    Without any data there is no training set, as for a trainer that is handed its batches.
 
     For a test alone, `tested` has the settings that the adapter was trained with. Notes that a
     stored run has given already do not come again.
     """
-    objective, sources = objective or objective_of(config), find_sources(config, given or {})
+    objective = objective or objective_of(config)
+    sources = find_sources(config, given or {})
     if not config.run_record.began_in_format_1:
         _check_columns(config, sources, objective)
     ledger = ledger_at(config.adapter_path, locate) if tested else inherited_ledger(config, locate)
     load = partial(_splits, config, sources, tested, ledger)
     data = _with_any_images(load, config, model, objective)
     if gives_notes:
-        _give(data.notes(), config)
-    if gives_notes and config.trains and not (config.resume and config.run_record.base.weights):
-        _warn_at_the_start(config, data)
+        _give_notes(data.notes(), config)
+        has_begun = config.resume and config.run_record.base.weights
+        if config.trains and not has_begun:
+            _warn_at_the_start(config, data)
     return data
 
 
 def _check_columns(config: Config, sources: list[Source], objective: Objective) -> None:
     parts = [part for source in sources for part in source.parts.get("train", [])]
-    files = [part for part in parts if type(part.sequence) in (type(None), list, tuple)]
+    files = [part for part in parts if not part.may_vary]
     check_named_columns(files, config.streaming)
     if objective.rows == "examples":
         for part in files:
@@ -164,7 +169,7 @@ def _check_columns(config: Config, sources: list[Source], objective: Objective) 
 def _with_any_images(
     load: Callable[[Encoder], Splits], config: Config, model: ModelSource, objective: Objective
 ) -> Splits:
-    """The model is taken for a text model, until a row turns out to have an image."""
+    """Load with an encoder for text, and again with one for images if a row has one."""
     if config.vision is not True and not model.image_registry:
         encoder = Encoder(config, model, objective)
         try:
@@ -182,61 +187,93 @@ def _splits(
     ledger: Ledger | None,
     encoder: Encoder,
 ) -> Splits:
-    """`ledger` is that of the run that is tested, or of the adapter that is continued."""
-    stored = partial(_stored, encoder)
-    # The sets of a mixture take turns within a batch, so sorting each would not help.
-    grouped = config.group_by_length and len(sources) == 1
-    group = config.batch_size * config.grad_accumulation_steps if grouped else 1
-    feeds: list[Epochs | Stream] = []
-    valid = [stored(s.parts["valid"]) for s in sources if s.parts.get("valid")]
-    test = [stored(s.parts["test"]) for s in sources if s.parts.get("test")]
-    held_out: list[RowSet] = []
-    for source in (source for source in sources if "train" in source.parts):
-        if not (parts := source.parts["train"]):
-            raise _missing(source.name, "train")
-        share = share_held_out(config, source)
-        if config.streaming:
-            stream = Stream(parts, encoder, config.seed, config.shuffle_buffer, share, group)
-            feeds.append(stream)
-            if encoder.images.are_wanted:  # Its first rows decide how the model is loaded.
-                stream.first_rows()
-            held_out += [_held_out_of(stream, parts, encoder, config)] if share else []
-            continue
-        if not len(rows := stored(parts)):
-            raise _nothing_to_learn(rows)
-        if share:
-            rows, held = divided(rows, share, config, ledger)
-            held_out.append(held)
-        feeds.append(Epochs(rows, config.seed, group))
+    """Tokenize the sets. `ledger` is that of the run that is tested, or of the one continued."""
+    valid = _stored_sets(encoder, sources, "valid")
+    test = _stored_sets(encoder, sources, "test")
+    train, held_out = _training(config, sources, ledger, encoder)
     valid += held_out
+    has_validation = any(map(len, valid))
 
-    size, seed = config.batch_size, config.seed
-    train = Training(feeds, [source.weight for source in sources][: len(feeds)], size)
     if not config.trains:
-        run = RunRows(config.adapter_path if tested else "", tested or config, ledger, stored)
-        named, test = test, sets_to_score(config, run, test)
-        if test is not named:
-            say_that_held_out_rows_are_tested(test, run.config)
-        if tested and test:
-            warn_of_overlap(test, run.ledger)
+        test = _test_without_training(config, test, tested, ledger, encoder)
     elif config.test:
-        if not test and any(map(len, valid)) and all(share_held_out(config, s) for s in sources):
+        all_hold_out = all(share_held_out(config, source) for source in sources)
+        if not test and has_validation and all_hold_out:
             test = valid
             say_that_held_out_rows_are_tested(test, config)
         warn_of_overlap(test, Ledger.of(train.sets, [], ledger))
+    if config.test and not test:
+        raise _missing(sources[0].name, "test")
     if config.test and not any(map(len, test)):
-        raise _nothing_to_learn(test[0]) if test else _missing(sources[0].name, "test")
-    if config.trains and config.early_stopping_patience and not any(map(len, valid)):
-        raise InputError(f"early_stopping_patience needs a validation set. {_offer(config)}")
-    validation = Evaluation(valid, size, size * config.val_batches, seed)
-    testing = Evaluation(test, size, size * config.test_batches, seed)
+        raise _nothing_to_learn(test[0])
+    if config.trains and config.early_stopping_patience and not has_validation:
+        raise InputError(
+            f"early_stopping_patience needs a validation set. {_how_to_validate(config)}"
+        )
+
+    size = config.batch_size
+    validation = Evaluation(valid, size, size * config.val_batches, config.seed)
+    testing = Evaluation(test, size, size * config.test_batches, config.seed)
     return Splits(encoder, sources, train, validation, testing, held_out, ledger)
+
+
+def _training(
+    config: Config, sources: list[Source], earlier: Ledger | None, encoder: Encoder
+) -> tuple[Training, list[RowSet]]:
+    """Return the training batches, and the sets that `valid_fraction` holds out of them."""
+    group = 1
+    # The sets of a mixture take turns within a batch, so sorting each would not help.
+    if config.group_by_length and len(sources) == 1:
+        group = config.batch_size * config.grad_accumulation_steps
+    sources = [source for source in sources if "train" in source.parts]
+    feeds: list[Epochs | Stream] = []
+    held_out: list[RowSet] = []
+    for source in sources:
+        parts = source.parts["train"]
+        if not parts:
+            raise _missing(source.name, "train")
+        share = share_held_out(config, source)
+        if config.streaming:
+            stream = Stream(parts, encoder, config, share, group)
+            if encoder.images.are_wanted:  # Its first rows decide how the model is loaded.
+                stream.first_rows()
+            if share:
+                held_out.append(_held_out_of_stream(stream, parts, encoder, config))
+            feeds.append(stream)
+        else:
+            rows = _stored_set(encoder, parts)
+            if not len(rows):
+                raise _nothing_to_learn(rows)
+            if share:
+                rows, held = divided(rows, share, config, earlier)
+                held_out.append(held)
+            feeds.append(Epochs(rows, config.seed, group))
+    weights = [source.weight for source in sources]
+    return Training(feeds, weights, config.batch_size), held_out
+
+
+def _test_without_training(
+    config: Config,
+    named: list[RowSet],
+    tested: Config | None,
+    ledger: Ledger | None,
+    encoder: Encoder,
+) -> list[RowSet]:
+    """Choose the sets to score the `tested` run on, or the base model if there is none."""
+    place = config.adapter_path if tested else ""
+    run = RunRows(place, tested or config, ledger, partial(_stored_set, encoder))
+    test = sets_to_score(config, run, named)
+    if test is not named:
+        say_that_held_out_rows_are_tested(test, run.config)
+    if tested and test:
+        warn_of_overlap(test, run.ledger)
+    return test
 
 
 def load_held_out(
     config: Config, model: ModelSource, runs: Mapping[str, Config], most: int
 ) -> Splits:
-    """As the test set: the config's own, or its validation set, or the rows that a run held out.
+    """Load a test set: the config's own, or its validation set, or the rows that a run held out.
 
     `runs` has the settings of the runs that will be scored, by their places. The first is the one
     whose held-out rows are taken. Rows that any has trained on are left out, unless all would be.
@@ -247,8 +284,9 @@ def load_held_out(
 
 
 def _held_out(config: Config, runs: Mapping[str, Config], most: int, encoder: Encoder) -> Splits:
-    stored = partial(_stored, encoder)
-    named = [stored(parts)] if (parts := evaluation_parts(config)) else []
+    stored = partial(_stored_set, encoder)
+    parts = evaluation_parts(config)
+    named = [stored(parts)] if parts else []
     known = [RunRows(place, run, ledger_at(place), stored) for place, run in runs.items()]
     sets = sets_to_score(config, known[0], named)
     if not sets:
@@ -259,7 +297,7 @@ def _held_out(config: Config, runs: Mapping[str, Config], most: int, encoder: En
     if not any(map(len, sets)):
         raise _nothing_to_learn(sets[0])
     if sets is named:  # Otherwise they are from the training set, whose notes the run has given.
-        _give(_notes([rows.store.summary for rows in sets], encoder), config)
+        _give_notes(_notes([rows.store.summary for rows in sets], encoder), config)
     was_trained = False
     for run in known:
         if unseen := without_trained(sets, run.ledger, run.place):
@@ -272,21 +310,27 @@ def _held_out(config: Config, runs: Mapping[str, Config], most: int, encoder: En
 
 
 def without_rows(config: Config, model: ModelSource) -> Splits:
-    """For a model that only answers prompts."""
+    """Return empty sets with an encoder, for a model that only answers prompts."""
     return _empty(config, Encoder(config, model, Objective()))
 
 
 def _empty(config: Config, encoder: Encoder) -> Splits:
-    none = Evaluation([], 1, 0, 0)
-    return Splits(encoder, [], Training([], [], config.batch_size), none, none)
+    no_rows = Evaluation([], size=1, limit=0, seed=0)
+    return Splits(encoder, [], Training([], [], config.batch_size), valid=no_rows, test=no_rows)
 
 
-def _stored(encoder: Encoder, parts: Sequence[Part]) -> RowSet:
+def _stored_sets(encoder: Encoder, sources: list[Source], split: str) -> list[RowSet]:
+    """Tokenize this split of each source that has it."""
+    having_it = [source for source in sources if source.parts.get(split)]
+    return [_stored_set(encoder, source.parts[split]) for source in having_it]
+
+
+def _stored_set(encoder: Encoder, parts: Sequence[Part]) -> RowSet:
     return RowSet(tokenized(parts, encoder), encoder)
 
 
 def _notes(summaries: Sequence[Summary], encoder: Encoder) -> dict[str, str]:
-    """Of notes that several sets share, the first stands for all."""
+    """Join the notes of several sets. Of those that they share, the first stands for all."""
     notes: dict[str, str] = {}
     for summary in summaries:
         for key, note in summary.notes(encoder.limit).items():
@@ -294,20 +338,25 @@ def _notes(summaries: Sequence[Summary], encoder: Encoder) -> dict[str, str]:
     return notes
 
 
-def _give(notes: Mapping[str, str], config: Config | None = None) -> None:
+def _give_notes(notes: Mapping[str, str], config: Config | None = None) -> None:
+    """Give the notes, except those that the run with this `config` has given already."""
     for key, note in notes.items():
         if not config or key not in config.run_record.notes:
-            log.warning("%s", note)
+            notices.warn(key, note)
 
 
 def _nothing_to_learn(rows: RowSet) -> InputError:
-    """The notes say why the rows were skipped."""
-    _give(_notes([rows.store.summary], rows.encoder))
+    """Give the notes that say why all rows were skipped, and return the error to raise."""
+    _give_notes(_notes([rows.store.summary], rows.encoder))
     return nothing_to_learn(rows.store.parts)
 
 
-def _held_out_of(stream: Stream, parts: Sequence[Part], encoder: Encoder, config: Config) -> RowSet:
-    wanted = max(0, config.val_batches) * config.batch_size or _MOST_HELD_OUT_OF_A_STREAM
+def _held_out_of_stream(
+    stream: Stream, parts: Sequence[Part], encoder: Encoder, config: Config
+) -> RowSet:
+    wanted = _MOST_HELD_OUT_OF_A_STREAM
+    if config.val_batches > 0:
+        wanted = config.val_batches * config.batch_size
     summary = Summary()
     rows = itertools.islice(stream.in_file_order(summary, held=True), wanted)
     return RowSet(temporary(parts, rows, summary), encoder)
@@ -315,18 +364,21 @@ def _held_out_of(stream: Stream, parts: Sequence[Part], encoder: Encoder, config
 
 def _warn_at_the_start(config: Config, data: Splits) -> None:
     if config.val_batches and data.train.feeds and not data.valid:
-        offer = _offer(config)
-        log.warning("There is no validation set, so the run will not be validated. %s", offer)
+        notices.warn(
+            "no-validation-set",
+            "There is no validation set, so the run will not be validated."
+            f" {_how_to_validate(config)}",
+        )
     if data.are_chats and (marker := data.encoder.format.marker_of_several_tokens):
-        log.warning(
-            "The chat template ends an answer with %s, which is not one token of this model."
+        notices.warn(
+            "long-end-marker",
+            f"The chat template ends an answer with {marker}, which is not one token of this model."
             " mlxtune stops there, but other programs will need it as a stop string. To avoid that,"
             " end answers with {{ eos_token }} in the template.",
-            marker,
         )
 
 
-def _offer(config: Config) -> str:
+def _how_to_validate(config: Config) -> str:
     if config.valid_fraction:
         return "There are too few different rows to hold any out; raise valid_fraction."
     return "valid_fraction: 0.1 holds out a tenth of the training rows for that, chosen by seed."

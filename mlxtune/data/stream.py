@@ -8,13 +8,14 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from mlxtune.config import Config
 from mlxtune.data.encode.tokenize import Encoder
 from mlxtune.data.lengths import by_length, window_rows
 from mlxtune.data.pipeline import Place, one_pass
 from mlxtune.data.read.files import Opener
 from mlxtune.data.read.sources import Part
 from mlxtune.data.read.text import Records
-from mlxtune.data.sets import held_out
+from mlxtune.data.sets import held_out_numbers
 from mlxtune.data.summary import Summary
 from mlxtune.errors import InputError, switch
 from mlxtune.model.file_changes import WatchedFile
@@ -27,28 +28,24 @@ class Stream:
     """Rows by their place in an endless, shuffled sequence. Places may only rise.
 
     The sequence is a function of the seed, so a resumed run replays it up to where it was.
-    Each `group` of places gets rows of like length.
+    Each `group` of places gets rows of like length. A `share` of the rows is held out.
     """
 
     def __init__(
-        self,
-        parts: Sequence[Part],
-        encoder: Encoder,
-        seed: int,
-        buffer_rows: int,
-        hold_out: float,
-        group: int,
+        self, parts: Sequence[Part], encoder: Encoder, config: Config, share: float, group: int
     ) -> None:
         self.summary = Summary()  # Of the first pass, as far as it has come.
+        self.buffer_rows = config.shuffle_buffer
         self._parts = [_of_one_version(part) for part in parts]
-        self._encoder, self._seed, self._hold_out = encoder, seed, hold_out
-        self.buffer_rows = buffer_rows
+        self._encoder = encoder
+        self._seed = config.seed
+        self._share_held_out = share
         self._rows = self._shuffled(group)
         self._taken = 0
         self._digest = hashlib.sha256()
 
     def first_rows(self) -> list[Row]:
-        """A sample to plan by."""
+        """Return a sample of the training rows to plan by."""
         count = min(self.buffer_rows, _ROWS_SAMPLED)
         return [row for _, row in itertools.islice(self.in_file_order(Summary()), count)]
 
@@ -58,19 +55,25 @@ class Stream:
         return next(self._rows)
 
     def fingerprint(self, taken: int) -> str:
-        """Of the rows read so far. A broken row further on can be mended before a resume."""
+        """Return a digest of the rows that are read by the time that so many are `taken`.
+
+        So a broken row further on can be mended before a resume.
+        """
         self._skip_to(taken)
         return self._digest.hexdigest()
 
     def in_file_order(self, summary: Summary, held: bool = False) -> Iterator[tuple[Place, Row]]:
-        """One pass over the training rows, or over those that are held out."""
-        picks = held_out(self._hold_out, self._seed) if self._hold_out else iter([-1])
-        pick = next(picks)
+        """Make one pass over the training rows, or over those that are `held` out."""
+        picks: Iterator[int] = iter(())
+        if self._share_held_out:
+            picks = held_out_numbers(self._share_held_out, self._seed)
+        next_held = next(picks, None)
         for index, item in enumerate(one_pass(self._parts, self._encoder, summary)):
-            if (index == pick) == held:
+            is_held = index == next_held
+            if is_held == held:
                 yield item
-            if index == pick:
-                pick = next(picks)
+            if is_held:
+                next_held = next(picks)
 
     def _skip_to(self, place: int) -> None:
         assert place >= self._taken
@@ -78,7 +81,10 @@ class Stream:
             self._taken += 1
 
     def _shuffled(self, group: int) -> Iterator[Row]:
-        """The buffer is emptied at the end of each pass, so every row trains once in each."""
+        """Yield rows without end, shuffled through a buffer.
+
+        The buffer is emptied at the end of each pass, so every row trains once in each.
+        """
         draw = random.Random(self._seed).random  # Python promises that this never changes.
         buffer: list[Row] = []
         given = 0
@@ -90,7 +96,10 @@ class Stream:
 
         def pop_some(window: int) -> list[Row]:
             nonlocal given
-            count = 1 if given % group else max(1, min(window, len(buffer) // group * group))
+            count = 1  # Rows go one by one up to the start of a group, and then a window at a time.
+            if given % group == 0:
+                whole_groups = len(buffer) // group * group
+                count = max(1, min(window, whole_groups))
             given += count
             rows = [pop() for _ in range(count)]
             return by_length(rows, lambda row: row.size, group, draw) if count > 1 else rows
@@ -110,11 +119,12 @@ class Stream:
 
 
 def _of_one_version(part: Part) -> Part:
-    """A file's part that gives no record once the file differs from what was first read.
+    """Wrap a file's part, so that it raises once the file differs from what was first read.
 
     A run that had read from two versions of a file could be resumed with neither.
     """
-    path, watched = Path(part.name), None
+    path = Path(part.name)
+    watched = None
     if part.sequence is not None or not path.is_file():
         return part
 

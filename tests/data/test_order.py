@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import mlxtune
 from mlxtune.config import load_config
 from mlxtune.data.encode.tokenize import Encoder
-from mlxtune.data.sets import held_out
+from mlxtune.data.sets import held_out_numbers
 from mlxtune.data.splits import load_splits
 from mlxtune.model.files import ModelFiles
 from tests import tiny
@@ -103,7 +103,7 @@ def test_a_hold_out_is_never_trained_on(splits, file, streaming):
 
 @given(percent=st.integers(1, 50), seed=st.integers(0, 99))
 def test_a_hold_out_has_the_size_asked_for(percent, seed):
-    picks = list(itertools.takewhile(lambda i: i < 1000, held_out(percent / 100, seed)))
+    picks = list(itertools.takewhile(lambda i: i < 1000, held_out_numbers(percent / 100, seed)))
     assert len(set(picks)) == 10 * percent
 
 

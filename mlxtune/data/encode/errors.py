@@ -1,7 +1,5 @@
 """What is wrong with a record."""
 
-from collections.abc import Sequence
-
 from mlxtune.errors import InputError
 
 
@@ -13,19 +11,13 @@ class TemplateError(InputError):
     """A row needs another chat template than the run has."""
 
 
-class Refusal(str):
-    """A notice that the row would not train as it was meant. No new run goes on with such a row."""
+class TooLongError(RecordError):
+    """A row or a prompt needs more tokens than the run allows."""
 
-    error: type[InputError] = InputError
-
-
-class LostToTemplate(Refusal):
-    """The chat template leaves out a part of the row that the model has to see or learn."""
-
-    error = TemplateError
-
-
-class UnusedColumns(str):
-    """A notice that also has the `names` of the fields that it is about."""
-
-    names: Sequence[str] = ()
+    def __init__(self, length: int, limit: int) -> None:
+        super().__init__(
+            f"it needs {length:,} tokens, but the limit is {limit:,}. Shorten it, or raise"
+            " max_seq_length."
+        )
+        self.length = length
+        self.limit = limit

@@ -10,6 +10,7 @@ from mlxtune.config import Features
 from mlxtune.data.encode import ids, marks
 from mlxtune.data.encode.errors import RecordError
 from mlxtune.data.encode.messages import (
+    Chat,
     holds_messages,
     parsed,
     read_messages,
@@ -19,15 +20,16 @@ from mlxtune.data.encode.messages import (
 )
 from mlxtune.data.encode.prompt_format import PromptFormat
 from mlxtune.data.encode.record import PROMPT_NAMES, Record, is_blank
+from mlxtune.data.encode.row_notices import RowNotice
 from mlxtune.errors import near_miss
-
-Chat = list[dict[str, Any]]
 
 SIDES = ("chosen", "rejected")
 _OPTIONAL = ("input", "context", "history", "system", "tools", "chat_template_kwargs")
 _OTHER_FIELDS = ("conversations", "instruction", "output", "response", *_OPTIONAL)
 _CHAT_FIELDS = ("conversations", "instruction", "system", "tools", "chat_template_kwargs")
 _IS_A_PAIR = "this row is a preference pair. It needs objective: dpo or objective: orpo."
+_NO_SYSTEM_PROMPT = RowNotice("system_prompt is only for chats, so it is left out of {rows}.")
+_SYSTEM_ROLES = ("system", "developer")
 
 
 @dataclass(frozen=True)
@@ -35,27 +37,33 @@ class Content:
     """A record as plain `text`, as a chat of `messages`, or as `tokens` and which are `trained`.
 
     A message that is not to be trained has `weight` 0. A text that is a prompt and its answer has
-    an `answer_start`. `notices` are as in `Encoded`.
+    an `answer_start`. `form` is the name of the record's format, as `mlxtune data` shows it.
     """
 
     form: str
     text: str = ""
-    messages: list[dict[str, Any]] = field(default_factory=list)
+    messages: Chat = field(default_factory=list)
     tools: list[Any] | None = None
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     tokens: np.ndarray | None = None
     trained: np.ndarray | None = None
-    notices: tuple[str, ...] = ()
+    notices: tuple[RowNotice, ...] = ()
     answer_start: int | None = None
 
 
 def field_names(features: Features) -> tuple[str, ...]:
-    """Those by which a table's header is recognized."""
-    named = features.text_feature, features.prompt_feature, features.completion_feature
-    return *named, features.chat_feature, *_OTHER_FIELDS, *SIDES, "input_ids", "tokens"
+    """Return the names of the fields by which a table's header is recognized."""
+    named = (
+        features.text_feature,
+        features.prompt_feature,
+        features.completion_feature,
+        features.chat_feature,
+    )
+    return (*named, *_OTHER_FIELDS, *SIDES, "input_ids", "tokens")
 
 
 def as_record(written: Mapping[Any, Any], features: Features, more: Sequence[str] = ()) -> Record:
+    """Wrap a row, so that the known fields and `more` are found in upper or lower case."""
     known = *field_names(features), *ids.FIELDS, *marks.MARKS, *marks.VERDICTS, *more
     return Record(written, {*known, features.label_feature})
 
@@ -63,10 +71,14 @@ def as_record(written: Mapping[Any, Any], features: Features, more: Sequence[str
 def read_content(
     written: Any, features: Features, prompt_format: PromptFormat, prefer_chat: bool
 ) -> Content:
-    """A row with both `text` and Alpaca's fields is text, as in mlx-lm, unless `prefer_chat`."""
+    """Read a record that is one example.
+
+    A row with both `text` and Alpaca's fields is text, as in mlx-lm, unless `prefer_chat`.
+    """
     if not isinstance(written, Mapping):
         raise RecordError('a row should be an object, such as {"text": "..."}.')
-    record, answer = as_record(written, features), features.completion_feature
+    record = as_record(written, features)
+    answer = features.completion_feature
     if (
         answer in record
         and not _has_named_text(record, features)
@@ -79,23 +91,24 @@ def read_content(
     if content.messages:
         if all(side in record for side in SIDES) and content.messages[-1]["role"] != "assistant":
             raise RecordError(_IS_A_PAIR)
-        wrap = content.form != "messages"
-        content = in_its_setting(content, record, prompt_format.system_prompt, wrap)
+        wrap_tools = content.form != "messages"
+        content = with_chat_settings(content, record, prompt_format.system_prompt, wrap_tools)
     elif prompt_format.system_prompt:
-        record.remarks.append("system_prompt is only for chats, so it is left out of {rows}.")
+        record.notices.append(_NO_SYSTEM_PROMPT)
     has_answer = bool(content.messages) or content.answer_start is not None
-    if is_left_out(record, marks.verdict_key(record, features) if has_answer else None):
-        content = nothing(content.form)
-    return replace(content, notices=tuple(record.notices(features)))
+    verdict_key = marks.verdict_key(record, features) if has_answer else None
+    if is_left_out(record, verdict_key):
+        content = empty_content(content.form)
+    return replace(content, notices=record.final_notices(features))
 
 
 def is_continued(
     record: Record, features: Features, prompt_format: PromptFormat, answers: Sequence[str]
 ) -> bool:
-    """Whether the record's prompt is a string that the model sees as it is, without the template.
+    """Tell whether the record's prompt is a string that the model sees without the template.
 
-    That is so if there is no template, or if the string has been put into it already. `answers`
-    are the fields that may follow the prompt.
+    That is so if there is no template, or if the string has been put into it already. `answers` are
+    the fields that may follow the prompt.
     """
     key = features.prompt_feature
     if key not in record or any(holds_messages(record.peek(each)) for each in (key, *answers)):
@@ -109,13 +122,17 @@ def is_continued(
 
 
 def has_chat_column(record: Record, features: Features) -> bool:
-    """A column counts also where it is empty, so that all rows of a table are read alike."""
+    """Tell whether the record has a column that only chats have.
+
+    A column counts also where it is empty, so that all rows of a table are read alike.
+    """
     return any(key in record.fields for key in (features.chat_feature, *_CHAT_FIELDS))
 
 
 def joined(form: str, record: Record, prompt_key: str, answer_key: str) -> Content:
-    """Two of the record's strings as one text."""
-    prompt, answer = (text_of(record[key], key) for key in (prompt_key, answer_key))
+    """Join two of the record's strings into one text."""
+    prompt = text_of(record[prompt_key], prompt_key)
+    answer = text_of(record[answer_key], answer_key)
     return Content(form, prompt + answer, answer_start=len(prompt))
 
 
@@ -124,44 +141,70 @@ def _has_named_text(record: Record, features: Features) -> bool:
 
 
 def _form(record: Record, features: Features, prefer_chat: bool) -> Content:
-    text, chat = features.text_feature, features.chat_feature
-    prompt, completion = features.prompt_feature, features.completion_feature
-    wants_text = text in record and (text != "text" or not prefer_chat)
+    """Read the record in the first form that its fields make."""
+    text = features.text_feature
     if _has_named_text(record, features):
         return Content("text", text_of(record[text], text))
-    if prompt in record and completion in record:
-        messages = turns(record, prompt, "user") + turns(record, completion, "assistant")
-        return Content("prompt/completion", "", messages)
-    if chat in record:
-        return Content("messages", "", read_messages(record[chat], chat, record.remarks))
-    if "conversations" in record and not wants_text:
-        messages = read_messages(record["conversations"], "conversations", record.remarks)
-        return Content("ShareGPT", "", messages)
-    # Dolly calls the answer response. A row that has text as well has always been read as text.
-    output = "output" if "output" in record or text in record else "response"
-    if "instruction" in record and output in record and not wants_text:
-        messages = [*alpaca_request(record), turn("assistant", text_of(record[output], output))]
-        return Content("Alpaca", "", messages)
-    for named, other in ((prompt, completion), (completion, prompt)):
-        if named not in ("prompt", "completion") and named in record and text in record:
-            raise RecordError(
-                f"the row has {named} but no {other}. Name the column of the prompts in"
-                " prompt_feature, and that of the answers in completion_feature."
-            )
+    if chat := _chat_form(record, features, prefers_text=text in record and not prefer_chat):
+        return chat
     if text in record:
+        _check_no_lone_named_column(record, features)
         return Content("text", text_of(record[text], text))
     if ids.has_ids(record):
         tokens, trained = ids.read_ids(record)
         return Content("token ids", tokens=tokens, trained=trained)
-    raise RecordError(_IS_A_PAIR if all(s in record for s in SIDES) else _explain(record, features))
+    if all(side in record for side in SIDES):
+        raise RecordError(_IS_A_PAIR)
+    raise RecordError(_why_no_form(record, features))
 
 
-def in_its_setting(chat: Content, record: Record, system_prompt: str | None, wrap: bool) -> Content:
-    """With the row's system message, tools and template variables. `wrap` is `read_tools`'s."""
-    messages, own = chat.messages, record.peek("system")
-    if messages[0]["role"] not in ("system", "developer") or messages[0]["content"] == own:
-        system = system_prompt if is_blank(record["system"]) else text_of(own, "system")
-        if system and messages[0]["role"] not in ("system", "developer"):
+def _chat_form(record: Record, features: Features, prefers_text: bool) -> Content | None:
+    """Read the record as a chat, if it is one. `prefers_text` rules out ShareGPT and Alpaca."""
+    prompt, completion = features.prompt_feature, features.completion_feature
+    if prompt in record and completion in record:
+        messages = turns(record, prompt, "user") + turns(record, completion, "assistant")
+        return Content("prompt/completion", messages=messages)
+    chat = features.chat_feature
+    if chat in record:
+        return Content("messages", messages=read_messages(record[chat], chat, record.notices))
+    if prefers_text:
+        return None
+    if "conversations" in record:
+        messages = read_messages(record["conversations"], "conversations", record.notices)
+        return Content("ShareGPT", messages=messages)
+    # Dolly calls the answer response. A row that has both that and text is read as text.
+    output = "output" if "output" in record or features.text_feature in record else "response"
+    if "instruction" in record and output in record:
+        messages = [*alpaca_request(record), turn("assistant", text_of(record[output], output))]
+        return Content("Alpaca", messages=messages)
+    return None
+
+
+def _check_no_lone_named_column(record: Record, features: Features) -> None:
+    """Refuse a row that has the config's column of prompts or that of answers, but not both."""
+    prompt, completion = features.prompt_feature, features.completion_feature
+    for named, other in ((prompt, completion), (completion, prompt)):
+        if named not in ("prompt", "completion") and named in record:
+            raise RecordError(
+                f"the row has {named} but no {other}. Name the column of the prompts in"
+                " prompt_feature, and that of the answers in completion_feature."
+            )
+
+
+def with_chat_settings(
+    chat: Content, record: Record, system_prompt: str | None, wrap_tools: bool
+) -> Content:
+    """Add the row's system message, tools and template variables to a chat.
+
+    A system message in the chat wins over the row's field, and that over the `system_prompt`.
+    """
+    messages = chat.messages
+    has_system = messages[0]["role"] in _SYSTEM_ROLES
+    # A field that only repeats the chat's system message counts as read.
+    if not has_system or messages[0]["content"] == record.peek("system"):
+        own = record["system"]
+        system = system_prompt if is_blank(own) else text_of(own, "system")
+        if system and not has_system:
             messages = [turn("system", system), *messages]
     given = record["chat_template_kwargs"]
     variables = {} if is_blank(given) else parsed(given, "chat_template_kwargs")
@@ -169,80 +212,86 @@ def in_its_setting(chat: Content, record: Record, system_prompt: str | None, wra
         raise RecordError(
             'chat_template_kwargs should be an object, such as {"enable_thinking": false}.'
         )
-    tools = read_tools(record["tools"], wrap)
+    tools = read_tools(record["tools"], wrap_tools)
     return replace(chat, messages=messages, tools=tools, template_kwargs=dict(variables))
 
 
 def is_left_out(record: Record, verdict_key: str | None = None) -> bool:
-    """Whether the whole row is marked as not to be trained.
+    """Tell whether the whole row is marked as not to be trained, and if so add a notice.
 
     A `label` of 0 may be a class, so as a verdict only false counts.
     """
     for key in record.unread():
         value = record.peek(key)
         is_mark = key in marks.MARKS or (key == verdict_key and marks.is_truth_value(value))
-        is_clear = is_mark and marks.amount(value) in (0, 1)
-        if is_clear and bool(marks.amount(record[key])) != marks.MARKS.get(key, True):
+        if not is_mark or marks.amount(value) not in (0, 1):
+            continue
+        is_true = marks.amount(record[key]) == 1  # Indexing counts the field as read.
+        if is_true != marks.MARKS.get(key, True):
             notice = (
                 f"The field {key} marks {{rows}} as not to be trained. Remove it to train there."
             )
             if key == verdict_key:
                 notice += " objective: kto learns from bad answers too."
-            record.remarks.append(notice)
+            record.notices.append(RowNotice(notice))
             return True
     return False
 
 
-def nothing(form: str) -> Content:
-    """In place of a row that is left out."""
+def empty_content(form: str) -> Content:
+    """Return what stands in for a row that is left out."""
     return Content(form, tokens=np.zeros(0, np.int32), trained=np.zeros(0, bool))
 
 
 def turns(record: Record, key: str, role: str) -> Chat:
-    """A field's messages, or its text as one message of this `role`."""
-    if not holds_messages(value := record[key]):
+    """Read a field's messages, or its text as one message of this `role`."""
+    value = record[key]
+    if not holds_messages(value):
         return [turn(role, text_of(value, key))]
     if isinstance(value, str):
-        record.remarks.append(f"In {{rows}}, the text of {key} is JSON, and is read as messages.")
-    return read_messages(value, key, record.remarks)
+        notice = RowNotice(f"In {{rows}}, the text of {key} is JSON, and is read as messages.")
+        record.notices.append(notice)
+    return read_messages(value, key, record.notices)
 
 
 def alpaca_request(record: Record) -> Chat:
-    """Its history, and the request that is to be answered. Dolly calls the input context."""
-    second = "input" if "input" in record or "response" not in record else "context"
-    given = [key for key in ("instruction", second) if not is_blank(record[key])]
+    """Read an Alpaca row's history, and the request that is to be answered."""
+    # Dolly calls the input context.
+    input_key = "input" if "input" in record or "response" not in record else "context"
+    given = [key for key in ("instruction", input_key) if not is_blank(record[key])]
     history = [] if is_blank(record["history"]) else parsed(record["history"], "history")
-    if not isinstance(history, list) or any(
-        not isinstance(p, list) or len(p) != 2 for p in history
-    ):
+    if not isinstance(history, list) or not all(map(_is_pair, history)):
         raise RecordError("history should be a list of [request, answer] pairs.")
-    earlier = [
-        turn(role, text_of(said, "history"))
-        for pair in history
-        for role, said in zip(("user", "assistant"), pair, strict=True)
-    ]
-    return [*earlier, turn("user", "\n\n".join(text_of(record[key], key) for key in given))]
+    chat = []
+    for request, answer in history:
+        chat.append(turn("user", text_of(request, "history")))
+        chat.append(turn("assistant", text_of(answer, "history")))
+    return [*chat, turn("user", "\n\n".join(text_of(record[key], key) for key in given))]
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, list) and len(value) == 2
 
 
 def likely_prompt(record: Record) -> str | None:
-    """A field that is not read, and whose name says that it may hold the prompt."""
+    """Return a field that is not read, and whose name says that it may hold the prompt."""
     return next((key for key in record.unread() if str(key).lower() in PROMPT_NAMES), None)
 
 
 def hint(record: Record, features: Features) -> str:
-    """A guess at what is wrong with a record whose fields make no form."""
+    """Guess what is wrong with a record whose fields make no form. A guess starts with a space."""
     known = field_names(features)
     others = {str(key)[:40]: value for key, value in record.fields.items() if key not in known}
-    slips = ((key, near_miss(key.lower(), known, 0.75)) for key in list(others)[:50])
-    if found := next((f" Did you mean {meant} for {key}?" for key, meant in slips if meant), ""):
-        return found
+    for key in list(others)[:50]:
+        if meant := near_miss(key.lower(), known, 0.75):
+            return f" Did you mean {meant} for {key}?"
     lists = (value for value in others.values() if isinstance(value, list) and value)
     if len(record.fields) <= 3 and any(isinstance(value[0], Mapping) for value in lists):
         return " If the rows are in a list inside this object, save that list alone."
     return ""
 
 
-def _explain(record: Record, features: Features) -> str:
+def _why_no_form(record: Record, features: Features) -> str:
     for key in field_names(features):
         if key in record.fields and key not in record and key not in _OPTIONAL:
             return f"{key} should be text, not null. Fill it in, or remove the row."

@@ -10,24 +10,35 @@ from mlxtune.rows import Identity
 
 
 def identity_of(sides: list[Content], prompt: Content | None = None) -> Identity:
-    """That of one example or a pair. Without a `prompt`, it is what precedes the last answer."""
+    """Return the identity of one example, or of a pair.
+
+    Without a `prompt`, the prompt is what precedes the last answer.
+    """
     if sides[0].tokens is not None:
         return identity_of_tokens([side.tokens for side in sides if side.tokens is not None])
     said = [_said(side) for side in sides]
-    asked = _said(prompt) if prompt else said[0][:-1] or said[0]
+    if prompt:
+        asked = _said(prompt)
+    else:
+        before_last_answer = said[0][:-1]
+        asked = before_last_answer or said[0]
     return Identity(_digest(json.dumps(asked).encode()), _digest(json.dumps(said).encode()))
 
 
 def identity_of_tokens(sides: list[np.ndarray]) -> Identity:
+    """Return the identity of a row that was given as tokens, and so has no known prompt."""
     digest = _digest(b"|".join(tokens.astype("<i8").tobytes() for tokens in sides))
     return Identity(digest, digest)
 
 
 def _said(content: Content) -> list[str]:
-    """The same for two strings as for two messages. A system message may be only a setting."""
+    """List what is said, alike for two strings and for two messages.
+
+    System messages are left out, since one may come from the config and not from the row.
+    """
     if not content.messages:
-        at = content.answer_start
-        return [content.text] if at is None else [content.text[:at], content.text[at:]]
+        start = content.answer_start
+        return [content.text] if start is None else [content.text[:start], content.text[start:]]
     return [
         message["content"] + _calls(message)
         for message in content.messages

@@ -3,123 +3,213 @@
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from mlxtune.config import Features
-from mlxtune.data.encode.errors import RecordError, Refusal
+from mlxtune import notices
+from mlxtune.config import Config, Features
+from mlxtune.data.encode.errors import RecordError
 from mlxtune.data.encode.image_fields import ignored_keys, names_images, with_tags
-from mlxtune.data.encode.template import IMAGE_MARK, Chat, image_tag
+from mlxtune.data.encode.image_text import Encode, TokenAt, encoded_with_images
+from mlxtune.data.encode.messages import Chat
+from mlxtune.data.encode.row_notices import Refusal, RowNotice
+from mlxtune.data.encode.template import IMAGE_MARK, image_tag
 from mlxtune.errors import InputError, format_list
 from mlxtune.image_tokens import images_in
 from mlxtune.model.source import ModelSource
 
+if TYPE_CHECKING:
+    from mlxtune.vision.image_registry import ImageRegistry
+
+Model = TypeVar("Model", bound=ModelSource)
+
 _WITHOUT = "To leave images out, set vision: false."
-_EMPTY_PLACE = (
+_EMPTY_PLACE = RowNotice(
     f"In {{rows}}, {IMAGE_MARK} has no image to stand for, so it is trained as text. Add the image,"
     " unless that is what you want."
 )
-_FURTHER_FRAMES = "An image in {rows} has several frames or pages, and only the first is used."
+_FURTHER_FRAMES = RowNotice(
+    "An image in {rows} has several frames or pages, and only the first is used."
+)
 
 
 class Images:
-    """They `are_wanted` if the model has a vision tower, unless the config rules them out.
+    """What an encoder does about images while its model is loaded for text.
 
-    Without an album the first one is an error, after which `were_met` is true.
+    They `are_wanted` if the model has a vision tower, unless the config rules them out. The first
+    one is then an error, after which `were_met` is true, so that the caller can start again with
+    the model loaded for images.
     """
 
+    allow_caching = True
+    """Whether the same file always gives the same rows."""
+
     def __init__(self, model: ModelSource, are_allowed: bool) -> None:
-        self.are_wanted, self.were_met = are_allowed and model.has_tower, False
-        self._image_registry, self._model_name = model.image_registry, model.name
+        self.are_wanted = are_allowed and model.has_tower
+        self.were_met = False
+        self._model_name = model.name
         self._are_unseen = are_allowed and not model.has_tower
         self.key = [self.are_wanted, self._are_unseen]
 
-    def notices(self, record: Any, features: Features) -> tuple[str, ...]:
-        """For what the model will not get of a record's images."""
+    def model_for(self, model: Model, config: Config) -> Model:
+        """Return the model in the form that takes the encoder's rows."""
+        return model
+
+    def completed(self, config: Config) -> Config:
+        """Return the config with `vision` set, if the rows need it."""
+        if config.image_processor_kwargs and config.trains:
+            notices.warn(
+                "no-images", "image_processor_kwargs has no effect, because there are no images."
+            )
+        return config
+
+    def record_notices(self, record: Any, features: Features) -> tuple[RowNotice, ...]:
+        """Return a notice for what the model will not get of a record's images."""
         if self._are_unseen and names_images(record, features):
-            return (
-                Refusal(
-                    f"There is an image in {{rows}}, and {self._model_name} cannot see it. Use a"
-                    f" vision model, named in the config. {_WITHOUT}"
-                ),
+            refusal = Refusal(
+                f"There is an image in {{rows}}, and {self._model_name} cannot see it. Use a"
+                f" vision model, named in the config. {_WITHOUT}"
             )
+            return (refusal,)
         if self.are_wanted and (keys := ignored_keys(record, features)):
-            return (
-                f"In {{rows}}, an image part has {format_list(keys)}, which is not used."
-                " All images are"
-                " sized by the model's processor. image_processor_kwargs changes that, as in"
-                " {max_pixels: 200704}.",
+            notice = RowNotice(
+                f"In {{rows}}, an image part has {format_list(keys)}, which is not used. All images"
+                " are sized by the model's processor. image_processor_kwargs changes that, as in"
+                " {max_pixels: 200704}."
             )
+            return (notice,)
+        return ()
+
+    def chat_notices(self, chat: Chat) -> tuple[RowNotice, ...]:
+        """Return a notice if a mark is left in the chat, since its image may have been lost."""
+        if self.are_wanted and any(IMAGE_MARK in message["content"] for message in chat):
+            return (_EMPTY_PLACE,)
+        return ()
+
+    def image_notices(self, images: Sequence[int]) -> tuple[RowNotice, ...]:
+        """Return a notice for what is not used of the images with these tokens."""
         return ()
 
     def taken_out(self, record: Any, features: Features, folder: Path) -> tuple[Any, list[int]]:
-        """The record with a tag in place of each image, and their tokens."""
+        """Return the record with a tag in place of each image, and the images' tokens."""
         if not self.are_wanted:
             return record, []
-        try:
-            return with_tags(record, features, partial(self._add, folder))
-        except RecordError as error:
-            is_first = (
-                self._image_registry and not self._image_registry.pictures
-            )  # The field may mean another thing.
-            raise RecordError(f"{error} {_WITHOUT}" if is_first else str(error)) from None
+        return with_tags(record, features, partial(self._add, folder))
 
     def tags(self, images: Sequence[Any]) -> str:
-        """The text that stands for these images in a message."""
+        """Return the text that stands for these images in a message."""
         return "".join(image_tag(self._add(Path(), image)) for image in images)
 
-    def account_for(self, images: Sequence[int], sides: Sequence[np.ndarray]) -> tuple[str, ...]:
-        """Refuses a row whose tokens lack one of its images. Returns any notices."""
-        if {*images} - {image for tokens in sides for image in images_in(tokens)}:
-            raise RecordError(
-                "the row has an image, but no message of the user's that could hold it. Give it"
-                f" messages, or a prompt and a completion. {_WITHOUT}"
-            )
-        assert self._image_registry
-        return (_FURTHER_FRAMES,) * any(self._image_registry.pictures[n].has_frames for n in images)
-
-    def empty_places(self, chat: Chat) -> tuple[str, ...]:
-        """A notice if a mark is left in the chat, since its image may have been lost."""
-        is_left = self.are_wanted and any(IMAGE_MARK in message["content"] for message in chat)
-        return (_EMPTY_PLACE,) * is_left
+    def tokenize(
+        self, text: str, chat: Chat, encode: Encode
+    ) -> tuple[list[int], TokenAt, np.ndarray]:
+        """Tokenize a chat's text. Also return the places of the tokens that belong to images."""
+        tokens, token_at = encode(text)
+        return tokens, token_at, np.zeros(0, int)
 
     def check_known(self, tokens: np.ndarray) -> None:
-        image_registry = self._image_registry
-        if unknown := [
-            n for n in images_in(tokens) if not image_registry or n not in image_registry.pictures
-        ]:
+        """Refuse a token that stands for an image which has not been read."""
+        unknown = [token for token in images_in(tokens) if not self._is_known(token)]
+        if unknown:
             raise RecordError(
                 f"token {unknown[0]} is no token id, nor that of an image which this trainer has"
                 " read. Give the row as messages."
             )
 
     def uncut_length(self, tokens: np.ndarray, limit: int) -> int:
-        """How many tokens are within the limit, less any image that would be cut."""
-        for picture, own in (
-            self._image_registry.within(tokens[:limit]) if self._image_registry else ()
-        ):
-            if len(own) < picture.layout.count:
-                return max(1, int(own[0]))
+        """Return how many tokens are within the limit, less any image that would be cut."""
         return limit
 
     def with_placeholders(self, tokens: np.ndarray) -> np.ndarray:
-        return self._image_registry.with_placeholders(tokens) if self._image_registry else tokens
+        """Return the tokens with the model's own placeholder for each position of an image."""
+        return tokens
+
+    def _is_known(self, token: int) -> bool:
+        return False
 
     def _add(self, folder: Path, image: Any) -> int:
-        if not self._image_registry:
-            self.were_met = True
-            raise RecordError(
-                "this has an image, but the model was loaded for text, because the rows that were"
-                " known then had none. Set vision: true."
-            )
+        """Read an image whose path may be relative to `folder`, and return its token."""
+        self.were_met = True
+        raise RecordError(
+            "this has an image, but the model was loaded for text, because the rows that were"
+            " known then had none. Set vision: true."
+        )
+
+
+class _RegisteredImages(Images):
+    """The same for a model that is loaded for images, which are kept in its registry."""
+
+    allow_caching = False  # An image may change while its row does not.
+
+    def __init__(self, model: ModelSource, are_allowed: bool, registry: "ImageRegistry") -> None:
+        super().__init__(model, are_allowed)
+        self._registry = registry
+
+    def model_for(self, model: Model, config: Config) -> Model:
+        return model.for_images(config, self._registry)
+
+    def completed(self, config: Config) -> Config:
+        return config.model_copy(update={"vision": True})
+
+    def image_notices(self, images: Sequence[int]) -> tuple[RowNotice, ...]:
+        if any(self._registry.pictures[token].has_frames for token in images):
+            return (_FURTHER_FRAMES,)
+        return ()
+
+    def taken_out(self, record: Any, features: Features, folder: Path) -> tuple[Any, list[int]]:
         try:
-            return self._image_registry.add(image, folder).token
+            return super().taken_out(record, features, folder)
+        except RecordError as error:
+            if self._registry.pictures:
+                raise
+            # No image has been read yet, so the field may mean something else.
+            raise RecordError(f"{error} {_WITHOUT}") from None
+
+    def tokenize(
+        self, text: str, chat: Chat, encode: Encode
+    ) -> tuple[list[int], TokenAt, np.ndarray]:
+        return encoded_with_images(text, chat, self._registry, encode)
+
+    def uncut_length(self, tokens: np.ndarray, limit: int) -> int:
+        for picture, places in self._registry.within(tokens[:limit]):
+            if len(places) < picture.layout.count:
+                return max(1, int(places[0]))
+        return limit
+
+    def with_placeholders(self, tokens: np.ndarray) -> np.ndarray:
+        return self._registry.with_placeholders(tokens)
+
+    def _is_known(self, token: int) -> bool:
+        return token in self._registry.pictures
+
+    def _add(self, folder: Path, image: Any) -> int:
+        try:
+            return self._registry.add(image, folder).token
         except InputError as error:
             raise RecordError(f"{_name(image)} {error}") from None
 
 
+def images_for(model: ModelSource, config: Config) -> Images:
+    """Return the handling of images that suits the way in which the model is loaded."""
+    are_allowed = config.vision is not False
+    if model.image_registry:
+        return _RegisteredImages(model, are_allowed, model.image_registry)
+    return Images(model, are_allowed)
+
+
+def check_all_placed(images: Sequence[int], sides: Sequence[np.ndarray]) -> None:
+    """Refuse a row if one of its `images` is in the tokens of none of its `sides`."""
+    placed = {image for tokens in sides for image in images_in(tokens)}
+    if not placed.issuperset(images):
+        raise RecordError(
+            "the row has an image, but no message of the user's that could hold it. Give it"
+            f" messages, or a prompt and a completion. {_WITHOUT}"
+        )
+
+
 def _name(image: Any) -> str:
-    name = image.get("path") or image.get("url") if isinstance(image, dict) else image
+    """Name an image in a message, by its path or address if that is short."""
+    name = (image.get("path") or image.get("url")) if isinstance(image, dict) else image
     is_short = isinstance(name, str | Path) and 0 < len(str(name)) <= 300
     return f"the image {name}" if is_short and not str(name).startswith("data:") else "an image"

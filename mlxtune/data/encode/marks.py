@@ -1,14 +1,25 @@
 """The marks with which other tools say that a row or a message is not to be trained."""
 
+import math
 from typing import Any
 
 from mlxtune.config import Features
-from mlxtune.data.encode.errors import RecordError, Refusal
+from mlxtune.data.encode.errors import RecordError
 from mlxtune.data.encode.record import Record, is_blank
+from mlxtune.data.encode.row_notices import Refusal, RowNotice
 
-# Each mark, and what it means when it is true.
-MARKS = dict.fromkeys(("weight", "loss_weight", "loss", "loss_mask", "step_loss_mask"), True)
-MARKS |= dict.fromkeys(("train", "training", "trainable"), True) | {"masked": False}
+# Each mark, and whether a true value means that the row or the message is trained.
+MARKS = {
+    "weight": True,
+    "loss_weight": True,
+    "loss": True,
+    "loss_mask": True,
+    "step_loss_mask": True,
+    "train": True,
+    "training": True,
+    "trainable": True,
+    "masked": False,
+}
 VERDICTS = ("label", "kto_tag")  # KTO's, on the answer of a whole row.
 _GOOD = ("good", "desirable", "up", "thumbs up", "like", "liked", "\N{THUMBS UP SIGN}")
 _BAD = ("bad", "undesirable", "down", "thumbs down", "dislike", "disliked", "\N{THUMBS DOWN SIGN}")
@@ -21,7 +32,7 @@ _OTHER_WEIGHT = Refusal(
 
 
 def amount(value: Any) -> float | None:
-    """The number that a mark stands for, also as a table's cell holds it."""
+    """Return the number that a mark stands for, even if it is text in a table's cell."""
     if isinstance(value, str) and value.strip().lower() in _WORDS:
         return _WORDS[value.strip().lower()]
     try:
@@ -31,7 +42,7 @@ def amount(value: Any) -> float | None:
 
 
 def verdict(value: Any) -> bool | None:
-    """Whether a label calls an answer good. None if it is no verdict."""
+    """Tell whether a label calls an answer good. Return None if it is no verdict."""
     word = str(value).strip().lower().replace("_", " ").replace("-", " ")
     if word in _GOOD or word in _BAD:
         return word in _GOOD
@@ -40,30 +51,38 @@ def verdict(value: Any) -> bool | None:
 
 
 def is_truth_value(value: Any) -> bool:
+    """Tell whether a value is true or false, as opposed to a number or another word."""
     return str(value).lower() in ("true", "false")
 
 
 def verdict_key(record: Record, features: Features) -> str | None:
-    """The field that may hold a verdict on the record's answer."""
-    taken = (features.completion_feature, features.prompt_feature, *features.unused_columns)
-    keys = (key for key in (features.label_feature, *VERDICTS) if key in record)
-    return next((key for key in keys if key.lower() not in map(str.lower, taken)), None)
+    """Return the name of the field that may hold a verdict on the record's answer."""
+    other_uses = (features.completion_feature, features.prompt_feature, *features.unused_columns)
+    taken = {name.lower() for name in other_uses}
+    for key in (features.label_feature, *VERDICTS):
+        if key in record and key.lower() not in taken:
+            return key
+    return None
 
 
-def take_marks(fields: dict[str, Any], what: str, notices: list[str]) -> bool | None:
-    """Removes a message's marks. Returns whether they let it train, or None if it has none."""
+def take_marks(fields: dict[str, Any], what: str, notices: list[RowNotice]) -> bool:
+    """Remove the marks from a message's `fields`, and tell whether they let it train."""
     for key in _SPAN_MARKS:
         if not is_blank(fields.get(key)):
             raise RecordError(
                 f"{what} has {key}, but only whole messages can be left untrained. Remove it, or"
                 " give the row as input_ids and labels."
             )
-    verdicts = []
+    trains = True
     for key in [key for key in fields if key in MARKS]:
-        if is_blank(value := fields.pop(key)):
+        value = fields.pop(key)
+        if is_blank(value):
             continue
-        if (number := amount(value)) is None or not number >= 0:
+        number = amount(value)
+        if number is None or math.isnan(number) or number < 0:
             raise RecordError(f"{key} in {what} should be true, false, 0 or 1.")
-        verdicts.append(bool(number) == MARKS[key])
-        notices += [_OTHER_WEIGHT] * (number not in (0, 1))
-    return all(verdicts) if verdicts else None
+        if bool(number) != MARKS[key]:
+            trains = False
+        if number not in (0, 1):
+            notices.append(_OTHER_WEIGHT)
+    return trains

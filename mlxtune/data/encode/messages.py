@@ -3,36 +3,57 @@
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from mlxtune.data.encode.errors import RecordError
 from mlxtune.data.encode.marks import take_marks
+from mlxtune.data.encode.row_notices import RowNotice
 from mlxtune.data.read.text import MAX_DEPTH, WrittenFloat
 from mlxtune.errors import near_miss
 
 MAX_MESSAGES = 2000
 
-_ROLES = {role: role for role in ("system", "user", "assistant", "tool", "function_call")}
-_ROLES |= {"human": "user", "observation": "tool", "function": "tool", "function_response": "tool"}
-_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant")
+Chat = list[dict[str, Any]]
+"""Messages in OpenAI's shape. Each has a `role`, and a `content` that is a string."""
+
+# Each name that data sets give to a role, and its usual name.
+_ROLES = {
+    "system": "system",
+    "user": "user",
+    "human": "user",
+    "assistant": "assistant",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bot": "assistant",
+    "model": "assistant",
+    "function_call": "function_call",
+    "tool": "tool",
+    "observation": "tool",
+    "function": "tool",
+    "function_response": "tool",
+}
 
 _LIKE_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _A_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["']""", re.IGNORECASE)
-_TEXT_PARTS, _THOUGHT_PARTS = ("text", "input_text", "output_text"), ("reasoning", "thinking")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_THOUGHT_PARTS = ("reasoning", "thinking")
 IMAGE_PARTS = ("image", "image_url", "input_image")
 
 
 def turn(role: str, content: str) -> dict[str, Any]:
+    """Make a message."""
     return {"role": role, "content": content}
 
 
 def known_role(written: str) -> str | None:
-    """The usual name of a role, under any of its other names."""
+    """Return the usual name of a role, or None if it is not a known one."""
     return _ROLES.get(written.strip().lower())
 
 
 def text_of(value: Any, what: str) -> str:
+    """Return a string as it is, or a number as it was written. `what` names it in an error."""
     if isinstance(value, WrittenFloat):
         return value.text
     if type(value) is int or (type(value) is float and math.isfinite(value)):
@@ -43,16 +64,32 @@ def text_of(value: Any, what: str) -> str:
 
 
 def holds_messages(value: Any) -> bool:
-    """Also as the text that a cell of a table holds. Other JSON in a text is only text."""
+    """Tell whether a value is messages, or the JSON of messages in a table's cell.
+
+    Other JSON in a text is only text.
+    """
     if isinstance(value, str):
         return bool(_LIKE_MESSAGES.match(value) and _A_ROLE.search(value))
     return isinstance(value, list | Mapping)
 
 
-def read_messages(value: Any, key: str, notices: list[str]) -> list[dict[str, Any]]:
-    """One that is marked as not to be trained gets `weight` 0."""
+def is_empty_answer(message: dict[str, Any]) -> bool:
+    """Tell whether a message is the assistant's, and has neither text nor a call."""
+    is_empty = not message["content"].strip() and "tool_calls" not in message
+    return message["role"] == "assistant" and is_empty
+
+
+def last_request(chat: Chat) -> int:
+    """Return the index of the user's last message, or -1 if there is none."""
+    requests = [index for index, message in enumerate(chat) if message["role"] == "user"]
+    return max(requests, default=-1)
+
+
+def read_messages(value: Any, key: str, notices: list[RowNotice]) -> Chat:
+    """Read the field `key` as a chat. A message that is marked as untrained gets `weight` 0."""
     value = parsed(value, key)
-    value = [value] if isinstance(value, Mapping) and {"role", "from"} & value.keys() else value
+    if isinstance(value, Mapping) and ("role" in value or "from" in value):
+        value = [value]
     if not isinstance(value, list) or not value:
         raise RecordError(f"{key} should be a list of at least one message.")
     if len(value) > MAX_MESSAGES:
@@ -61,7 +98,7 @@ def read_messages(value: Any, key: str, notices: list[str]) -> list[dict[str, An
 
 
 def read_tools(value: Any, wrap: bool) -> list[Any] | None:
-    """`wrap` gives bare function schemas, as ShareGPT has them, OpenAI's envelope."""
+    """Read a row's tools. `wrap` puts ShareGPT's bare schemas into OpenAI's envelope."""
     tools = parsed(value, "tools") if value else None
     if not tools:
         return None
@@ -70,32 +107,37 @@ def read_tools(value: Any, wrap: bool) -> list[Any] | None:
     return [_function(tool) if wrap and "function" not in tool else tool for tool in tools]
 
 
-def _message(written: Any, what: str, notices: list[str]) -> dict[str, Any]:
+def _message(written: Any, what: str, notices: list[RowNotice]) -> dict[str, Any]:
+    """Bring one message into OpenAI's shape. Fields that mean nothing here stay as they are."""
     if not isinstance(written, Mapping):
         raise RecordError(f"{what} should be an object with a role and content.")
-    message = {key: value for key, value in written.items() if value is not None}
-    role = _role(message.pop("role", None) or message.pop("from", None), "from" in written, what)
-    content = message.pop("content" if "content" in message else "value", None)
-    calls = message.pop("tool_calls", None) or message.pop("function_call", None)
-    trains = take_marks(message, what, notices) is not False
+    fields = {key: value for key, value in written.items() if value is not None}
+    role = _role(fields.pop("role", None) or fields.pop("from", None), "from" in written, what)
+    content = fields.pop("content" if "content" in fields else "value", None)
+    calls = fields.pop("tool_calls", None) or fields.pop("function_call", None)
+    trains = take_marks(fields, what, notices)
     if _is_in_parts(content):
-        content, thought, more_calls, parts_train = _parts(content, what, notices)
-        calls, trains = calls or more_calls, trains and parts_train
-        if (more_calls and calls is not more_calls) or (thought and "reasoning_content" in message):
+        parts = _read_parts(content, what, notices)
+        if (parts.calls and calls) or (parts.reasoning and "reasoning_content" in fields):
             raise RecordError(
                 f"{what} has calls or reasoning both in and beside its content. Keep one."
             )
-        message |= {"reasoning_content": thought} if thought else {}
-    if role == "function_call":
-        role, content, calls = "assistant", content if calls else None, calls or content
+        content = parts.text
+        calls = calls or parts.calls
+        trains = trains and parts.are_trained
+        if parts.reasoning:
+            fields["reasoning_content"] = parts.reasoning
+    if role == "function_call":  # ShareGPT has the call in place of the content.
+        role = "assistant"
+        if not calls:
+            calls, content = content, None
     if calls:
-        calls = parsed(calls, f"the call in {what}")
-        message["tool_calls"] = [
-            _call(c, what) for c in (calls if isinstance(calls, list) else [calls])
-        ]
+        fields["tool_calls"] = _read_calls(calls, what)
     elif content is None:
         raise RecordError(f"{what} needs content, or tool_calls.")
-    return turn(role, _content(content, role, what)) | message | ({} if trains else {"weight": 0})
+    if not trains:
+        fields["weight"] = 0
+    return turn(role, _content(content, role, what)) | fields
 
 
 def _role(written: Any, is_sharegpt: bool, what: str) -> str:
@@ -103,46 +145,70 @@ def _role(written: Any, is_sharegpt: bool, what: str) -> str:
         raise RecordError(f"{what} needs a role, such as user or assistant.")
     if role := known_role(written):
         return role
-    if (meant := near_miss(written.lower(), _ROLES)) or is_sharegpt:
+    meant = near_miss(written.lower(), _ROLES)
+    if meant or is_sharegpt:
         hint = f"Did you mean {meant}?" if meant else "Use system, human, gpt or observation."
         raise RecordError(f"{what} has the unknown role {written[:40]}. {hint}")
     return written  # Some templates have roles of their own.
 
 
-def _is_in_parts(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(p, Mapping) and "type" in p for p in value)
+@dataclass
+class _Parts:
+    """What a content that is a list of parts holds, by kind."""
+
+    text: str = ""
+    reasoning: str = ""
+    calls: list[Any] = field(default_factory=list)
+    are_trained: bool = True
 
 
-def _parts(written: list[Any], what: str, notices: list[str]) -> tuple[str, str, list[Any], bool]:
-    """A message's text, its reasoning, its calls, and whether it is trained."""
-    texts, thoughts, calls, marks = list[str](), list[str](), [], set()
+def _is_in_parts(content: Any) -> bool:
+    if not isinstance(content, list):
+        return False
+    return all(isinstance(part, Mapping) and "type" in part for part in content)
+
+
+def _read_parts(written: list[Any], what: str, notices: list[RowNotice]) -> _Parts:
+    parts = _Parts()
+    trains = []
     for part in map(dict, written):
-        marks.add(take_marks(part, what, notices) is not False)
-        kind = part["type"]
-        value = next((part[k] for k in ("text", "value", "content", str(kind)) if k in part), None)
-        if kind not in (*_TEXT_PARTS, *_THOUGHT_PARTS, "tool_call"):
-            remedy = (
-                "Use a vision model, named in the config and without vision: false, or remove it."
-                if kind in IMAGE_PARTS
-                else "Remove sound and video, and give calls as tool_calls."
-            )
-            raise RecordError(
-                f"{what} holds more than text: a part of type {str(kind)[:40]}. {remedy}"
-            )
-        if value is None:
-            raise RecordError(f"a part of {what} has no text. Put it in the part's field text.")
-        if kind == "tool_call":
-            calls.append(parsed(value, f"the call in {what}"))
+        trains.append(take_marks(part, what, notices))
+        value = _value_of_part(part, what)
+        if part["type"] == "tool_call":
+            parts.calls.append(parsed(value, f"the call in {what}"))
+        elif part["type"] in _TEXT_PARTS:
+            parts.text += text_of(value, f"the text of {what}")
         else:
-            (texts if kind in _TEXT_PARTS else thoughts).append(
-                text_of(value, f"the text of {what}")
-            )
-    if len(marks) > 1:
+            parts.reasoning += text_of(value, f"the text of {what}")
+    if any(trains) and not all(trains):
         raise RecordError(
             f"only some parts of {what} are marked as not to be trained, but a message is trained"
             " whole or not at all. Split it, or give the row as input_ids and labels."
         )
-    return "".join(texts), "".join(thoughts), calls, False not in marks
+    parts.are_trained = all(trains)
+    return parts
+
+
+def _value_of_part(part: dict[str, Any], what: str) -> Any:
+    kind = part["type"]
+    if kind not in (*_TEXT_PARTS, *_THOUGHT_PARTS, "tool_call"):
+        remedy = (
+            "Use a vision model, named in the config and without vision: false, or remove it."
+            if kind in IMAGE_PARTS
+            else "Remove sound and video, and give calls as tool_calls."
+        )
+        raise RecordError(f"{what} holds more than text: a part of type {str(kind)[:40]}. {remedy}")
+    values = [part[key] for key in ("text", "value", "content", kind) if key in part]
+    if not values or values[0] is None:
+        raise RecordError(f"a part of {what} has no text. Put it in the part's field text.")
+    return values[0]
+
+
+def _read_calls(written: Any, what: str) -> list[dict[str, Any]]:
+    calls = parsed(written, f"the call in {what}")
+    if not isinstance(calls, list):
+        calls = [calls]
+    return [_call(call, what) for call in calls]
 
 
 def _content(value: Any, role: str, what: str) -> str:
@@ -166,7 +232,7 @@ def _function(schema: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def parsed(value: Any, what: str) -> Any:
-    """A structure, also if it was saved as a string of JSON."""
+    """Return a value with its JSON parsed, if it is a string. Refuse one nested too deep."""
     too_deep = RecordError(f"a row may be nested {MAX_DEPTH} deep at most. Flatten {what}.")
     try:
         value = json.loads(value) if isinstance(value, str) else value
@@ -176,9 +242,13 @@ def parsed(value: Any, what: str) -> Any:
         raise RecordError(f"{what} is text, but not valid JSON ({error}). Correct it.") from None
     level = [value]
     for _ in range(MAX_DEPTH):
-        inner = (
-            v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)
-        )
-        if not (level := [item for items in inner for item in items]):
+        level = [item for outer in level for item in _items(outer)]
+        if not level:
             return value
     raise too_deep
+
+
+def _items(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list) else ()

@@ -26,10 +26,12 @@ class PromptFormat:
     """
 
     def __init__(self, config: Config, model: ModelSource, tokenizer: Any) -> None:
-        self.tokenizer, self._model_name = tokenizer, model.name
+        self.tokenizer = tokenizer
+        self._model_name = model.name
         self._stored = config.run_record.prompt_format
         self.is_turned_off = config.chat_template == "none"
-        self.system_prompt, self.variables = config.system_prompt, config.chat_template_kwargs
+        self.system_prompt = config.system_prompt
+        self.variables = config.chat_template_kwargs
         if self.is_turned_off and (self.system_prompt or self.variables):
             key = "system_prompt" if self.system_prompt else "chat_template_kwargs"
             raise InputError(
@@ -46,15 +48,22 @@ class PromptFormat:
     @property
     def key(self) -> list[Any]:
         """All of it that decides a row's tokens, apart from the tokenizer's files."""
-        settings = [self.source, self.has_template, self.system_prompt, repr(self.variables)]
-        return [*settings, self.template.stop_tokens, self.strings_by_objective]
+        return [
+            self.source,
+            self.has_template,
+            self.system_prompt,
+            repr(self.variables),
+            self.template.stop_tokens,
+            self.strings_by_objective,
+        ]
 
     @property
     def strings_by_objective(self) -> bool:
+        """Whether the objective decides if strings get the template, as in a run of format 1."""
         return self._stored.strings_by_objective
 
     def record(self) -> FormatRecord:
-        """What a run stores, beside its settings, in order to prompt in the same way again."""
+        """Return what a run stores, beside its settings, to prompt in the same way again."""
         template = (self.source or own_template(self.tokenizer)) if self.has_template else None
         return FormatRecord(
             template=template,
@@ -63,7 +72,7 @@ class PromptFormat:
         )
 
     def renderer(self, tools: Any = None, variables: dict[str, Any] | None = None) -> Renderer:
-        """The template for one row, whose own `variables` win."""
+        """Return the template for one row, whose own `variables` win over the config's."""
         if self.is_turned_off:
             raise RecordError(
                 "this row is a chat, but chat_template is none. Give the prompt and its answer as"
@@ -79,7 +88,7 @@ class PromptFormat:
         return Renderer(self.template, tools, variables)
 
     def is_in_template(self, prompt: str) -> bool:
-        """Whether a string already has the template's markers, and does not just mention one."""
+        """Tell whether a string has the template's markers, and does not just mention one."""
         opening, header = self._markers
         text = prompt.lstrip().removeprefix(self.tokenizer.bos_token or "").strip()
         starts_alike = bool(opening) and text.startswith(opening)
@@ -95,8 +104,8 @@ class PromptFormat:
         """
         stops = [[token] for token in self.template.stop_ids]
         marker = self.template.end_marker(self.variables) if self.has_template else None
-        if marker and (tokens := self._tokens(marker)) not in stops:
-            stops.append(tokens)
+        if marker and self._tokens(marker) not in stops:
+            stops.append(self._tokens(marker))
         return stops
 
     @property
@@ -107,15 +116,17 @@ class PromptFormat:
     @cached_property
     def _markers(self) -> tuple[str, str]:
         """What the template's text starts with, and what it writes to ask for an answer."""
-        render, asked = Renderer(self.template, None, self.variables), [turn("user", _REQUEST)]
+        render = Renderer(self.template, None, self.variables)
+        asked = [turn("user", _REQUEST)]
         before, _, after = (render.attempt(asked, prompt=True) or "").partition(_REQUEST)
         closing = (render.attempt(asked) or "").partition(_REQUEST)[2]
         header = re.split(reasoning.TAGS, after.removeprefix(closing))[0].strip() or after.strip()
         before = before.lstrip().removeprefix(self.tokenizer.bos_token or "").strip()
         opening = _TAG.match(before) or re.match(r"\S*", before)
-        return opening[0] if opening else "", header
+        return (opening[0] if opening else ""), header
 
     def _other_template(self, name: str | None) -> str | None:
+        """Return the Jinja text that replaces the model's own template, if any does."""
         if source := self._stored.template:
             return None if not name and source == own_template(self.tokenizer) else source
         if not name:

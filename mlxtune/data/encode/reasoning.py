@@ -17,21 +17,24 @@ _OPENING = re.compile(rf"(?:{OPEN}\s*)?(?:{CLOSE}\s*)?{_HIDDEN_OPEN}")
 
 
 def hidden(message: dict[str, Any], move_fields: bool) -> dict[str, Any]:
-    """The message with its reasoning disguised. `move_fields` moves it into the content first."""
+    """Disguise a message's reasoning. `move_fields` moves it into the content first."""
     thought, tag, answer = message["content"].rpartition(CLOSE)
     if not tag:
-        key = next((k for k in FIELDS if isinstance(message.get(k), str) and message[k]), None)
-        if not key or not move_fields:
+        fields = [key for key in FIELDS if isinstance(message.get(key), str) and message[key]]
+        if not fields or not move_fields:
             return message
-        thought = f"\n{message[key].strip()}\n"
+        message = dict(message)
+        thought = f"\n{message.pop(fields[0]).strip()}\n"
         answer = f"\n\n{answer}"
-        message = {k: value for k, value in message.items() if k != key}
-    before, _, thought = thought.partition(OPEN) if OPEN in thought else ("", "", thought)
+    before = ""
+    if OPEN in thought:
+        before, _, thought = thought.partition(OPEN)
     thought = thought.replace(CLOSE, _HIDDEN_CLOSE)
     return message | {"content": f"{before}{_HIDDEN_OPEN}{thought}{_HIDDEN_CLOSE}{answer}"}
 
 
 def revealed(text: str) -> str:
+    """Put the real tags back into a rendered text."""
     if _HIDDEN_CLOSE not in text:
         return text
     return _OPENING.sub(OPEN, text).replace(_HIDDEN_CLOSE, CLOSE)

@@ -4,7 +4,7 @@ import bisect
 import inspect
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,22 +14,24 @@ import jinja2
 
 from mlxtune.data.encode import reasoning
 from mlxtune.data.encode.errors import RecordError
-from mlxtune.data.encode.messages import turn
+from mlxtune.data.encode.messages import Chat, turn
 from mlxtune.errors import InputError, first_line
-
-Chat = list[dict[str, Any]]
 
 IMAGE_MARK = "<image>"
 IMAGE_TAG = re.compile(r"<image:([0-9a-f]{16})>")
 """What stands for a known image in a message's text. It has the image's token."""
+MATCHES_NOTHING = re.compile("(?!)")
 _ANSWER = "A sample answer"
+_SAMPLE = [turn("user", "request"), turn("assistant", _ANSWER)]
 
 
 def image_tag(token: int) -> str:
+    """Return the text that stands for the image with this token."""
     return f"<image:{token:016x}>"
 
 
 def read_template(name: str) -> str:
+    """Read the Jinja file of this name, or the built-in `chatml`, and check its syntax."""
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
     path = Path(__file__).with_name("chatml.jinja") if name == "chatml" else Path(name)
@@ -46,13 +48,14 @@ def read_template(name: str) -> str:
 
 
 def own_template(tokenizer: Any) -> str | None:
-    """The Jinja text of a model's own template, unless it is written in Python or there is none."""
+    """Return the Jinja text of a model's template, unless it is Python code or there is none."""
     source = None if tokenizer._chat_template else tokenizer._tokenizer.chat_template
     if not isinstance(source, dict):
         return source
     if "tool_use" not in source:
         return source.get("default")
-    with_tools, default = source["tool_use"], source.get("default", "")
+    with_tools = source["tool_use"]
+    default = source.get("default", "")
     return "{% if tools is not none %}" + with_tools + "{% else %}" + default + "{% endif %}"
 
 
@@ -69,28 +72,28 @@ class Template:
         takes_images: bool = False,
         more_stops: Sequence[str] = (),
     ) -> None:
-        self._tokenizer, self._source, self._takes_images = tokenizer, source, takes_images
-        ids = {token for token in tokenizer.eos_token_ids if token is not None}
-        ids |= {tokenizer.convert_tokens_to_ids(stop) for stop in more_stops} - {
-            None,
-            tokenizer.unk_token_id,
-        }
-        self.stop_ids: list[int] = sorted(ids)
+        self._tokenizer = tokenizer
+        self._source = source
+        self._takes_images = takes_images
+        own_ids = {token for token in tokenizer.eos_token_ids if token is not None}
+        more_ids = {tokenizer.convert_tokens_to_ids(stop) for stop in more_stops}
+        more_ids -= {None, tokenizer.unk_token_id}
+        self.stop_ids: list[int] = sorted(own_ids | more_ids)
         self.stop_tokens = tuple(filter(None, tokenizer.convert_ids_to_tokens(self.stop_ids)))
         self._names: dict[str, set[str]] = {}
 
     def render(self, chat: Chat, tools: Any, variables: dict[str, Any], prompt: bool) -> str:
-        """With `prompt`, the text ends in the generation prompt."""
-        chat = [_with_images(message) for message in chat] if self._takes_images else chat
-        chat = _with_parts(chat) if self.wants_parts else chat
+        """Render a chat. With `prompt`, the text ends in the generation prompt."""
+        if self._takes_images:
+            chat = [_with_images(message) for message in chat]
+        if self.wants_parts:
+            chat = _with_parts(chat)
         return reasoning.revealed(self._apply(chat, tools, variables, prompt))
 
     def end_marker(self, variables: dict[str, Any]) -> str | None:
-        """The tag that follows an answer, such as `<|im_end|>`, unless a stop token follows too."""
+        """Return the tag after an answer, such as `<|im_end|>`, unless a stop token follows."""
         try:
-            text = self.render(
-                [turn("user", "request"), turn("assistant", _ANSWER)], None, variables, False
-            )
+            text = self.render(_SAMPLE, None, variables, prompt=False)
         except RecordError:
             return None
         after = text.partition(_ANSWER)[2]
@@ -98,6 +101,7 @@ class Template:
         return tag[1] if tag and not self.stop.search(after) else None
 
     def check_variables(self, variables: dict[str, Any]) -> None:
+        """Refuse a variable that the tokenizer would take for one of its own options."""
         if taken := sorted(variables.keys() & self._options):
             raise RecordError(
                 f"chat_template_kwargs has {taken[0]}, which is an option of the tokenizer and not"
@@ -105,7 +109,7 @@ class Template:
             )
 
     def variables_read(self, tools: Any) -> set[str] | None:
-        """The names that the template uses, or None if it is written in Python."""
+        """Return the names that the template uses, or None if it is written in Python."""
         from transformers.utils.chat_template_utils import _compile_jinja_template
 
         inner = self._tokenizer._tokenizer
@@ -138,7 +142,8 @@ class Template:
         renderer = self._tokenizer
         if self._source:  # With the default that mlx-lm gives to the model's own template.
             default = {"enable_thinking": renderer.has_thinking, "chat_template": self._source}
-            renderer, variables = renderer._tokenizer, default | variables
+            renderer = renderer._tokenizer
+            variables = default | variables
         try:
             return renderer.apply_chat_template(
                 chat, tools=tools, add_generation_prompt=prompt, tokenize=False, **variables
@@ -157,17 +162,16 @@ class Template:
 
     @cached_property
     def wants_parts(self) -> bool:
-        """Some templates of vision models read a message's text only from a list of parts."""
+        """Whether it reads a text only from a list of parts, as some vision templates do."""
 
         def shows_answer(chat: Chat) -> bool:
             try:
-                text = self._apply(chat, None, {}, False)
+                text = self._apply(chat, None, {}, prompt=False)
             except RecordError:
                 return False
             return _ANSWER in text and repr(_ANSWER) not in text  # Not as a printed list.
 
-        sample = [turn("user", "request"), turn("assistant", _ANSWER)]
-        return not shows_answer(sample) and shows_answer(_with_parts(sample))
+        return not shows_answer(_SAMPLE) and shows_answer(_with_parts(_SAMPLE))
 
 
 @dataclass(frozen=True)
@@ -182,40 +186,45 @@ class Renderer:
         return self.template.render(chat, self.tools, self.variables, prompt)
 
     def attempt(self, chat: Chat, prompt: bool = False) -> str | None:
-        """The text, or None if the template rejects the chat."""
+        """Render a chat, or return None if the template rejects it."""
         try:
             return self(chat, prompt)
         except RecordError:
             return None
 
     def accepted(self, chat: Chat) -> tuple[Chat, str]:
-        """The chat with its calls as the template wants them, and its text."""
+        """Return the chat with its calls as the template wants them, and its text."""
         for shape in _shapes(chat):
-            if (text := self.attempt(shape)) is None:
+            text = self.attempt(shape)
+            if text is None:
                 continue
             # A template that expects a string may print an object as Python does, not as JSON.
             arguments = (call["function"]["arguments"] for call in calls_of(shape))
-            printed = next((str(a) for a in arguments if a and isinstance(a, dict)), None)
+            objects = (each for each in arguments if each and isinstance(each, dict))
+            printed = next(map(str, objects), None)
             if printed and printed in text:
-                other = self.attempt(strings := _with_string_arguments(shape))
+                with_strings = _with_string_arguments(shape)
+                other = self.attempt(with_strings)
                 if other is not None and other.count(printed) < text.count(printed):
-                    return strings, other
+                    return with_strings, other
             return shape, text
-        return chat, self(chat)
+        return chat, self(chat)  # This raises the template's own complaint.
 
     def ignored_variables(self, chat: Chat, text: str) -> list[str]:
+        """Return the names of the variables that the template does not read."""
         if not self.variables:
             return []
-        if (read := self.template.variables_read(self.tools)) is not None:
+        read = self.template.variables_read(self.tools)
+        if read is not None:
             return [name for name in self.variables if name not in read]
 
         def matters(name: str) -> bool:
             value = self.variables[name]
             changed = {name: not value if isinstance(value, bool) else None}
             other = replace(self, variables=self.variables | changed)
-            return other.attempt(chat) != text or (
-                other.attempt(chat[:-1], True) != self.attempt(chat[:-1], True)
-            )
+            if other.attempt(chat) != text:
+                return True
+            return other.attempt(chat[:-1], prompt=True) != self.attempt(chat[:-1], prompt=True)
 
         return [name for name in self.variables if not matters(name)]
 
@@ -225,21 +234,41 @@ def calls_of(chat: Chat) -> Iterator[dict[str, Any]]:
 
 
 def with_function(call: dict[str, Any], **changes: Any) -> dict[str, Any]:
+    """Return a tool call with another name or other arguments."""
     return call | {"function": call["function"] | changes}
 
 
-def shared_start(a: Any, b: Any) -> int:
-    """The length of the common prefix of two strings or lists."""
-    return bisect.bisect_left(range(len(a)), True, key=lambda n: a[: n + 1] != b[: n + 1])
+def with_calls_changed(
+    message: dict[str, Any], change: Callable[[dict[str, Any]], dict[str, Any]]
+) -> dict[str, Any]:
+    """Return the message with `change` applied to each call that it has."""
+    if "tool_calls" not in message:
+        return message
+    return message | {"tool_calls": [change(call) for call in message["tool_calls"]]}
+
+
+def shared_start(first: Any, second: Any) -> int:
+    """Return the length of the common prefix of two strings or lists."""
+
+    def differ_by(index: int) -> bool:
+        return first[: index + 1] != second[: index + 1]
+
+    # Bisecting leaves the comparisons to C, which is faster than a loop over the elements.
+    return bisect.bisect_left(range(len(first)), True, key=differ_by)
 
 
 def _any_of(tokens: set[str]) -> re.Pattern[str]:
     longest_first = sorted((token for token in tokens if token.strip()), key=len, reverse=True)
-    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+    if not longest_first:
+        return MATCHES_NOTHING
+    return re.compile("|".join(map(re.escape, longest_first)))
 
 
 def _shapes(chat: Chat) -> Iterator[Chat]:
-    """Some templates insist on ids for calls, and some on arguments that are a string."""
+    """Yield the chat in each shape that a template may want.
+
+    Some templates insist on ids for calls, and some on arguments that are a string.
+    """
     yield chat
     if any(calls_of(chat)):
         yield _with_call_ids(chat)
@@ -255,7 +284,9 @@ def _with_parts(chat: Chat) -> Chat:
 
 
 def _with_images(message: dict[str, Any]) -> dict[str, Any]:
-    if len(pieces := IMAGE_TAG.split(message["content"])) == 1:
+    """Turn a message that has image tags into a list of parts."""
+    pieces = IMAGE_TAG.split(message["content"])  # Texts and images take turns.
+    if len(pieces) == 1:
         return message
     parts = [
         {"type": "image"} if number % 2 else {"type": "text", "text": piece}
@@ -270,17 +301,15 @@ def _with_string_arguments(chat: Chat) -> Chat:
         text = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
         return with_function(call, arguments=text)
 
-    return [
-        m | {"tool_calls": [*map(changed, m["tool_calls"])]} if "tool_calls" in m else m
-        for m in chat
-    ]
+    return [with_calls_changed(message, changed) for message in chat]
 
 
 def _with_call_ids(chat: Chat) -> Chat:
-    result, waiting = [], []
+    result = []
+    waiting = []  # The ids of the calls that have no result yet.
     for number, message in enumerate(chat):
         if calls := message.get("tool_calls"):
-            waiting = [f"{number:06d}{k:03d}" for k in range(len(calls))]
+            waiting = [f"{number:06d}{place:03d}" for place in range(len(calls))]
             named = [call | {"id": name} for call, name in zip(calls, waiting, strict=True)]
             message = message | {"tool_calls": named}
         elif message["role"] == "tool" and waiting:

@@ -47,7 +47,7 @@ def as_record(row: dict[Any, Any], schema: Any = None) -> dict[Any, Any]:
 
 
 def load_dataset(path: str, complaint: str, **options: Any) -> Any:
-    """`complaint` starts the message if that fails."""
+    """Load a set with `datasets`. `complaint` starts the message if that fails."""
     try:
         import datasets
     except ImportError:
@@ -65,12 +65,16 @@ def load_dataset(path: str, complaint: str, **options: Any) -> Any:
 
 
 def leave_images_encoded(feature: Any) -> None:
-    """We decode them ourselves, within our limits, and name the row of a broken one."""
+    """Stop `datasets` from decoding the images of a feature, however deep they are in it.
+
+    We decode them ourselves, within our limits, and name the row of a broken one.
+    """
     if type(feature).__name__ == "Image":
         feature.decode = False
     inner = feature.values() if isinstance(feature, dict) else [getattr(feature, "feature", None)]
-    for each in filter(None, inner):
-        leave_images_encoded(each)
+    for each in inner:
+        if each:
+            leave_images_encoded(each)
 
 
 @contextmanager
@@ -97,12 +101,17 @@ def _as_written(value: Any, kind: Any) -> Any:
     if isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim == 1):
         inner = getattr(kind, "value_type", None)
         return [_as_written(item, inner) for item in value]
-    if isinstance(value, float) and (narrow := _NARROW_FLOATS.get(str(kind))):
-        value = narrow(value)
+    return _scalar_as_written(value, kind)
+
+
+def _scalar_as_written(value: Any, kind: Any) -> Any:
+    if isinstance(value, float) and str(kind) in _NARROW_FLOATS:
+        value = _NARROW_FLOATS[str(kind)](value)
     if isinstance(value, np.floating):
         return float(str(value))  # The fewest digits that give this number in its own type.
     if isinstance(value, Decimal):
-        return int(text) if (text := f"{value:f}").lstrip("-").isdecimal() else WrittenFloat(text)
+        text = f"{value:f}"
+        return int(text) if text.lstrip("-").isdecimal() else WrittenFloat(text)
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta | uuid.UUID):
         return str(value)
     if isinstance(value, np.datetime64):

@@ -3,7 +3,7 @@
 import csv
 import itertools
 from collections.abc import Collection, Iterable, Iterator
-from typing import IO, Any
+from typing import IO, NamedTuple
 
 from mlxtune.data.read import text
 from mlxtune.errors import InputError, first_line
@@ -12,53 +12,68 @@ _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 20
 
 
+class _Header(NamedTuple):
+    """How many lines are above a table's header, and how its cells are set apart."""
+
+    lines_above: int
+    delimiter: str
+    has_spaces: bool  # After each delimiter.
+
+
 def read_csv(
     file: IO[bytes], name: str, fields: Collection[str], more_names: Collection[str] = ()
 ) -> text.Records:
-    """`fields` are the column names that mean something. They or `more_names` show the header."""
+    """Read a table's rows as records.
+
+    `fields` are the column names that mean something. They or `more_names` show the header.
+    """
     known = {field.lower(): field for field in fields}
     source = text.lines(text.decoded(file), name)
     top = list(itertools.islice(source, _HEADER_WITHIN))
     if not "".join(top).strip():
         return
-    skipped, dialect = _find_header(top, name, {*known, *more_names})
-    rows = _rows(itertools.chain(top[skipped:], source), name, skipped, dialect)
+    header = _find_header(top, name, {*known, *more_names})
+    rows = _rows(itertools.chain(top[header.lines_above :], source), name, header)
     header_line, written = next(rows)
-    header = [known.get(_plain(cell), cell.strip()) for cell in written]
+    columns = [known.get(_plain(cell), cell.strip()) for cell in written]
     for field in fields:
-        if header.count(field) > 1:
+        if columns.count(field) > 1:
             raise InputError(f"{name}:{header_line}: two columns are named {field}. Rename one.")
-    width = max(number for number, cell in enumerate(header, 1) if cell)
-    header = [cell or f"column {number}" for number, cell in enumerate(header, 1)]
+    width = max(number for number, column in enumerate(columns, 1) if column)
+    columns = [column or f"column {number}" for number, column in enumerate(columns, 1)]
     repeated_header = list(map(_plain, written))
     for line, cells in rows:
         if not "".join(cells).strip() or list(map(_plain, cells)) == repeated_header:
             continue
-        if len(cells) < width or "".join(cells[len(header) :]).strip():
+        if len(cells) < width or "".join(cells[len(columns) :]).strip():
             raise InputError(
                 f"{name}:{line}: the row has {len(cells)} cells, but the header has {width}. Put"
-                f" double quotes around a cell that holds {dialect['delimiter']!r} or a line break."
+                f" double quotes around a cell that holds {header.delimiter!r} or a line break."
             )
-        yield line, dict(zip(header, cells, strict=False))
+        yield line, dict(zip(columns, cells, strict=False))
 
 
-def _find_header(top: list[str], name: str, known: Collection[str]) -> tuple[int, dict[str, Any]]:
-    """The first line that names a known column, and the dialect in which it names the most.
+def _find_header(top: list[str], name: str, known: set[str]) -> _Header:
+    """Find the first line that names a known column, and the delimiter with which it names most.
 
     A title such as `Text,,` gives way to a fuller header, if there are only titles between them.
     """
-    found: tuple[int, dict[str, Any]] | None = None
-    delimiters = "\t" * name.lower().endswith(".tsv") + _DELIMITERS  # The first wins a tie.
+    delimiters = _DELIMITERS  # The first wins a tie.
+    if name.lower().endswith(".tsv"):
+        delimiters = "\t" + delimiters
+    found: _Header | None = None
     for number, line in enumerate(top):
         ways = {delimiter: line[:10_000].split(delimiter) for delimiter in delimiters}
-        named = {key: len({*map(_plain, cells)} & {*known}) for key, cells in ways.items()}
-        cells = ways[delimiter := max(named, key=named.__getitem__)]
-        above = top[found[0] : number] if found else []
-        if named[delimiter] and (
-            not above or _are_titles(above, cells, delimiter, named[delimiter])
+        named = {key: len(known.intersection(map(_plain, cells))) for key, cells in ways.items()}
+        delimiter = max(named, key=lambda key: named[key])
+        cells = ways[delimiter]
+        if not named[delimiter]:
+            continue
+        if found is None or _are_titles(
+            top[found.lines_above : number], cells, delimiter, named[delimiter]
         ):
-            spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
-            found = number, {"delimiter": delimiter, "skipinitialspace": spaced}
+            has_spaces = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
+            found = _Header(number, delimiter, has_spaces)
     if found is None:
         raise InputError(
             f"{name}:1: no header names a known column, such as text, or prompt and completion."
@@ -69,24 +84,33 @@ def _find_header(top: list[str], name: str, known: Collection[str]) -> tuple[int
 
 
 def _are_titles(lines: list[str], header: list[str], delimiter: str, named: int) -> bool:
-    """A spreadsheet pads each with empty cells. Without those, the header has to follow at once."""
+    """Tell whether the `lines` are titles above a `header` that has `named` known columns.
+
+    A spreadsheet pads each title with empty cells. Without those, the header has to follow at once.
+    """
     rows = [line.split(delimiter) for line in lines if line.strip()]
-    filled = [sum(bool(_plain(cell)) for cell in row) for row in (*rows, header)]
+    if max(map(_filled_cells, rows)) != 1 or _filled_cells(header) <= 1:
+        return False
     is_padded = all(len(row) > 1 for row in rows)
-    return max(filled[:-1]) == 1 < filled[-1] and (is_padded or (len(rows) == 1 and named > 1))
+    return is_padded or (len(rows) == 1 and named > 1)
 
 
-def _rows(
-    lines: Iterable[str], name: str, skipped: int, dialect: dict[str, Any]
-) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(lines, strict=True, **dialect)
+def _filled_cells(cells: list[str]) -> int:
+    return sum(1 for cell in cells if _plain(cell))
+
+
+def _rows(lines: Iterable[str], name: str, header: _Header) -> Iterator[tuple[int, list[str]]]:
+    """Yield the cells of each row, with the line on which it starts."""
+    reader = csv.reader(
+        lines, strict=True, delimiter=header.delimiter, skipinitialspace=header.has_spaces
+    )
     while True:
-        line = skipped + reader.line_num + 1
+        line = header.lines_above + reader.line_num + 1
         limit = csv.field_size_limit(text.MAX_ROW_CHARACTERS)  # It is process-wide.
         try:
             cells = next(reader, None)
         except csv.Error as error:
-            if "field limit" in str(error):
+            if "field limit" in str(error):  # The csv module has one class for all its errors.
                 raise text.too_large(f"{name}:{line}") from None
             raise InputError(
                 f"{name}:{line}: a quote is out of place ({first_line(error)}). Close each quoted"

@@ -1,17 +1,15 @@
 """Find the files of each split in a folder, and read a file by its suffix."""
 
-import logging
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO
 
+from mlxtune import notices
 from mlxtune.config import Features
 from mlxtune.data.encode.forms import field_names
 from mlxtune.data.read import arrow, csv_rows, json_rows, text
 from mlxtune.errors import InputError, format_list, near_miss
-
-log = logging.getLogger(__name__)
 
 Opener = Callable[[Path], IO[bytes]]
 
@@ -26,7 +24,10 @@ SPLIT_NAMES = {
 def read_file(
     path: Path, features: Features, opener: Opener, more_names: Sequence[str] = ()
 ) -> text.Records:
-    """A table's header is the line that has one of the usual names, or of `more_names`."""
+    """Read a file's records, in the format that its suffix names.
+
+    A table's header is the line that has one of the usual names, or of `more_names`.
+    """
     name, suffix = str(path), path.suffix.lower()
     try:
         with opener(path) as file:
@@ -45,54 +46,57 @@ def read_file(
 
 
 def find_files(path: Path, split: str, alone: str) -> list[Path]:
-    """`alone` is the split that a single file, whatever its name, stands for."""
+    """Find the files of a split, in a folder or beside a file.
+
+    `alone` is the split that a single file, whatever its name, stands for.
+    """
     if path.is_file():
         if path.suffix.lower() not in SUFFIXES:
             raise InputError(f"data: {path} is not one of {', '.join(SUFFIXES)}. Convert it.")
         if path.stem != "train":
-            return [path] * (split == alone)
-        return [path] if split == "train" else _named(path.parent, split)
-    if found := _named(path, split):
+            return [path] if split == alone else []
+        return [path] if split == "train" else _files_of_split(path.parent, split)
+    if found := _files_of_split(path, split):
         return found
     files = _data_files(path)
-    unnamed = not any(_named(path, other) for other in SPLIT_NAMES)
-    one_kind = len(files) == 1 or {file.suffix for file in files} == {".txt"}
-    return files if unnamed and one_kind and split == alone else []
+    names_no_split = not any(_files_of_split(path, other) for other in SPLIT_NAMES)
+    is_one_set = len(files) == 1 or {file.suffix for file in files} == {".txt"}
+    return files if names_no_split and is_one_set and split == alone else []
 
 
 def check_hub_name(data: str) -> None:
     """Refuse what is more likely a mistyped folder than a data set on the Hub."""
     path = Path(data)
-    there = next(parent for parent in (*path.parents, Path()) if parent.is_dir())
-    missing, *rest = path.relative_to(there).parts
-    meant = near_miss(missing, (entry.name for entry in there.iterdir()))
+    folder = next(parent for parent in (*path.parents, Path()) if parent.is_dir())
+    missing, *rest = path.relative_to(folder).parts
+    meant = near_miss(missing, (entry.name for entry in folder.iterdir()))
     hub_like = re.fullmatch(r"\w[\w.-]*/[\w.-]+", data) and path.suffix.lower() not in SUFFIXES
-    if meant and there.joinpath(meant, *rest).exists():
-        hint = f"Did you mean {there.joinpath(meant, *rest)}?"
-    elif hub_like and there == Path():
+    if meant and folder.joinpath(meant, *rest).exists():
+        hint = f"Did you mean {folder.joinpath(meant, *rest)}?"
+    elif hub_like and folder == Path():
         return
     else:
         hint = "Check the path."
     raise InputError(f"data: there is no folder or file {data}. {hint}")
 
 
-def _named(folder: Path, split: str) -> list[Path]:
-    """`train.jsonl`, or shards such as `train-00000-of-00002.parquet`, also under `data/`."""
+def _files_of_split(folder: Path, split: str) -> list[Path]:
+    """Find `train.jsonl`, or shards such as `train-00000-of-00002.parquet`, also in `data/`."""
     present = _data_files(folder)
     for name in SPLIT_NAMES[split]:
         for stem in (name, name + r"[-_.]\d[\w.-]*"):
-            files = [f for f in present if re.fullmatch(stem, f.stem, re.IGNORECASE)]
+            files = [file for file in present if re.fullmatch(stem, file.stem, re.IGNORECASE)]
             if len({file.suffix for file in files}) > 1:
                 return _one_format(files)
             if files:
                 return files
-    return _named(folder / "data", split) if (folder / "data").is_dir() else []
+    return _files_of_split(folder / "data", split) if (folder / "data").is_dir() else []
 
 
 def _one_format(files: list[Path]) -> list[Path]:
     names = format_list([str(file) for file in files])
     if chosen := [file for file in files if file.suffix == ".jsonl"]:  # What mlx-lm would read.
-        log.warning("Of %s, only JSONL is read.", names)
+        notices.warn("several-formats", f"Of {names}, only JSONL is read.")
         return chosen
     raise InputError(f"data: {names} are the same split in different formats. Keep one format.")
 
@@ -102,4 +106,5 @@ def _data_files(folder: Path) -> list[Path]:
         entries = sorted(folder.iterdir())
     except OSError as error:
         raise InputError(f"data: {folder}: {error.strerror}. Check that it can be read.") from None
-    return [f for f in entries if f.suffix.lower() in SUFFIXES and not f.name.startswith(".")]
+    visible = (entry for entry in entries if not entry.name.startswith("."))
+    return [entry for entry in visible if entry.suffix.lower() in SUFFIXES]

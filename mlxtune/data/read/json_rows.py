@@ -19,7 +19,8 @@ class _RepeatedKeyError(ValueError):
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(pairs)
     if len(found) < len(pairs):
-        raise _RepeatedKeyError(Counter(key for key, _ in pairs).most_common(1)[0][0])
+        [(repeated, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise _RepeatedKeyError(repeated)
     return found
 
 
@@ -30,12 +31,17 @@ class _Window:
     """The unread part of a file, as far as it has been needed."""
 
     def __init__(self, file: IO[str], name: str) -> None:
-        self.file, self.name = file, name
-        self.text, self.at, self.line = "", 0, 1
+        self.file = file
+        self.name = name
+        self.text = ""
+        self.at = 0  # How much of the text has been read.
+        self.line = 1
 
     def widen(self) -> bool:
+        """Read more of the file, and tell whether there was any."""
         more = self.file.read(max(_CHUNK, len(self.text) - self.at))
-        self.text, self.at = self.text[self.at :] + more, 0
+        self.text = self.text[self.at :] + more
+        self.at = 0
         return bool(more)
 
     def move(self, to: int) -> None:
@@ -43,6 +49,7 @@ class _Window:
         self.at = to
 
     def next_character(self) -> str:
+        """Move past spaces and commas. Return the next character, or "" at the end."""
         while True:
             gap = _GAP.match(self.text, self.at)
             self.move(gap.end() if gap else self.at)
@@ -50,6 +57,7 @@ class _Window:
                 return self.text[self.at : self.at + 1]
 
     def value(self) -> Any:
+        """Parse the next JSON value, and widen the window until it holds all of it."""
         where = f"{self.name}:{self.line}"
         while True:
             try:
@@ -88,11 +96,15 @@ class _Window:
 
 
 def read_json(file: IO[bytes], name: str) -> text.Records:
+    """Read each value, or each entry of an array, as a record."""
     window = _Window(text.decoded(file), name)
-    array_line = None
+    array_line = None  # Where the array starts, while the window is inside one.
     while character := window.next_character():
-        if character == ("]" if array_line else "["):
-            array_line = None if array_line else window.line
+        if character == "[" and not array_line:
+            array_line = window.line
+            window.move(window.at + 1)
+        elif character == "]" and array_line:
+            array_line = None
             window.move(window.at + 1)
         else:
             yield window.line, window.value()

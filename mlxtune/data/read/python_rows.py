@@ -35,24 +35,11 @@ def as_sequence(given: Any, name: str, wanted: int | None = None) -> Sequence[An
     if isinstance(given, str | bytes) or hasattr(given, "__fspath__"):
         hint = " Name a file in the config, as data." if name.endswith("_data") else ""
         raise InputError(f"{name} should be a list, even if it has one entry.{hint}")
-    if _is(given, "datasets", "DatasetDict") or _is(given, "datasets", "IterableDatasetDict"):
-        raise InputError(
-            f"{name} has the splits {', '.join(given)}. Pass one, such as"
-            f" {name}[{str(next(iter(given), 'train'))!r}]."
-        )
-    if _is(given, "datasets", "Dataset"):
-        has_transform = given.format["type"] == "custom"  # It may vary its rows.
-        return given if has_transform else _DatasetRows(given.with_format(None))
-    if _is(given, "datasets", "IterableDataset"):
-        return _read((row for _, row in arrow.numbered(given.with_format(None))), name, wanted)
-    if _is(given, "polars", "DataFrame"):
-        given = given.to_arrow()
-    if _is(given, "pyarrow", "Table"):
-        return [arrow.as_record(row, given.schema) for row in given.to_pylist()]
-    if _is(given, "pandas", "DataFrame"):
-        return _of_columns(dict(given.items()), name)
-    if _is(given, "pandas", "Series"):  # Indexing it would go by its labels.
-        return _cells(given)
+    rows = _of_datasets(given, name, wanted)
+    if rows is None:
+        rows = _of_table(given, name)
+    if rows is not None:
+        return rows
     if isinstance(given, Mapping) and 0 not in given:
         return _of_columns(given, name)
     if hasattr(given, "__len__") and hasattr(given, "__getitem__"):
@@ -64,11 +51,42 @@ def as_sequence(given: Any, name: str, wanted: int | None = None) -> Sequence[An
     )
 
 
+def _of_datasets(given: Any, name: str, wanted: int | None) -> Sequence[Any] | None:
+    """Convert a set of the `datasets` library. Return None for anything else."""
+    if _is_instance(given, "datasets", "DatasetDict") or _is_instance(
+        given, "datasets", "IterableDatasetDict"
+    ):
+        example = str(next(iter(given), "train"))
+        raise InputError(
+            f"{name} has the splits {', '.join(given)}. Pass one, such as {name}[{example!r}]."
+        )
+    if _is_instance(given, "datasets", "Dataset"):
+        has_transform = given.format["type"] == "custom"  # It may vary its rows.
+        return given if has_transform else _DatasetRows(given.with_format(None))
+    if _is_instance(given, "datasets", "IterableDataset"):
+        return _read((row for _, row in arrow.numbered(given.with_format(None))), name, wanted)
+    return None
+
+
+def _of_table(given: Any, name: str) -> list[Any] | None:
+    """Convert a table of polars, Arrow or pandas. Return None for anything else."""
+    if _is_instance(given, "polars", "DataFrame"):
+        given = given.to_arrow()
+    if _is_instance(given, "pyarrow", "Table"):
+        return [arrow.as_record(row, given.schema) for row in given.to_pylist()]
+    if _is_instance(given, "pandas", "DataFrame"):
+        return _of_columns(dict(given.items()), name)
+    if _is_instance(given, "pandas", "Series"):  # Indexing it would go by its labels.
+        return _cells(given)
+    return None
+
+
 class _DatasetRows(Sequence[Any]):
     """The records of a `datasets.Dataset`, which stay on disk until they are asked for."""
 
     def __init__(self, dataset: Any) -> None:
-        self._dataset, self._schema = dataset, dataset.features.arrow_schema
+        self._dataset = dataset
+        self._schema = dataset.features.arrow_schema
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -77,12 +95,13 @@ class _DatasetRows(Sequence[Any]):
         return arrow.as_record(self._dataset[index], self._schema)
 
 
-def _is(given: Any, library: str, kind: str) -> bool:
-    """Like `isinstance`, without importing a library that the caller has not."""
+def _is_instance(given: Any, library: str, kind: str) -> bool:
+    """Do as `isinstance` does, without importing a library that the caller has not."""
     return isinstance(given, getattr(sys.modules.get(library), kind, ()))
 
 
 def _of_columns(columns: Mapping[Any, Any], name: str) -> list[Any]:
+    """Turn a dictionary of columns into a record for each row."""
     import pyarrow
 
     for key, column in columns.items():
@@ -100,7 +119,7 @@ def _of_columns(columns: Mapping[Any, Any], name: str) -> list[Any]:
     schema = pyarrow.schema(
         (str(key), column.dtype.pyarrow_dtype)
         for key, column in columns.items()
-        if _is(getattr(column, "dtype", None), "pandas", "ArrowDtype")
+        if _is_instance(getattr(column, "dtype", None), "pandas", "ArrowDtype")
     )
     return [arrow.as_record(dict(zip(columns, line, strict=True)), schema) for line in lines]
 
@@ -115,13 +134,14 @@ def _is_a_column(value: Any) -> bool:
 
 def _cells(column: Any) -> list[Any]:
     """Return a column's values, with None where pandas has one of its marks for an empty cell."""
-    if not _is(column, "pandas", "Series"):
+    if not _is_instance(column, "pandas", "Series"):
         return list(column)
     cells = zip(column.array, column.isna(), strict=True)
     return [None if is_empty else value for value, is_empty in cells]
 
 
 def _read(given: Iterable[Any], name: str, wanted: int | None) -> list[Any]:
+    """Read the `wanted` rows of an iterable, or all if it has an end."""
     rows = list(itertools.islice(given, wanted or _MOST_ROWS + 1))
     if not rows:
         raise InputError(

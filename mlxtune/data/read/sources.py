@@ -1,20 +1,18 @@
 """The sets that a config names, each as parts that can be read from start to end."""
 
 import hashlib
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from mlxtune import notices
 from mlxtune.config import Config, Features, HubSet
 from mlxtune.data.read import arrow
 from mlxtune.data.read.files import SPLIT_NAMES, Opener, check_hub_name, find_files, read_file
 from mlxtune.data.read.text import Records
 from mlxtune.errors import format_list
-
-log = logging.getLogger(__name__)
 
 GivenData = Mapping[str, Sequence[Any] | None]
 """Records that a Python caller passes in place of files, by split."""
@@ -37,7 +35,13 @@ class Part:
     sequence: Sequence[Any] | None = None
     folder: Path = Path()
 
+    @property
+    def may_vary(self) -> bool:
+        """Whether it is a caller's own kind of sequence, which may give another row each time."""
+        return self.sequence is not None and type(self.sequence) not in (list, tuple)
+
     def origin(self, line: int) -> str:
+        """Name a record for the user, as in "train.jsonl:7" or "train_data[6]"."""
         return f"{self.name}:{line}" if self.sequence is None else f"{self.name}[{line}]"
 
 
@@ -51,8 +55,8 @@ class Source:
 
 
 def find_sources(config: Config, given: GivenData) -> list[Source]:
-    """The sets that a command needs."""
-    sources = _sources(config, given)
+    """Find the sets that a command needs."""
+    sources = _sources(config, given, _needed_splits(config))
     if not config.hf_dataset and any(Path(entry.path).is_file() for entry in config.data_sets):
         roles = [
             f"{format_list([part.name for part in parts])} is the {split} set"
@@ -60,48 +64,66 @@ def find_sources(config: Config, given: GivenData) -> list[Source]:
             for split, parts in source.parts.items()
             if parts
         ]
-        log.info(
-            "data names a file: %s.", "; ".join(roles) or "it has no set that this command needs"
-        )
+        found = "; ".join(roles) or "it has no set that this command needs"
+        notices.inform("data-is-a-file", f"data names a file: {found}.")
     return sources
 
 
 def training_sources(config: Config, fetch: bool = False) -> list[Source]:
-    """What a run with these settings trains on. Sets on the Hub are left out unless to `fetch`."""
-    is_here = not config.hf_dataset and all(Path(e.path).exists() for e in config.data_sets)
+    """Find what a run with these settings trains on. Sets on the Hub are only found by `fetch`."""
+    is_here = not config.hf_dataset and all(Path(entry.path).exists() for entry in config.data_sets)
     if not is_here and not fetch:
         return []
-    sources = _sources(config.model_copy(update={"train": True, "test": False}), {})
+    training = config.model_copy(update={"train": True, "test": False})
+    sources = _sources(training, {}, _needed_splits(training))
     return [source for source in sources if source.parts["train"]]
 
 
 def evaluation_parts(config: Config) -> list[Part]:
-    """The test sets that a config names, or if there are none, its validation sets."""
+    """Find the test sets that a config names, or if there are none, its validation sets."""
     sources = _sources(config, {}, ["test", "valid"])
-    tests, valids = ([p for s in sources for p in s.parts[split]] for split in ("test", "valid"))
-    return tests or valids
+    return _parts_of(sources, "test") or _parts_of(sources, "valid")
 
 
-def _sources(config: Config, given: GivenData, splits: list[str] | None = None) -> list[Source]:
-    """Sets without weights are joined into one."""
-    wanted = {"train": config.trains, "valid": config.trains and config.val_batches}
-    splits = splits or [s for s, used in (wanted | {"test": config.test}).items() if used]
-    own = {s: [_given(s, rows, config)] for s in splits if (rows := given.get(s)) is not None}
+def _needed_splits(config: Config) -> list[str]:
+    splits = []
+    if config.trains:
+        splits.append("train")
+        if config.val_batches:
+            splits.append("valid")
+    if config.test:
+        splits.append("test")
+    return splits
+
+
+def _parts_of(sources: Sequence[Source], split: str) -> list[Part]:
+    return [part for source in sources for part in source.parts[split]]
+
+
+def _sources(config: Config, given: GivenData, splits: list[str]) -> list[Source]:
+    """Find these splits, among the `given` rows first. Sets without weights are joined into one."""
+    own = {}
+    for split in splits:
+        rows = given.get(split)
+        if rows is not None:
+            own[split] = [_given_part(split, rows, config)]
     splits = [split for split in splits if split not in own]
     if not config.names_data or ("train" in own and not splits):
         return [Source("train_data", 1, own)]
     if config.hf_dataset:
         found = [_configured_set(entry, splits) for entry in config.hf_dataset]
     else:
-        found = [_named_set(e.path, e.weight or 1, splits, config) for e in config.data_sets]
+        found = [
+            _named_set(entry.path, entry.weight or 1, splits, config) for entry in config.data_sets
+        ]
     if "train" in own or config.hf_dataset or not any(entry.weight for entry in config.data_sets):
-        joined = {split: [part for s in found for part in s.parts[split]] for split in splits}
+        joined = {split: _parts_of(found, split) for split in splits}
         found = [Source(", ".join(source.name for source in found), 1, joined)]
     found[0].parts.update(own)
     return found
 
 
-def _given(split: str, rows: Sequence[Any], config: Config) -> Part:
+def _given_part(split: str, rows: Sequence[Any], config: Config) -> Part:
     def records(_: Opener) -> Records:
         return ((index, rows[index]) for index in range(len(rows)))
 
@@ -109,44 +131,52 @@ def _given(split: str, rows: Sequence[Any], config: Config) -> Part:
 
 
 def _named_set(name: str, weight: float, splits: list[str], config: Config) -> Source:
-    path, alone = Path(name), "train" if config.trains else "test"
-    if not path.exists():
+    """Find the splits of an entry of `data`: a folder, a file, or a name on the Hub."""
+    path = Path(name)
+    parts = {}
+    if path.exists():
+        alone = "train" if config.trains else "test"
+        for split in splits:
+            files = find_files(path, split, alone)
+            parts[split] = [_file_part(file, config.features) for file in files]
+    else:
         check_hub_name(name)
         complaint = f"data: there is no folder {name}"
         loaded = arrow.load_dataset(name, complaint, streaming=config.streaming)
-        keys = {split: [k for k in SPLIT_NAMES[split] if k in loaded][:1] for split in splits}
-        parts = {
-            s: [_hub(f"{name} {k}", loaded[k], config.features) for k in keys[s]] for s in keys
-        }
-        return Source(name, weight, parts)
-    files = {split: find_files(path, split, alone) for split in splits}
-    parts = {split: [_file(file, config.features) for file in files[split]] for split in splits}
+        for split in splits:
+            key = next((key for key in SPLIT_NAMES[split] if key in loaded), None)
+            parts[split] = [_hub_part(f"{name} {key}", loaded[key], config.features)] if key else []
     return Source(name, weight, parts)
 
 
 def _configured_set(entry: HubSet, splits: list[str]) -> Source:
+    """Load the splits of an entry of `hf_dataset`."""
     parts: dict[str, list[Part]] = {split: [] for split in splits}
     for split in splits:
         if chosen := getattr(entry, f"{split}_split"):
             complaint = f"hf_dataset: {entry.path} ({chosen}) could not be loaded from here"
-            loaded = arrow.load_dataset(entry.path, complaint, **entry.config | {"split": chosen})
-            parts[split].append(_hub(f"{entry.path} {chosen}", loaded, entry.features))
+            loaded = arrow.load_dataset(entry.path, complaint, **(entry.config | {"split": chosen}))
+            parts[split].append(_hub_part(f"{entry.path} {chosen}", loaded, entry.features))
     return Source(entry.path, 1, parts)
 
 
-def _hub(name: str, rows: Any, features: Features) -> Part:
+def _hub_part(name: str, rows: Any, features: Features) -> Part:
     arrow.leave_images_encoded(rows.info.features)
     version = getattr(rows, "_fingerprint", None)
     return Part(name, features, lambda _: arrow.numbered(rows), lambda: version)
 
 
-def _file(path: Path, features: Features) -> Part:
-    records, version = partial(read_file, path, features), partial(_version, path)
+def _file_part(path: Path, features: Features) -> Part:
+    records = partial(read_file, path, features)
+    version = partial(_version, path)
     return Part(str(path), features, records, version, folder=path.absolute().parent)
 
 
 def _version(path: Path) -> str | None:
-    """Reading a large file would cost what the cache saves. Any edit changes its ctime."""
+    """Return what changes whenever a file does: its digest, or for a large file its status.
+
+    Reading a large file would cost what the cache saves. Any edit changes its ctime.
+    """
     try:
         facts = path.stat()
         if facts.st_size > _HASHED_UP_TO_BYTES:

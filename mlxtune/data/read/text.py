@@ -22,14 +22,17 @@ class WrittenFloat(float):
 
 
 def decoded(file: IO[bytes]) -> IO[str]:
-    """Bytes that are not text survive as surrogates, so that `check_text` can name their line."""
+    """Read a file as text, in the encoding that its first bytes show.
+
+    Bytes that are not text survive as surrogates, so that `check_text` can name their line.
+    """
     encoding = json.detect_encoding(file.read(4))
     file.seek(0)
     return io.TextIOWrapper(file, encoding, "surrogateescape")
 
 
 def check_text(text: str, name: str, line: int) -> str:
-    """`text` starts on `line`."""
+    """Return a text that starts on `line`, unless it has a NUL or bytes that are not text."""
     try:
         text.encode()
     except UnicodeError as error:
@@ -51,14 +54,17 @@ def too_large(where: str) -> InputError:
 
 
 def lines(file: IO[str], name: str) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 2), ""), 1):
+    """Yield a file's lines, checked, and never read more of one than a row may hold."""
+    number = 0
+    while line := file.readline(MAX_ROW_CHARACTERS + 2):
+        number += 1
         if len(line) > MAX_ROW_CHARACTERS + 1:
             raise too_large(f"{name}:{number}")
         yield check_text(line, name, number)
 
 
 def read_plain(file: IO[bytes], name: str, field: str) -> Records:
-    """One row for each line that is not blank."""
+    """Read each line that is not blank as a record with this one `field`."""
     for number, line in enumerate(lines(decoded(file), name), 1):
         if line.strip():
             yield number, {field: line.rstrip().removeprefix("\ufeff")}
