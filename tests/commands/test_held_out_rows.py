@@ -55,7 +55,8 @@ def scored(cli, config):
 def test_they_stay_held_out_when_the_file_is_edited(train, config, file, trained, scored):
     loss = [e.loss for e in train() if e.event == "validation"][-1]
     held = scored()
-    assert (len(held), len(trained), trained & {*held}) == (4, 16, set())
+    assert (len(held), len(trained)) == (4, 16)
+    assert trained.isdisjoint(held)
     tiny.write_jsonl(file, [row | {"id": 1} for row in rows([77, *range(19, -1, -1), 78])])
     assert scored() == scored("--system-prompt", "Be brief.") == held
     tested = mlxtune.train({"adapter_path": config["adapter_path"], "test": True}, quiet=True)
@@ -68,31 +69,43 @@ def test_a_file_without_them_is_refused(train, config, file, cli):
     train()
     tiny.write_jsonl(file, rows(range(30, 50)))
     code, _, said = cli("eval", config["adapter_path"])
-    assert (code, "no row left" in said) == (2, True)
+    assert code == 2
+    assert "no row left" in said
 
 
 def test_a_row_that_comes_twice_is_on_one_side(train, file, trained, scored):
     tiny.write_jsonl(file, rows([*range(10), *range(9, -1, -1)]))
     train()
-    assert (len(scored()), trained & {*scored()}) == (4, set())
+    held = scored()
+    assert len(held) == 4
+    assert trained.isdisjoint(held)
 
 
 def test_a_continued_run_does_not_swap_them(train, config, file, trained, scored, tmp_path):
     train()
-    held, further = scored(), {"adapter_path": str(tmp_path / "next")}
+    held = scored()
     tiny.write_jsonl(file, rows([*range(30, 35), *range(20)]))
-    further |= {"resume_adapter_file": config["adapter_path"], "seed": 5}
+    further = {
+        "adapter_path": str(tmp_path / "next"),
+        "resume_adapter_file": config["adapter_path"],
+        "seed": 5,
+    }
     train(**further)
     Path(config["adapter_path"], "rows.safetensors").unlink()
     train(**further, resume=True, iters=5)
     later = scored(run=further["adapter_path"])
-    assert ({*held} < {*later}, len(later), trained & {*later}) == (True, 5, set())
+    assert set(held) < set(later)
+    assert len(later) == 5
+    assert trained.isdisjoint(later)
 
 
 def test_trained_rows_are_left_out_of_other_files(train, trained, scored, tmp_path):
     train()
-    with (other := tmp_path / "other.csv").open("w") as output:
-        csv.writer(output).writerows([["prompt", "completion"], *map(dict.values, rows(range(22)))])
+    other = tmp_path / "other.csv"
+    with other.open("w") as output:
+        writer = csv.DictWriter(output, ["prompt", "completion"])
+        writer.writeheader()
+        writer.writerows(rows(range(22)))
     assert scored("--data", other) == sorted({f"Q{n}?" for n in range(22)} - trained)
 
 
@@ -108,7 +121,8 @@ def test_a_run_without_a_list_of_rows_refuses_an_edited_file(stored_copy, cli):
     tiny.write_jsonl(Path("new.jsonl"), rows([1]))
     Path("data.jsonl").write_text(Path("new.jsonl").read_text() + Path("data.jsonl").read_text())
     code, _, said = cli("eval", "run", "--max-tokens", 1)
-    assert (code, "data.jsonl has changed" in said) == (2, True)
+    assert code == 2
+    assert "data.jsonl has changed" in said
 
 
 def test_resuming_with_new_data_names_the_way_to_go_on(train, config, file):
@@ -124,4 +138,5 @@ def test_a_sweep_refuses_other_rows(cli, config_file, file, numbers):
     assert cli(*sweep)[0] == 0
     tiny.write_jsonl(file, rows(numbers))
     code, _, said = cli(*sweep)
-    assert (code, "has changed since the sweep began" in said) == (2, True)
+    assert code == 2
+    assert "has changed since the sweep began" in said

@@ -34,6 +34,7 @@ SETTINGS = [
     {"chat_template": "chatml", "system_prompt": "Be brief."},
     {"chat_template": BRACKETS},
 ]
+NO_TEMPLATE = {"chat_template": "none"}
 OBJECTIVES = {
     "sft": {},
     "dpo": {},
@@ -49,27 +50,29 @@ def turn(role, text):
 
 
 def record(form, objective, prompt):
-    is_pair = objective in ("dpo", "orpo")
-    asked = {
+    """A row in this form whose answer is yes, or for a pair, yes and not no."""
+    row = {
         "strings": {"prompt": prompt},
         "lists": {"prompt": [turn("user", prompt)]},
         "messages": {"messages": [turn("user", prompt)]},
         "ShareGPT": {"conversations": [{"from": "human", "value": prompt}]},
         "Alpaca": {"instruction": prompt},
     }[form]
-    if is_pair:
-        sides = {"chosen": "yes", "rejected": "no"}
-        is_text = form in ("strings", "Alpaca")
-        return asked | {k: v if is_text else [turn("assistant", v)] for k, v in sides.items()}
-    if form in ("messages", "ShareGPT"):
-        [chat] = asked.values()
-        chat.append(
-            turn("assistant", "yes") if form == "messages" else {"from": "gpt", "value": "yes"}
-        )
+
+    def answer(text):
+        return text if form in ("strings", "Alpaca") else [turn("assistant", text)]
+
+    if objective in ("dpo", "orpo"):
+        row |= {"chosen": answer("yes"), "rejected": answer("no")}
+    elif form == "messages":
+        row["messages"] += answer("yes")
+    elif form == "ShareGPT":
+        row["conversations"].append({"from": "gpt", "value": "yes"})
     else:
-        answer = [turn("assistant", "yes")] if form == "lists" else "yes"
-        asked["output" if form == "Alpaca" else "completion"] = answer
-    return asked | ({"label": True} if objective == "kto" else {})
+        row["output" if form == "Alpaca" else "completion"] = answer("yes")
+    if objective == "kto":
+        row["label"] = True
+    return row
 
 
 @pytest.fixture(scope="module")
@@ -126,41 +129,73 @@ def by_transformers(model, prompt, settings):
     return tuple(tokenizer.encode(text))
 
 
+def awkward_prompt(draw):
+    return "".join(draw.choices("ab é{}<|\n%'\"", k=draw.randint(1, 12))) + "?"
+
+
+@pytest.fixture
+def train_on_row(thinker, tmp_path, monkeypatch):
+    """Trains `run`, deletes any template file, and returns the config without the `settings`."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(row, objective, settings):
+        if settings.get("chat_template") == BRACKETS:
+            Path("t.jinja").write_text(BRACKETS)
+            settings = {"chat_template": "t.jinja"}
+        data = tiny.write_jsonl(tmp_path / "rows.jsonl", [row] * 2)
+        config = {"data": data, "objective": objective, **OBJECTIVES[objective]}
+        config |= {"iters": 1, "batch_size": 2, "num_layers": 1}
+        if objective == "distill":
+            config["teacher"] = thinker
+        mlxtune.train(config | settings | {"model": thinker, "adapter_path": "run"}, quiet=True)
+        Path("t.jinja").unlink(missing_ok=True)
+        return config
+
+    return run
+
+
 @pytest.mark.parametrize("form", ["strings", "lists", "messages", "ShareGPT", "Alpaca", "joined"])
 @pytest.mark.parametrize("objective", OBJECTIVES)
-def test_the_tokens_before_an_answer_are_the_same_everywhere(
-    thinker, cli, seen, tmp_path, monkeypatch, objective, form
+def test_every_form_of_row_has_the_same_prompt_in_training_and_in_eval(
+    thinker, train_on_row, cli, seen, objective, form
 ):
     draw = random.Random(objective + form)
-    prompt = "".join(draw.choices("ab é{}<|\n%'\"", k=draw.randint(1, 12))) + "?"
-    settings = {"chat_template": "none"} if form == "joined" else draw.choice(SETTINGS)
+    prompt = awkward_prompt(draw)
+    settings = NO_TEMPLATE if form == "joined" else draw.choice(SETTINGS)
     expected = {by_transformers(thinker, prompt, settings)}
-    monkeypatch.chdir(tmp_path)
-    if settings.get("chat_template") == BRACKETS:
-        Path("t.jinja").write_text(BRACKETS)
-        settings = {"chat_template": "t.jinja"}
-    row = record(form.replace("joined", "strings"), objective, prompt)
-    config = {"data": tiny.write_jsonl(tmp_path / "rows.jsonl", [row] * 2), "objective": objective}
-    config |= OBJECTIVES[objective] | {"iters": 1, "batch_size": 2, "num_layers": 1}
-    config |= {"teacher": thinker} if objective == "distill" else {}
 
-    mlxtune.train(config | settings | {"model": thinker, "adapter_path": "run"}, quiet=True)
-    assert seen() == expected
-    Path("t.jinja").unlink(missing_ok=True)
-    assert cli("chat", "run", "--prompt", prompt, "--max-tokens", 1)[0] == 0
+    row = record("strings" if form == "joined" else form, objective, prompt)
+    train_on_row(row, objective, settings)
     assert seen() == expected
     assert cli("eval", "run", "--max-tokens", 1)[0] == 0
+    assert seen() == expected
+
+
+@pytest.mark.parametrize(
+    ("objective", "settings"), list(zip(OBJECTIVES, [*SETTINGS, NO_TEMPLATE], strict=True))
+)
+def test_chat_a_continued_run_and_the_merged_model_keep_the_prompt(
+    thinker, train_on_row, cli, seen, objective, settings
+):
+    prompt = awkward_prompt(random.Random(objective))
+    expected = {by_transformers(thinker, prompt, settings)}
+
+    config = train_on_row(record("strings", objective, prompt), objective, settings)
+    assert seen() == expected
+    assert cli("chat", "run", "--prompt", prompt, "--max-tokens", 1)[0] == 0
     assert seen() == expected
     mlxtune.train(config | {"resume_adapter_file": "run", "adapter_path": "next"}, quiet=True)
     assert seen() == expected
 
     assert cli("export", "next", "--format", "merged", "--output", "merged")[0] == 0
-    asked, options = [turn("user", prompt)], {"add_generation_prompt": True, "return_dict": False}
     for tokenizer in (
         mlx_lm.load("merged")[1],
         transformers.AutoTokenizer.from_pretrained("merged"),
     ):
-        assert {tuple(tokenizer.apply_chat_template(asked, **options))} == expected
+        tokens = tokenizer.apply_chat_template(
+            [turn("user", prompt)], add_generation_prompt=True, return_dict=False
+        )
+        assert {tuple(tokens)} == expected
 
 
 @pytest.mark.parametrize("objective", ["sft", "dpo", "kto", "grpo"])
@@ -187,7 +222,9 @@ def test_answers_train_unless_all_is_asked_for(cli, config_file, tmp_path):
 
     assert trained()[0] == trained(chat_template="none")[0] == len("yes") + 1
     for settings in ({"train_on": "all"}, {"mask_prompt": False}):
-        assert len({*trained(**settings)}) == len({*trained(chat_template="none", **settings)}) == 1
+        for template in ({}, NO_TEMPLATE):
+            trained_tokens, targets = trained(**settings, **template)
+            assert trained_tokens == targets
 
 
 def test_a_continued_run_keeps_the_masking_unless_told_otherwise(train, config, tmp_path):
@@ -206,10 +243,12 @@ def test_a_run_keeps_its_template_when_the_bases_changes(train, config, cli, see
     model = shutil.copytree(config["model"], tmp_path / "model")
     train(model=str(model), iters=1)
     chat = "chat", config["adapter_path"], "--prompt", "Hi", "--max-tokens", 1
-    seen(), cli(*chat)
+    seen()  # Forget the prompts of training.
+    cli(*chat)
     before = seen()
     tiny.save_tokenizer(model, BRACKETS)
-    assert (cli(*chat)[0], seen()) == (0, before)
+    assert cli(*chat)[0] == 0
+    assert seen() == before
 
 
 @pytest.mark.parametrize("knows_the_marker", [True, False])

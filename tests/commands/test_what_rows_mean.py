@@ -34,8 +34,11 @@ def at_home(tmp_path, monkeypatch):
 @pytest.fixture
 def command(cli, one_block):
     def run(name, rows, *flags, model=one_block):
-        file = Path("rows.csv" if isinstance(rows, str) else "rows.jsonl")
-        file.write_text(rows) if isinstance(rows, str) else tiny.write_jsonl(file, rows)
+        if isinstance(rows, str):
+            file = Path("rows.csv")
+            file.write_text(rows)
+        else:
+            file = tiny.write_jsonl(Path("rows.jsonl"), rows)
         return cli(name, "--model", model, "--data", file, *flags)
 
     return run
@@ -47,12 +50,11 @@ def first_row(cli, one_block):
 
     def read():
         line = cli("data", "-c", "config.yaml", "--val-batches", 0, "--jsonl")[1].splitlines()[0]
-        row, decode = json.loads(line), AutoTokenizer.from_pretrained(one_block).decode
+        decode = AutoTokenizer.from_pretrained(one_block).decode
+        row = json.loads(line)
         row = row.get("chosen", row)
         trained = [
-            token
-            for token, wanted in zip(*map(row.get, ("tokens", "trained")), strict=True)
-            if wanted
+            token for token, wanted in zip(row["tokens"], row["trained"], strict=True) if wanted
         ]
         return decode(row["tokens"]), decode(trained, skip_special_tokens=True).strip()
 
@@ -77,7 +79,8 @@ def test_init_finds_the_prompt_and_the_answer(command, first_row, rows, prompt, 
     code, _, said = command("init", rows)
     assert code == 0, said
     text, trained = first_row()
-    assert (f"user\n{prompt}<" in text, trained) == (True, answer)
+    assert f"user\n{prompt}<" in text
+    assert trained == answer
 
 
 @pytest.mark.parametrize(
@@ -108,7 +111,9 @@ def test_init_knows_good_and_bad_answers(command, cli, key, labels):
 def test_init_names_choices_that_work_and_writes_nothing(command, rows):
     code, _, said = command("init", rows)
     choices = said.partition("one of these:")[2].strip().splitlines()
-    assert (code, len(choices) > 1, Path("config.yaml").exists()) == (2, True, False), said
+    assert code == 2, said
+    assert len(choices) > 1
+    assert not Path("config.yaml").exists()
     for choice in choices:
         code, _, said = command("init", rows, *shlex.split(choice))
         assert code == 0, said
@@ -118,7 +123,9 @@ def test_init_names_choices_that_work_and_writes_nothing(command, rows):
 def test_calls_that_the_template_would_drop(command, first_row, tmp_path):
     model = tiny.save(tmp_path / "model", template=templates.NO_MARKER, num_hidden_layers=1)
     code, _, said = command("lora", [CALLING] * 2, model=model)
-    assert (code, "rows.jsonl:1" in said, "chat_template: chatml" in said) == (2, True, True)
+    assert code == 2
+    assert "rows.jsonl:1" in said
+    assert "chat_template: chatml" in said
     assert command("init", [CALLING] * 2, model=model)[0] == 0
     assert '"name": "add"' in first_row()[1]
 
@@ -128,7 +135,8 @@ def test_init_suits_grpo_to_short_answers(command, cli):
     assert command("init", tasks, "--objective", "grpo", "--rewards", "exact")[0] == 0
     text = Path("config.yaml").read_text()
     assert yaml.safe_load(text)["max_completion_length"] == 32
-    assert ("Hold out 4 of the 16 rows" in text, "That is 15 iterations" in text) == (True, True)
+    assert "Hold out 4 of the 16 rows" in text
+    assert "That is 15 iterations" in text
     assert "15 iterations, which is 5 epochs of 12 rows" in cli("plan", "-c", "config.yaml")[2]
     assert "(0%)" not in cli("data", "-c", "config.yaml")[1]
 
@@ -153,7 +161,9 @@ PAIR = {"question": "Why?", "chosen": "So.", "rejected": "No."}
 )
 def test_rows_that_would_train_something_else_are_refused(command, rows, flags, words):
     code, _, said = command("lora", rows, *flags)
-    assert (code, words in said, Path("adapters").exists()) == (2, True, False), said
+    assert code == 2, said
+    assert words in said
+    assert not Path("adapters").exists()
 
 
 @pytest.mark.parametrize(
@@ -188,13 +198,16 @@ def test_an_export_never_advises_removing_its_sources(command, cli, one_block):
     command("lora", answers([2, 3]), "--iters", 1, "--batch-size", 2)
     for place, what in ((one_block, "the base model"), ("adapters", "the run")):
         code, _, said = cli("export", "adapters", "--format", "merged", "--output", place)
-        assert (code, f"holds {what}" in said, "emove" in said) == (2, True, False)
+        assert code == 2
+        assert f"holds {what}" in said
+        assert "emove" not in said
 
 
 @pytest.mark.parametrize("source", ["file", "own reward", "Python"])
 def test_the_commands_that_a_run_suggests_work(config, cli, capsys, source):
     Path("my rewards.py").write_text("def long(completions):\n    return [*map(len, completions)]")
-    rows, config["adapter_path"] = answers([2, 3, 4, 5]), "my run"
+    rows = answers([2, 3, 4, 5])
+    config["adapter_path"] = "my run"
     config |= {"data": tiny.write_jsonl(Path("a.jsonl"), rows), "valid_fraction": 0.5, "iters": 1}
     if source == "own reward":
         config |= {"objective": "grpo", "rewards": "my rewards.py:long", "max_completion_length": 3}

@@ -32,8 +32,9 @@ def encode(encoder, row):
 
 
 def shown(encoder, found):
-    runs = itertools.groupby(zip(found.tokens.tolist(), found.trained, strict=True), lambda p: p[1])
-    return "".join(
-        ("⟦{}⟧" if trained else "{}").format(encoder.tokenizer.decode([token for token, _ in run]))
-        for trained, run in runs
-    ).removeprefix("<s>")
+    tokens = zip(found.tokens.tolist(), found.trained, strict=True)
+    text = ""
+    for is_trained, run in itertools.groupby(tokens, lambda pair: pair[1]):
+        piece = encoder.tokenizer.decode([token for token, _ in run])
+        text += f"⟦{piece}⟧" if is_trained else piece
+    return text.removeprefix("<s>")

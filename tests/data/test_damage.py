@@ -65,7 +65,12 @@ def test_no_row_is_read_from_a_cache_that_is_damaged_while_in_use(stored, cache)
 
 def test_a_file_that_changes_while_it_is_tokenized_is_not_cached(stored, path, cache, monkeypatch):
     encode, edited = Encoder.__call__, path.read_text().replace("a", "b")
-    monkeypatch.setattr(Encoder, "__call__", lambda *a: path.write_text(edited) and encode(*a))
+
+    def edit_and_encode(*arguments):
+        path.write_text(edited)
+        return encode(*arguments)
+
+    monkeypatch.setattr(Encoder, "__call__", edit_and_encode)
     with pytest.raises(mlxtune.InputError, match=r"a\.jsonl changed while it was being tokenized"):
         stored()
     assert not list(cache.iterdir())
@@ -91,9 +96,13 @@ def test_a_stream_that_is_edited_stops_and_resumes_exactly(train, path, tmp_path
     calm, original = tmp_path / "calm", path.read_text()
     train([lambda _: path.chmod(0o600)], adapter_path=str(calm), **settings)
     for edit in (rewrite, rewrite_and_keep_the_time, replace, Path.unlink):
-        callback = [lambda e, edit=edit: (e.event, e.iter) == ("step", 2) and edit(path)]
+
+        def edit_after_step_2(event, edit=edit):
+            if event.event == "step" and event.iter == 2:
+                edit(path)
+
         with pytest.raises(mlxtune.InputError, match=r"a\.jsonl changed while the run was stream"):
-            train(callback, **settings)
+            train([edit_after_step_2], **settings)
         path.write_text(original)
         train(resume=True, **settings)
         assert error(weights(tmp_path / "run"), weights(calm)) < 1e-6

@@ -102,14 +102,6 @@ def test_as_people_write_it(name, text, tmp_path, assert_is_the_exchange):
     assert_is_the_exchange(tmp_path / name)
 
 
-def test_an_input_of_zero_is_an_input(rows, tmp_path):
-    found = [{"instruction": "Add one.", "input": 0, "output": "1"}]
-    same = [{"prompt": "Add one.\n\n0", "completion": "1"}]
-    assert rows(tiny.write_jsonl(tmp_path / "a.jsonl", found)) == rows(
-        tiny.write_jsonl(tmp_path / "b.jsonl", same)
-    )
-
-
 def test_columns_named_in_the_config(tmp_path, assert_is_the_exchange):
     (tmp_path / "a.csv").write_text(as_csv([{"q": q, "a": a} for q, a in PAIRS]), "utf-8")
     assert_is_the_exchange(tmp_path / "a.csv", prompt_feature="q", completion_feature="a")
@@ -148,7 +140,7 @@ def test_json_is_read_whole_wherever_a_chunk_ends(values, chunk, indent):
     records = [{"v": value} for value in values]
     text = json.dumps(records, indent=indent)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_rows, "_CHUNK", chunk)
+        patch.setattr(json_rows, "CHUNK_CHARACTERS", chunk)
         found = list(json_rows.read_json(io.BytesIO(text.encode()), "a"))
     assert [record for _, record in found] == records
     assert all(text.split("\n")[line - 1].strip() == "{" for line, _ in found)

@@ -50,20 +50,28 @@ class Style:
         )
 
     def expected(self, chat, tools):
-        requests = [n for n, m in enumerate(chat) if m["role"] == "user"]
-        text, is_open = "", False
-        for n, m in enumerate(chat):
-            text += json.dumps(tools) * bool(tools and n == requests[-1] * self.tools_move)
-            text += self.headers[m["role"]] + "⟧" * is_open
-            said, is_open = m["content"].strip() if self.trims else m["content"], False
-            if m["role"] != "assistant":
+        requests = [index for index, message in enumerate(chat) if message["role"] == "user"]
+        tools_at = requests[-1] if self.tools_move else 0
+        text = ""
+        trains_next_header = False
+        for index, message in enumerate(chat):
+            if tools and index == tools_at:
+                text += json.dumps(tools)
+            text += self.headers[message["role"]]
+            if trains_next_header:
+                text += "⟧"
+                trains_next_header = False
+            said = message["content"].strip() if self.trims else message["content"]
+            if message["role"] != "assistant":
                 text += said + self.request_closer + self.separator
                 continue
-            said += "".join(json.dumps(c["function"]) for c in m.get("tool_calls", []))
-            said = self.opener + said + (self.closer or "</s>" * (n == len(chat) - 1))
-            if m.get("weight") != 0:
-                is_open = not said.endswith("</s>")
-                said = f"⟦{said}" + "⟧" * (not is_open)
+            said += "".join(json.dumps(call["function"]) for call in message.get("tool_calls", []))
+            said = self.opener + said + self.closer
+            if not self.closer and index == len(chat) - 1:
+                said += "</s>"
+            if message.get("weight") != 0:
+                trains_next_header = not said.endswith("</s>")
+                said = f"⟦{said}" if trains_next_header else f"⟦{said}⟧"
             text += said + self.separator
         return text
 
@@ -130,7 +138,8 @@ WORDS = {
 @given(styles(), chats(), st.sets(st.sampled_from(sorted(WORDS))), st.booleans(), st.booleans())
 def test_a_part_is_announced_if_and_only_if_it_is_dropped(folder, style, chat, drops, tools, name):
     chat = [{k: v for k, v in m.items() if k != "weight"} for m in chat]
-    chat[-1] |= {"name": "Ann"} if name else {}
+    if name:
+        chat[-1]["name"] = "Ann"
     has = {m["role"] for m in chat} | {"calls" for m in chat if "tool_calls" in m}
     has |= {part for part, present in (("tools", tools), ("name", name)) if present}
     encoder = marked.encoder(folder, style.jinja(sorted(drops)), style.stops, train_on="all")

@@ -76,8 +76,9 @@ def test_a_final_call_gets_the_stop_token_that_its_result_would_bring(show):
 @pytest.mark.parametrize("second", ["R", "Q"])
 def test_tools_that_move_to_the_last_request_are_not_trained(show, second):
     chat, tools = [*USES_A_TOOL[:4], user(second), bot("B")], json.dumps(TOOLS)
+    opening = tools if second == "Q" else ""  # The template cannot tell equal requests apart.
     assert show(templates.TOOLS_MOVE, {"messages": chat, "tools": TOOLS}) == (
-        f"{tools * (second == 'Q')}<|user|>Q<|bot|>⟦{SAID}</s>⟧<|result|>low<|bot|>⟦A</s>⟧"
+        f"{opening}<|user|>Q<|bot|>⟦{SAID}</s>⟧<|result|>low<|bot|>⟦A</s>⟧"
         f"{tools}<|user|>{second}<|bot|>⟦B</s>⟧"
     )
 
@@ -147,9 +148,9 @@ def test_a_weight_of_0_holds_under_every_train_on(show, train_on, unwanted, expe
 def test_renders_do_not_grow_with_the_square_of_a_chat(tmp_path, monkeypatch):
     rendered, render = [], Template.render
 
-    def counting(self, chat, *rest):
+    def counting(self, chat, *rest, **named):
         rendered.append(len(chat))
-        return render(self, chat, *rest)
+        return render(self, chat, *rest, **named)
 
     monkeypatch.setattr(Template, "render", counting)
     work = []

@@ -8,7 +8,7 @@ from typing import IO, Any
 from mlxtune.data.read import text
 from mlxtune.errors import InputError
 
-_CHUNK = 2**16
+CHUNK_CHARACTERS = 2**16
 _GAP = re.compile(r"[\s,\ufeff]*")  # Joined files have byte-order marks in the middle.
 
 
@@ -39,7 +39,7 @@ class _Window:
 
     def widen(self) -> bool:
         """Read more of the file, and tell whether there was any."""
-        more = self.file.read(max(_CHUNK, len(self.text) - self.at))
+        more = self.file.read(max(CHUNK_CHARACTERS, len(self.text) - self.at))
         self.text = self.text[self.at :] + more
         self.at = 0
         return bool(more)
