@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from math import ceil
 from pathlib import Path
@@ -125,14 +125,24 @@ class Splits:
                 _give_notes(_notes([feed.summary], self.encoder))
 
 
+@dataclass(frozen=True)
+class TrainerInputs:
+    """What a trainer adds to its config: a program's `rows` and `objective`, and its files' place.
+
+    Without an `objective`, the config's is used.
+    """
+
+    rows: GivenData = field(default_factory=dict)
+    objective: Objective | None = None
+    locate: Locate = Path
+
+
 def load_splits(
     config: Config,
     model: ModelSource,
-    given: GivenData | None = None,
-    tested: Config | None = None,
+    inputs: TrainerInputs | None = None,
     *,
-    objective: Objective | None = None,
-    locate: Locate = Path,
+    tested: Config | None = None,
     gives_notes: bool = True,
 ) -> Splits:
     """Find, check and tokenize the sets that the config needs.
@@ -142,11 +152,15 @@ def load_splits(
     For a test alone, `tested` has the settings that the adapter was trained with. Notes that a
     stored run has given already do not come again.
     """
-    objective = objective or objective_of(config)
-    sources = find_sources(config, given or {})
+    inputs = inputs or TrainerInputs()
+    objective = inputs.objective or objective_of(config)
+    sources = find_sources(config, inputs.rows)
     if not config.run_record.began_in_format_1:
         _check_columns(config, sources, objective)
-    ledger = ledger_at(config.adapter_path, locate) if tested else inherited_ledger(config, locate)
+    if tested:
+        ledger = ledger_at(config.adapter_path, inputs.locate)
+    else:
+        ledger = inherited_ledger(config, inputs.locate)
     load = partial(_splits, config, sources, tested, ledger)
     data = _with_any_images(load, config, model, objective)
     if gives_notes:

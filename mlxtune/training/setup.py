@@ -15,7 +15,7 @@ from mlxtune.config.remembered import Reader, continuing, remembered, stored_con
 from mlxtune.config.sources import with_default_data
 from mlxtune.config.stored import read_stored, settings_file
 from mlxtune.data.read.sources import GivenData
-from mlxtune.data.splits import Splits, load_splits
+from mlxtune.data.splits import Splits, TrainerInputs, load_splits
 from mlxtune.errors import InputError
 from mlxtune.frozen.teacher import find_teacher
 from mlxtune.graders import is_code
@@ -143,9 +143,8 @@ def training_session(
         blueprint = _with_first_adapter(blueprint, ranks)
 
     tested = blueprint.adapters if config.adapter_path and not config.trains else None
-    data = load_splits(
-        config, job.source, job.rows, tested, objective=objective, locate=ranks.from_leader
-    )
+    inputs = TrainerInputs(job.rows, objective, locate=ranks.from_leader)
+    data = load_splits(config, job.source, inputs, tested=tested)
     config, source = data.completed(config), data.model_for(job.source, config)
     blueprint = replace(blueprint, config=config, source=source)
     if config.trains:
