@@ -18,14 +18,16 @@ from mlxtune.engine.layout import in_common
 from mlxtune.engine.tile import MIN_WIDTH
 from mlxtune.rows import Row
 
-_SAMPLED_TOKENS, _SAMPLED_ROWS = 2**20, 4096
+_SAMPLED_TOKENS = 2**20
+_SAMPLED_ROWS = 4096
 
 
 @dataclass(frozen=True)
 class Segment:
-    """The positions from `start` on that read and predict these `tokens`, after their `parent`.
+    """A stretch of a row, which begins at `start` and continues its `parent`.
 
-    `key` stands for all the tokens and all the cuts from the row's beginning up to here.
+    Its positions read all but the last of `tokens`, and predict all but the first. `key` stands for
+    all the tokens and all the cuts from the row's beginning up to here.
     """
 
     key: str
@@ -43,7 +45,7 @@ class Segment:
         return self.start + self.width
 
     def lineage(self) -> Iterator["Segment"]:
-        """Itself, its parent, and so on."""
+        """Yield this segment, its parent, and so on up to the row's first segment."""
         segment: Segment | None = self
         while segment:
             yield segment
@@ -51,58 +53,82 @@ class Segment:
 
 
 class Cutter:
-    """Cuts after every tile, and where rows part ways if that saves `tile_cost` positions.
+    """Cuts rows after every tile, and at the end of a prefix that other rows share.
 
-    It goes by a `sample` of the data set.
+    A prefix gets a cut of its own if that saves `tile_cost` positions. Which prefixes are shared is
+    judged from a `sample` of the data set.
     """
 
     def __init__(self, sample: Iterable[Row], tile_tokens: int, tile_cost: int) -> None:
-        self._tile_tokens, self._tile_cost = tile_tokens, tile_cost
+        self._tile_tokens = tile_tokens
+        self._tile_cost = tile_cost
         self._sample = sorted(_first_examples(sample), key=np.ndarray.tobytes)
+        # The length of the prefix that each row of the sorted sample shares with the next.
         self._common = np.array([in_common(*pair) for pair in pairwise(self._sample)], int)
 
     def segments(self, row: Row) -> list[list[Segment]]:
-        """Those of each of its examples, in order."""
+        """Return the segments of each of a row's examples, in order."""
         lines = [example.tokens for example in row.examples]
         # The two examples of a pair share their prompt, whatever the sample holds.
         prompt = Counter({in_common(*pair): 2 for pair in pairwise(lines)})
-        return [self._chain(tokens, self._partings(tokens) | prompt) for tokens in lines]
+        chains = []
+        for tokens in lines:
+            edges = self._edges(tokens, self._shared_prefixes(tokens) | prompt)
+            chains.append(_chain(tokens, edges))
+        return chains
 
-    def _partings(self, tokens: np.ndarray) -> Counter[int]:
-        """Each position at which rows of the sample leave this one, and how many do."""
-        at = bisect_left(self._sample, tokens.tobytes(), key=np.ndarray.tobytes)
+    def _shared_prefixes(self, tokens: np.ndarray) -> Counter[int]:
+        """Count the rows of the sample by the length of the prefix that they share with this."""
+        place = bisect_left(self._sample, tokens.tobytes(), key=np.ndarray.tobytes)
+        backwards = place - 1, self._common[: place - 1][::-1]
+        forwards = place, self._common[place:]
         found = Counter[int]()
-        for nearest, further in ((at - 1, self._common[: at - 1][::-1]), (at, self._common[at:])):
+        for nearest, further in (backwards, forwards):
             if 0 <= nearest < len(self._sample):
                 common = np.append(in_common(tokens, self._sample[nearest]), further)
-                places, counts = np.unique(np.minimum.accumulate(common), return_counts=True)
-                found.update(dict(zip(places.tolist(), counts.tolist(), strict=True)))
+                lengths, counts = np.unique(np.minimum.accumulate(common), return_counts=True)
+                found.update(dict(zip(lengths.tolist(), counts.tolist(), strict=True)))
         return found
 
-    def _chain(self, tokens: np.ndarray, partings: Counter[int]) -> list[Segment]:
-        width, cuts, together = len(tokens) - 1, [0], partings.total()
-        for place, leaving in sorted(partings.items()):
+    def _edges(self, tokens: np.ndarray, shared_prefixes: Counter[int]) -> list[int]:
+        """Return the positions at which segments begin, followed by the end of the last."""
+        width = len(tokens) - 1
+        cuts = [0]
+        rows_sharing = shared_prefixes.total()
+        for place, rows_leaving in sorted(shared_prefixes.items()):
             length = place - cuts[-1]
             # Equal rows share all but their ends, and are stored once without a cut.
-            if length >= MIN_WIDTH and place < width - MIN_WIDTH:
-                cuts += [place] * (length * (together - 1) >= self._tile_cost)
-            together -= leaving
+            is_wide_enough = length >= MIN_WIDTH and place < width - MIN_WIDTH
+            if is_wide_enough and length * (rows_sharing - 1) >= self._tile_cost:
+                cuts.append(place)
+            rows_sharing -= rows_leaving
+
         edges = [0]
         for start, end in pairwise([*cuts, width]):
             inner = tile_edges(tokens[None, start:end], self._tile_tokens)[1:-1]
-            edges += [*(start + edge for edge in inner), end]
-        chain: list[Segment] = []
-        for start, end in pairwise(edges):
-            parent, own = chain[-1] if chain else None, tokens[start : end + 1]
-            facts = f"{parent and parent.key} {end == width} ".encode() + own.tobytes()
-            key = hashlib.blake2b(facts, digest_size=16).hexdigest()
-            chain.append(Segment(key, own, start, parent, end == width))
-        return chain
+            edges.extend(start + edge for edge in inner)
+            edges.append(end)
+        return edges
+
+
+def _chain(tokens: np.ndarray, edges: list[int]) -> list[Segment]:
+    """Make the segments between these edges, each of which continues the one before."""
+    chain: list[Segment] = []
+    for start, end in pairwise(edges):
+        parent = chain[-1] if chain else None
+        own = tokens[start : end + 1]
+        is_last = end == len(tokens) - 1
+        facts = f"{parent.key if parent else None} {is_last} ".encode() + own.tobytes()
+        key = hashlib.blake2b(facts, digest_size=16).hexdigest()
+        chain.append(Segment(key, own, start, parent, is_last))
+    return chain
 
 
 def _first_examples(rows: Iterable[Row]) -> Iterator[np.ndarray]:
+    """Yield the tokens of each row's first example, until the sample is large enough."""
     total = 0
     for row in islice(rows, _SAMPLED_ROWS):
         yield row.examples[0].tokens
-        if (total := total + row.length) > _SAMPLED_TOKENS:
+        total += row.length
+        if total > _SAMPLED_TOKENS:
             return

@@ -29,8 +29,9 @@ from mlxtune.rows import Example, Row
 
 
 def find_teacher(config: Config, student: ModelSource) -> ModelFiles:
-    """Refuses one that cannot teach this student. No weights are fetched."""
-    if not (name := config.teacher):
+    """Find the teacher's files without its weights, and refuse one that cannot teach `student`."""
+    name = config.teacher
+    if not name:
         raise InputError("objective: distill needs a teacher. Name a model in teacher.")
     if Path(name, SETTINGS_FILE).exists() and not Path(name, "config.json").exists():
         raise InputError(
@@ -41,60 +42,82 @@ def find_teacher(config: Config, student: ModelSource) -> ModelFiles:
     except InputError as error:
         raise InputError(f"teacher: {str(error).removeprefix('model: ')}") from None
     if getattr(student, "has_tokenizer", True):
-        ours, theirs = (each.tokenizer().get_vocab() for each in (student, files))
-        if differing := ours.items() ^ theirs.items():
-            piece, number = min(differing, key=lambda entry: entry[::-1])
-            raise InputError(
-                f"teacher: {name} has another vocabulary than {student.name}: only one of them has"
-                f" {piece!r} as token {number}. Choose a teacher with the same tokenizer."
-            )
-    if (most := files.max_tokens(sys.maxsize)) < student.max_tokens(config.max_seq_length):
+        _check_vocabulary(files, student)
+    most = files.max_tokens(sys.maxsize)
+    if most < student.max_tokens(config.max_seq_length):
         raise InputError(f"teacher: {name} reads at most {most:,} tokens. Lower max_seq_length.")
     return files
 
 
+def _check_vocabulary(teacher: ModelFiles, student: ModelSource) -> None:
+    differing = student.tokenizer().get_vocab().items() ^ teacher.tokenizer().get_vocab().items()
+    if differing:
+        number, piece = min((number, piece) for piece, number in differing)
+        raise InputError(
+            f"teacher: {teacher.name} has another vocabulary than {student.name}: only one of them"
+            f" has {piece!r} as token {number}. Choose a teacher with the same tokenizer."
+        )
+
+
 class LoadedTeacher:
-    """No weight is read before `load_head`."""
+    """A teacher with its frozen cache. No weight is read before `load_head`.
+
+    It `stores` its hidden states, unless the student samples new rows in every step.
+    """
 
     def __init__(self, files: ModelFiles, config: Config, workload: Workload | None) -> None:
-        self.workload, sample = workload, workload.sample() if workload else []
-        self.name, self.stores, self.is_in_memory = files.name, not config.on_policy, False
+        self.name = files.name
+        self.workload = workload
+        self.stores = not config.on_policy
+        self.is_in_memory = False
+        sample = workload.sample() if workload else []
         model, folder = files.load()
         self.model = cpu.float32_but_packed(model) if config.cpu_float32 else model
-        table, whole = embedding_table(model), Engine(model, Support.TILES)
+        table = embedding_table(model)
+        whole = Engine(model, Support.TILES)
         self._vocabulary = dense_weight(table).shape[0]
         try:
             if whole.max_tiled_width < config.max_seq_length:
                 raise ObstacleError("its position embeddings depend on a batch's length")
-            unused = [*model.layers, *[table] * (not is_tied(model, table))]
-            self.loader = StreamedWeights(model, folder, unused)
+            on_disk = list(model.layers)
+            if not is_tied(model, table):
+                on_disk.append(table)
+            self.loader = StreamedWeights(model, folder, on_disk)
             self.loader.start()
-            blocks, limit = len(model.layers), disk_limit(config)
             self.cache = FrozenCache(
-                whole.split, blocks, files.name, files.version(), sample, limit
+                whole.split, len(model.layers), files, sample, disk_limit(config)
             )
-            if not config.trains:
-                self.cache.store.keep_quiet()
         except (ObstacleError, UnsupportedError) as obstacle:
             raise self._refusal(str(obstacle)) from None
+        if not config.trains:
+            self.cache.store.keep_quiet()
 
     def load_head(self) -> None:
-        """A model that the tests do not cover is also checked."""
+        """Read the weights that stay in memory, and check the model if its architecture is new."""
         if self.is_in_memory:
             return
         materialize(self.model, but=self.loader.arrays())
         try:
-            self.engine = engine_above(len(self.model.layers), self.model, None, self.loader, False)
+            self.engine = engine_above(
+                len(self.model.layers),
+                self.model,
+                loader=None,
+                whole_loader=self.loader,
+                holds_all=False,
+            )
         except ObstacleError:
             raise self._refusal(NO_TILES) from None
         self.is_in_memory = True
 
     def on(self, rows: Sequence[Row] | None) -> "TeacherBatch":
-        """Without rows its output is blank, which is enough to measure a step."""
-        return TeacherBatch(self, rows and [self._within_vocabulary(row) for row in rows])
+        """Return the teacher's side of a batch. Without rows it is blank, to measure a step."""
+        return TeacherBatch(self, [self._within_vocabulary(row) for row in rows or []])
 
     def _within_vocabulary(self, row: Row) -> Row:
-        """A student may sample from the padding of its own, and MLX does not check an index."""
+        """Clip a row's tokens to those that the teacher's embedding has.
+
+        A student may sample from the padding of its own vocabulary, and MLX does not check an index.
+        """
         tokens = np.minimum(row.examples[0].tokens, self._vocabulary - 1)
         return replace(row, examples=(Example(tokens),))
 
@@ -104,14 +127,17 @@ class LoadedTeacher:
 
 @dataclass(frozen=True)
 class TeacherBatch:
+    """What the teacher makes of a batch's `rows`: its last hidden states, and logits from those."""
+
     teacher: LoadedTeacher
-    rows: Sequence[Row] | None
+    rows: Sequence[Row]
 
     def hidden(self, tiles: Sequence[Tile]) -> list[mx.array]:
         cache = self.teacher.cache
         if not self.rows:
             return cache.blank(tiles)
-        cache = cache if self.teacher.stores else cache.only_for(self.rows)
+        if not self.teacher.stores:
+            cache = cache.only_for(self.rows)
         return cache.hidden(self.teacher.engine, self.rows, tiles)
 
     def logits(self, hidden: mx.array) -> mx.array:

@@ -1,6 +1,5 @@
 """Decide whether a run uses the frozen cache, from what it would save and what it would take."""
 
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -29,28 +28,24 @@ _WORTH_SAVING = 0.03  # Of a run's arithmetic.
 
 @dataclass(frozen=True)
 class CacheDecision:
-    """What the frozen cache does for a run, or the `reason` why it is not used.
-
-    If it `would_serve`, a lack of memory is cause enough to use it after all. If it
-    `wants_more_disk` than its usual share, only a run that would not fit gets that. `block_bytes`
-    are the weights of one block, and `freed_bytes` all those that can leave memory.
-    """
+    """What the frozen cache does for a run, or the `reason` why it is not used."""
 
     reason: str | None
-    would_serve: bool = False
-    lacks_room: bool = False
-    wants_more_disk: bool = False
+    would_serve: bool = False  # A lack of memory is cause enough to use it after all.
+    lacks_room: bool = False  # The rows would take more disk than the cache is allowed.
+    wants_more_disk: bool = False  # Than its usual share. Only a run that would not fit gets that.
     remedy: str | None = None  # The setting that would let it be used.
     cache: FrozenCache | None = None
     workload: Workload | None = None
-    speedup: float = 1
-    block_bytes: int = 0
-    freed_bytes: int = 0
+    speedup: float = 1  # A step's arithmetic without the cache, divided by that with it.
+    block_bytes: int = 0  # The weights of one block.
+    freed_bytes: int = 0  # All weights that can leave memory.
     disk_bytes: int = 0
-    missing_bytes: int = 0
+    missing_bytes: int = 0  # The part of `disk_bytes` that is not stored yet.
 
     @property
     def blocks(self) -> int:
+        """The number of blocks that the cache stands in for."""
         return self.cache.blocks if self.cache else 0
 
     @property
@@ -60,31 +55,44 @@ class CacheDecision:
 
     @property
     def filling_tokens(self) -> float:
-        """Training on so many tokens takes as long as filling does."""
+        """The time that filling takes, as the number of tokens that would train in that time."""
         tokens = self.missing_bytes / self.cache.bytes_for_a_token if self.cache else 0
         return tokens * _FILLING_COSTS * (self.speedup - 1)
 
     def fill(self, passing_bytes: int) -> Fill | None:
+        """Describe filling for the planner. `passing_bytes` of weights are loaded at a time."""
         if not self.cache:
             return None
-        held = passing_bytes + GROUP_TOKENS * self.cache.bytes_for_a_token
-        return Fill(self.cache.tile_tokens, 1 if backend.on_cpu() else 2, held)
+        return Fill(
+            self.cache.tile_tokens,
+            rows=1 if backend.on_cpu() else 2,
+            bytes=passing_bytes + GROUP_TOKENS * self.cache.bytes_for_a_token,
+        )
 
     def as_json(self) -> dict[str, Any]:
-        figures = "blocks", "speedup", "freed_bytes", "disk_bytes", "missing_bytes"
-        used = self if self.cache else CacheDecision(self.reason)
-        return {"reason_unused": self.reason} | {name: getattr(used, name) for name in figures}
+        shown = self if self.cache else CacheDecision(self.reason)
+        return {
+            "reason_unused": self.reason,
+            "blocks": shown.blocks,
+            "speedup": shown.speedup,
+            "freed_bytes": shown.freed_bytes,
+            "disk_bytes": shown.disk_bytes,
+            "missing_bytes": shown.missing_bytes,
+        }
 
     def as_text(self) -> str:
         if not self.cache:
             remedy = f" It needs {self.remedy}." if self.lacks_room else ""
             return f"The frozen cache is not used, because {self.reason}.{remedy}"
-        freed = f", and {size(self.freed_bytes)} of weights leave memory" * bool(self.freed_bytes)
+        freed = (
+            f", and {size(self.freed_bytes)} of weights leave memory" if self.freed_bytes else ""
+        )
         if not self.workload:
             disk = f"{size(self.cache.bytes_for_a_token)} of disk for each token"
-        elif self.missing_bytes in (0, self.disk_bytes):
-            state = "is filled first" if self.missing_bytes else "is there already"
-            disk = f"{size(self.disk_bytes)} of disk, and {state}"
+        elif not self.missing_bytes:
+            disk = f"{size(self.disk_bytes)} of disk, and is there already"
+        elif self.missing_bytes == self.disk_bytes:
+            disk = f"{size(self.disk_bytes)} of disk, and is filled first"
         else:
             disk = f"{size(self.disk_bytes)} of disk, of which {size(self.missing_bytes)} are new"
         return (
@@ -95,43 +103,46 @@ class CacheDecision:
 
 @dataclass(frozen=True)
 class CacheChooser:
-    """A run that would send so many `positions` through the frozen blocks without the cache.
-
-    Without a `workload`, its data is not at hand. `stored` is what a resumed run chose. If
-    the cache `is_needed` for the run to fit, it may take more than a tenth of the free disk.
-    """
+    """Decides whether a run uses the frozen cache."""
 
     source: ModelSource
     settings: Config
-    workload: Workload | None
-    positions: float
-    obstacle: str | None = None
-    stored: bool | None = None
-    is_short_of_memory: bool = False
-    is_needed: bool = False
+    workload: Workload | None  # None if the run's data is not at hand.
+    positions: float  # How many the run would send through the frozen blocks without the cache.
+    obstacle: str | None = None  # Why the cache cannot serve, if that is known already.
+    was_cached: bool | None = None  # What a resumed run chose when it began.
+    is_short_of_memory: bool = False  # Then the cache is used even if it saves no time.
+    is_needed: bool = False  # For the run to fit. Then it may take over a tenth of the free disk.
 
     def choose(
         self, model: nn.Module, loader: StreamedWeights | None
     ) -> tuple[CacheDecision, StreamedWeights | None]:
-        """Also gives a loader for the weights that leave memory, unless all have a `loader`."""
+        """Return the decision, and the loader of all weights that stay on disk.
+
+        That is `loader` if the model has one, and else one for the weights that the cache frees.
+        """
         try:
-            boundary, files = Boundary.of(model), self._files()
+            boundary = Boundary.of(model)
+            files = self._cacheable_files()
         except ObstacleError as obstacle:
             return CacheDecision(str(obstacle)), loader
         freed = [module.parameters() for module in boundary.unused]
-        unused = CacheDecision(None, block_bytes=meter.tree_bytes(freed[0]))
-        unused = replace(unused, freed_bytes=meter.tree_bytes(freed))
+        unused = CacheDecision(
+            None, block_bytes=meter.tree_bytes(freed[0]), freed_bytes=meter.tree_bytes(freed)
+        )
         if self.settings.cache_frozen is False:
             off = replace(unused, reason="cache_frozen is false", remedy="cache_frozen: auto")
             return off, loader
-        caching = self._weighed(unused, boundary, files)
+        caching = self._weigh(unused, boundary, files)
         if loader or not caching.cache:
             return caching, loader
-        with suppress(NotStreamableError):  # Then they cannot be read again, and stay in memory.
+        try:
             folder = None if files.is_hollow else files.fetch_weights()
-            (loader := StreamedWeights(model, folder, boundary.unused)).start()
-            return caching, loader
-        return replace(caching, freed_bytes=0, block_bytes=0), None
+            loader = StreamedWeights(model, folder, boundary.unused)
+            loader.start()
+        except NotStreamableError:  # The weights cannot be read again, so they stay in memory.
+            return replace(caching, freed_bytes=0, block_bytes=0), None
+        return caching, loader
 
     def equip(self, tower: "Tower", caching: CacheDecision) -> None:
         """Give a vision tower its store, and the images to run before training."""
@@ -147,45 +158,53 @@ class CacheChooser:
         if not self.settings.trains:
             tower.store.keep_quiet()
         if self.workload and (new_bytes or not caching.cache):
-            examples = (example for row in self.workload.rows() for example in row.examples)
-            tokens = dict.fromkeys(n for example in examples for n in images_in(example.tokens))
-            tower.upcoming = [tower.image_registry.pictures[token] for token in tokens]
+            images = dict.fromkeys(
+                image
+                for row in self.workload.rows()
+                for example in row.examples
+                for image in images_in(example.tokens)
+            )
+            tower.upcoming = [tower.image_registry.pictures[image] for image in images]
 
-    def _files(self) -> ModelFiles:
+    def _cacheable_files(self) -> ModelFiles:
+        """Return the model's files, or raise if the model or the rows rule the cache out."""
         if not isinstance(self.source, ModelFiles):
             raise ObstacleError("a model that is passed in Python may differ from its files")
-        if reason := self.obstacle or (self.workload and self.workload.obstacle()):
+        if self.obstacle:
+            raise ObstacleError(self.obstacle)
+        if self.workload and (reason := self.workload.obstacle()):
             raise ObstacleError(reason)
         return self.source
 
-    def _weighed(
-        self, unused: CacheDecision, boundary: Boundary, files: ModelFiles
-    ) -> CacheDecision:
-        workload, limit = self.workload, disk_limit(self.settings, self.is_needed)
-        sample = workload.sample() if workload else []
-        cache = FrozenCache(
-            boundary.split, boundary.blocks, files.name, files.version(), sample, limit
-        )
+    def _weigh(self, unused: CacheDecision, boundary: Boundary, files: ModelFiles) -> CacheDecision:
+        """Decide about a cache that could serve, by the disk it takes and the time it saves."""
+        limit = disk_limit(self.settings, self.is_needed)
+        sample = self.workload.sample() if self.workload else []
+        cache = FrozenCache(boundary.split, boundary.blocks, files, sample, limit)
         if not self.settings.trains:
             cache.store.keep_quiet()
-        allowed, each = cache.store.allowed_bytes(), cache.bytes_for_a_token
-        tokens = missing = 0
-        for segment in cache.segments(workload.rows() if workload else []):
-            tokens += segment.width
-            missing += segment.width * (not cache.store.has(segment.key))
-        used = replace(unused, cache=cache, workload=workload)
-        used = replace(used, disk_bytes=tokens * each, missing_bytes=missing * each)
-        used = replace(used, speedup=1 + boundary.lower / boundary.upper)
+        allowed = cache.store.allowed_bytes()
+        tokens, missing_tokens = self._count_tokens(cache)
+        used = replace(
+            unused,
+            cache=cache,
+            workload=self.workload,
+            speedup=1 + boundary.work_below / boundary.work_above,
+            disk_bytes=tokens * cache.bytes_for_a_token,
+            missing_bytes=missing_tokens * cache.bytes_for_a_token,
+        )
         lacks_room = used.disk_bytes > allowed
-        is_at_its_share = limit < self.settings.cache_limit
-        wants_more_disk = lacks_room and is_at_its_share
-        if self.settings.cache_frozen is True or self.stored:
+        wants_more_disk = lacks_room and limit < self.settings.cache_limit
+
+        if self.settings.cache_frozen is True or self.was_cached:
             return replace(used, wants_more_disk=wants_more_disk)
         if lacks_room:
-            if is_at_its_share:
+            if wants_more_disk:
                 bound = "a tenth of the free disk"
+            elif allowed == limit:
+                bound = "cache_limit"
             else:
-                bound = "cache_limit" if allowed == limit else "half of the free disk"
+                bound = "half of the free disk"
             return replace(
                 unused,
                 reason=f"the rows would take more than {size(allowed)}, which is {bound}",
@@ -193,10 +212,27 @@ class CacheChooser:
                 lacks_room=True,
                 wants_more_disk=wants_more_disk,
             )
-        saved = boundary.lower * (self.positions - _FILLING_COSTS * missing)
-        is_faster = saved > _WORTH_SAVING * self.positions * (boundary.lower + boundary.upper)
-        if self.is_short_of_memory or (is_faster and workload and self.stored is None):
-            return used
-        reason = "the run repeats too few rows to save time" if workload else "no data is named"
-        reason = reason if self.stored is None else "the run began without it"
-        return replace(unused, reason=reason, would_serve=True)
+        reason = self._why_no_gain(boundary, missing_tokens)
+        if reason and not self.is_short_of_memory:
+            return replace(unused, reason=reason, would_serve=True)
+        return used
+
+    def _count_tokens(self, cache: FrozenCache) -> tuple[int, int]:
+        """Count the tokens that the cache would hold for this run, and those that it lacks."""
+        tokens = missing = 0
+        for segment in cache.segments(self.workload.rows() if self.workload else []):
+            tokens += segment.width
+            if not cache.store.has(segment.key):
+                missing += segment.width
+        return tokens, missing
+
+    def _why_no_gain(self, boundary: Boundary, missing_tokens: int) -> str | None:
+        """Say why the cache is not chosen for its speed, or return None if it is."""
+        if self.was_cached is False:
+            return "the run began without it"
+        if not self.workload:
+            return "no data is named"
+        saved = boundary.work_below * (self.positions - _FILLING_COSTS * missing_tokens)
+        if saved <= _WORTH_SAVING * self.positions * (boundary.work_below + boundary.work_above):
+            return "the run repeats too few rows to save time"
+        return None

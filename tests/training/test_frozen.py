@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+from types import SimpleNamespace
 
 import mlx.core as mx
 import mlx_lm
@@ -58,12 +59,12 @@ def test_the_gradients_are_those_of_plain_autodiff(name):
     rows = [Row((Example(*each),), "") for each in zip(*trimmed(tokens, mask), strict=True)]
     loss, grads = plain_step(model, tokens, mask)
     boundary, count = Boundary.of(model), mask[:, 1:].sum()
-    cache = FrozenCache(boundary.split, boundary.blocks, name, name, rows, 10**9)
-    policy = LossRunner(
-        engine_above(boundary.blocks, model, None, None, True), SFT(), 0, cache=cache
-    )
+    files = SimpleNamespace(name=name, version=lambda: name)
+    cache = FrozenCache(boundary.split, boundary.blocks, files, rows, limit=10**9)
+    engine = engine_above(boundary.blocks, model, loader=None, whole_loader=None, holds_all=True)
+    runner = LossRunner(engine, SFT(), neftune_alpha=0, cache=cache)
     for plan in (Plan(False, 20), Plan(True, 20), Plan(True, 28, inputs_on_disk=True)):
-        by_row, found = policy.forward_backward(rows, count, 0, plan)
+        by_row, found = runner.forward_backward(rows, count, 0, plan)
         assert sum(row["loss"] for row in by_row) / count == pytest.approx(loss.item(), rel=1e-4)
         # Changing qwen3_5's weights in their last bit moves its smallest gradients by 2e-4.
         assert error(found, grads) < (3e-4 if name.startswith("qwen3_5") else 1e-4)
