@@ -116,7 +116,7 @@ class LoadedTeacher:
     def _within_vocabulary(self, row: Row) -> Row:
         """Clip a row's tokens to those that the teacher's embedding has.
 
-        A student may sample from the padding of its own vocabulary, and MLX does not check an index.
+        A student may sample the padding of its vocabulary, and MLX does not check an index.
         """
         tokens = np.minimum(row.examples[0].tokens, self._vocabulary - 1)
         return replace(row, examples=(Example(tokens),))

@@ -42,19 +42,39 @@ _WHERE = {
 def diagnose(
     iteration: int, growth: Growth, on_host: bool, spare_bytes: int, holder: str | None
 ) -> Alarm:
+    """Make the alarm for growth in MLX's memory or `on_host`, with `spare_bytes` left to use up."""
     rate = growth.bytes_per_iter
-    cause = "host" if on_host else "buffers" if rate < _SMALL_BYTES else "arrays"
-    left, end = int(max(0, spare_bytes) / rate), "the budget"
+    if on_host:
+        cause = "host"
+    elif rate < _SMALL_BYTES:
+        cause = "buffers"
+    else:
+        cause = "arrays"
+
+    iters_left = int(max(0, spare_bytes) / rate)
+    end = "the budget"
     if cause == "buffers" and (buffers := limits.buffer_limit()):
-        soonest = int(buffers * _SCALAR_BYTES / rate) - (iteration - growth.since_iter)
-        if soonest < left:
-            left, end = max(0, soonest), f"Metal's limit of {buffers:,} buffers"
-    phase = _phase(growth.by_phase, rate)
-    alarm = Alarm(iteration, cause, rate, left, growth.since_iter, phase, "", holder=holder)
-    return replace(alarm, message=explain(alarm, f" That leaves {left:,} iterations before {end}."))
+        iters_to_limit = int(buffers * _SCALAR_BYTES / rate) - (iteration - growth.since_iter)
+        if iters_to_limit < iters_left:
+            iters_left = max(0, iters_to_limit)
+            end = f"Metal's limit of {buffers:,} buffers"
+
+    alarm = Alarm(
+        iteration,
+        cause=cause,
+        bytes_per_iter=rate,
+        iters_left=iters_left,
+        since_iter=growth.since_iter,
+        phase=_phase(growth.by_phase, rate),
+        message="",
+        holder=holder,
+    )
+    outlook = f" That leaves {iters_left:,} iterations before {end}."
+    return replace(alarm, message=explain(alarm, outlook))
 
 
 def explain(alarm: Alarm, outlook: str = "") -> str:
+    """Say what grows, where and how fast, what holds it, and what to do about it."""
     why = f"It is held by {alarm.holder}." if alarm.holder else _SUSPECTS[alarm.cause]
     return (
         f"{_WHAT[alarm.cause]} grows by {size(alarm.bytes_per_iter)} an iteration"
@@ -66,16 +86,22 @@ def explain(alarm: Alarm, outlook: str = "") -> str:
 def explain_rise(
     on_host: bool, risen_bytes: int, by_phase: Mapping[str, float], holder: str | None
 ) -> str:
-    """For memory that was taken in too few steps to have a rate."""
-    return (
-        f"{_WHAT['host' if on_host else 'arrays']} has risen by {size(risen_bytes)}"
-        f"{_where(_phase(by_phase, risen_bytes))}." + f" It is held by {holder}." * bool(holder)
-    )
+    """Describe memory that was taken in too few steps to have a rate."""
+    what = _WHAT["host" if on_host else "arrays"]
+    message = f"{what} has risen by {size(risen_bytes)}{_where(_phase(by_phase, risen_bytes))}."
+    if holder:
+        message += f" It is held by {holder}."
+    return message
 
 
 def withdraw(iteration: int, alarm: Alarm) -> AllClear:
-    message = f"{_WHAT[alarm.cause]} has stopped growing, so the alarm of iteration {alarm.iter:,}"
-    return AllClear(iteration, alarm.cause, f"{message} no longer applies.")
+    """Make the event which says that an alarm's growth has stopped."""
+    return AllClear(
+        iteration,
+        alarm.cause,
+        f"{_WHAT[alarm.cause]} has stopped growing, so the alarm of iteration {alarm.iter:,}"
+        " no longer applies.",
+    )
 
 
 def _where(phase: str | None) -> str:
@@ -83,11 +109,13 @@ def _where(phase: str | None) -> str:
 
 
 def _phase(by_phase: Mapping[str, float], growth: float) -> str | None:
-    """The phase that explains at least half of the growth, and not far more than all of it."""
+    """Find the phase that explains at least half of the growth, and not far more than all."""
     shares = dict(by_phase)
     if "step" in shares and "optimizer" in shares:
         # The step makes gradients and the optimizer frees them, so only their sum is growth.
-        lower, higher = sorted(("step", "optimizer"), key=shares.__getitem__)
+        lower, higher = sorted(("step", "optimizer"), key=lambda name: shares[name])
         shares[higher] += shares.pop(lower)
-    best = max(shares, key=shares.__getitem__, default=None)
-    return best if best and growth / 2 <= shares[best] <= 4 * growth else None
+    largest = max(shares, key=lambda name: shares[name], default=None)
+    if largest and growth / 2 <= shares[largest] <= 4 * growth:
+        return largest
+    return None

@@ -1,4 +1,4 @@
-"""Walk Python's objects from the stack and the modules, and find every way that leads to an array.
+"""Walk Python's objects from the stack and the modules, and find the path to every array.
 
 No code of the objects runs, and nothing is evaluated.
 """
@@ -36,13 +36,16 @@ _LIBRARIES = (
 
 
 def is_library(file: str) -> bool:
-    """Whether a source file is one of Python's, of an installed package's or of ours."""
+    """Tell whether a source file is one of Python's, of an installed package's or of ours."""
     return file.startswith(_LIBRARIES)
 
 
 @dataclass(eq=False)
 class Scope:
-    """The variables of a module or of a running function. Each is named between these two texts."""
+    """The variables of a module or of a running function.
+
+    In a message, a variable's name stands between `prefix` and `place`.
+    """
 
     prefix: str
     place: str
@@ -52,11 +55,11 @@ class Scope:
 
 @dataclass
 class Heap:
-    """A tree of `objects`, in which each has the shortest way from a `Scope`.
+    """A tree of `objects`, in which each has the shortest path from a `Scope`.
 
     `parents` has the index of each one's parent, or -1. `leaves` are the indices of the arrays and
-    the compiled functions. The walk may reach its bounds in the libraries' own modules. Up to there
-    the heap `is_whole`, unless it has reached them sooner.
+    the compiled functions. The heap `is_whole` unless the walk ran out of time or room before it
+    came to the libraries' own modules.
     """
 
     objects: list[Any] = field(default_factory=list)
@@ -66,41 +69,59 @@ class Heap:
 
 
 def walk(ignored: Iterable[object]) -> Heap:
-    """It starts from the user's modules and the running functions, so that they give the names."""
-    heap, deadline = Heap(), time.monotonic() + LONGEST_SECONDS
-    modules = [m for m in list(sys.modules.values()) if issubclass(type(m), ModuleType)]
+    """Find the objects that the program can reach, apart from the `ignored` ones.
+
+    The user's modules and the running functions go first, so that they give the names.
+    """
+    heap = Heap()
+    deadline = time.monotonic() + LONGEST_SECONDS
+    modules = [each for each in list(sys.modules.values()) if issubclass(type(each), ModuleType)]
     scopes = [_globals(module) for module in modules]
     seen = {*map(id, ignored), *map(id, modules), *(id(scope.variables) for scope in scopes)}
-    users = [*(scope for scope in scopes if scope.is_users), *_locals(seen)]
-    objects, parents = heap.objects, heap.parents
-    for roots in (users, [scope for scope in scopes if not scope.is_users]):
-        waiting = deque(range(len(objects), len(objects) + len(roots)))
-        objects += roots
-        parents.extend([-1] * len(roots))
-        while waiting:
-            if len(objects) > MOST_OBJECTS or time.monotonic() > deadline:
-                heap.is_whole = roots is not users
-                return heap
-            for child in _children(objects[index := waiting.popleft()]):
-                if (kind := type(child)) not in _PLAIN and id(child) not in seen:
-                    seen.add(id(child))
-                    if kind is COMPILED or issubclass(kind, mx.array):
-                        heap.leaves.append(len(objects))
-                    # An instance may have a `__dict__` or not, which must not lengthen its ways.
-                    (waiting.appendleft if kind is dict else waiting.append)(len(objects))
-                    objects.append(child)
-                    parents.append(index)
+    program = [scope for scope in scopes if scope.is_users]
+    program.extend(_locals(seen))
+    heap.is_whole = _add_reachable(heap, program, seen, deadline)
+    if heap.is_whole:
+        _add_reachable(heap, [scope for scope in scopes if not scope.is_users], seen, deadline)
     return heap
 
 
+def _add_reachable(heap: Heap, roots: list[Scope], seen: set[int], deadline: float) -> bool:
+    """Add what `roots` lead to, breadth first. Return False if time or room runs out."""
+    objects = heap.objects
+    waiting = deque(range(len(objects), len(objects) + len(roots)))
+    objects.extend(roots)
+    heap.parents.extend([-1] * len(roots))
+    while waiting:
+        if len(objects) > MOST_OBJECTS or time.monotonic() > deadline:
+            return False
+        parent = waiting.popleft()
+        for child in _children(objects[parent]):
+            kind = type(child)
+            if kind in _PLAIN or id(child) in seen:
+                continue
+            seen.add(id(child))
+            index = len(objects)
+            objects.append(child)
+            heap.parents.append(parent)
+            if kind is COMPILED or issubclass(kind, mx.array):
+                heap.leaves.append(index)
+            # An instance may have a `__dict__` or not, which must not lengthen its paths.
+            if kind is dict:
+                waiting.appendleft(index)
+            else:
+                waiting.append(index)
+    return True
+
+
 def length(value: object) -> int:
-    """That of a container, by the built-in type's own method. It is 0 for anything else."""
+    """Return a container's length by the built-in type's own method, and 0 for anything else."""
     base: Any = next((kind for kind in CONTAINERS if issubclass(type(value), kind)), None)
     return base.__len__(value) if base else 0
 
 
 def newest(container: Any, view: Callable[[Any], Any] = dict.values) -> list[Any]:
-    """The last items first. Those of a dictionary are from this `view` of it."""
+    """List a container's last items, newest first. A dictionary's come from this `view` of it."""
     items = view(container) if issubclass(type(container), dict) else container
     return list(islice(reversed(items), MOST_ITEMS))
 
@@ -120,22 +141,25 @@ def _globals(module: ModuleType) -> Scope:
     variables = object.__getattribute__(module, "__dict__")
     name, file = variables.get("__name__"), variables.get("__file__")
     if name == "__main__":
-        return Scope("the global ", "", variables, True)
-    return Scope(f"{name}.", "", variables, isinstance(file, str) and not is_library(file))
+        return Scope("the global ", "", variables, is_users=True)
+    return Scope(f"{name}.", "", variables, is_users=isinstance(file, str) and not is_library(file))
 
 
 def _locals(seen: set[int]) -> Iterator[Scope]:
-    """Of every running function in every thread."""
+    """Yield the variables of every running function in every thread."""
     for frame in chain.from_iterable(map(_callers, sys._current_frames().values())):
-        if id(live := frame.f_locals) not in seen:
-            code = frame.f_code
-            yield Scope("", f" in {code.co_name}()", dict(live), not is_library(code.co_filename))
-            if type(live) is dict and code.co_flags & inspect.CO_OPTIMIZED:
-                live.clear()  # Before Python 3.13 this is a copy, which would keep all alive.
+        variables = frame.f_locals
+        if id(variables) in seen:  # Those of a module, which has its scope already.
+            continue
+        code = frame.f_code
+        is_users = not is_library(code.co_filename)
+        yield Scope("", f" in {code.co_name}()", dict(variables), is_users)
+        if type(variables) is dict and code.co_flags & inspect.CO_OPTIMIZED:
+            variables.clear()  # Before Python 3.13 this is a copy, which would keep all alive.
 
 
 def _callers(top: FrameType) -> list[FrameType]:
-    """The outermost first, and down to where the watching of memory begins."""
+    """List a thread's frames from the outermost down to where the watching of memory begins."""
     stack = [frame for frame, _ in traceback.walk_stack(top)][::-1]
     here = Path(__file__).parent
     return list(takewhile(lambda frame: Path(frame.f_code.co_filename).parent != here, stack))

@@ -1,4 +1,4 @@
-"""Say how a way through Python's objects reads in a program, such as `Tracker.snapshots[3]`."""
+"""Say how a path through Python's objects reads in a program, such as `Tracker.snapshots[3]`."""
 
 import sys
 from collections import deque
@@ -15,9 +15,10 @@ _LONGEST_KEY = 40
 
 
 class Name(NamedTuple):
-    """`text` goes on from the parent's name. With a `place`, it starts a name of its own.
+    """One step in the name of a holder.
 
-    There is no text for an object that a program never names, such as an instance's `__dict__`.
+    `text` goes on from the parent's name, or with a `place` starts a name of its own. There is no
+    text for an object that a program never names, such as an instance's `__dict__`.
     """
 
     text: str
@@ -25,41 +26,44 @@ class Name(NamedTuple):
 
 
 class Names:
-    """Remembers each parent's keys, so the objects must outlive it."""
+    """Names the steps of paths. It remembers objects by identity, so they must outlive it."""
 
     def __init__(self) -> None:
         self._keys: dict[int, dict[int, str]] = {}
 
-    def of(self, way: Sequence[Any]) -> Name:
-        """The last step of a way that begins with a `Scope`."""
-        *_, parent, child = way
-        if type(parent) is CellType and len(way) > 4 and type(function := way[-4]) is FunctionType:
-            number = [*map(id, function.__closure__ or ())].index(id(parent))
-            variable = function.__code__.co_freevars[number]
+    def of(self, path: Sequence[Any]) -> Name:
+        """Name the last step of a path that begins with a `Scope`."""
+        parent, child = path[-2], path[-1]
+        if type(parent) is CellType and len(path) > 4 and type(path[-4]) is FunctionType:
+            function = path[-4]  # Then come its `__closure__`, one of its cells, and the child.
+            cells = [id(cell) for cell in function.__closure__ or ()]
+            variable = function.__code__.co_freevars[cells.index(id(parent))]
             return Name(variable, f" in the closure of {function.__name__}()")
         if type(parent) is GeneratorType:
             return Name("a variable", f" of the generator {parent.__name__}()")
-        if type(parent) is dict and len(way) > 2 and not self.of(way[:-1]).text:
-            parent = way[-3]
+        if type(parent) is dict and len(path) > 2 and not self.of(path[:-1]).text:
+            parent = path[-3]  # The dictionary is this object's `__dict__`.
+
         if id(parent) not in self._keys:
             self._keys[id(parent)] = _keys(parent)
         key = self._keys[id(parent)].get(id(child), "")
-        owner = parent if issubclass(type(parent), type) else type(parent)
         if type(parent) is heap.Scope:
             return Name(parent.prefix + key, parent.place)
-        if key.startswith(".") and not _is_generic(owner):
+        owner = parent if issubclass(type(parent), type) else type(parent)
+        is_attribute = key.startswith(".")
+        if is_attribute and not _is_generic(owner):
             return Name(owner.__name__ + key, "")
         return Name(key)
 
 
 def _is_generic(owner: type) -> bool:
-    """Whether a type's name tells less than the way to its instance, as `SimpleNamespace` does."""
+    """Tell whether a type's name says less than the path to it, as `SimpleNamespace` does."""
     package = str(owner.__module__).partition(".")[0]
     return package in sys.stdlib_module_names or issubclass(owner, nn.Module)
 
 
 def _keys(parent: Any) -> dict[int, str]:
-    """By the identity of each child."""
+    """Map the identity of each child to the text that selects it, such as `.name` or `[3]`."""
     kind = type(parent)
     if kind is heap.Scope:
         return {id(value): str(key) for key, value in [*parent.variables.items()]}
@@ -70,12 +74,13 @@ def _keys(parent: Any) -> dict[int, str]:
         keys |= {id(value): f"[{_shown(key)}]" for key, value in heap.newest(parent, dict.items)}
     elif issubclass(kind, list | tuple | deque):
         places = reversed(range(heap.length(parent)))
-        keys |= {id(x): f"[{place}]" for x, place in zip(heap.newest(parent), places, strict=False)}
+        items = zip(places, heap.newest(parent), strict=False)
+        keys |= {id(value): f"[{place}]" for place, value in items}
     return keys
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    """Those that are stored, so that no property runs."""
+    """Return an object's stored attributes, without running any property."""
     if issubclass(type(value), type):
         return dict(vars(value))
     found = {}

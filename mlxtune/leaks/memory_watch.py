@@ -1,20 +1,18 @@
 """`MemoryWatch`: tells a leak from a long batch, in anyone's loop."""
 
-import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
+from mlxtune import notices
 from mlxtune.device import meter
 from mlxtune.device.limits import Budget
 from mlxtune.errors import InputError
 from mlxtune.events import Alarm
 from mlxtune.leaks.detector import LeakDetector
 from mlxtune.text import printable
-
-log = logging.getLogger(__name__)
 
 _BYTES_PER_CACHED_TOKEN = 48  # mlx-lm keeps each row as a list of Python integers.
 
@@ -33,17 +31,17 @@ class MemoryWatch:
         except ValidationError:
             raise InputError(f"memory_budget: {memory_budget!r} is not a size like 12GB.") from None
         self.alarms: list[Alarm] = []
-        self._watcher = LeakDetector(Budget.of(budget).target)
+        self._detector = LeakDetector(Budget.of(budget).target)
         self._iter = 0
 
     def step(self) -> Alarm | None:
-        """Call once the iteration's results are evaluated. Returns a new alarm, if any."""
+        """Read the memory once an iteration's results are evaluated. Return a new alarm, if any."""
         return self._observe(self._iter + 1)
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
         """Wrap parts of an iteration in this, and an alarm says in which one memory grows."""
-        with self._watcher.phase(name):
+        with self._detector.phase(name):
             yield
 
     def on_train_loss_report(self, train_info: Mapping[str, Any]) -> None:
@@ -52,19 +50,26 @@ class MemoryWatch:
         self._observe(train_info["iteration"], _BYTES_PER_CACHED_TOKEN * tokens)
 
     def on_val_loss_report(self, val_info: Mapping[str, Any]) -> None:
-        """What validation leaves behind shows at the next training report."""
+        """Do nothing, since what validation leaves behind shows at the next training report."""
 
     def _observe(self, iteration: int, excused_rate: float = 0) -> Alarm | None:
         self._iter = iteration
         reading = meter.read()
-        needed, fresh = reading.peak_bytes - reading.active_bytes, []
-        for news in self._watcher.observe(iteration, needed, excused_rate):
+        needed = reading.peak_bytes - reading.active_bytes
+        raised = []
+        for news in self._detector.observe(iteration, needed, excused_rate):
             if isinstance(news, Alarm):
-                log.warning("Memory alarm at iteration %d: %s", iteration, printable(news.message))
-                fresh.append(news)
+                notices.warn(
+                    "memory-alarm",
+                    f"Memory alarm at iteration {iteration}: {printable(news.message)}",
+                )
+                raised.append(news)
             else:
-                log.warning("Memory alarm withdrawn at iteration %d: %s", iteration, news.message)
+                notices.warn(
+                    "memory-alarm-withdrawn",
+                    f"Memory alarm withdrawn at iteration {iteration}: {news.message}",
+                )
                 on_host = news.cause == "host"
                 self.alarms[:] = [old for old in self.alarms if (old.cause == "host") != on_host]
-        self.alarms += fresh
-        return next(iter(fresh), None)
+        self.alarms += raised
+        return raised[0] if raised else None

@@ -20,28 +20,34 @@ _LARGEST_TRACE_BYTES = 32 * 2**20
 
 
 class Search(Protocol):
-    """Begins when it is made, and sees what grows from then on."""
+    """A search for a holder. It begins when it is made, and sees what grows from then on."""
 
     def wait(self) -> None:
-        """Call after each iteration."""
+        """Let one more iteration pass."""
 
     def finish(self, grown_bytes: float) -> str | None:
-        """Names the holder of so many bytes, if it can."""
+        """Name the holder of so many bytes, if it can be found."""
 
-    def cancel(self) -> None: ...
+    def cancel(self) -> None:
+        """Stop whatever the search has running."""
 
 
 class ArraySearch:
-    """For MLX's memory. `ignored` gives objects whose arrays are known to come and go."""
+    """Searches MLX's memory, by comparing a census at its start with one at its end.
+
+    `ignored` gives objects whose arrays are known to come and go. Unless it `begins_now`, it takes
+    all that is held outside a model for growth.
+    """
 
     def __init__(self, ignored: Callable[[], Iterable[object]], begins_now: bool = True) -> None:
-        """Unless it `begins_now`, it takes all that is held outside a model for growth."""
-        self._ignored, self._before = ignored, None
-        with suppress(Exception):  # Such as a dictionary that another thread is changing.
-            self._before = self._census() if begins_now else None
+        self._ignored = ignored
+        self._before: Census | None = None
+        if begins_now:
+            with suppress(Exception):  # Such as a dictionary that another thread is changing.
+                self._before = self._census()
 
     def wait(self) -> None:
-        """Nothing runs between the two censuses."""
+        """Do nothing, since nothing runs between the two censuses."""
 
     def finish(self, grown_bytes: float) -> str | None:
         holder = None
@@ -53,10 +59,10 @@ class ArraySearch:
         return holder
 
     def cancel(self) -> None:
-        """There is nothing to undo."""
+        """Do nothing, since there is nothing to undo."""
 
     def _census(self) -> Census:
-        """A garbage collection in the middle of it would change what is measured."""
+        """Take a census with garbage collection off, since that would change what is measured."""
         was_enabled = gc.isenabled()
         gc.disable()
         try:
@@ -67,12 +73,12 @@ class ArraySearch:
 
 
 def _out_of_reach(compiled: list[str], grown_bytes: float) -> str:
-    """What is left when no variable leads to the growth."""
+    """Name what must hold the growth if no variable leads to it."""
     before = mx.get_active_memory()
     gc.collect()
     if before - mx.get_active_memory() >= 2 * grown_bytes:
         return "objects in reference cycles, which only `gc.collect()` frees"
-    such = f" such as {' or '.join(compiled[:3])}" * bool(compiled)
+    such = f" such as {' or '.join(compiled[:3])}" if compiled else ""
     return (
         f"MLX itself, since nothing in Python was found to hold it. A compiled function{such} keeps"
         " a trace for every new shape"
@@ -80,15 +86,18 @@ def _out_of_reach(compiled: list[str], grown_bytes: float) -> str:
 
 
 class HostSearch:
-    """For the rest of the process. It leaves a trace of the user's own running."""
+    """Searches the rest of the process with `tracemalloc`. A trace of the user's own runs on."""
 
     def __init__(self) -> None:
-        is_ours = not tracemalloc.is_tracing()
-        self._before = Counter[str]() if is_ours else _allocated()
         self._after: Counter[str] | None = None
         self._iters = 0
-        self.cancel = weakref.finalize(self, tracemalloc.stop if is_ours else lambda: None)
-        if is_ours:
+        self._stop_trace: Callable[[], object] | None = None
+        if tracemalloc.is_tracing():
+            self._before = _allocated()
+        else:
+            self._before = Counter[str]()
+            # The trace also stops if this search is dropped without being cancelled.
+            self._stop_trace = weakref.finalize(self, tracemalloc.stop)
             tracemalloc.start(_FRAMES)
 
     def wait(self) -> None:
@@ -99,26 +108,36 @@ class HostSearch:
 
     def finish(self, grown_bytes: float) -> str | None:
         was_cut_short = self._after is not None
-        for line, held in (self._end() - self._before).most_common(1):
-            if held >= min(grown_bytes / 4, 2**20 if was_cut_short else grown_bytes):
+        gained = self._end() - self._before
+        if gained:
+            line, held = gained.most_common(1)[0]
+            enough = min(grown_bytes / 4, 2**20 if was_cut_short else grown_bytes)
+            if held >= enough:
                 return f"what {line} allocates ({size(held)} in {self._iters:,} iterations)"
         if was_cut_short or not self._after:
             return None
         return "native code such as MLX's or a tokenizer's, since nothing in Python holds it"
 
+    def cancel(self) -> None:
+        if self._stop_trace:
+            self._stop_trace()
+
     def _end(self) -> Counter[str]:
-        self._after = _allocated() if self._after is None else self._after
+        """Stop tracing, and return what was held when it stopped."""
+        if self._after is None:
+            self._after = _allocated()
         self.cancel()
         return self._after
 
 
 def _allocated() -> Counter[str]:
-    """The traced bytes that are still held, by the innermost line that is not a library's."""
+    """Count the traced bytes that are still held, by the innermost line that is the user's."""
     found = Counter[str]()
     with suppress(Exception):  # Someone else may have stopped the trace.
         if tracemalloc.get_tracemalloc_memory() < 4 * _LARGEST_TRACE_BYTES:
             for group in tracemalloc.take_snapshot().statistics("traceback"):
                 frames = group.traceback[::-1]
-                frame = next((f for f in frames if not heap.is_library(f.filename)), frames[0])
+                users = (frame for frame in frames if not heap.is_library(frame.filename))
+                frame = next(users, frames[0])
                 found[f"{frame.filename}:{frame.lineno}"] += group.size
     return found
