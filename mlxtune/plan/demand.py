@@ -1,12 +1,13 @@
 """What a run's data will ask of memory and time."""
 
 import itertools
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 
+from mlxtune import notices
 from mlxtune.config import Config
 from mlxtune.data.order import Epochs, Evaluation, Training
 from mlxtune.data.sets import RowSet
@@ -19,8 +20,6 @@ from mlxtune.engine.tile import MIN_WIDTH
 from mlxtune.plan.extrapolation import Shape
 from mlxtune.rows import Example, Row, sequences
 
-log = logging.getLogger(__name__)
-
 _BATCHES_LAID_OUT = 64
 _ROWS_LOOKED_AHEAD = 20_000
 _PROMPTS_COMPARED = 64
@@ -31,178 +30,274 @@ _SCORING_COSTS = 0.4  # Of the time that training on the same tokens takes.
 
 @dataclass(frozen=True)
 class Demand:
-    """The largest batches, and the whole run's work as a multiple of the largest training one.
-
-    `sizes` are the positions that its rows and batches have, in rising order. `span` iterations run
-    as one batch. `positions` is how many the whole run computes, in training and in evaluation.
-    An update samples `completions`, which with their prompts have up to `sampled_length` tokens.
-    """
+    """The largest batches of a run's training and evaluation, and the amount of its work."""
 
     train: Shape | None
     score: Shape | None
-    longest_rows: tuple[str, ...] = ()
-    longest_batches: float = 0
-    sizes: Sequence[int] = ()
-    span: int = 1
-    positions: float = 0
-    completions: int = 0
-    sampled_length: int = 0
+    longest_rows: tuple[str, ...] = ()  # Where the rows of the longest batch come from.
+    longest_batches: float = 0  # The whole run's work, as a multiple of training on `train`.
+    sizes: Sequence[int] = ()  # The positions that its rows and batches have, in rising order.
+    span: int = 1  # So many iterations run as one batch.
+    positions: float = 0  # How many the whole run computes, in training and in evaluation.
+    completions: int = 0  # How many an update samples.
+    sampled_length: int = 0  # The most tokens that a completion has with its prompt.
+
+
+@dataclass(frozen=True)
+class _StoredRow:
+    """A row's size and where it is, which are known without reading it."""
+
+    size: int
+    among: RowSet
+    index: int
+
+
+_AnyRow = TypeVar("_AnyRow", Row, _StoredRow)
 
 
 def demand_of(workload: Workload, config: Config) -> Demand:
-    """A run plans anew if a larger batch comes after all."""
-    data, iterations, span, share = workload
-    if data.encoder.objective.completions_per_prompt:
+    """Find what a workload asks for. A run plans anew if a larger batch comes after all."""
+    data = workload.data
+    objective = data.encoder.objective
+    if objective.completions_per_prompt:
         return _of_prompts(workload, config)
-    valid, test = _evaluation_shapes(data.valid, share), _evaluation_shapes(data.test, share)
-    score, feeds = Shape.covering(valid + test) if valid or test else None, data.train.feeds
-    validations = 2 + len(iterations) // config.steps_per_eval
-    scored = validations * len(data.valid) * _mean_positions(valid)
-    scored += len(data.test) * _mean_positions(test)
-    if not feeds:
-        return Demand(None, score, positions=scored)
-    examples = data.encoder.objective.examples_in_a_row
-    if streams := [feed for feed in feeds if isinstance(feed, Stream)]:
-        rows = max(1, len(share([1] * data.train.size * span)))
-        demand = _of_streams(streams, rows * examples, len(iterations) / span, data.encoder.limit)
-    else:
-        demand = _of_stored(data.train, iterations, span, share, examples)
+    score, scored_positions = _of_evaluation(workload, config)
+    if not data.train.feeds:
+        return Demand(None, score, positions=scored_positions)
+
+    demand = _of_streams(workload) if _streams(data.train) else _of_stored(workload)
     assert demand.train
-    work = demand.longest_batches + _SCORING_COSTS * scored / demand.train.positions
-    if data.encoder.objective.has_labels:  # Other answers are scored, twice, before each step.
+    work = demand.longest_batches + _SCORING_COSTS * scored_positions / demand.train.positions
+    if objective.has_labels:  # Other answers are scored, twice, before each step.
         work += 2 * _SCORING_COSTS * demand.longest_batches
-    positions = demand.longest_batches * demand.train.positions + scored
-    return replace(demand, score=score, longest_batches=work, span=span, positions=positions)
+    return replace(
+        demand,
+        score=score,
+        longest_batches=work,
+        span=workload.span,
+        positions=demand.longest_batches * demand.train.positions + scored_positions,
+    )
 
 
 def span_of(data: Splits, batches_in_an_update: int) -> int:
-    """How many iterations run as one batch: a whole update's, if its rows share enough.
+    """Decide how many iterations run as one batch: a whole update's, if its rows share enough.
 
     It goes by the run's first rows, so a resumed run decides alike.
     """
-    train, count, size = data.train, batches_in_an_update, data.train.size
-    if count == 1 or not train.feeds or data.encoder.objective.completions_per_prompt:
+    train = data.train
+    if batches_in_an_update == 1 or not train.feeds:
         return 1
-    if streams := [feed for feed in train.feeds if isinstance(feed, Stream)]:
+    if data.encoder.objective.completions_per_prompt:
+        return 1
+    if streams := _streams(train):
         rows = streams[0].first_rows()
     else:
-        places = itertools.chain(*train.batches(range(_UPDATES_SAMPLED * count), 1))
-        rows = [among.stored(index) for among, index in places]
+        batches = train.batches(range(_UPDATES_SAMPLED * batches_in_an_update), 1)
+        rows = [among.stored(index) for places in batches for among, index in places]
 
     def positions(at_once: int) -> int:
-        """Without padding, which a cost of 0 for a tile leaves out."""
-        batches = (rows[start : start + at_once] for start in range(0, len(rows), at_once))
-        return sum(arrange(*sequences(batch), 0).positions for batch in batches)
+        """Count them without padding, which a cost of 0 for a tile leaves out."""
+        groups = (rows[start : start + at_once] for start in range(0, len(rows), at_once))
+        return sum(arrange(*sequences(group), 0).positions for group in groups)
 
-    return count if positions(count * size) < _WORTH_JOINING * positions(size) else 1
+    if positions(batches_in_an_update * train.size) < _WORTH_JOINING * positions(train.size):
+        return batches_in_an_update
+    return 1
 
 
 def rectangle(examples: int, length: int) -> Shape:
-    """For data that is not at hand: all examples have this length, and all their tokens train."""
+    """Return the shape of so many examples of one `length`, all of whose tokens train."""
     width = max(MIN_WIDTH, length - 1)
     return Shape(examples, width, examples * width)
 
 
 def shape_of(rows: Sequence[Row]) -> Shape:
+    """Lay these rows out as one batch, and return its shape."""
     return Shape.of(arrange(*sequences(rows), backend.tile_cost()))
 
 
 def for_sampling(
-    config: Config, each: int, prompts: int, prompt: int, length: int, shared: int = 0
+    config: Config, completions: int, prompts: int, prompt_length: int, length: int
 ) -> Demand:
-    """So many `prompts` of a batch, whose `each` completions all run to the full `length`.
+    """Return the demand of so many `prompts` in a batch, with so many `completions` for each.
 
-    The prompts begin with so many `shared` tokens, as those of a chat template.
+    Every completion is taken to reach the full `length`, which includes its prompt.
     """
-    rows, trained = [], np.arange(length) >= prompt
-    own = max(0, min(shared, prompt - 2))
-    for number in range(prompts * each):
-        tokens = np.where(trained, 1 + number % each, 1)
-        tokens[own : own + 2] = 1 + np.array(
-            divmod(number // each, 16)
-        )  # So that the prompts differ.
-        rows.append(Row((Example(tokens, trained),), ""))
-    shape, count = shape_of(rows), len(rows) * config.grad_accumulation_steps
-    return Demand(shape if config.trains else None, shape, completions=count, sampled_length=length)
+    rows = _made_up_rollouts(completions, prompts, prompt_length, length, shared=0)
+    return _of_rollouts(rows, length, config)
+
+
+def _made_up_rollouts(
+    completions: int, prompts: int, prompt_length: int, length: int, shared: int
+) -> list[Row]:
+    """Make rows that share what sampled ones would.
+
+    The completions of one prompt share it, and all prompts begin with so many `shared` tokens, as
+    those of a chat template do.
+    """
+    is_trained = np.arange(length) >= prompt_length
+    fork = max(0, min(shared, prompt_length - 2))
+    rows = []
+    for prompt in range(prompts):
+        two_digits = 1 + np.array(divmod(prompt, 16))  # These make the prompts differ.
+        for completion in range(completions):
+            tokens = np.where(is_trained, 1 + completion, 1)
+            tokens[fork : fork + 2] = two_digits
+            rows.append(Row((Example(tokens, is_trained),), ""))
+    return rows
+
+
+def _of_rollouts(rows: Sequence[Row], length: int, config: Config) -> Demand:
+    shape = shape_of(rows)
+    return Demand(
+        train=shape if config.trains else None,
+        score=shape,
+        completions=len(rows) * config.grad_accumulation_steps,
+        sampled_length=length,
+    )
 
 
 def _of_prompts(workload: Workload, config: Config) -> Demand:
-    """Completions are not known beforehand, and so neither is the time."""
+    """Plan for full-length completions of the longest prompt. The time is not known beforehand."""
     data = workload.data
-    summaries = (rows.store.summary for s in (data.train, data.valid, data.test) for rows in s.sets)
-    lengths = [(summary.longest, summary.longest_origin) for summary in summaries]
-    streams = (feed for feed in data.train.feeds if isinstance(feed, Stream))
-    lengths += [(row.length, row.origin) for stream in streams for row in stream.first_rows()]
-    longest, origin = max(lengths, default=(2, ""))
-    length = min(data.encoder.limit, longest + config.max_completion_length)
-    prompts = max(1, len(workload.share([1] * config.batch_size)))
-    each = data.encoder.objective.completions_per_prompt
-    found = for_sampling(config, each, prompts, longest, length, _shared_tokens(workload))
-    return replace(found, longest_rows=(origin,) * bool(origin))
+    sets = [*data.train.sets, *data.valid.sets, *data.test.sets]
+    lengths = [(rows.store.summary.longest, rows.store.summary.longest_origin) for rows in sets]
+    lengths += _first_lengths(data.train)
+    prompt_length, origin = max(lengths, default=(2, ""))
+    length = min(data.encoder.limit, prompt_length + config.max_completion_length)
+    rows = _made_up_rollouts(
+        completions=data.encoder.objective.completions_per_prompt,
+        prompts=_own_count(workload.share, config.batch_size),
+        prompt_length=prompt_length,
+        length=length,
+        shared=_shared_tokens(workload),
+    )
+    return replace(_of_rollouts(rows, length, config), longest_rows=(origin,) if origin else ())
 
 
 def _shared_tokens(workload: Workload) -> int:
-    """How many tokens the first rows all begin with."""
+    """Count the tokens with which all of the first rows begin."""
     rows = itertools.islice(workload.sample(), _PROMPTS_COMPARED)
-    columns = zip(*(row.examples[0].tokens.tolist() for row in rows), strict=False)
-    return sum(1 for _ in itertools.takewhile(lambda column: len(set(column)) == 1, columns))
+    shared = 0
+    for column in zip(*(row.examples[0].tokens.tolist() for row in rows), strict=False):
+        if len(set(column)) > 1:
+            break
+        shared += 1
+    return shared
 
 
-def _of_streams(streams: Sequence[Stream], examples: int, iters: float, limit: int) -> Demand:
-    lengths = [(row.length, row.origin) for stream in streams for row in stream.first_rows()]
+def _of_streams(workload: Workload) -> Demand:
+    """Plan for batches of the longest row that the streams have brought so far."""
+    train, encoder = workload.data.train, workload.data.encoder
+    lengths = _first_lengths(train)
     longest, origin = max(lengths, default=(2, ""))
-    if longest < limit:
-        log.info("Memory is planned for the first rows, and again if a longer one arrives.")
-    work = iters * sum(length for length, _ in lengths) / longest / max(1, len(lengths))
-    return Demand(rectangle(examples, longest), None, (origin,), work)
+    if longest < encoder.limit:
+        notices.inform(
+            "planned-for-first-rows",
+            "Memory is planned for the first rows, and again if a longer one arrives.",
+        )
+    rows = _own_count(workload.share, train.size * workload.span)
+    batches = len(workload.iterations) / workload.span
+    work = batches * sum(length for length, _ in lengths) / longest / max(1, len(lengths))
+    shape = rectangle(rows * encoder.objective.examples_in_a_row, longest)
+    return Demand(shape, None, longest_rows=(origin,), longest_batches=work)
 
 
-def _of_stored(
-    train: Training, iterations: range, span: int, share: Share, examples: int
-) -> Demand:
-    """Exact for a short run. A long one is sure to meet the longest row."""
-    iterations = iterations or range(iterations.start, iterations.start + 1)
-    batches, ahead = [], iterations[: _ROWS_LOOKED_AHEAD // train.size + span]
-    for places in train.batches(ahead, span):
-        rows = [(among.size(index), among, index) for among, index in places]
-        batches.append([rows[k] for k in share([size for size, _, _ in rows]) or [0]])
+def _of_stored(workload: Workload) -> Demand:
+    """Plan for a short run's own batches. A long run is also sure to meet the longest row."""
+    train = workload.data.train
+    start = workload.iterations.start
+    iterations = workload.iterations or range(start, start + 1)
+    ahead = iterations[: _ROWS_LOOKED_AHEAD // train.size + workload.span]
+    batches = []
+    for places in train.batches(ahead, workload.span):
+        rows = [_StoredRow(among.size(index), among, index) for among, index in places]
+        batches.append(_own_rows(workload.share, rows))
     demand = _of_batches(batches, len(batches) * len(iterations) / len(ahead))
+
     summaries = (feed.rows.store.summary for feed in train.feeds if isinstance(feed, Epochs))
-    summary, seen = max(summaries, key=lambda summary: summary.longest), demand.train
+    summary = max(summaries, key=lambda each: each.longest)
+    width = summary.longest - 1
+    seen = demand.train
     assert seen
-    if ahead == iterations or (width := summary.longest - 1) <= seen.width:
+    if ahead == iterations or width <= seen.width:
         return demand
-    at_once = max(map(len, batches)) * examples
-    positions = seen.positions + at_once * (width - seen.width)
-    shape = Shape.holding(at_once, width, seen.targets, positions)
-    work = demand.longest_batches * seen.positions / shape.positions
-    return Demand(shape, None, (summary.longest_origin,), work, demand.sizes)
+    examples = max(map(len, batches)) * workload.data.encoder.objective.examples_in_a_row
+    positions = seen.positions + examples * (width - seen.width)
+    shape = Shape.holding(examples, width, seen.targets, positions)
+    return replace(
+        demand,
+        train=shape,
+        longest_rows=(summary.longest_origin,),
+        longest_batches=demand.longest_batches * seen.positions / shape.positions,
+    )
 
 
-def _of_batches(batches: Sequence[Sequence[tuple[int, RowSet, int]]], iters: float) -> Demand:
-    """Each lists its rows' sizes and where they are. Only the largest are read and laid out."""
-    totals = [sum(size for size, _, _ in batch) for batch in batches]
-    by_tokens = sorted(range(len(batches)), key=lambda n: -totals[n])
-    widest = max(by_tokens, key=lambda n: max(size for size, _, _ in batches[n]))
+def _of_batches(batches: Sequence[Sequence[_StoredRow]], batches_in_the_run: float) -> Demand:
+    """Plan for batches like these, of which only the largest are read and laid out."""
+    totals = [sum(row.size for row in batch) for batch in batches]
+    heaviest_first = sorted(range(len(batches)), key=lambda number: -totals[number])
+    widest = max(heaviest_first, key=lambda number: max(row.size for row in batches[number]))
     shapes = {
-        n: shape_of([among.stored(index) for _, among, index in batches[n]])
-        for n in [widest, *by_tokens[:_BATCHES_LAID_OUT]]
+        number: shape_of([row.among.stored(row.index) for row in batches[number]])
+        for number in [widest, *heaviest_first[:_BATCHES_LAID_OUT]]
     }
-    shape = Shape.covering(list(shapes.values()))
-    rows = sorted(batches[widest], key=lambda row: -row[0])
-    computed = sum(s.positions for s in shapes.values()) / sum(totals[n] for n in shapes)
-    work = iters * computed * sum(totals) / len(totals) / shape.positions
-    sizes = {size - 1 for batch in batches for size, _, _ in batch}
-    sizes |= {s.positions for s in shapes.values()} | {round(computed * n) for n in totals}
-    return Demand(shape, None, tuple(among.origin(n) for _, among, n in rows), work, sorted(sizes))
+    largest = Shape.covering(list(shapes.values()))
+    positions = [shape.positions for shape in shapes.values()]
+    # Padding raises this, and shared prefixes lower it.
+    positions_per_token = sum(positions) / sum(totals[number] for number in shapes)
+    work = batches_in_the_run * positions_per_token * sum(totals) / len(totals) / largest.positions
+
+    sizes = {row.size - 1 for batch in batches for row in batch}
+    sizes.update(positions)
+    sizes.update(round(positions_per_token * total) for total in totals)
+    longest_first = sorted(batches[widest], key=lambda row: -row.size)
+    return Demand(
+        train=largest,
+        score=None,
+        longest_rows=tuple(row.among.origin(row.index) for row in longest_first),
+        longest_batches=work,
+        sizes=sorted(sizes),
+    )
+
+
+def _of_evaluation(workload: Workload, config: Config) -> tuple[Shape | None, float]:
+    """Return a shape that covers validation and the test, and the positions that they compute."""
+    data = workload.data
+    valid = _evaluation_shapes(data.valid, workload.share)
+    test = _evaluation_shapes(data.test, workload.share)
+    validations = 2 + len(workload.iterations) // config.steps_per_eval
+    positions = validations * len(data.valid) * _mean_positions(valid)
+    positions += len(data.test) * _mean_positions(test)
+    return (Shape.covering(valid + test) if valid or test else None), positions
 
 
 def _evaluation_shapes(batches: Evaluation, share: Share) -> list[Shape]:
-    """These cover every batch: the longest as they will be laid out, the rest as rectangles."""
-    first = itertools.islice(batches.stored(), _BATCHES_LAID_OUT + 1)
-    shapes = [shape_of([b[k] for k in share([row.size for row in b]) or [0]]) for b in first]
+    """List shapes that cover every batch: the longest as laid out, and a rectangle for the rest."""
+    longest = itertools.islice(batches.stored(), _BATCHES_LAID_OUT + 1)
+    shapes = [shape_of(_own_rows(share, batch)) for batch in longest]
     return shapes + [shape.unshared() for shape in shapes[_BATCHES_LAID_OUT:]]
 
 
 def _mean_positions(shapes: Sequence[Shape]) -> float:
     return sum(shape.positions for shape in shapes) / max(1, len(shapes))
+
+
+def _streams(train: Training) -> list[Stream]:
+    return [feed for feed in train.feeds if isinstance(feed, Stream)]
+
+
+def _first_lengths(train: Training) -> list[tuple[int, str]]:
+    """List the length and the origin of each row that the streams have brought so far."""
+    return [(row.length, row.origin) for stream in _streams(train) for row in stream.first_rows()]
+
+
+def _own_rows(share: Share, batch: Sequence[_AnyRow]) -> list[_AnyRow]:
+    """Pick this rank's rows of a batch. One that gets none still plans for a row."""
+    indices = share([row.size for row in batch]) or [0]
+    return [batch[index] for index in indices]
+
+
+def _own_count(share: Share, rows: int) -> int:
+    """Count this rank's share of so many equal rows, which is planned to be one at least."""
+    return max(1, len(share([1] * rows)))

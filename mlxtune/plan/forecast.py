@@ -22,34 +22,32 @@ _DISK_BYTES_PER_SECOND = 2e9
 
 @dataclass(frozen=True)
 class Forecast:
-    """The plan of a run, with all that it is expected to need.
-
-    `host_bytes` is the process apart from MLX. `estimated` means that nothing was measured.
-    `steps` is the whole run's work, as a multiple of the longest step.
-    """
+    """The plan of a run, with all that it is expected to need."""
 
     planner: Planner
     need: Need
     caching: CacheDecision
     budget: Budget
-    host_bytes: int
-    cache_bytes: int
+    host_bytes: int  # The process apart from MLX.
+    cache_bytes: int  # The limit of MLX's buffer cache.
     least_cache_bytes: int
-    cache_is_fixed: bool
-    estimated: bool
-    longest_rows: tuple[str, ...] = ()
-    steps: float = 0
-    max_seq_length: int | None = None
-    max_seq_length_in_memory: int | None = None
-    changes: tuple[str, ...] = ()
+    cache_is_fixed: bool  # Whether the user has set that limit.
+    estimated: bool  # Whether the figures come from shapes alone, with nothing measured.
+    longest_rows: tuple[str, ...] = ()  # Where the rows of the longest batch come from.
+    steps: float = 0  # The whole run's work, as a multiple of the longest step.
+    max_seq_length: int | None = None  # The longest rows that would fit.
+    max_seq_length_in_memory: int | None = None  # The same, without the disk.
+    changes: tuple[str, ...] = ()  # Any one of these would make the run fit.
     phases: tuple[Phase, ...] = ()
 
     @property
     def peak_bytes(self) -> int:
+        """MLX's peak in an iteration."""
         return self.planner.memory.resident + self.need.peak_bytes
 
     @property
     def process_bytes(self) -> int:
+        """The most that the whole process takes, including the margin."""
         return self.planner.memory.resident + self.most_bytes + self.host_bytes + self.cache_bytes
 
     @property
@@ -59,9 +57,11 @@ class Forecast:
 
     @property
     def seconds(self) -> float | None:
-        """Filling the frozen cache is reckoned from its share of the arithmetic."""
+        """The whole run's time with filling the frozen cache, if it fits and was timed."""
+        if not self.fits:
+            return None
         steps = self.steps + self.caching.filling_tokens / self._longest.positions
-        return self.need.step.seconds * steps or None if self.fits else None
+        return self.need.step.seconds * steps or None
 
     @property
     def scratch_bytes(self) -> int:
@@ -88,7 +88,8 @@ class Forecast:
         """Refuse a run that does not fit, in memory or on the disk."""
         if self.estimated or not self.fits:
             raise DoesNotFitError(self.as_text())
-        folder, needed = cache_folder(), self.scratch_bytes
+        folder = cache_folder()
+        needed = self.scratch_bytes
         if needed and needed > (free := shutil.disk_usage(folder).free):
             raise DoesNotFitError(
                 f"Block inputs need {size(needed)} on disk, but {folder} has {size(free)} free."
@@ -96,23 +97,26 @@ class Forecast:
             )
 
     def parts(self) -> dict[str, int]:
+        """Divide `process_bytes` into named parts."""
         memory, need = self.planner.memory, self.need
-        held = (
-            "block inputs" if need.plan.recompute and not need.plan.keep_blocks else "activations"
-        )
-        highest = sorted(self.phases, key=lambda phase: phase.bytes)[-1:]
-        return {
+        recomputes_all = need.plan.recompute and not need.plan.keep_blocks
+        held = "block inputs" if recomputes_all else "activations"
+        parts = {
             "weights": memory.weights,
             "adapters": memory.adapters,
             "optimizer": memory.optimizer,
             held: need.step.held_bytes,
             "working set": need.peak_bytes - need.step.held_bytes,
-            **{f"more for {p.name}": p.bytes - need.bytes for p in highest if p.bytes > need.bytes},
-            "host": self.host_bytes,
-            "cache and margin": self.cache_bytes + need.bytes - need.peak_bytes,
         }
+        if self.most_bytes > need.bytes:
+            largest = max(self.phases, key=lambda phase: phase.bytes)
+            parts[f"more for {largest.name}"] = largest.bytes - need.bytes
+        parts["host"] = self.host_bytes
+        parts["cache and margin"] = self.cache_bytes + need.bytes - need.peak_bytes
+        return parts
 
     def as_json(self) -> dict[str, Any]:
+        read, written = self.disk_traffic
         return {
             "format_version": FORMAT_VERSION,
             "fits": self.fits,
@@ -126,7 +130,7 @@ class Forecast:
             "plan": dataclasses.asdict(self.need.plan),
             "weights_on_disk": bool(self.planner.memory.streamed),
             "frozen_cache": self.caching.as_json(),
-            "disk_bytes_per_step": dict(zip(("read", "written"), self.disk_traffic, strict=True)),
+            "disk_bytes_per_step": {"read": read, "written": written},
             "longest_batch": {
                 "rows": self._longest.rows,
                 "seq_len": self._longest.width + 1,
@@ -139,36 +143,52 @@ class Forecast:
         }
 
     def as_text(self) -> str:
-        resident, longest = self.planner.memory.resident, self._longest
+        """Describe the plan in full, as `mlxtune plan` prints it."""
         verdict = f"Plan: {describe(self.need.plan)}." if self.fits else "This run does not fit."
-        origins = f" ({format_list(self.longest_rows)})" if self.longest_rows else ""
-        lines = [
-            verdict + (" An estimate: no weights were loaded." if self.estimated else ""),
-            *(f"  {name:<17}{size(part):>9}" for name, part in self.parts().items()),
-            f"  {'whole process':<17}{size(self.process_bytes):>9}"
-            f" of a budget of {size(self.budget.target)}",
-            f"MLX peaks at {size(self.peak_bytes)}"
-            + (f", at {size(resident + self.need.score_bytes)} in validation" * self._validates)
-            + f", and holds {size(resident)} while saving.",
-            f"Longest batch: {longest.rows} x {longest.width + 1:,} tokens{origins}.",
-        ]
-        lines += [self.caching.as_text(), *(p.text for p in self.phases), *self._disk_lines()]
+        if self.estimated:
+            verdict += " An estimate: no weights were loaded."
+        lines = [verdict, *self._memory_lines(), self.caching.as_text()]
+        lines.extend(phase.text for phase in self.phases)
+        lines.extend(self._disk_lines())
         if self.seconds:
             lines.append(f"Time: roughly {duration(self.seconds)}.")
         if self.max_seq_length and self.fits:
-            most, in_memory = self.max_seq_length, self.max_seq_length_in_memory
-            aside = f", and up to {in_memory:,} without the disk" if in_memory else ""
-            lines.append(f"Rows of up to {most:,} tokens would fit{aside * (in_memory != most)}.")
+            line = f"Rows of up to {self.max_seq_length:,} tokens would fit"
+            in_memory = self.max_seq_length_in_memory
+            if in_memory and in_memory != self.max_seq_length:
+                line += f", and up to {in_memory:,} without the disk"
+            lines.append(f"{line}.")
         if self.changes:
-            lines += ["Any one of these would make it fit:", *(f"  {c}" for c in self.changes)]
+            lines.append("Any one of these would make it fit:")
+            lines.extend(f"  {change}" for change in self.changes)
         return "\n".join(lines)
 
     def in_brief(self) -> str:
-        """For a run that has room to spare."""
+        """Describe the plan in a few lines, for a run that has room to spare."""
         fits = f"It fits, in {size(self.process_bytes)} of a budget of {size(self.budget.target)}"
-        fits += f", and will take roughly {duration(self.seconds)}." if self.seconds else "."
-        cache = [self.caching.as_text()] * bool(self.caching.cache or self.caching.lacks_room)
-        return "\n".join([fits, *cache, *(p.text for p in self.phases), *self._disk_lines()])
+        if self.seconds:
+            fits += f", and will take roughly {duration(self.seconds)}"
+        lines = [f"{fits}."]
+        if self.caching.cache or self.caching.lacks_room:
+            lines.append(self.caching.as_text())
+        lines.extend(phase.text for phase in self.phases)
+        lines.extend(self._disk_lines())
+        return "\n".join(lines)
+
+    def _memory_lines(self) -> Iterator[str]:
+        for name, part in self.parts().items():
+            yield f"  {name:<17}{size(part):>9}"
+        whole = f"{'whole process':<17}{size(self.process_bytes):>9}"
+        yield f"  {whole} of a budget of {size(self.budget.target)}"
+
+        resident = self.planner.memory.resident
+        peaks = f"MLX peaks at {size(self.peak_bytes)}"
+        if self.planner.train and self.planner.score:
+            peaks += f", at {size(resident + self.need.score_bytes)} in validation"
+        yield f"{peaks}, and holds {size(resident)} while saving."
+
+        origins = f" ({format_list(self.longest_rows)})" if self.longest_rows else ""
+        yield f"Longest batch: {self._longest.rows} x {self._longest.width + 1:,} tokens{origins}."
 
     def _disk_lines(self) -> Iterator[str]:
         read, written = self.disk_traffic
@@ -183,21 +203,25 @@ class Forecast:
 
     @property
     def _longest(self) -> Shape:
-        shape = self.planner.train or self.planner.score
-        assert shape
-        return shape
-
-    @property
-    def _validates(self) -> bool:
-        return bool(self.planner.train and self.planner.score)
+        """The largest batch of training, or else that of evaluation."""
+        return self.planner.shapes[0]
 
 
 def describe(plan: Plan) -> str:
-    how = (
-        f"recompute in tiles of {plan.tile_tokens} tokens" if plan.recompute else "keep activations"
-    )
-    how += ", with block inputs on disk" * plan.inputs_on_disk
-    how += f", at most {plan.part_tokens:,} tokens at once" if plan.part_tokens else ""
-    kept = [f"in the top {count(plan.keep_blocks, 'block')}"] * bool(plan.keep_blocks)
-    kept += [f"for up to {plan.keep_tokens:,} tokens"] * bool(plan.keep_tokens)
-    return how + f", but keep activations {' and '.join(kept)}" * bool(kept)
+    """Say what a plan does, in words that can follow "The plan is to"."""
+    if plan.recompute:
+        text = f"recompute in tiles of {plan.tile_tokens} tokens"
+    else:
+        text = "keep activations"
+    if plan.inputs_on_disk:
+        text += ", with block inputs on disk"
+    if plan.part_tokens:
+        text += f", at most {plan.part_tokens:,} tokens at once"
+    kept = []
+    if plan.keep_blocks:
+        kept.append(f"in the top {count(plan.keep_blocks, 'block')}")
+    if plan.keep_tokens:
+        kept.append(f"for up to {plan.keep_tokens:,} tokens")
+    if kept:
+        text += f", but keep activations {' and '.join(kept)}"
+    return text

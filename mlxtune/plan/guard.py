@@ -1,6 +1,5 @@
 """Keep a run inside its memory: plan down, wait, or stop while it can still be saved."""
 
-import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -16,12 +15,13 @@ from mlxtune.device import failures, limits, meter, system
 from mlxtune.device.failures import Failure
 from mlxtune.device.footprint import Lag
 from mlxtune.device.retries import RetryPolicy, stop_for
-from mlxtune.engine import Engine, Plan, Support, WeightLoader
+from mlxtune.engine import Engine, Plan, WeightLoader
 from mlxtune.engine.patches import swapped
 from mlxtune.engine.trees import Arrays
 from mlxtune.errors import OutOfMemoryError
 from mlxtune.generation.sampler import SequenceCost
 from mlxtune.leaks.detector import LeakDetector
+from mlxtune.plan import explanation
 from mlxtune.plan.demand import shape_of
 from mlxtune.plan.extrapolation import Shape
 from mlxtune.plan.forecast import Forecast, describe
@@ -30,20 +30,17 @@ from mlxtune.plan.planner import Need
 from mlxtune.rows import Row
 from mlxtune.text import duration, size
 
-log = logging.getLogger(__name__)
-
 T = TypeVar("T")
 
 RESERVE_BYTES = 256 * 2**20  # Left free for the rest of the machine.
 LONGEST_WAIT_SECONDS = 900
 POLL_SECONDS = 1.0
-_ROOMY_UP_TO = 0.8  # Of the budget.
-_FULL_WITHIN_BYTES = 2**16
-_LEAST_WEIGHT_BYTES = 2**15
+_FULL_WITHIN_BYTES = 2**16  # MLX's buffer cache counts as full when it is so near to its limit.
+_LEAST_WEIGHT_BYTES = 2**15  # A smaller rise between iterations is not a weight that was read.
 
 
 class Owner(Protocol):
-    """Is told of plans and alarms, and counts the device's failures."""
+    """The process that a guard serves: it is told of plans and alarms, and counts failures."""
 
     @property
     def emit(self) -> events.Callback: ...
@@ -53,7 +50,11 @@ class Owner(Protocol):
 
 
 class Guard:
-    """Owns the plan while a run is under way. `pending` gives a partial update's gradients."""
+    """Owns the plan while a run is under way, and changes it when memory runs short.
+
+    `preferred_plan` is the one for when other programs leave the memory free. `pending` gives the
+    gradients of an update that is not complete yet.
+    """
 
     def __init__(
         self,
@@ -65,62 +66,35 @@ class Guard:
     ) -> None:
         fits_target = forecast.process_bytes <= forecast.budget.target
         self._budget = forecast.budget.target if fits_target else forecast.budget.limit
+        self.config = config
         self.detector = LeakDetector(self._budget, pending)
-        self.preferred_plan = (
-            forecast.need.plan
-        )  # The plan for when other programs leave the memory free.
-        self.caching, self.joins_batches = forecast.caching, forecast.planner.joins_batches
-        self._engine, self._forecast = engine, forecast
+        self.preferred_plan = forecast.need.plan
+        self.caching = forecast.caching
+        self.joins_batches = forecast.planner.joins_batches
+        self._engine = engine
+        self._forecast = forecast
         self._planner = forecast.planner
-        self.config, self._on_leak = config, config.on_leak
-        self._has_limits = False
-        self._sequence_cost: SequenceCost | None = None
+        self._need = forecast.need
         self._pending = pending
         self._emit = owner.emit
         self._retries = owner.retries
         self._lag = Lag()
-        self._need = forecast.need
-        self._seen_bytes = 0  # The most that an iteration has really needed under this plan.
-        self._squeezed_to: int | None = None
-        self._may_wait = True
-        self._minds_budget = True
+        self._sequence_cost: SequenceCost | None = None
         self._done = 0
-        self._floor_bytes = meter.active_bytes() - self._pending_bytes
+        self._seen_bytes = 0  # The most that an iteration has really needed under this plan.
+        self._squeezed_to: int | None = None  # The free memory that has forced a leaner plan.
+        self._has_limits = False
+        self._may_wait = True
+        self._enforces_budget = True
+        self._last_floor_bytes = self._floor_bytes()
 
     @property
     def plan(self) -> Plan:
         return self._need.plan
 
     def explain(self, heading: str) -> None:
-        """Show the plan, and say where it is not what the settings ask for."""
-        forecast, settings, planner = self._forecast, self.config, self._planner
-        asked = settings.grad_checkpoint or settings.offload in ("activations", "all")
-        is_slowed = planner.train and self.plan.recompute and not asked
-        is_tight = is_slowed or forecast.process_bytes > _ROOMY_UP_TO * forecast.budget.target
-        log.info("%s%s", heading, forecast.as_text() if is_tight else forecast.in_brief())
-        if not settings.trains:  # The run has given these notes already.
-            return
-        if is_slowed:
-            log.warning("Activations that would not fit are recomputed, which takes longer.")
-        if planner.support is Support.WHOLE and settings.offload == "activations":
-            log.warning("offload has no effect on a model that trains by plain autodiff.")
-        if settings.cache_frozen is True and not self.caching.cache:
-            notices.warn(
-                "cache-frozen-unused", f"cache_frozen has no effect, because {self.caching.reason}."
-            )
-        if settings.memory_budget and forecast.budget.is_default:
-            log.warning("memory_budget is more than this machine has, so the default applies.")
-        elif (recommended := limits.recommended_bytes()) and forecast.budget.target > recommended:
-            log.warning(
-                "memory_budget is above the %s that Metal recommends for this Mac. A run that uses"
-                " more may swap or fail. Lower memory_budget, or leave it out.",
-                size(recommended),
-            )
-        if forecast.process_bytes > forecast.budget.target:
-            log.warning(
-                "This is more than the machine can comfortably give, so it may swap. Close other"
-                " programs, or lower batch_size or max_seq_length."
-            )
+        """Show the first plan, and say where it is not what the settings ask for."""
+        explanation.explain(self._forecast, self.config, heading)
 
     @contextmanager
     def limits(self) -> Iterator[None]:
@@ -132,17 +106,23 @@ class Guard:
                 stack.enter_context(limits.holding(mx.set_memory_limit, mx.get_memory_limit()))
                 stack.enter_context(limits.holding(mx.set_cache_limit, self._forecast.cache_bytes))
                 stack.enter_context(swapped(self, "_has_limits", True))
-                self._bound_cache()
+                self._update_limits()
             yield
 
     def start(self, done: int) -> None:
-        self._done, self._seen_bytes = done, 0  # Filling the frozen cache was no iteration.
+        """Announce the plan and begin to watch memory, when `done` iterations have been run."""
+        self._done = done
+        self._seen_bytes = 0  # Filling the frozen cache was no iteration.
         self._announce()
-        if (free := self._free()) < self._bytes:
-            log.warning("Other programs leave only %s free. Closing some would help.", size(free))
+        free = self._free()
+        if free < self._needed_bytes:
+            notices.warn(
+                "little-free-memory",
+                f"Other programs leave only {size(free)} free. Closing some would help.",
+            )
             self._squeeze(free)
             self._may_wait = False  # It was like this from the start, so it may stay so.
-        self.detector.observe(done, self._bytes)
+        self.detector.observe(done, self._needed_bytes)
 
     def run(self, work: Callable[[Plan], T]) -> T:
         """Do work that changes nothing, and repeat it until the device confirms it.
@@ -150,145 +130,188 @@ class Guard:
         Only a lack of memory leads to a leaner plan.
         """
         while True:
-            before = meter.active_bytes() - self._pending_bytes
+            before = self._floor_bytes()
             result = _attempt(partial(work, self.plan))
             if not isinstance(result, Failure):
                 self._seen_bytes = max(self._seen_bytes, mx.get_peak_memory() - before)
                 return result
-            if self._is_lack_of_memory(result):
-                if not (leaner := self._planner.below(self.plan)):
-                    raise stop_for(result, self._done, ", also under the leanest plan")
-                log.warning(
-                    "Trying again with a plan that needs less memory, because %s.", result.what
-                )
-                self.preferred_plan = leaner[0]
-                self._adopt(replace(self._need, plan=leaner[0]))  # Measuring might fail likewise.
+            self._recover(result)
+            if result.kind == "memory":
+                self._take_leaner_plan(result)
 
     def run_sampling(self, decode: Callable[[int, WeightLoader], T], count: int, length: int) -> T:
-        """Like `run`. `decode` is told how many of `count` sequences of this length fit at once.
+        """Sample `count` sequences of this `length`, and try again as `run` does.
 
-        The weights that the frozen cache stands in for are read once if there is room for them,
-        and otherwise for each token.
+        `decode` is told how many sequences fit at once, and which loader to read weights with.
         """
-        engine, caching = self._engine, self.caching
-        self._sequence_cost = self._sequence_cost or SequenceCost.of(engine.model)
-        each, room = self._sequence_cost.at(length), self._room(self._budget)
-        reading = reading_bytes(self._planner, self.plan, length, room)
-        loader = engine.whole_loader
-        if not engine.loader.streamed and reading + each + caching.unread_bytes <= room:
-            loader, reading = engine.loader, reading + caching.unread_bytes
-        elif self._planner.fill:
-            reading += self._planner.fill.bytes
-        if not (at_once := max(0, min(count, (room - reading) // each))):
+        self._sequence_cost = self._sequence_cost or SequenceCost.of(self._engine.model)
+        sequence_bytes = self._sequence_cost.at(length)
+        room = self._room(self._budget)
+        loader, fixed_bytes = self._sampling_loader(length, sequence_bytes, room)
+        at_once = min(count, (room - fixed_bytes) // sequence_bytes)
+        if at_once <= 0:
             raise OutOfMemoryError(
-                f"Sampling {length:,} tokens needs {size(reading + each)}, but the budget leaves"
-                f" {size(max(0, room))}. Sample fewer tokens, or raise memory_budget."
+                f"Sampling {length:,} tokens needs {size(fixed_bytes + sequence_bytes)}, but the"
+                f" budget leaves {size(max(0, room))}. Sample fewer tokens, or raise memory_budget."
             )
         while True:
             # Above MLX's memory limit a GPU waits after each command buffer, and reuses no buffer.
-            self._bound_cache(reading + at_once * each)
+            self._update_limits(fixed_bytes + at_once * sequence_bytes)
             try:
                 result = _attempt(partial(decode, at_once, loader))
             finally:
-                self._bound_cache()
+                self._update_limits()
             if not isinstance(result, Failure):
                 return result
-            if self._is_lack_of_memory(result):
-                if not (at_once := at_once // 2):
+            self._recover(result)
+            if result.kind == "memory":
+                if at_once == 1:
                     raise stop_for(result, self._done, ", also for one sequence at a time")
-                log.warning("Sampling %d at a time, because %s.", at_once, result.what)
+                at_once //= 2
+                notices.warn(
+                    "sampling-fewer", f"Sampling {at_once} at a time, because {result.what}."
+                )
 
     def admit(self, rows: Sequence[Row], trains: bool = True) -> None:
         """Plan anew for a batch that is larger than any that the data had announced."""
         if not rows:
             return
-        planner, shape = self._planner, shape_of(rows)
-        known = planner.train if trains else planner.score
-        if known and shape.width <= known.width and shape.positions <= 1.03 * known.positions:
-            return
-        shape = Shape.covering([known, shape]) if known else shape
-        batches = (shape, planner.score) if trains else (planner.train, shape)
-        self._planner = planner = planner.with_batches(*batches)
+        shape = shape_of(rows)
+        known = self._planner.train if trains else self._planner.score
+        if known:
+            if shape.width <= known.width and shape.positions <= 1.03 * known.positions:
+                return
+            shape = Shape.covering([known, shape])
+        if trains:
+            self._planner = self._planner.with_batches(shape, self._planner.score)
+        else:
+            self._planner = self._planner.with_batches(self._planner.train, shape)
         room = self._room(self._budget)
-        self._adopt(planner.keeping_some(planner.choose(room, self.plan), room))
+        need = self._planner.choose(room, self.plan)
+        self._adopt(self._planner.keeping_some(need, room))
         self.preferred_plan = self.plan
-        self._mind_budget()
+        self._stay_within_budget()
 
     def clear_full_cache(self) -> None:
-        """The CPU's cache never evicts. Once it is full it recycles nothing, not even scalars, so
-        the few that outlive an iteration would land in larger buffers and blur the floor.
+        """Empty MLX's buffer cache if it has reached its limit.
+
+        The CPU's cache never evicts. Once it is full it recycles nothing, not even scalars, so the
+        few that outlive an iteration would land in larger buffers and blur the floor.
         """
-        if self._forecast.cache_bytes - mx.get_cache_memory() in range(_FULL_WITHIN_BYTES):
+        if 0 <= self._forecast.cache_bytes - mx.get_cache_memory() < _FULL_WITHIN_BYTES:
             mx.clear_cache()
 
     def observe(self, done: int) -> None:
+        """Look for leaks after an iteration, and emit the alarms that are raised or withdrawn."""
         self._done = done
         self._drop_weights()
-        for news in self.detector.observe(done, self._bytes):
+        for news in self.detector.observe(done, self._needed_bytes):
             self._emit(news)
 
     def make_room(self, save: Callable[[], None]) -> None:
-        """Before an iteration: see that it will fit, in the budget and beside other programs."""
+        """See that the next iteration will fit, in the budget and beside other programs.
+
+        If it has to wait for memory, it calls `save` first.
+        """
         self._drop_weights()
-        self._mind_budget()
-        self._mind_system(save)
+        self._stay_within_budget()
+        self._adapt_to_free_memory(save)
 
     @property
-    def _bytes(self) -> int:
-        """A healthy run may use up half of the margin."""
+    def _needed_bytes(self) -> int:
+        """What an iteration needs, with half of the margin. A healthy run may use the other."""
         return max(self._need.peak_bytes, self._seen_bytes) + self._need.margin_bytes // 2
 
     @property
     def _pending_bytes(self) -> int:
         return meter.tree_bytes(self._pending())
 
-    def _drop_weights(self) -> None:
-        """A program that calls the model itself reads weights that are meant to stay on disk."""
-        if self._engine.whole_loader.streamed:
-            if meter.active_bytes() - self._pending_bytes > self._floor_bytes + _LEAST_WEIGHT_BYTES:
-                self._engine.whole_loader.drop()
-            self._floor_bytes = meter.active_bytes() - self._pending_bytes
+    def _floor_bytes(self) -> int:
+        """Return MLX's live memory apart from the pending gradients."""
+        return meter.active_bytes() - self._pending_bytes
 
-    def _is_lack_of_memory(self, failure: Failure) -> bool:
-        """Clears up after a failure. Raises if one of another kind keeps coming."""
+    def _drop_weights(self) -> None:
+        """Drop weights that belong on disk, if a program has read them by calling the model."""
+        if self._engine.whole_loader.streamed:
+            if self._floor_bytes() > self._last_floor_bytes + _LEAST_WEIGHT_BYTES:
+                self._engine.whole_loader.drop()
+            self._last_floor_bytes = self._floor_bytes()
+
+    def _recover(self, failure: Failure) -> None:
+        """Clear up after a failure. Raise if one that is not about memory keeps coming."""
         meter.recover()  # Only out here has the exception let go of the failed step's arrays.
         if failure.kind != "memory":
             self._retries.note(failure, self._done)
-            log.warning("Trying again, because %s.", failure.what)
-        return failure.kind == "memory"
+            notices.warn("retrying", f"Trying again, because {failure.what}.")
+
+    def _take_leaner_plan(self, failure: Failure) -> None:
+        """Go one plan down after the device has run out of memory, or raise if there is none."""
+        leaner = self._planner.below(self.plan)
+        if not leaner:
+            raise stop_for(failure, self._done, ", also under the leanest plan")
+        notices.warn(
+            "retrying-leaner",
+            f"Trying again with a plan that needs less memory, because {failure.what}.",
+        )
+        self.preferred_plan = leaner[0]
+        self._adopt(replace(self._need, plan=leaner[0]))  # Measuring might fail likewise.
+
+    def _sampling_loader(
+        self, length: int, sequence_bytes: int, room: int
+    ) -> tuple[WeightLoader, int]:
+        """Choose sampling's loader, and return it with what sampling needs apart from sequences.
+
+        The weights that the frozen cache stands in for are read once if there is room for them,
+        and otherwise for each token.
+        """
+        engine = self._engine
+        needed = reading_bytes(self._planner, self.plan, length, room)
+        with_all_weights = needed + self.caching.unread_bytes
+        if not engine.loader.streamed and with_all_weights + sequence_bytes <= room:
+            return engine.loader, with_all_weights
+        if self._planner.fill:
+            needed += self._planner.fill.bytes
+        return engine.whole_loader, needed
 
     def _room(self, wanted: int) -> int:
-        """What the budget leaves for an iteration. It is exact only if that is under `wanted`."""
+        """Return what the budget leaves for an iteration. It is exact only if under `wanted`."""
         reading = meter.read()
         used = reading.process_bytes - reading.cache_bytes - self._pending_bytes
         room = self._budget - used - self._forecast.cache_bytes - self.detector.stride_bytes
         return room + self._lag.freed_bytes(reading) if room < wanted else room
 
     def _free(self) -> int:
-        """What other programs leave for an iteration."""
+        """Return what other programs leave for an iteration."""
         reading = meter.read()
         free = system.available_bytes() + reading.cache_bytes + self._pending_bytes - RESERVE_BYTES
-        return max(0, free + self._lag.freed_bytes(reading) if free < self._bytes else free)
+        if free < self._needed_bytes:
+            free += self._lag.freed_bytes(reading)
+        return max(0, free)
 
-    def _mind_budget(self) -> None:
-        if not self._minds_budget or self._bytes <= (room := self._room(self._bytes)):
+    def _stay_within_budget(self) -> None:
+        """If the next iteration would pass the budget, take a leaner plan or stop the run."""
+        if not self._enforces_budget:
             return
-        for alarm in self.detector.conclude(self._bytes):
+        room = self._room(self._needed_bytes)
+        if self._needed_bytes <= room:
+            return
+        for alarm in self.detector.conclude(self._needed_bytes):
             self._emit(alarm)
         leaner = self._planner.below(self.plan)
         if leaner and not self._restart_would_help():
             self._adopt(self._planner.choose(room, leaner[0]))
             self.preferred_plan = self.plan
-        if self._bytes > room:
-            if self._on_leak != "warn":
+        if self._needed_bytes > room:
+            if self.config.on_leak != "warn":
                 raise OutOfMemoryError(
                     self._why_stopped(f"pass the budget of {size(self._budget)}")
                 )
-            self._minds_budget = False  # No leaner plan is left.
+            self._enforces_budget = False  # No leaner plan is left.
 
-    def _mind_system(self, save: Callable[[], None]) -> None:
+    def _adapt_to_free_memory(self, save: Callable[[], None]) -> None:
+        """Slow down or wait while other programs take the memory, and speed up afterwards."""
         free = self._free()
-        if free >= self._bytes:
+        if free >= self._needed_bytes:
             self._may_wait = True
             if self._squeezed_to is not None and free > 1.5 * self._squeezed_to + RESERVE_BYTES:
                 self._squeeze(free)
@@ -297,11 +320,21 @@ class Guard:
             return
         if self._restart_would_help():
             raise OutOfMemoryError(self._why_stopped("use up the machine's free memory"))
-        message = f"Other programs leave {size(free)} free, and a step needs {size(self._bytes)}."
-        message += " The run slows down or waits; closing some of them would help."
-        self._emit(events.Alarm(self._done, "system", 0.0, None, self._done, None, message))
+        self._emit(
+            events.Alarm(
+                self._done,
+                cause="system",
+                bytes_per_iter=0.0,
+                iters_left=None,
+                since_iter=self._done,
+                phase=None,
+                message=f"Other programs leave {size(free)} free, and a step needs"
+                f" {size(self._needed_bytes)}. The run slows down or waits; closing some of them"
+                " would help.",
+            )
+        )
         self._squeeze(free)
-        if free < self._bytes:
+        if free < self._needed_bytes:
             save()
             self._wait()
 
@@ -313,16 +346,18 @@ class Guard:
         self._squeezed_to = None if plan == self.preferred_plan else free
 
     def _wait(self) -> None:
-        log.warning("Waiting up to %s for free memory.", duration(LONGEST_WAIT_SECONDS))
+        notices.warn(
+            "waiting-for-memory", f"Waiting up to {duration(LONGEST_WAIT_SECONDS)} for free memory."
+        )
         mx.clear_cache()
         deadline = time.monotonic() + LONGEST_WAIT_SECONDS
-        while self._free() < self._bytes and time.monotonic() < deadline:
+        while self._free() < self._needed_bytes and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS)
         self._may_wait = False  # Swapping is slow, but it finishes.
-        log.info("Training continues.")
+        notices.inform("waiting-over", "Training continues.")
 
     def _restart_would_help(self) -> bool:
-        return self._on_leak == "restart" and bool(self.detector.alarms)
+        return self.config.on_leak == "restart" and bool(self.detector.alarms)
 
     def _why_stopped(self, what: str) -> str:
         causes = self.detector.causes()
@@ -331,16 +366,19 @@ class Guard:
         return f"Stopped after iteration {self._done:,}: the next would {what}. {' '.join(causes)}"
 
     def _adopt(self, need: Need) -> None:
-        changed, self._need, self._seen_bytes = need.plan != self.plan, need, 0
-        self._bound_cache()
-        if changed:
-            log.warning("The plan is now to %s.", describe(need.plan))
+        has_changed = need.plan != self.plan
+        self._need = need
+        self._seen_bytes = 0
+        self._update_limits()
+        if has_changed:
+            notices.warn("plan-changed", f"The plan is now to {describe(need.plan)}.")
             self._announce()
 
-    def _bound_cache(self, sampling_bytes: int = 0) -> None:
+    def _update_limits(self, sampling_bytes: int = 0) -> None:
         """Set MLX's limits for a step, the teacher or tower that runs within one, and sampling."""
-        forecast, step_bytes = self._forecast, self._need.peak_bytes
-        within_a_step = [phase.bytes for phase in forecast.phases if phase.name != "sampling"]
+        forecast = self._forecast
+        step_bytes = self._need.peak_bytes
+        within_a_step = [phase.bytes for phase in forecast.phases if phase.is_within_a_step]
         most = max(step_bytes, sampling_bytes, *within_a_step)
         carried = 0 if forecast.cache_is_fixed else step_bytes
         limits.bound_cache(forecast.cache_bytes, carried, forecast.planner.memory.resident + most)

@@ -1,15 +1,16 @@
 """Load a model in the way that fits the budget, and forecast its run."""
 
 import gc
-import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from math import ceil
 
 import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers as optim
 
+from mlxtune import notices
 from mlxtune.config import Config
 from mlxtune.device import backend, footprint, limits, meter, system
 from mlxtune.device.limits import Budget
@@ -33,9 +34,8 @@ from mlxtune.plan.frozen_cache import CacheChooser, CacheDecision
 from mlxtune.plan.measured_costs import MeasuredCosts
 from mlxtune.plan.planner import Costs, Fill, Need, Planner, ResidentMemory
 
-log = logging.getLogger(__name__)
-
-_MIN_CACHE_BYTES, _MAX_CACHE_BYTES = 8 * 2**20, 2**30
+_MIN_CACHE_BYTES = 8 * 2**20  # Of MLX's buffer cache.
+_MAX_CACHE_BYTES = 2**30
 _WORTH_COLLECTING_BYTES = 2**16  # A collection takes longer than a small model's whole plan.
 _WORTH_FREEING = 0.1  # Of what a step needs.
 _WORTH_TIMING_STEPS = 20  # Timing takes up to half a step.
@@ -43,6 +43,29 @@ _WARM_UP_BYTES = 24 * 2**20  # What the first step adds to the process: kernels 
 
 Build = Callable[[int, bool], tuple[nn.Module, StreamedWeights | None]]
 """Makes the lazy model, given the room that there is and whether its weights are to stream."""
+
+
+@dataclass(frozen=True)
+class _LazyModel:
+    """A model whose weights have not been read, and which of them are to stay on disk."""
+
+    model: nn.Module
+    is_streamed: bool
+    loader: StreamedWeights | None  # Of the weights that each step reads from disk.
+    whole_loader: StreamedWeights | None  # Of those, and of the ones that the frozen cache frees.
+    caching: CacheDecision
+
+    def on_disk(self) -> list[mx.array]:
+        """List the weights that stay on disk. Keeping the list would keep them, once read."""
+        return self.whole_loader.arrays() if self.whole_loader else []
+
+    def passing_bytes(self) -> int:
+        """Return the most of those weights that is in memory at a time."""
+        return self.whole_loader.largest_bytes() if self.whole_loader else 0
+
+    def fill(self) -> Fill | None:
+        """Describe filling the frozen cache. Weights that stream are in every cost already."""
+        return self.caching.fill(0 if self.is_streamed else self.passing_bytes())
 
 
 @dataclass(frozen=True)
@@ -67,40 +90,53 @@ class ModelLoader:
     teacher: LoadedTeacher | None = None
 
     def load(self) -> tuple[Engine, Forecast]:
-        """Weights stay in memory if they can. If the forecast is `estimated`, none were read."""
+        """Load the model with its weights in memory if that fits, and else streamed from disk.
+
+        If the forecast is `estimated`, no weights were read.
+        """
         if self.settings.trains and isinstance(self.chooser.source, ModelFiles):
             warn_of_wildcards(self.chooser.source.folder)
-        offload, budget = self.settings.offload, self.budget
-        if offload != "auto" or self.is_given:
-            return self._advised(*self._fastest(offload == "all", budget.limit))
-        engine, forecast = self._fastest(False, budget.target)
-        resident, weights = forecast.process_bytes, forecast.planner.memory.weights
-        is_light = not forecast.estimated and weights < min(resident - budget.target, resident / 10)
-        if resident <= budget.target or is_light:
-            return self._advised(engine, forecast)
+        if self.settings.offload == "auto" and not self.is_given:
+            engine, forecast = self._streamed_only_if_needed()
+        else:
+            engine, forecast = self._fastest(self.settings.offload == "all", self.budget.limit)
+        if not forecast.fits:
+            forecast = replace(forecast, changes=self._changes_that_fit(engine.model, forecast))
+        return engine, forecast
+
+    def _streamed_only_if_needed(self) -> tuple[Engine, Forecast]:
+        """Try weights in memory first. Each attempt is deleted before the next is loaded."""
+        budget = self.budget
+        engine, forecast = self._fastest(streamed=False, limit=budget.target)
+        unstreamed_bytes = forecast.process_bytes
+        excess = unstreamed_bytes - budget.target
+        weights_are_minor = forecast.planner.memory.weights < min(excess, unstreamed_bytes / 10)
+        if excess <= 0 or (weights_are_minor and not forecast.estimated):
+            return engine, forecast
         del engine, forecast
         try:
-            engine, forecast = self._fastest(True, budget.limit)
-            if forecast.process_bytes < resident:
-                return self._advised(engine, forecast)
+            engine, forecast = self._fastest(streamed=True, limit=budget.limit)
+            if forecast.process_bytes < unstreamed_bytes:
+                return engine, forecast
             del engine, forecast
         except NotStreamableError as refusal:
             if self.settings.trains:
-                log.warning("%s", refusal)
-        return self._advised(*self._fastest(False, budget.limit))
+                notices.warn("not-streamable", str(refusal))
+        return self._fastest(streamed=False, limit=budget.limit)
 
     def _fastest(self, streamed: bool, limit: int) -> tuple[Engine, Forecast]:
-        """Where the frozen cache saves no time by itself, the memory that it frees may."""
+        """Load the model, and again with the frozen cache if that would free needed memory."""
         engine, forecast = self._try(streamed, limit, self.chooser)
         if streamed or engine.support is not Support.TILES:
             return engine, forecast
-        if not (chooser := self._chooser_for_less_memory(forecast)):
+        chooser = self._chooser_for_less_memory(forecast)
+        if not chooser:
             return engine, forecast
         del engine, forecast
         return self._try(streamed, limit, chooser)
 
     def _chooser_for_less_memory(self, forecast: Forecast) -> CacheChooser | None:
-        """One that uses the frozen cache for the memory that it frees, if the run needs that."""
+        """Return a chooser that uses the frozen cache to free memory, if the run needs that."""
         caching, need = forecast.caching, forecast.need
         without_it = forecast.process_bytes
         if caching.cache:  # Its weights would be in memory, and fewer activations would be kept.
@@ -108,66 +144,92 @@ class ModelLoader:
         if without_it > self.budget.target and (caching.would_serve or caching.wants_more_disk):
             return replace(self.chooser, is_short_of_memory=True, is_needed=True)
         is_slowed = need.plan.recompute and forecast.planner.may_keep and not self.stored
-        is_slowed = is_slowed and bool(self.chooser.workload)  # Unknown rows may not fit the disk.
-        if is_slowed and caching.would_serve and caching.freed_bytes > _WORTH_FREEING * need.bytes:
+        frees_enough = caching.would_serve and caching.freed_bytes > _WORTH_FREEING * need.bytes
+        # Rows that are not known may not fit on the disk.
+        if is_slowed and frees_enough and self.chooser.workload:
             return replace(self.chooser, is_short_of_memory=True)
         return None
 
     def _try(self, streamed: bool, limit: int, chooser: CacheChooser) -> tuple[Engine, Forecast]:
-        """Only a model that is loaded shows whether it runs in tiles, as the frozen cache needs."""
+        """Load the model, and again without the frozen cache if it does not run in tiles."""
         with suppress(ObstacleError):
             return self._load(streamed, limit, chooser)
         return self._load(streamed, limit, replace(chooser, obstacle=NO_TILES))
 
     def _load(self, streamed: bool, limit: int, chooser: CacheChooser) -> tuple[Engine, Forecast]:
+        """Read the weights and measure the run. If they would pass `limit`, only estimate it."""
         if meter.active_bytes() > _WORTH_COLLECTING_BYTES:
             gc.collect()  # An earlier model has to go first.
         mx.clear_cache()
-        host, live = footprint.settled_bytes() + _WARM_UP_BYTES, meter.active_bytes()
+        host_bytes = footprint.settled_bytes() + _WARM_UP_BYTES
+        live_bytes = meter.active_bytes()
+        lazy = self._build(streamed, chooser)
+
+        memory = ResidentMemory.of(lazy.model, self.optimizer, lazy.on_disk())
+        read_in_a_step = memory.streamed - lazy.caching.unread_bytes if streamed else 0
+        memory = replace(memory, streamed=read_in_a_step)
+        # The program's other arrays count as the host's. Weights are not to be counted twice.
+        host_bytes += max(0, live_bytes - memory.weights) if self.is_given else live_bytes
+        passing_bytes = lazy.passing_bytes()
+        if self.teacher:
+            head_bytes = phases.head_bytes(self.teacher)
+            memory = replace(memory, weights=memory.weights + head_bytes)
+            if self.teacher.is_in_memory:
+                host_bytes -= head_bytes
+            passing_bytes = max(passing_bytes, self.teacher.loader.largest_bytes())
+
+        spare_bytes = limit - host_bytes - memory.resident
+        if self.is_hollow or passing_bytes > spare_bytes:
+            return self._estimated(lazy, memory, host_bytes)
+        holds_all = not streamed and lazy.caching.unread_bytes <= spare_bytes
+        return self._measured(lazy, memory, holds_all)
+
+    def _build(self, streamed: bool, chooser: CacheChooser) -> _LazyModel:
         model, loader = self.build(self.budget.target - system.process_bytes(), streamed)
         caching, whole_loader = chooser.choose(model, loader)
         for tower in modality_of(model).towers:
             chooser.equip(tower, caching)
-        on_disk = whole_loader.arrays() if whole_loader else []
-        own_passing = passing = whole_loader.largest_bytes() if whole_loader else 0
-        memory = ResidentMemory.of(model, self.optimizer, on_disk)
-        memory = replace(memory, streamed=(memory.streamed - caching.unread_bytes) * streamed)
-        fill = caching.fill(0 if streamed else passing)  # What streams is in every cost already.
-        host += max(0, live - memory.weights * self.is_given)
-        if teacher := self.teacher:
-            memory = replace(memory, weights=memory.weights + phases.head_bytes(teacher))
-            host -= phases.head_bytes(teacher) * teacher.is_in_memory
-            passing = max(passing, teacher.loader.largest_bytes())
-        if self.is_hollow or host + memory.resident + passing > limit:
-            engine = Engine(model, Support.TILES, loader)
-            estimate = EstimatedCosts(model, own_passing * streamed, caching.blocks)
-            planner = self._planner(engine, estimate, memory, fill)
-            return engine, self._forecast(model, planner, caching, host)
+        return _LazyModel(model, streamed, loader, whole_loader, caching)
+
+    def _estimated(
+        self, lazy: _LazyModel, memory: ResidentMemory, host_bytes: int
+    ) -> tuple[Engine, Forecast]:
+        engine = Engine(lazy.model, Support.TILES, lazy.loader)
+        passing_bytes = lazy.passing_bytes() if lazy.is_streamed else 0
+        costs = EstimatedCosts(lazy.model, passing_bytes, lazy.caching.blocks)
+        planner = self._planner(engine, costs, memory, lazy.fill())
+        return engine, self._forecast(lazy, planner, host_bytes)
+
+    def _measured(
+        self, lazy: _LazyModel, memory: ResidentMemory, holds_all: bool
+    ) -> tuple[Engine, Forecast]:
+        """Read the weights and run probes. If memory `holds_all` weights, a check may read them."""
+        model = lazy.model
         with limits.holding(mx.set_cache_limit, _MIN_CACHE_BYTES):
-            materialize(model, but=on_disk)
-            del on_disk
+            materialize(model, but=lazy.on_disk())
             model.train()
-            if caching.cache:
-                holds_all = not streamed and host + memory.resident + caching.unread_bytes <= limit
-                engine = engine_above(caching.blocks, model, loader, whole_loader, holds_all)
+            if lazy.caching.cache:
+                engine = engine_above(
+                    lazy.caching.blocks, model, lazy.loader, lazy.whole_loader, holds_all
+                )
             else:
-                engine = engine_for(model, loader, quiet=not self.settings.trains)
-            if teacher:
-                teacher.load_head()
+                engine = engine_for(model, lazy.loader, quiet=not self.settings.trains)
+            if self.teacher:
+                self.teacher.load_head()
             # This counts whatever else the program holds among the weights.
             memory = replace(memory, weights=meter.active_bytes() - memory.adapters)
-            probe = MeasuredCosts(
-                engine, self.objective.head_scorer(teacher.on(None) if teacher else None)
-            )
-            planner = self._planner(engine, probe, memory, fill)
-            return engine, self._forecast(model, planner, caching, None)
+            scorer = self.objective.head_scorer(self.teacher.on(None) if self.teacher else None)
+            planner = self._planner(engine, MeasuredCosts(engine, scorer), memory, lazy.fill())
+            return engine, self._forecast(lazy, planner, estimated_host_bytes=None)
 
     def _planner(
         self, engine: Engine, costs: Costs, memory: ResidentMemory, fill: Fill | None
     ) -> Planner:
-        settings, train, streamed = self.settings, self.demand.train, engine.loader.streamed
+        settings = self.settings
+        streamed = engine.loader.streamed
+        train = self.demand.train
         if train and streamed:  # A whole update passes each block while it is loaded.
-            train = train.times(-(-self.batches_in_an_update // self.demand.span))
+            train = train.times(ceil(self.batches_in_an_update / self.demand.span))
         return Planner(
             costs,
             memory,
@@ -180,67 +242,106 @@ class ModelLoader:
             offload=settings.offload,
             blocks=len(engine.model.layers) - engine.split.first_trained,
             sizes=self.demand.sizes,
-            sides=self.objective.examples_in_a_row,
+            examples_in_a_row=self.objective.examples_in_a_row,
             has_reference=self.objective.uses_reference,
             max_tiled_width=engine.max_tiled_width,
             fill=fill,
         ).with_batches(train, self.demand.score)
 
     def _forecast(
-        self, model: nn.Module, planner: Planner, caching: CacheDecision, host: int | None
+        self, lazy: _LazyModel, planner: Planner, estimated_host_bytes: int | None
     ) -> Forecast:
-        resident, cache = planner.memory.resident, int(self.settings.clear_cache_threshold)
-        budget, demand, least_cache = self.budget, self.demand, cache or _MIN_CACHE_BYTES
+        """Choose the plan, and add the other phases, the buffer cache and the time."""
+        need, host_bytes = self._choose(planner, estimated_host_bytes)
+        room = self._room(self.budget.target, planner, host_bytes)
+        most_room = self._room(self.budget.limit, planner, host_bytes)
+        if need.bytes > room:
+            need = planner.need(need.plan, most_room)
+        if not self._resumed_plan(planner):
+            need = planner.keeping_some(need, room)
 
-        def room(limit: int) -> int:
-            return limit - host_bytes - resident - least_cache
+        others = self._phases_within_a_step(lazy.model, planner)
+        busiest = max([need.bytes, *(phase.bytes for phase in others)])
+        fixed_cache_bytes = int(self.settings.clear_cache_threshold)
+        cache_bytes = fixed_cache_bytes or _cache_bytes(need, room - busiest)
+        if self.demand.completions:
+            left = room + self._least_cache_bytes - cache_bytes
+            others.append(phases.sampling_phase(lazy.model, planner, need.plan, self.demand, left))
 
-        host_bytes = host or meter.read(trim=True).host_bytes
-        stored = self.stored if self.stored and planner.allows(self.stored) else None
-        need = planner.choose(room(budget.target), stored)
-        if not host:  # Probing has warmed up the host's libraries, and freed a lot.
-            if planner.is_fastest(need.plan) and 2 * need.bytes < room(budget.target):
-                host_bytes = min(meter.read(trim=True).host_bytes, host_bytes + _WARM_UP_BYTES)
-            else:
-                host_bytes = footprint.settled_bytes()
-                need = planner.choose(room(budget.target), stored)
-        if need.bytes > room(budget.target):
-            need = planner.need(need.plan, room(budget.limit))
-        if not stored:
-            need = planner.keeping_some(need, room(budget.target))
-        others = [phases.teaching(self.teacher, planner, need.plan)] if self.teacher else []
+        steps = self.demand.longest_batches
+        if self.demand.train and planner.train:
+            steps *= self.demand.train.rows / planner.train.rows
+        if steps >= _WORTH_TIMING_STEPS and need.bytes <= most_room:
+            warm_cache_bytes = max(cache_bytes, min(need.peak_bytes, room - need.bytes))
+            with limits.holding(mx.set_cache_limit, warm_cache_bytes):
+                need = planner.timed(need, most_room)
+            mx.clear_cache()
+        return Forecast(
+            planner=planner,
+            need=need,
+            caching=lazy.caching,
+            budget=self.budget,
+            host_bytes=host_bytes,
+            cache_bytes=cache_bytes,
+            least_cache_bytes=self._least_cache_bytes,
+            cache_is_fixed=bool(fixed_cache_bytes),
+            estimated=estimated_host_bytes is not None,
+            longest_rows=self.demand.longest_rows,
+            steps=steps,
+            phases=tuple(others),
+        )
+
+    def _choose(self, planner: Planner, estimated_host_bytes: int | None) -> tuple[Need, int]:
+        """Choose a plan for the budget's target. Also return the process's size apart from MLX."""
+        resumed = self._resumed_plan(planner)
+        host_bytes = estimated_host_bytes or meter.read(trim=True).host_bytes
+        room = self._room(self.budget.target, planner, host_bytes)
+        need = planner.choose(room, resumed)
+        if estimated_host_bytes is not None:
+            return need, host_bytes
+        # Probing has warmed up the host's libraries and freed a lot, so the host is read again.
+        # Only where room is short is it worth waiting for that reading to settle.
+        if planner.is_fastest(need.plan) and 2 * need.bytes < room:
+            return need, min(meter.read(trim=True).host_bytes, host_bytes + _WARM_UP_BYTES)
+        host_bytes = footprint.settled_bytes()
+        room = self._room(self.budget.target, planner, host_bytes)
+        return planner.choose(room, resumed), host_bytes
+
+    def _resumed_plan(self, planner: Planner) -> Plan | None:
+        return self.stored if self.stored and planner.allows(self.stored) else None
+
+    def _room(self, limit: int, planner: Planner, host_bytes: int) -> int:
+        """Return what a limit on the whole process leaves for an iteration."""
+        return limit - host_bytes - planner.memory.resident - self._least_cache_bytes
+
+    @property
+    def _least_cache_bytes(self) -> int:
+        return int(self.settings.clear_cache_threshold) or _MIN_CACHE_BYTES
+
+    def _phases_within_a_step(self, model: nn.Module, planner: Planner) -> list[phases.Phase]:
+        found = [phases.teacher_phase(self.teacher, planner)] if self.teacher else []
         for tower in modality_of(model).towers:
             if tower.image_registry.pictures:
-                others.append(phases.seeing(tower, planner))
-        busiest = max([need.bytes, *(phase.bytes for phase in others)])
-        most_cache = cache or _cache_bytes(need, room(budget.target) - busiest)
-        if demand.completions:
-            left = room(budget.target) + least_cache - most_cache
-            others.append(phases.sampling(model, planner, need.plan, demand, left))
-        steps = demand.longest_batches
-        if demand.train and planner.train:
-            steps *= demand.train.rows / planner.train.rows
-        if steps >= _WORTH_TIMING_STEPS and need.bytes <= room(budget.limit):
-            spare = max(most_cache, min(need.peak_bytes, room(budget.target) - need.bytes))
-            with limits.holding(mx.set_cache_limit, spare):
-                need = planner.timed(need, room(budget.limit))
-            mx.clear_cache()
-        details = most_cache, least_cache, bool(cache), bool(host), demand.longest_rows, steps
-        return Forecast(planner, need, caching, budget, host_bytes, *details, phases=(*others,))
+                found.append(phases.tower_phase(tower, planner))
+        return found
 
-    def _advised(self, engine: Engine, forecast: Forecast) -> tuple[Engine, Forecast]:
-        if forecast.fits:
-            return engine, forecast
-        model = engine.model
+    def _changes_that_fit(self, model: nn.Module, forecast: Forecast) -> tuple[str, ...]:
+        """Find the changes of settings or of the model, any one of which would make the run fit."""
+        trained_blocks = sum(1 for block in model.layers if trainable(block))
         with limits.holding(mx.set_cache_limit, _MIN_CACHE_BYTES):
-            changes = changes_that_fit(forecast, sum(1 for b in model.layers if trainable(b)))
-        lighter = 0.7 * forecast.planner.memory.weights > forecast.process_bytes - self.budget.limit
-        is_full = trainable(model) and not adapted_layers(model)
-        if lighter and not is_quantized(model) and not is_full:
-            changes.append("a 4-bit model" + ", with cpu_float32: false" * backend.on_cpu())
-        return engine, replace(forecast, changes=tuple(changes))
+            changes = changes_that_fit(forecast, trained_blocks)
+        excess = forecast.process_bytes - self.budget.limit
+        quantizing_is_enough = 0.7 * forecast.planner.memory.weights > excess
+        is_full_fine_tuning = trainable(model) and not adapted_layers(model)
+        if quantizing_is_enough and not is_quantized(model) and not is_full_fine_tuning:
+            on_cpu = ", with cpu_float32: false" if backend.on_cpu() else ""
+            changes.append(f"a 4-bit model{on_cpu}")
+        return tuple(changes)
 
 
 def _cache_bytes(need: Need, spare: int) -> int:
-    """Enough to reuse a step's buffers, if there is room. Unbounded, uneven batches fill it."""
+    """Size MLX's buffer cache to reuse a step's buffers, if there are `spare` bytes for that.
+
+    Without a bound, batches of uneven sizes would keep filling it.
+    """
     return max(_MIN_CACHE_BYTES, min(2 * need.peak_bytes, spare // 4, _MAX_CACHE_BYTES))

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from mlxtune.device import backend
 from mlxtune.engine import Batch, Engine, Plan
@@ -20,37 +19,52 @@ class MicroBatch:
     plan: Plan
 
     def cost(self, trained_blocks: int) -> float:
+        """Estimate its time, as a number of positions that keep their activations."""
         positions = self.batch.positions + backend.tile_cost() * len(self.batch.tiles)
-        recomputed = self.plan.recompute * (1 - self.plan.keep_blocks / max(1, trained_blocks))
-        return positions * (1 + (RECOMPUTING_COSTS - 1) * recomputed)
+        if not self.plan.recompute:
+            return positions
+        recomputed_share = 1 - self.plan.keep_blocks / max(1, trained_blocks)
+        return positions * (1 + (RECOMPUTING_COSTS - 1) * recomputed_share)
 
 
 def micro_batches(engine: Engine, rows: Sequence[Row], plan: Plan) -> list[MicroBatch]:
-    everything, halves = list(range(len(rows))), partial(_halves, engine, rows)
-    ways = [list(halves(everything, plan))]
-    if plan.keep_tokens:
-        short = [i for i in everything if _lay_out(engine, [rows[i]]).positions <= plan.keep_tokens]
-        long = sorted({*everything} - {*short})
-        keeping = Plan(False, plan.tile_tokens, plan.keep_tokens)
-        ways.append([*halves(long, plan), *halves(short, keeping)])
+    """Divide rows as the plan asks. Short rows run apart without recomputing if that is faster."""
+    everything = list(range(len(rows)))
+    together = list(_halved(engine, rows, everything, plan))
+    if not plan.keep_tokens:
+        return together
+
+    short, long = [], []
+    for index, row in enumerate(rows):
+        if _lay_out(engine, [row]).positions <= plan.keep_tokens:
+            short.append(index)
+        else:
+            long.append(index)
+    keeping = Plan(recompute=False, tile_tokens=plan.tile_tokens, part_tokens=plan.keep_tokens)
+    apart = [*_halved(engine, rows, long, plan), *_halved(engine, rows, short, keeping)]
     blocks = len(engine.split.chosen) - engine.split.first_trained
-    return min(ways, key=lambda way: sum(micro.cost(blocks) for micro in way))
+    return min(together, apart, key=lambda way: sum(micro.cost(blocks) for micro in way))
 
 
-def _halves(
+def _halved(
     engine: Engine, rows: Sequence[Row], indices: list[int], plan: Plan
 ) -> Iterator[MicroBatch]:
+    """Halve the rows at these `indices` until each part is within the plan's `part_tokens`."""
     if not indices:
         return
-    batch = _lay_out(engine, own := [rows[index] for index in indices])
-    if len(indices) == 1 or batch.positions <= (plan.part_tokens or batch.positions):
+    own = [rows[index] for index in indices]
+    batch = _lay_out(engine, own)
+    if len(indices) == 1 or not plan.part_tokens or batch.positions <= plan.part_tokens:
         yield MicroBatch(indices, own, batch, plan)
         return
     # The layout has put rows side by side that start alike, or are alike in length.
-    lines = (n for tile in batch.tiles if not tile.is_continued for n in tile.owners[: tile.lines])
-    order = list(dict.fromkeys(indices[n * len(indices) // batch.rows] for n in lines))
-    yield from _halves(engine, rows, order[: len(order) // 2], plan)
-    yield from _halves(engine, rows, order[len(order) // 2 :], plan)
+    last_tiles = (tile for tile in batch.tiles if not tile.is_continued)
+    examples = (example for tile in last_tiles for example in tile.owners[: tile.lines])
+    their_rows = (indices[example * len(indices) // batch.rows] for example in examples)
+    order = list(dict.fromkeys(their_rows))
+    middle = len(order) // 2
+    yield from _halved(engine, rows, order[:middle], plan)
+    yield from _halved(engine, rows, order[middle:], plan)
 
 
 def _lay_out(engine: Engine, rows: Sequence[Row]) -> Batch:

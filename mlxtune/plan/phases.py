@@ -1,4 +1,4 @@
-"""Work that comes between steps and has a peak of its own: sampling, a teacher or a tower."""
+"""Work beside a step that has a peak of its own: sampling, a teacher or a vision tower."""
 
 from dataclasses import dataclass
 from math import prod
@@ -14,7 +14,7 @@ from mlxtune.generation.sampler import SequenceCost
 from mlxtune.plan.demand import Demand
 from mlxtune.plan.estimated_costs import EstimatedCosts
 from mlxtune.plan.extrapolation import Room, Shape
-from mlxtune.plan.planner import Need, Planner
+from mlxtune.plan.planner import Planner, with_margin
 from mlxtune.text import count, size
 
 if TYPE_CHECKING:
@@ -23,45 +23,54 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Phase:
-    """It needs `bytes` above what is live between steps, with its margin."""
+    """Work that needs `bytes` above what is live between steps, including its margin.
+
+    `text` describes it in the plan.
+    """
 
     name: str
     bytes: int
     text: str
+    is_within_a_step: bool = True
 
 
 def reading_bytes(planner: Planner, plan: Plan, length: int, room: int) -> int:
-    """What sampling needs apart from its sequences. Rounding up lets later calls reuse a probe."""
-    return planner.scoring_bytes(plan, 1 << (length - 1).bit_length(), room)
+    """Return what sampling needs apart from its sequences, which is for reading a prompt."""
+    power_of_two = 1 << (length - 1).bit_length()  # Rounding up lets later calls reuse a probe.
+    return planner.scoring_bytes(plan, power_of_two, room)
 
 
-def sampling(model: nn.Module, planner: Planner, plan: Plan, demand: Demand, room: int) -> Phase:
-    wanted, length = demand.completions, demand.sampled_length
-    reading = reading_bytes(planner, plan, length, room) + planner.pending_bytes
-    each = SequenceCost.of(model).at(length)
-    at_once = max(1, min(wanted, (room - reading) // each))
-    needed = reading + at_once * each
+def sampling_phase(
+    model: nn.Module, planner: Planner, plan: Plan, demand: Demand, room: int
+) -> Phase:
+    """Plan to sample as many of an update's completions at once as fit in `room`."""
+    length = demand.sampled_length
+    fixed_bytes = reading_bytes(planner, plan, length, room) + planner.pending_bytes
+    sequence_bytes = SequenceCost.of(model).at(length)
+    at_once = max(1, min(demand.completions, (room - fixed_bytes) // sequence_bytes))
+    needed = fixed_bytes + at_once * sequence_bytes
     return Phase(
         "sampling",
         needed,
-        f"Sampling decodes {at_once:,} of an update's {count(wanted, 'completion')} at once, in"
-        f" {size(needed)} if all reach {length:,} tokens with their prompts.",
+        f"Sampling decodes {at_once:,} of an update's {count(demand.completions, 'completion')} at"
+        f" once, in {size(needed)} if all reach {length:,} tokens with their prompts.",
+        is_within_a_step=False,
     )
 
 
-def teaching(teacher: LoadedTeacher, planner: Planner, plan: Plan) -> Phase:
-    """It is estimated from shapes, since measuring it would mean reading the teacher's blocks."""
-    cache, shapes = teacher.cache, [shape for shape in (planner.train, planner.score) if shape]
-    row = Shape(2, max(cache.tile_tokens, *(shape.width for shape in shapes)), 1)
+def teacher_phase(teacher: LoadedTeacher, planner: Planner) -> Phase:
+    """Estimate the teacher's needs from shapes, since measuring would mean reading its blocks."""
+    cache = teacher.cache
+    two_rows = Shape(rows=2, width=max(cache.tile_tokens, planner.widest), targets=1)
     estimate = EstimatedCosts(teacher.model, teacher.loader.largest_bytes())
-    cost = estimate.score(2 * cache.tile_tokens, row, Room(0, 0))
-    held = (GROUP_TOKENS + max(shape.positions for shape in shapes)) * cache.bytes_for_a_token
-    needed = Need(plan, cost, 0, 0).bytes + held + planner.pending_bytes
-    how = (
-        f"once for each row, which takes {size(cache.bytes_for_a_token)} of disk a token"
-        if teacher.stores
-        else "before every step"
-    )
+    cost = estimate.score(2 * cache.tile_tokens, two_rows, Room(0, 0))
+    positions = max(shape.positions for shape in planner.shapes)
+    hidden_bytes = (GROUP_TOKENS + positions) * cache.bytes_for_a_token
+    needed = with_margin(cost.bytes) + hidden_bytes + planner.pending_bytes
+    if teacher.stores:
+        how = f"once for each row, which takes {size(cache.bytes_for_a_token)} of disk a token"
+    else:
+        how = "before every step"
     return Phase(
         "teacher",
         needed,
@@ -70,19 +79,18 @@ def teaching(teacher: LoadedTeacher, planner: Planner, plan: Plan) -> Phase:
     )
 
 
-def seeing(tower: "Tower", planner: Planner) -> Phase:
-    """It is estimated from shapes, for the largest image."""
-    largest = max(
-        tower.image_registry.pictures.values(), key=lambda each: prod(each.layout.pixel_shape)
-    )
-    needed, new = tower.peak_bytes(largest) + planner.pending_bytes, tower.missing(tower.upcoming)
+def tower_phase(tower: "Tower", planner: Planner) -> Phase:
+    """Estimate a vision tower's needs from shapes, for the largest image."""
+    images = tower.image_registry.pictures.values()
+    largest = max(images, key=lambda image: prod(image.layout.pixel_shape))
+    needed = tower.peak_bytes(largest) + planner.pending_bytes
+    new = tower.missing(tower.upcoming)
     if not tower.store:
         how = "for every image of every step, because cache_frozen is false"
     elif new:
         disk = size(sum(map(tower.stored_bytes, new)))
-        how = (
-            f"once for each new image, and stores {disk} of features for {count(len(new), 'image')}"
-        )
+        images_count = count(len(new), "image")
+        how = f"once for each new image, and stores {disk} of features for {images_count}"
     else:
         how = "for any image that is not in the frozen cache"
     return Phase(
@@ -94,4 +102,5 @@ def seeing(tower: "Tower", planner: Planner) -> Phase:
 
 
 def head_bytes(teacher: LoadedTeacher) -> int:
+    """Return the size of the teacher's weights that stay in memory."""
     return meter.tree_bytes(teacher.model.state) - meter.tree_bytes(teacher.loader.arrays())

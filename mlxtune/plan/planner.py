@@ -4,7 +4,6 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import ceil, inf, prod
-from operator import attrgetter
 from typing import Protocol
 
 import mlx.core as mx
@@ -22,16 +21,20 @@ UPDATE_GROUP_BYTES = 32 * 2**20
 RECOMPUTING_COSTS = 1.4  # Times as long as a step that keeps its activations.
 _SMALLEST_TILE = 32
 _MARGIN_BYTES = 24 * 2**20
-_UNREACHABLE = Cost(2**62, 0)
-_bytes = attrgetter("bytes")
+_UNREACHABLE = Cost(2**62, 0)  # Of a step for which even a probe runs out of memory.
 
 
 class Costs(Protocol):
-    """Bytes above what is live between steps, as measured or as estimated."""
+    """Says what work needs above what is live between steps, by measuring or by estimating."""
 
-    def step(self, plan: Plan, shape: Shape, room: Room) -> Cost: ...
-    def score(self, tile_tokens: int, shape: Shape, room: Room) -> Cost: ...
-    def warm_seconds(self, plan: Plan, shape: Shape, room: Room) -> float: ...
+    def step(self, plan: Plan, shape: Shape, room: Room) -> Cost:
+        """Return the cost of a forward and backward pass."""
+
+    def score(self, tile_tokens: int, shape: Shape, room: Room) -> Cost:
+        """Return the cost of a forward pass alone."""
+
+    def warm_seconds(self, plan: Plan, shape: Shape, room: Room) -> float:
+        """Return a step's time in a run that is under way, or 0 if that is not known."""
 
 
 @dataclass(frozen=True)
@@ -54,11 +57,16 @@ class ResidentMemory:
         cls, model: nn.Module, optimizer: optim.Optimizer, on_disk: list[mx.array]
     ) -> "ResidentMemory":
         shapes = [parameter.shape for parameter in trainable(model).values()]
-        adapters, state = meter.tree_bytes(trainable(model)), meter.tree_bytes(optimizer.state)
+        adapters = meter.tree_bytes(trainable(model))
         streamed = meter.tree_bytes(on_disk)
-        weights = meter.tree_bytes(model.state) - adapters - streamed
-        gradients = 4 * sum(map(prod, shapes))
-        return cls(weights, adapters, state, gradients, _temporaries(optimizer, shapes), streamed)
+        return cls(
+            weights=meter.tree_bytes(model.state) - adapters - streamed,
+            adapters=adapters,
+            optimizer=meter.tree_bytes(optimizer.state),
+            gradients=4 * sum(map(prod, shapes)),
+            temporaries=_temporaries(optimizer, shapes),
+            streamed=streamed,
+        )
 
     @property
     def resident(self) -> int:
@@ -70,25 +78,30 @@ class ResidentMemory:
 
 
 def _temporaries(optimizer: optim.Optimizer, shapes: list[tuple[int, ...]]) -> int:
-    """Those of one group of gradients. An elementwise update compiles to kernels that need none.
+    """Estimate the optimizer's temporary arrays while it updates one group of parameters.
 
-    MLX works on a few tensors at once. The factors were measured on the CPU back end.
+    An elementwise update compiles to kernels that need none. Otherwise MLX works on a few tensors
+    at once. The factors were measured on the CPU back end.
     """
     if isinstance(optimizer, optim.Adam | optim.SGD) or not shapes:
         return 0
     sizes = [4 * prod(shape) for shape in shapes]
     largest = max(sizes)
     group = max(largest, min(sum(sizes), UPDATE_GROUP_BYTES, 20 * largest))
-    copies, at_once = 5.0, 5
     if isinstance(optimizer, optim.Muon):  # It also multiplies each matrix by its transpose.
-        sides = (min(shape[0], prod(shape[1:])) for shape in shapes if shape)
-        copies, at_once = 11 + 10 * 4 * max(sides, default=0) ** 2 / largest, 3
+        short_sides = (min(shape[0], prod(shape[1:])) for shape in shapes if shape)
+        square_bytes = 4 * max(short_sides, default=0) ** 2
+        copies = 11 + 10 * square_bytes / largest
+        at_once = 3
+    else:
+        copies = 5
+        at_once = 5
     return int(max(2 * group, copies * min(group, at_once * largest)))
 
 
 @dataclass(frozen=True)
 class Fill:
-    """Filling the frozen cache is like scoring so many `rows` at once, and holds `bytes` too."""
+    """What filling the frozen cache needs: as much as scoring `rows` at once, and `bytes` more."""
 
     tile_tokens: int
     rows: int
@@ -103,9 +116,9 @@ class Need:
     step: Cost
     update_bytes: int
     score_bytes: int
-    parts: int = 1
+    parts: int = 1  # The micro-batches of the largest batch.
     kept_bytes: int = 0  # Of a part that keeps its activations although the plan recomputes.
-    fill_bytes: int = 0  # With a margin of its own.
+    fill_bytes: int = 0  # Of filling the frozen cache, with a margin of its own.
 
     @property
     def peak_bytes(self) -> int:
@@ -113,55 +126,81 @@ class Need:
 
     @property
     def margin_bytes(self) -> int:
-        """For the graph's own objects, for gaps in the heap, and for the forecast's error."""
-        return _MARGIN_BYTES + self.peak_bytes // 8
+        return with_margin(self.peak_bytes) - self.peak_bytes
 
     @property
     def bytes(self) -> int:
-        return max(self.peak_bytes + self.margin_bytes, self.fill_bytes)
+        """The room that has to be there, including the margin."""
+        return max(with_margin(self.peak_bytes), self.fill_bytes)
+
+
+def with_margin(peak_bytes: int) -> int:
+    """Add room for the graph's own objects, for gaps in the heap, and for the forecast's error."""
+    return peak_bytes + _MARGIN_BYTES + peak_bytes // 8
 
 
 @dataclass(frozen=True)
 class Planner:
-    """Finds what each plan needs, and chooses one.
+    """Finds what each plan needs, and chooses the fastest that fits.
 
-    `train` and `score` are the largest batches that training and evaluation will bring.
-    `sizes` are the positions of its rows and batches in rising order, as far as they are known.
-    A row's `sides` always run together. The backward pass goes through so many `blocks`.
-    If the run `joins_batches`, all those of an update are one batch here.
+    A `room` is the bytes that an iteration may take, above what is live between iterations. A part
+    is a micro-batch: those rows of a batch that run at once.
     """
 
     costs: Costs
     memory: ResidentMemory
     support: Support
-    accumulates: bool
-    joins_batches: bool
+    accumulates: bool  # Whether gradients stay in memory from one iteration to the next.
+    joins_batches: bool  # Whether all batches of an update run as one.
     always_recompute: bool
     tile_tokens: int
     tile_is_fixed: bool
     offload: str
-    blocks: int
-    sizes: Sequence[int]
-    sides: int
+    blocks: int  # How many the backward pass goes through.
+    sizes: Sequence[int]  # The positions of the rows and batches that are known, in rising order.
+    examples_in_a_row: int  # These always run together.
     has_reference: bool
     max_tiled_width: int
     fill: Fill | None = None
-    train: Shape | None = None
-    score: Shape | None = None
+    train: Shape | None = None  # The largest batch that training will bring.
+    score: Shape | None = None  # The largest that evaluation will bring.
+
+    @property
+    def shapes(self) -> list[Shape]:
+        """Those of `train` and `score` that the run has, in this order."""
+        return [shape for shape in (self.train, self.score) if shape]
+
+    @property
+    def widest(self) -> int:
+        return max(shape.width for shape in self.shapes)
+
+    @property
+    def pending_bytes(self) -> int:
+        """The gradients that wait for their update while other work runs."""
+        return self.memory.gradients if self.accumulates else 0
+
+    @property
+    def may_keep(self) -> bool:
+        """Whether the settings allow keeping activations, in place of recomputing them."""
+        return not self.always_recompute and self.offload in ("none", "auto")
 
     def with_batches(self, train: Shape | None, score: Shape | None) -> "Planner":
-        def laid_out(shape: Shape) -> Shape:
-            """Where tiles cannot continue each other, a batch may be a full rectangle."""
-            can_share = self.support is Support.TILES and shape.width <= self.max_tiled_width
-            return shape if can_share else shape.unshared()
+        """Return a planner for these largest batches."""
 
-        return replace(self, train=train and laid_out(train), score=score and laid_out(score))
+        def laid_out(shape: Shape | None) -> Shape | None:
+            # Where tiles cannot continue each other, a batch may be a full rectangle.
+            if shape and (self.support is not Support.TILES or shape.width > self.max_tiled_width):
+                return shape.unshared()
+            return shape
+
+        return replace(self, train=laid_out(train), score=laid_out(score))
 
     def choose(self, room: int, fastest: Plan | None = None) -> Need:
-        """The first plan from `fastest` down that fits, or else the leanest."""
-        *plans, leanest = [fastest, *self.below(fastest)] if fastest else self._ladder()
+        """Choose the first plan from `fastest` down that fits, or else the leanest."""
+        *plans, leanest = [fastest, *self.below(fastest)] if fastest else self._plans()
         for plan in plans:
-            if (need := self.need(plan, room, only_if_it_fits=True)).bytes <= room:
+            need = self.need(plan, room, only_if_it_fits=True)
+            if need.bytes <= room:
                 return need
         return self.need(leanest, room)
 
@@ -173,85 +212,47 @@ class Planner:
         return self._keeping_blocks(self._keeping_short_parts(need, room), room)
 
     def timed(self, need: Need, room: int) -> Need:
-        """With the time of a step in a run that is under way, and not that of a first one."""
+        """Replace the time of a first step with that of a step in a run that is under way."""
         if not self.train:
             return need
-        part = self._part(self.train, need.plan)
+        part = self._largest_part(self.train, need.plan)
         heaviest = part.extremes[0] if part.extremes else part
-        seconds = self.costs.warm_seconds(need.plan, heaviest, self._limits(room))
+        seconds = self.costs.warm_seconds(need.plan, heaviest, self._probe_room(room))
         return replace(need, step=replace(need.step, seconds=seconds * self.train.rows / part.rows))
 
-    def _keeping_blocks(self, need: Need, room: int) -> Need:
-        """The most blocks that can keep their activations, with as few rows at once as pays."""
-        plan = need.plan
-        if plan.inputs_on_disk or plan.tile_tokens < self.tile_tokens:
-            return need
-        part = min(plan.part_tokens, self._free_parts()[-1], key=lambda part: part or inf)
-        best, low, high = need, 0, self.blocks
-        while high - low > 1:
-            middle = (low + high) // 2
-            keeping = replace(plan, part_tokens=part, keep_blocks=middle)
-            if (found := self.need(keeping, room, only_if_it_fits=True)).bytes <= room:
-                best, low = found, middle
-            else:
-                high = middle
-        return best
-
-    def _keeping_short_parts(self, need: Need, room: int) -> Need:
-        """The most positions for which all blocks can keep their activations."""
-        assert self.train
-        best = need
-        low, high, guess = 0, self.train.positions, min(self.tile_tokens, self.train.width)
-        for _ in range(4):
-            if self.sizes:  # No real part is to fall far short of what the plan predicts.
-                guess = self.sizes[max(0, bisect_right(self.sizes, guess) - 1)]
-            if not max(MIN_WIDTH - 1, 1.05 * low) < guess < high:
-                break
-            found = self.need(replace(need.plan, keep_tokens=guess), room, only_if_it_fits=True)
-            if found.bytes <= room:
-                best, low = found, guess
-            else:
-                high = guess
-            guess = min(
-                high - 1, int(guess * (room - found.margin_bytes) / max(1, found.kept_bytes))
-            )
-        return best
-
     def scoring_bytes(self, plan: Plan, length: int, room: int) -> int:
-        """What reading one row of this length takes, with the margin."""
-        cost = self.costs.score(
-            plan.tile_tokens, Shape(1, max(MIN_WIDTH, length), 1), self._limits(room)
-        )
-        return Need(plan, cost, 0, 0).bytes
+        """Return what reading one row of this length takes, with the margin."""
+        row = Shape(rows=1, width=max(MIN_WIDTH, length), targets=1)
+        return with_margin(self.costs.score(plan.tile_tokens, row, self._probe_room(room)).bytes)
 
     def leanest(self, room: int) -> Need:
-        return self.need(list(self._ladder())[-1], room, only_if_it_fits=True)
+        return self.need(list(self._plans())[-1], room, only_if_it_fits=True)
 
     def is_fastest(self, plan: Plan) -> bool:
-        return plan == next(self._ladder())
+        return plan == next(self._plans())
 
     def allows(self, plan: Plan) -> bool:
+        """Tell whether the settings allow a plan, such as that of a resumed run."""
         return plan.recompute or not self.always_recompute
 
     def below(self, plan: Plan) -> list[Plan]:
-        return [other for other in self._ladder() if _leanness(other) > _leanness(plan)]
+        """List the plans that are leaner than this one, the fastest first."""
+        return [other for other in self._plans() if _leanness(other) > _leanness(plan)]
 
     def need(self, plan: Plan, room: int, only_if_it_fits: bool = False) -> Need:
-        pending, limits = self.pending_bytes, self._limits(room, only_if_it_fits)
-        need = Need(plan, Cost(0, 0), 0, pending)
+        """Find what an iteration needs under a plan.
+
+        With `only_if_it_fits`, the figure may be rough if it is above `room`.
+        """
+        probe_room = self._probe_room(room, only_if_it_fits)
+        need = Need(plan, Cost(0, 0), update_bytes=0, score_bytes=self.pending_bytes)
         try:
             if self.train:
-                need = self._training(self.train, plan, limits)
+                need = self._training_need(self.train, plan, probe_room)
             if self.score:
-                part = self._part(self.score, plan)
-                shapes = part.extremes or [part]
-                cost = max(
-                    (self.costs.score(plan.tile_tokens, s, limits) for s in shapes), key=_bytes
-                )
-                first_values = self.memory.adapters * self.has_reference
-                need = replace(need, score_bytes=cost.bytes + pending + first_values)
+                need = replace(need, score_bytes=self._score_bytes(self.score, plan, probe_room))
             if self.fill:
-                need = replace(need, fill_bytes=self._fill_bytes(self.fill, plan, room) + pending)
+                need = replace(need, fill_bytes=self._fill_bytes(self.fill, room))
         except (RuntimeError, MemoryError) as error:
             failure = failures.recognize(error)
             if not failure or failure.kind != "memory" or not self.below(plan):
@@ -260,83 +261,153 @@ class Planner:
             return replace(need, step=_UNREACHABLE)
         return need
 
-    @property
-    def pending_bytes(self) -> int:
-        return self.memory.gradients * self.accumulates
+    def _training_need(self, shape: Shape, plan: Plan, probe_room: Room) -> Need:
+        part = self._largest_part(shape, plan)
+        parts = shape.rows / part.rows
+        gradient_sums = self.pending_bytes
+        if part != shape or plan.keep_tokens:  # The parts' gradients are added up too.
+            gradient_sums += self.memory.gradients
+        costs = (self.costs.step(plan, each, probe_room) for each in part.extremes or [part])
+        cost = max(costs, key=lambda each: each.bytes)
+        kept_bytes = 0
+        if plan.keep_tokens:
+            width = min(plan.keep_tokens, part.width)
+            short = Shape.holding(1, width, shape.targets, plan.keep_tokens)
+            keeping = Plan(recompute=False, tile_tokens=plan.tile_tokens)
+            kept_bytes = self.costs.step(keeping, short, probe_room).bytes + gradient_sums
+        return Need(
+            plan,
+            step=replace(cost, bytes=cost.bytes + gradient_sums, seconds=cost.seconds * parts),
+            update_bytes=self.memory.update + gradient_sums,
+            score_bytes=self.pending_bytes,
+            parts=ceil(parts),
+            kept_bytes=kept_bytes,
+        )
 
-    def _limits(self, room: int, only_if_it_fits: bool = False) -> Room:
+    def _score_bytes(self, shape: Shape, plan: Plan, probe_room: Room) -> int:
+        part = self._largest_part(shape, plan)
+        costs = (
+            self.costs.score(plan.tile_tokens, each, probe_room) for each in part.extremes or [part]
+        )
+        reference_bytes = self.memory.adapters if self.has_reference else 0
+        return max(cost.bytes for cost in costs) + self.pending_bytes + reference_bytes
+
+    def _fill_bytes(self, fill: Fill, room: int) -> int:
+        shape = Shape(fill.rows, max(self.widest, fill.tile_tokens), targets=1)
+        cost = self.costs.score(fill.rows * fill.tile_tokens, shape, self._probe_room(room))
+        return with_margin(cost.bytes) + fill.bytes + self.pending_bytes
+
+    def _probe_room(self, room: int, only_if_it_fits: bool = False) -> Room:
         safe = int(0.9 * (room - self.pending_bytes))
-        return Room(safe, safe - int(0.9 * _MARGIN_BYTES) * only_if_it_fits)
+        useful = safe - int(0.9 * _MARGIN_BYTES) if only_if_it_fits else safe
+        return Room(safe, useful)
 
-    def _fill_bytes(self, fill: Fill, plan: Plan, room: int) -> int:
-        width = max(shape.width for shape in (self.train, self.score) if shape)
-        shape = Shape(fill.rows, max(width, fill.tile_tokens), 1)
-        cost = self.costs.score(fill.rows * fill.tile_tokens, shape, self._limits(room))
-        return Need(plan, cost, 0, 0).bytes + fill.bytes
+    def _keeping_blocks(self, need: Need, room: int) -> Need:
+        """Find the most blocks that can keep their activations, in the smallest free parts."""
+        plan = need.plan
+        if plan.inputs_on_disk or plan.tile_tokens < self.tile_tokens:
+            return need
+        part = min(plan.part_tokens, self._free_part_sizes()[-1], key=lambda tokens: tokens or inf)
+        best = need
+        low, high = 0, self.blocks
+        while high - low > 1:
+            middle = (low + high) // 2
+            keeping = replace(plan, part_tokens=part, keep_blocks=middle)
+            found = self.need(keeping, room, only_if_it_fits=True)
+            if found.bytes <= room:
+                best = found
+                low = middle
+            else:
+                high = middle
+        return best
 
-    def _training(self, shape: Shape, plan: Plan, limits: Room) -> Need:
-        part, pending, kept = self._part(shape, plan), self.pending_bytes, 0
-        sums = pending + self.memory.gradients * bool(part != shape or plan.keep_tokens)
-        costs = (self.costs.step(plan, each, limits) for each in part.extremes or [part])
-        cost, parts = max(costs, key=_bytes), shape.rows / part.rows
-        step = replace(cost, bytes=cost.bytes + sums, seconds=cost.seconds * parts)
-        if tokens := plan.keep_tokens:
-            short = Shape.holding(1, min(tokens, part.width), shape.targets, tokens)
-            kept = self.costs.step(Plan(False, plan.tile_tokens), short, limits).bytes + sums
-        return Need(plan, step, self.memory.update + sums, pending, ceil(parts), kept)
+    def _keeping_short_parts(self, need: Need, room: int) -> Need:
+        """Find the most positions for which all blocks can keep their activations."""
+        assert self.train
+        best = need
+        low, high = 0, self.train.positions
+        guess = min(self.tile_tokens, self.train.width)
+        for _ in range(4):  # Each guess costs a probe.
+            if self.sizes:  # No real part is to fall far short of what the plan predicts.
+                guess = self.sizes[max(0, bisect_right(self.sizes, guess) - 1)]
+            if not max(MIN_WIDTH - 1, 1.05 * low) < guess < high:
+                break
+            found = self.need(replace(need.plan, keep_tokens=guess), room, only_if_it_fits=True)
+            if found.bytes <= room:
+                best = found
+                low = guess
+            else:
+                high = guess
+            in_proportion = int(guess * (room - found.margin_bytes) / max(1, found.kept_bytes))
+            guess = min(high - 1, in_proportion)
+        return best
 
-    @property
-    def may_keep(self) -> bool:
-        return not self.always_recompute and self.offload in ("none", "auto")
-
-    def _part(self, shape: Shape, plan: Plan) -> Shape:
-        """The most of `shape` that runs at once. A row is never divided."""
-        positions = max(plan.part_tokens or shape.positions, self.sides * shape.width)
+    def _largest_part(self, shape: Shape, plan: Plan) -> Shape:
+        """Return the most of `shape` that runs at once. A row is never divided."""
+        positions = max(plan.part_tokens or shape.positions, self.examples_in_a_row * shape.width)
         if positions >= shape.positions:
             return shape
-        rows = -(-(positions - shape.shared) // (shape.width - shape.shared))
+        rows = ceil((positions - shape.shared) / (shape.width - shape.shared))
         return Shape.holding(rows, shape.width, shape.targets, positions)
 
-    def _parts(self) -> list[int | None]:
-        """The positions of all rows at once, then of half as many, and so on down to one row."""
-        shape = self.train or self.score
-        assert shape
-        parts: list[int | None] = [None]
-        rows = shape.rows
-        while rows > self.sides:
-            rows = self.sides * -(-rows // self.sides // 2)
-            parts.append(shape.resized(rows, shape.width).positions)
-        return parts
+    def _part_sizes(self) -> list[int | None]:
+        """List None for all rows at once, then the positions of half as many, down to one row."""
+        shape = self.shapes[0]
+        sizes: list[int | None] = [None]
+        examples = shape.rows
+        while examples > self.examples_in_a_row:
+            examples = self.examples_in_a_row * ceil(examples / self.examples_in_a_row / 2)
+            sizes.append(shape.resized(examples, shape.width).positions)
+        return sizes
 
-    def _free_parts(self) -> list[int | None]:
-        """Fewer rows at a time cost no arithmetic while they still fill a tile.
+    def _free_part_sizes(self) -> list[int | None]:
+        """List the sizes of parts that cost little or no extra time.
 
-        But each further part runs a shared prefix again, which may cost more than recomputing.
+        Fewer rows at a time add no arithmetic while they still fill a tile. But each further part
+        runs a shared prefix again, which may cost more than recomputing.
         """
         assert self.train
-        most = (RECOMPUTING_COSTS - 1) * self.train.positions
+        most_repeated = (RECOMPUTING_COSTS - 1) * self.train.positions
         return [
-            part
-            for halvings, part in enumerate(self._parts())
-            if not part or (part >= self.tile_tokens and self.train.repeated(2**halvings) < most)
+            tokens
+            for halvings, tokens in enumerate(self._part_sizes())
+            if not tokens
+            or (tokens >= self.tile_tokens and self.train.repeated(2**halvings) < most_repeated)
         ]
 
-    def _ladder(self) -> Iterator[Plan]:
-        """Fastest first."""
-        parts, tile = self._parts(), self.tile_tokens
+    def _plans(self) -> Iterator[Plan]:
+        """Yield the plans that the model and the settings allow, from fastest to leanest."""
+        parts = self._part_sizes()
+        keeping = Plan(recompute=False, tile_tokens=self.tile_tokens)
         if self.support is Support.WHOLE:
-            yield from (Plan(False, tile, part) for part in parts)
+            yield from (replace(keeping, part_tokens=part) for part in parts)
             return
-        on_disk = {"none": [False], "auto": [False, True]}.get(self.offload, [True])
         if self.train and self.may_keep:
-            yield from (Plan(False, tile, part) for part in self._free_parts())
-        for inputs_on_disk in on_disk if self.train else [False]:
-            yield from (Plan(True, tile, part, inputs_on_disk) for part in parts)
-            smaller = tile
-            while not self.tile_is_fixed and (smaller := smaller // 2) >= _SMALLEST_TILE:
-                yield Plan(True, smaller, parts[-1], inputs_on_disk)
+            yield from (replace(keeping, part_tokens=part) for part in self._free_part_sizes())
+        for on_disk in self._choices_of_disk():
+            recomputing = replace(keeping, recompute=True, inputs_on_disk=on_disk)
+            yield from (replace(recomputing, part_tokens=part) for part in parts)
+            tile_tokens = self.tile_tokens // 2
+            while not self.tile_is_fixed and tile_tokens >= _SMALLEST_TILE:
+                yield replace(recomputing, tile_tokens=tile_tokens, part_tokens=parts[-1])
+                tile_tokens //= 2
+
+    def _choices_of_disk(self) -> list[bool]:
+        """List the values that a plan's `inputs_on_disk` may have, the faster first."""
+        if not self.train or self.offload == "none":
+            return [False]
+        if self.offload == "auto":
+            return [False, True]
+        return [True]
 
 
 def _leanness(plan: Plan) -> tuple[float, ...]:
-    sizes = -(plan.part_tokens or inf), -plan.tile_tokens, -plan.keep_blocks, -plan.keep_tokens
-    return plan.recompute, plan.inputs_on_disk, *sizes
+    """Return a key for sorting, which is higher for a plan that needs less memory."""
+    return (
+        plan.recompute,
+        plan.inputs_on_disk,
+        -(plan.part_tokens or inf),
+        -plan.tile_tokens,
+        -plan.keep_blocks,
+        -plan.keep_tokens,
+    )

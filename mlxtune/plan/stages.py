@@ -13,7 +13,7 @@ from mlxtune.plan.extrapolation import Cost
 
 @dataclass(frozen=True)
 class StageCost:
-    """Its peak, and what it leaves behind, in bytes above what was live when it began."""
+    """A stage's `peak` and the `change` that it leaves, in bytes above what was live before it."""
 
     peak: float
     change: float
@@ -21,7 +21,7 @@ class StageCost:
 
 
 def stages(schedule: Schedule, blocks: range) -> list[Stage]:
-    """In order. Every recomputed block stores its input here, and none is rebuilt."""
+    """List a step's stages in order, as if every recomputed block stored its input."""
     kept = range(schedule.lowest_kept, blocks.stop)
     return [
         Stage("embed"),
@@ -37,16 +37,23 @@ def stages(schedule: Schedule, blocks: range) -> list[Stage]:
 def add_up(
     costs: Mapping[Stage, StageCost], schedule: Schedule, input_bytes: int, on_disk: bool
 ) -> Cost:
-    """`costs` has those of all `stages`, in order. `input_bytes` is one block's input."""
+    """Find a step's cost from those of all its `stages`, in order.
+
+    `input_bytes` is one block's input. A block that the schedule rebuilds does not store that, and
+    runs forward a second time just before the backward pass needs it.
+    """
     rebuilt = schedule.rebuilt_blocks
     level = peak = held = seconds = 0.0
     for stage, cost in costs.items():
-        if stage.work == "backward" and stage.block in rebuilt[-1:]:
+        if stage.work == "backward" and rebuilt and stage.block == rebuilt[-1]:
             level += len(rebuilt) * input_bytes
         if stage.work == "head":
             held = level
-        peak, level = max(peak, level + cost.peak), level + cost.change
+        peak = max(peak, level + cost.peak)
+        level += cost.change
         seconds += cost.seconds
         if stage.work == "forward" and stage.block in rebuilt:
-            level, seconds = level - input_bytes, seconds + cost.seconds
-    return Cost(round(peak), seconds, round(held), len(schedule.recomputed) * input_bytes * on_disk)
+            level -= input_bytes
+            seconds += cost.seconds
+    disk_bytes = len(schedule.recomputed) * input_bytes if on_disk else 0
+    return Cost(round(peak), seconds, round(held), disk_bytes)

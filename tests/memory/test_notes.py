@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from mlxtune.plan.block_sizes import anatomy_of
+from mlxtune.plan.block_sizes import block_sizes_of
 from tests import tiny, zoo
 
 NOTES = "cannot run in tiles", "offload has no", "cache_frozen has", "more than this", "wildcard"
@@ -62,6 +62,6 @@ def test_only_training_says_that_the_frozen_cache_is_full(
 @pytest.mark.parametrize("name", ["deepseek_v3", "glm4_moe"])
 def test_the_estimate_sees_past_a_router(name, warnings):
     """It gives a pair, of experts and their weights."""
-    last = anatomy_of(tiny.adapted(zoo.model(name)))[-1]
+    last = block_sizes_of(tiny.adapted(zoo.model(name)))[-1]
     assert last.hidden == 4 * zoo.SIZES["hidden_size"]
     assert not warnings()
