@@ -44,20 +44,31 @@ def test_a_leak_is_named(name, train, config, one_block):
     [("step", loss_runner.LossRunner, "forward_backward"), ("optimizer", updates.Updater, "apply")],
 )
 def test_a_leak_inside_the_trainer_is_placed(train, monkeypatch, phase, owner, name):
-    kept, original = [], getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *a: kept.append(faults.megabyte()) or original(*a))
-    assert [alarm.phase for alarm in of_kind(train(iters=20), "alarm")] == [phase]
+    original = getattr(owner, name)
+    kept = []
+
+    def leaking(*arguments):
+        kept.append(faults.megabyte())
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, name, leaking)
+    [alarm] = of_kind(train(iters=20), "alarm")
+    assert alarm.phase == phase
+    assert alarm.holder.startswith("kept in ")
 
 
-def test_the_footprint_can_be_fed(train, monkeypatch, one_block):
+def test_a_leak_on_the_host_has_its_rate_and_the_time_left(train, monkeypatch, one_block):
     grown = []
-    monkeypatch.setattr(
-        system,
-        "process_bytes",
-        lambda: 10**9 + sum(grown) + mx.get_active_memory() + mx.get_cache_memory(),
-    )
-    leak = [lambda event: event.event == "step" and grown.append(300_000)]
-    [alarm] = of_kind(train(leak, model=one_block, iters=200, memory_budget="2GB"), "alarm")
+
+    def footprint():
+        return 10**9 + sum(grown) + mx.get_active_memory() + mx.get_cache_memory()
+
+    def leak(event):
+        if event.event == "step":
+            grown.append(300_000)
+
+    monkeypatch.setattr(system, "process_bytes", footprint)
+    [alarm] = of_kind(train([leak], model=one_block, iters=200, memory_budget="2GB"), "alarm")
     assert (alarm.cause, alarm.phase) == ("host", "callback")
     assert alarm.bytes_per_iter == pytest.approx(300_000)
     assert alarm.iters_left == pytest.approx((1e9 - alarm.iter * 300_000) / 300_000, rel=0.05)
@@ -74,14 +85,20 @@ def last_twenty(kept, step):
 
 
 def emptied_every_fifty(kept, step):
-    kept[:] = [*kept, faults.megabyte()] * bool(step.iter % 50)
+    kept.append(faults.megabyte())
+    if step.iter % 50 == 0:
+        kept.clear()
 
 
 @pytest.mark.parametrize(("history", "by"), [(last_twenty, 30), (emptied_every_fifty, 50)])
 def test_the_alarm_for_a_history_is_withdrawn(config, one_block, capsys, history, by):
     kept, events = [], []
-    callbacks = [lambda event: event.event == "step" and history(kept, event), events.append]
-    mlxtune.train(config | {"model": one_block, "iters": 140}, callbacks)
+
+    def keep(event):
+        if event.event == "step":
+            history(kept, event)
+
+    mlxtune.train(config | {"model": one_block, "iters": 140}, [keep, events.append])
     [alarm], [all_clear] = of_kind(events, "alarm"), of_kind(events, "all_clear")
     assert alarm.iter < all_clear.iter <= by
     assert f"Iter {all_clear.iter}: memory alarm withdrawn." in capsys.readouterr().out
@@ -93,7 +110,8 @@ def test_a_leak_that_follows_a_withdrawn_alarm_is_named():
     watch, history, leaked, standing = mlxtune.MemoryWatch(), deque(maxlen=20), [], []
     for iteration in range(80):
         history.append(mx.array(1.0))
-        leaked += [faults.megabyte()] * (iteration >= 60)
+        if iteration >= 60:
+            leaked.append(faults.megabyte())
         watch.step()
         standing.append([alarm.cause for alarm in watch.alarms])
     assert [causes for causes, _ in groupby(standing)] == [[], ["buffers"], [], ["arrays"]]
@@ -122,7 +140,8 @@ def test_memory_watch_in_mlx_lms_trainer(one_block, tmp_path, leaks, whole_heap)
 
     def batches(**arguments):
         for batch in trainer.iterate_batches(**arguments):
-            kept.extend([faults.megabyte()] * leaks)
+            if leaks:
+                kept.append(faults.megabyte())
             yield batch
 
     data = CacheDataset(TextDataset(tiny.texts(40, 10, 30), tokenizer))
@@ -130,4 +149,4 @@ def test_memory_watch_in_mlx_lms_trainer(one_block, tmp_path, leaks, whole_heap)
     options = {"iterate_batches": batches, "training_callback": watch}
     trainer.train(model, optim.Adam(1e-3), data, args=settings, **options)
     found = [(alarm.cause, round(alarm.bytes_per_iter, -5)) for alarm in watch.alarms]
-    assert found == [("arrays", 1e6)] * leaks
+    assert found == ([("arrays", 1e6)] if leaks else [])

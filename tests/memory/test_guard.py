@@ -16,26 +16,28 @@ from tests.runs import metrics, of_kind
 
 def leaking(megabytes):
     kept = []
-    return lambda event: (
-        event.event == "step" and kept.extend(faults.megabyte() for _ in range(megabytes))
-    )
+
+    def callback(event):
+        if event.event == "step":
+            kept.extend(faults.megabyte() for _ in range(megabytes))
+
+    return callback
 
 
 def test_a_leak_stops_the_run_before_the_budget(train, config):
     budget = system.process_bytes() + 200_000_000
     with pytest.raises(mlxtune.OutOfMemoryError, match=r"Live MLX memory grows by 5\.\d\d MB"):
         train([leaking(5)], iters=500, memory_budget=budget)
-    steps, [alarm] = (
-        metrics(config["adapter_path"], "step"),
-        metrics(config["adapter_path"], "alarm"),
-    )
+    steps = metrics(config["adapter_path"], "step")
+    [alarm] = metrics(config["adapter_path"], "alarm")
     assert max(step["process_bytes"] for step in steps) < budget
     assert metrics(config["adapter_path"], "save")[-1]["iter"] == steps[-1]["iter"]
     assert alarm["iter"] + alarm["iters_left"] == pytest.approx(steps[-1]["iter"], rel=0.25)
 
 
 def test_a_leak_too_fast_for_the_alarm_is_still_stopped_and_named(train):
-    with pytest.raises(mlxtune.OutOfMemoryError, match=r"Live MLX memory .* in a callback"):
+    said = r"Live MLX memory .* in a callback.* It is held by kept in the closure of callback\(\)"
+    with pytest.raises(mlxtune.OutOfMemoryError, match=said):
         train([leaking(60)], iters=500, memory_budget=system.process_bytes() + 300_000_000)
 
 
@@ -66,7 +68,7 @@ def test_near_the_budget_freed_memory_is_seldom_audited(train, host, monkeypatch
     footprint, kept, trims = system.process_bytes, [0], []
 
     def note(event):
-        kept[0] = 50_000_000 * (event.event == "step")
+        kept[0] = 50_000_000 if event.event == "step" else 0
 
     def trim():
         trims.append(kept[0])
@@ -109,7 +111,8 @@ def test_a_browser_does_not_end_the_run(train, monkeypatch):
 
     def sleep(_):
         polls.append(1)
-        free[0] = 10**10 * (len(polls) >= 3)
+        if len(polls) >= 3:
+            free[0] = 10**10
 
     monkeypatch.setattr(system, "available_bytes", lambda: free[0])
     monkeypatch.setattr(guard.time, "sleep", sleep)
@@ -149,7 +152,12 @@ def test_a_row_longer_than_announced_gets_a_new_plan(train):
 )
 def test_the_wired_limit_is_set_and_put_back(train, monkeypatch, setting, wired):
     calls = [7]
-    monkeypatch.setattr(mx, "set_wired_limit", lambda limit: calls.append(limit) or calls[-2])
+
+    def set_wired_limit(limit):
+        calls.append(limit)
+        return calls[-2]
+
+    monkeypatch.setattr(mx, "set_wired_limit", set_wired_limit)
     monkeypatch.setattr(limits, "recommended_bytes", lambda: 10**9)
     train(wired_limit=setting, memory_budget="4GB")
     assert calls == [7, wired, 7]
@@ -167,7 +175,12 @@ def test_a_mac_is_kept_awake_while_the_run_lasts(train, tmp_path, monkeypatch):
     script.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     said = []
-    train([lambda event: event.event == "start" and said.extend(pipe.read_text().split())])
+
+    def listen(event):
+        if event.event == "start":
+            said.extend(pipe.read_text().split())
+
+    train([listen])
     assert said[1:] == ["-i", "-w", str(os.getpid())]
     with pytest.raises(ProcessLookupError):
         os.kill(int(said[0]), 0)
@@ -180,4 +193,4 @@ def test_a_cgroup_limits_the_default_budget(tmp_path, monkeypatch):
     (tmp_path / "own").write_text("0::/a/b\n")
     monkeypatch.setattr(system, "_CGROUPS", tmp_path)
     monkeypatch.setattr(system, "_OWN_CGROUP", tmp_path / "own")
-    assert system._cgroup_limits() == [10**9]
+    assert system.ceiling_bytes() == 10**9

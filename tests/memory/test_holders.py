@@ -174,10 +174,12 @@ def test_the_holder_is_named(make):
 
 def test_a_partial_update_is_not_taken_for_the_holder(train):
     tracker = Tracker()
-    leak = [
-        lambda event: event.event == "step" and tracker.snapshots.append(evaluated(megabyte()[:2]))
-    ]
-    [alarm] = of_kind(train(leak, iters=12, grad_accumulation_steps=3), "alarm")
+
+    def leak(event):
+        if event.event == "step":
+            tracker.snapshots.append(evaluated(megabyte()[:2]))
+
+    [alarm] = of_kind(train([leak], iters=12, grad_accumulation_steps=3), "alarm")
     assert alarm.iter % 3 == 1  # So only the second census has found gradients.
     assert alarm.holder.startswith("Tracker.snapshots, a list of 10 arrays (80 B), which")
 
@@ -239,8 +241,11 @@ def test_a_search_that_is_cut_short_or_fails_blames_no_one(monkeypatch, name, va
 def fed(monkeypatch):
     """The host grows by exactly what is appended to this."""
     grown = []
-    ours = mx.get_active_memory, mx.get_cache_memory
-    monkeypatch.setattr(system, "process_bytes", lambda: 10**9 + sum(grown) + ours[0]() + ours[1]())
+
+    def footprint():
+        return 10**9 + sum(grown) + mx.get_active_memory() + mx.get_cache_memory()
+
+    monkeypatch.setattr(system, "process_bytes", footprint)
     return grown
 
 
@@ -268,7 +273,8 @@ def test_a_host_leak_outside_python_is_called_that(fed):
 def test_a_host_leak_shows_through_a_lagging_footprint(fed):
     def leak():
         """Two readings in three still count up to 50 MB that was freed."""
-        fed[:] = [fed[0] + 256_000, int(rng.integers(5 * 10**7)) * (rng.random() < 2 / 3)]
+        freed = int(rng.integers(5 * 10**7))
+        fed[:] = [fed[0] + 256_000, freed if rng.random() < 2 / 3 else 0]
 
     rng = np.random.default_rng(0)
     fed.append(0)

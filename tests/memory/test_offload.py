@@ -86,7 +86,8 @@ def test_the_scratch_file_is_private_and_has_no_name(monkeypatch, tmp_path):
 
 
 def test_room_on_the_disk_is_checked_first(train, monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(1, 1, 1000))
+    usage = shutil.disk_usage(".")._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     with pytest.raises(mlxtune.OutOfMemoryError, match=r"Block inputs need .* has 1\.00 KB free"):
         train(offload="activations")
 
@@ -147,26 +148,28 @@ def test_streamed_weights_make_the_same_run(train, tmp_path, monkeypatch, base, 
 
 
 @pytest.mark.parametrize("kind", ["lora", "dora"])
-def test_the_whole_model_is_never_in_memory(train, heavy, monkeypatch, kind):
-    highest, reset = [], mx.reset_peak_memory
-    monkeypatch.setattr(
-        mx, "reset_peak_memory", lambda: highest.append(mx.get_peak_memory()) or reset()
-    )
+def test_the_whole_model_is_never_in_memory(train, heavy, highest_bytes, kind):
     before = meter.active_bytes()
-    reset()
     events = train(model=heavy, offload="all", fine_tune_type=kind, batch_size=1, iters=2)
-    assert max(*highest, mx.get_peak_memory()) - before < 77e6 / 2
+    assert highest_bytes() < 77e6 / 2
     first, second = of_kind(events, "step")
     assert first.active_bytes == second.active_bytes < before + 12e6
 
 
 def test_an_update_reads_each_block_twice(train, monkeypatch):
-    loads, need = [], streaming.StreamedWeights.need
-    monkeypatch.setattr(
-        streaming.StreamedWeights, "need", lambda *a: loads.append(a[1]) or need(*a)
-    )
-    start = [lambda event: event.event == "plan" and loads.clear()]
-    train(start, offload="all", iters=4, grad_accumulation_steps=4, val_batches=0)
+    need = streaming.StreamedWeights.need
+    loads = []
+
+    def noting(loader, block, *arguments):
+        loads.append(block)
+        return need(loader, block, *arguments)
+
+    def forget_the_probes(event):
+        if event.event == "plan":
+            loads.clear()
+
+    monkeypatch.setattr(streaming.StreamedWeights, "need", noting)
+    train([forget_the_probes], offload="all", iters=4, grad_accumulation_steps=4, val_batches=0)
     assert sum(block is not None for block in loads) == 2 * 2
 
 
@@ -232,13 +235,18 @@ def test_a_model_file_that_changes_in_a_step_is_not_trained_on(
     train([lambda _: file.chmod(0o600)], adapter_path=str(tmp_path / "calm"), **settings)
 
     def changing(*arguments):
-        while due:
-            due.pop()(file, other)
+        if due:
+            due.clear()
+            change(file, other)
         return backward(*arguments)
+
+    def change_in_the_third_step(event):
+        if (event.event, event.iter) == ("step", 2):
+            due.append(True)
 
     monkeypatch.setattr(block, "backward", changing)
     with pytest.raises(mlxtune.InputError, match=r"model\.safetensors was changed or removed"):
-        train([lambda e: (e.event, e.iter) == ("step", 2) and due.append(change)], **settings)
+        train([change_in_the_third_step], **settings)
     assert metrics(tmp_path / "run", "save")[-1]["iter"] == 2
     file.write_bytes(original)
     train(resume=True, **settings)

@@ -5,11 +5,10 @@ import re
 import sys
 from pathlib import Path
 
-import mlx.core as mx
 import pytest
 
 import mlxtune
-from mlxtune.device import backend, meter, system
+from mlxtune.device import backend, system
 from mlxtune.engine import Engine
 from tests import tiny
 from tests.runs import of_kind
@@ -44,6 +43,20 @@ def wide(tmp_path_factory):
 def late_long_row(tmp_path):
     rows = tiny.texts(7, 20, 60) + tiny.texts(1, 300, 300)
     return tiny.write_jsonl(tmp_path / "long" / "train.jsonl", rows)
+
+
+@pytest.fixture
+def step_sizes(monkeypatch):
+    """The width and the positions of each batch that the engine runs, including the probes."""
+    step = Engine.step
+    sizes = []
+
+    def noting(engine, batch, *arguments):
+        sizes.append((batch.width, batch.positions))
+        return step(engine, batch, *arguments)
+
+    monkeypatch.setattr(Engine, "step", noting)
+    return sizes
 
 
 def within(share):
@@ -113,7 +126,8 @@ def test_only_rows_that_would_not_fit_are_recomputed(train, wide, late_long_row,
 
     roomy = train(model=wide, data=late_long_row)
     events = train([start], model=wide, data=late_long_row, memory_budget=host + 75_000_000)
-    assert {(width > 100, recomputed) for width, recomputed in ran} == {(True,) * 2, (False,) * 2}
+    assert {recomputed for width, recomputed in ran if width > 100} == {True}
+    assert {recomputed for width, recomputed in ran if width <= 100} == {False}
     assert highest_peak(events) < of_kind(events, "plan")[0].process_bytes - host < 75e6
     losses = [[step.loss for step in of_kind(run, "step")] for run in (roomy, events)]
     assert losses[1] == pytest.approx(losses[0], rel=1e-4)
@@ -129,18 +143,18 @@ def test_a_shared_prefix_is_planned_for_once(train, wide):
     assert peaks[1] < peaks[0] / 2
 
 
-def test_the_longest_row_need_not_be_in_the_heaviest_batch(train, wide, monkeypatch):
+def test_the_longest_row_need_not_be_in_the_heaviest_batch(train, wide, step_sizes):
     """No batch is as long as the one and as heavy as the other, so none is planned for."""
-    sizes, step = [], Engine.step
-    monkeypatch.setattr(
-        Engine, "step", lambda e, b, *a: sizes.append((b.width, b.positions)) or step(e, b, *a)
-    )
     rows = tiny.texts(2, 300, 300) + [{"text": "a" * length} for length in (495, 499)]
     settings = {"iters": 2, "val_batches": 0, "seed": 7, "grad_checkpoint": True}
     events = train(model=wide, train_data=rows, tile_tokens=1024, **settings)
-    *probes, heavy, long = [*sizes[:-2], *sorted(sizes[-2:])]
-    assert (heavy[0] < long[0], heavy[1] > long[1]) == (True, True)
-    assert not any(width > heavy[0] and positions > long[1] for width, positions in probes)
+    (heavy_width, heavy_positions), (long_width, long_positions) = sorted(step_sizes[-2:])
+    assert heavy_width < long_width
+    assert heavy_positions > long_positions
+    probes = step_sizes[:-2]
+    assert not any(
+        width > heavy_width and positions > long_positions for width, positions in probes
+    )
     assert of_kind(events, "plan")[0].peak_bytes == pytest.approx(
         highest_peak(events), rel=within(0.02)
     )
@@ -170,24 +184,17 @@ def test_what_cannot_fit_is_refused_and_each_suggestion_works(
         assert cli("plan", "-c", config_file(**settings | {key: value}))[0] == 0, key
 
 
-def test_planning_stays_within_the_budget(train, wide, host, monkeypatch):
-    peaks, reset = [], mx.reset_peak_memory
-    reset()
-    monkeypatch.setattr(
-        mx, "reset_peak_memory", lambda: peaks.append(mx.get_peak_memory()) or reset()
-    )
-    rows, before = tiny.texts(8, 2000, 2000), meter.active_bytes()
+def test_planning_stays_within_the_budget(train, wide, host, highest_bytes):
+    rows = tiny.texts(8, 2000, 2000)
     with pytest.raises(mlxtune.OutOfMemoryError, match="does not fit"):
         train(model=wide, train_data=rows, batch_size=8, memory_budget=host + 42_000_000)
-    assert 5e6 < max(peaks) - before < 42e6
+    assert 5e6 < highest_bytes() < 42e6
 
 
-def test_a_stream_is_planned_for_the_rows_that_it_has(train, wide, late_long_row, monkeypatch):
-    widths, step = [], Engine.step
-    monkeypatch.setattr(Engine, "step", lambda e, b, *a: widths.append(b.width) or step(e, b, *a))
+def test_a_stream_is_planned_for_the_rows_that_it_has(train, wide, late_long_row, step_sizes):
     settings = {"streaming": True, "shuffle_buffer": 2, "val_batches": 0}
-    events = train(model=wide, data=late_long_row, iters=1, **settings)
-    assert max(widths) < 60
+    train(model=wide, data=late_long_row, iters=1, **settings)
+    assert max(width for width, _ in step_sizes) < 60
     events = train(model=wide, data=late_long_row, iters=4, **settings)
     assert max(step.seq_len for step in of_kind(events, "step")) == 300
 
@@ -246,7 +253,8 @@ SCANS = {"family": "qwen3_5", "linear_key_head_dim": 64, "linear_value_head_dim"
 def test_the_estimate_is_near_the_measurement(cli, tmp_path, sizes, grad_checkpoint):
     (tmp_path / "config.json").write_text(json.dumps(tiny.config(**sizes, dtype="float32")))
     flags = ("--json", "--max-seq-length", 300, "--batch-size", 1, "--iters", 1)
-    flags += ("--grad-checkpoint",) * grad_checkpoint
+    if grad_checkpoint:
+        flags += ("--grad-checkpoint",)
     folders = tmp_path, tiny.save(tmp_path / "model", **sizes)
     guess, real = (json.loads(cli("plan", "--model", m, *flags)[1]) for m in folders)
     steps = [plan["peak_bytes"] - plan["parts"]["weights"] for plan in (guess, real)]

@@ -46,7 +46,7 @@ def cached_blocks(events):
 
 
 def without_weights_below(model, blocks):
-    """So that a step which ran them all the same would show it."""
+    """Fill the lowest blocks with NaN, so that a step which ran them would show it."""
     for block in model.layers[:blocks]:
         block.apply(lambda weight: weight * mx.nan if weight.dtype == mx.float32 else weight)
 
@@ -283,18 +283,24 @@ def test_blocks_whose_keys_the_trained_ones_take_still_run():
 
 @pytest.mark.parametrize("streaming", [False, True])
 def test_an_update_runs_its_shared_prefix_once(train, monkeypatch, streaming):
+    step = Engine.step
+    positions = []
+
     def counting(engine, batch, *rest):
-        positions.append(batch.positions * (not engine._observer))
+        positions.append(batch.positions)
         return step(engine, batch, *rest)
 
-    step, found = Engine.step, []
+    def forget_the_probes(event):
+        if event.event == "start":
+            positions.clear()
+
     monkeypatch.setattr(Engine, "step", counting)
     rows = [{"text": "s" * 200 + row["text"]} for row in tiny.texts(8, 20, 20)]
     settings = {"train_data": rows, "num_layers": -1, "streaming": streaming}
+    found = []
     for batches in (1, 4):
-        positions = []
         sizes = {"batch_size": 8 // batches, "iters": batches, "grad_accumulation_steps": batches}
-        events = train(**settings, **sizes)
+        events = train([forget_the_probes], **settings, **sizes)
         found.append((sum(positions), of_kind(events, "validation")[-1].loss))
         assert [event.iter for event in of_kind(events, "step")] == list(range(1, batches + 1))
     assert found[1] == pytest.approx(found[0], rel=1e-5)

@@ -34,10 +34,13 @@ def config(config, three_blocks):
 
 @pytest.fixture
 def run(train, config):
-    """Returns the adapter."""
-    return lambda *arguments, **changes: (
-        train(*arguments, **changes) and weights(config["adapter_path"])
-    )
+    """A function that trains, and returns the adapter."""
+
+    def trained_adapter(*arguments, **changes):
+        train(*arguments, **changes)
+        return weights(config["adapter_path"])
+
+    return trained_adapter
 
 
 def stored():
