@@ -28,9 +28,10 @@ MOST_ITEMS = 2000  # Of a longer container only the newest are visited, and stan
 COMPILED = type(mx.compile(lambda: None))
 CONTAINERS = (list, tuple, deque, dict)
 _PLAIN = {str, bytes, int, float, bool, type(None), CodeType, FrameType}
+_OUR_FOLDER = f"{Path(__file__).parent.parent}/"
 _LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    f"{Path(__file__).parent.parent}/",
+    _OUR_FOLDER,
     "<frozen",
 )
 
@@ -51,6 +52,7 @@ class Scope:
     place: str
     variables: dict[str, Any]
     is_users: bool
+    is_our_function: bool = False
 
 
 @dataclass
@@ -71,18 +73,24 @@ class Heap:
 def walk(ignored: Iterable[object]) -> Heap:
     """Find the objects that the program can reach, apart from the `ignored` ones.
 
-    The user's modules and the running functions go first, so that they give the names.
+    The user's modules and the running functions go first, so that they give the names. Our own
+    functions follow one at a time, from the outermost. So a run's arrays have the same paths
+    wherever in the run the walk starts, and are not taken for new ones.
     """
     heap = Heap()
     deadline = time.monotonic() + LONGEST_SECONDS
     modules = [each for each in list(sys.modules.values()) if issubclass(type(each), ModuleType)]
     scopes = [_globals(module) for module in modules]
     seen = {*map(id, ignored), *map(id, modules), *(id(scope.variables) for scope in scopes)}
+    functions = list(_locals(seen))
     program = [scope for scope in scopes if scope.is_users]
-    program.extend(_locals(seen))
-    heap.is_whole = _add_reachable(heap, program, seen, deadline)
-    if heap.is_whole:
-        _add_reachable(heap, [scope for scope in scopes if not scope.is_users], seen, deadline)
+    program.extend(scope for scope in functions if not scope.is_our_function)
+    ours = [[scope] for scope in functions if scope.is_our_function]
+    for roots in (program, *ours):
+        if not _add_reachable(heap, roots, seen, deadline):
+            heap.is_whole = False
+            return heap
+    _add_reachable(heap, [scope for scope in scopes if not scope.is_users], seen, deadline)
     return heap
 
 
@@ -152,8 +160,13 @@ def _locals(seen: set[int]) -> Iterator[Scope]:
         if id(variables) in seen:  # Those of a module, which has its scope already.
             continue
         code = frame.f_code
-        is_users = not is_library(code.co_filename)
-        yield Scope("", f" in {code.co_name}()", dict(variables), is_users)
+        yield Scope(
+            prefix="",
+            place=f" in {code.co_name}()",
+            variables=dict(variables),
+            is_users=not is_library(code.co_filename),
+            is_our_function=code.co_filename.startswith(_OUR_FOLDER),
+        )
         if type(variables) is dict and code.co_flags & inspect.CO_OPTIMIZED:
             variables.clear()  # Before Python 3.13 this is a copy, which would keep all alive.
 

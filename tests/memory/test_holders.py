@@ -184,6 +184,25 @@ def test_a_partial_update_is_not_taken_for_the_holder(train):
     assert alarm.holder.startswith("Tracker.snapshots, a list of 10 arrays (80 B), which")
 
 
+def test_the_runs_own_arrays_are_not_blamed_when_a_search_ends_elsewhere(train, monkeypatch):
+    """A search may begin after an iteration, and end where the guard checks the next one."""
+    censuses = []
+
+    def after_an_iteration(event):
+        if (event.event, event.iter) == ("step", 2):
+            censuses.append(Census.take())
+
+    def in_the_guard():
+        if len(censuses) == 1:
+            censuses.append(Census.take())
+        return 10**12
+
+    monkeypatch.setattr(system, "available_bytes", in_the_guard)
+    train([after_an_iteration], iters=3)
+    before, after = censuses
+    assert after.culprit(before, 10**6) is None
+
+
 def test_garbage_is_told_from_a_leak_in_mlx():
     def leak():
         cycle = [megabyte()]
