@@ -1,5 +1,7 @@
 """The detector, fed traces."""
 
+import weakref
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -98,8 +100,10 @@ def test_an_irregular_leak_does_not_flicker():
     assert withdrawals <= 3
 
 
-def test_the_state_is_bounded():
-    trend = growth.Trend(lambda *_: None)
+def test_few_readings_are_kept():
+    trend, references = growth.Trend(lambda _: None), []
     for iteration in range(2**15):
-        trend.add(growth.Observation(iteration, iteration, {}))
-    assert sum(map(len, trend._scales)) < 17 * 16
+        observation = growth.Observation(iteration, iteration, {})
+        references.append(weakref.ref(observation))
+        trend.add(observation)
+    assert sum(reference() is not None for reference in references) < 17 * 16

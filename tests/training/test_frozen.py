@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+from types import SimpleNamespace
 
 import mlx.core as mx
 import mlx_lm
@@ -45,7 +46,7 @@ def cached_blocks(events):
 
 
 def without_weights_below(model, blocks):
-    """So that a step which ran them all the same would show it."""
+    """Fill the lowest blocks with NaN, so that a step which ran them would show it."""
     for block in model.layers[:blocks]:
         block.apply(lambda weight: weight * mx.nan if weight.dtype == mx.float32 else weight)
 
@@ -58,12 +59,12 @@ def test_the_gradients_are_those_of_plain_autodiff(name):
     rows = [Row((Example(*each),), "") for each in zip(*trimmed(tokens, mask), strict=True)]
     loss, grads = plain_step(model, tokens, mask)
     boundary, count = Boundary.of(model), mask[:, 1:].sum()
-    cache = FrozenCache(boundary.split, boundary.blocks, name, name, rows, 10**9)
-    policy = LossRunner(
-        engine_above(boundary.blocks, model, None, None, True), SFT(), 0, cache=cache
-    )
+    files = SimpleNamespace(name=name, version=lambda: name)
+    cache = FrozenCache(boundary.split, boundary.blocks, files, rows, limit=10**9)
+    engine = engine_above(boundary.blocks, model, loader=None, whole_loader=None, holds_all=True)
+    runner = LossRunner(engine, SFT(), neftune_alpha=0, cache=cache)
     for plan in (Plan(False, 20), Plan(True, 20), Plan(True, 28, inputs_on_disk=True)):
-        by_row, found = policy.forward_backward(rows, count, 0, plan)
+        by_row, found = runner.forward_backward(rows, count, 0, plan)
         assert sum(row["loss"] for row in by_row) / count == pytest.approx(loss.item(), rel=1e-4)
         # Changing qwen3_5's weights in their last bit moves its smallest gradients by 2e-4.
         assert error(found, grads) < (3e-4 if name.startswith("qwen3_5") else 1e-4)
@@ -282,18 +283,24 @@ def test_blocks_whose_keys_the_trained_ones_take_still_run():
 
 @pytest.mark.parametrize("streaming", [False, True])
 def test_an_update_runs_its_shared_prefix_once(train, monkeypatch, streaming):
+    step = Engine.step
+    positions = []
+
     def counting(engine, batch, *rest):
-        positions.append(batch.positions * (not engine._observer))
+        positions.append(batch.positions)
         return step(engine, batch, *rest)
 
-    step, found = Engine.step, []
+    def forget_the_probes(event):
+        if event.event == "start":
+            positions.clear()
+
     monkeypatch.setattr(Engine, "step", counting)
     rows = [{"text": "s" * 200 + row["text"]} for row in tiny.texts(8, 20, 20)]
     settings = {"train_data": rows, "num_layers": -1, "streaming": streaming}
+    found = []
     for batches in (1, 4):
-        positions = []
         sizes = {"batch_size": 8 // batches, "iters": batches, "grad_accumulation_steps": batches}
-        events = train(**settings, **sizes)
+        events = train([forget_the_probes], **settings, **sizes)
         found.append((sum(positions), of_kind(events, "validation")[-1].loss))
         assert [event.iter for event in of_kind(events, "step")] == list(range(1, batches + 1))
     assert found[1] == pytest.approx(found[0], rel=1e-5)
