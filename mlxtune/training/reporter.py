@@ -26,7 +26,7 @@ from mlxtune.session.progress import Progress
 from mlxtune.session.ranks import Ranks
 from mlxtune.session.session import Update
 from mlxtune.training.folder import RunFolder
-from mlxtune.training.next_commands import NextCommands
+from mlxtune.training.summary import NextCommands
 
 log = logging.getLogger(__name__)
 

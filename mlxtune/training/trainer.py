@@ -28,9 +28,9 @@ from mlxtune.session.ranks import Ranks
 from mlxtune.session.session import Session
 from mlxtune.training import setup
 from mlxtune.training.folder import RunFolder
-from mlxtune.training.next_commands import NextCommands
 from mlxtune.training.reporter import Outcome, Reporter, Result
 from mlxtune.training.run import Run
+from mlxtune.training.summary import NextCommands
 from mlxtune.training.supervisor import Supervisor
 
 _DEFAULT_DATA: Sequence[Any] = range(0)  # How `train` asks for the data that the config implies.
