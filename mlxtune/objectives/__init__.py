@@ -15,6 +15,7 @@ def objective_of(config: Config) -> Objective:
 
     Its file and its class are named as it is, apart from the class's capitals.
     """
-    members = vars(import_module(f"{__name__}.{config.objective}"))
+    module = import_module(f"{__name__}.{config.objective}")
+    members = vars(module)
     cls: Any = next(value for name, value in members.items() if name.lower() == config.objective)
     return cls(**{field.name: getattr(config, field.name) for field in dataclasses.fields(cls)})

@@ -21,16 +21,20 @@ class Model(Protocol):
     max_seq_length: int
 
     def logprobs(self, rows: Sequence[Row], reference: bool = False) -> list[np.ndarray]:
-        """Each token's, or 0 where its weight is 0. The `reference` is the run's first model."""
+        """Compute each token's log-probability, or 0 where its weight is 0.
+
+        With `reference`, the model as the run began does the scoring.
+        """
 
 
 class Teacher(Protocol):
     """Another model, with what it makes of the rows that are about to be scored."""
 
     def hidden(self, tiles: Sequence[Tile]) -> list[mx.array]:
-        """Its last block's output for each tile."""
+        """Return its last block's output for each tile."""
 
-    def logits(self, hidden: mx.array) -> mx.array: ...
+    def logits(self, hidden: mx.array) -> mx.array:
+        """Apply its head to some of that output."""
 
 
 class Objective:
@@ -70,14 +74,16 @@ class Objective:
     """Each row has the extra `label`, which is 1 for a good answer and 0 for a bad one."""
 
     needs_teacher: ClassVar[bool] = False
+    """`head_scorer` gets a `Teacher`."""
 
     @property
     def completions_per_prompt(self) -> int:
-        """If it is not 0, the data is prompts, and the rows that train are sampled from those."""
+        """How many rows are sampled from each prompt, or 0 if the data's own rows train."""
         return 0
 
     @property
     def rows(self) -> RowKind:
+        """The kind of row that the data has to have."""
         if self.completions_per_prompt:
             return "prompts"
         if self.has_labels:
@@ -100,6 +106,7 @@ class Objective:
 
     @property
     def uses_reference(self) -> bool:
+        """Whether the run keeps a reference, for `needs_reference` or for `consult_model`."""
         return self.needs_reference
 
     @property
@@ -108,23 +115,23 @@ class Objective:
         return bool(self.pairs or self.uses_reference or self.completions_per_prompt)
 
     def head_scorer(self, teacher: Teacher | None) -> Scorer:
-        """What makes the figure for each token that `loss` gets."""
+        """Return what turns the head's logits into the figure that `loss` gets for each token."""
         return Scorer()
 
     def consult_model(self, rows: Sequence[Row], model: Model) -> Sequence[Row]:
-        """Follows `prepare`, and may add extras that take a forward pass."""
+        """Add the extras that take a forward pass. It is called after `prepare`."""
         return rows
 
     def count(self, row: Row) -> float:
-        """What a row adds to the denominator: 1 for a pair, and else the size of its weights."""
+        """Return what a row adds to the denominator: 1 for a pair, else the size of its weights."""
         return 1.0 if self.pairs else float(np.abs(row.examples[0].weights).sum())
 
     def total(self, rows: Sequence[Row]) -> float:
-        """A batch's denominator. One with nothing to learn has a loss of 0."""
+        """Return a batch's denominator. It is 1 if there is nothing to learn, for a loss of 0."""
         return sum(map(self.count, rows)) or 1.0
 
     def prepare(self, rows: Sequence[Row]) -> Sequence[Row]:
-        """Sees a whole batch before it is divided, and may add extras to its examples."""
+        """Add extras that depend on the whole batch. It is called before the batch is divided."""
         return rows
 
     @property
@@ -135,4 +142,6 @@ class Objective:
     def settings(self) -> dict[str, Any]:
         """The plain fields of a dataclass. Losses compare only while these stay the same."""
         values = {name: getattr(self, name) for name in getattr(self, "__dataclass_fields__", ())}
-        return {name: v for name, v in values.items() if isinstance(v, int | float | str)}
+        return {
+            name: value for name, value in values.items() if isinstance(value, int | float | str)
+        }

@@ -16,10 +16,12 @@ class DPO(Objective):
 
     beta: float
 
-    pairs = needs_reference = True
+    pairs = True
+    needs_reference = True
 
     def loss(self, logprobs: mx.array, weights: mx.array, reference: mx.array) -> Losses:
-        sums, reference = (weights * logprobs).sum(axis=1).reshape(-1, 2), reference.reshape(-1, 2)
+        sums = (weights * logprobs).sum(axis=1).reshape(-1, 2)
+        reference = reference.reshape(-1, 2)
         chosen, rejected = (sums - reference).T
         margin = self.beta * (chosen - rejected)
         wins = chosen - rejected > _ROUNDING * mx.abs(reference).sum(axis=1)

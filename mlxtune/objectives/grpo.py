@@ -42,7 +42,7 @@ class GRPO(Objective):
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Validation measures only the reward."""
+        """Those that change the reward, which is all that validation measures."""
         names = "rewards", "reward_weights", "max_completion_length"
         return {name: str(getattr(self, name)) for name in names}
 
@@ -50,7 +50,10 @@ class GRPO(Objective):
         return Scorer(self.temperature)
 
     def advantages(self, rewards: np.ndarray) -> np.ndarray:
-        """`rewards` has a line for each prompt, and NaN where no reward applies."""
+        """Compute how far each completion's reward is above the mean of its prompt's.
+
+        `rewards` has a line for each prompt, and NaN where no reward applies.
+        """
         known = np.ma.masked_invalid(rewards)
         advantages = known - known.mean(axis=1, keepdims=True)
         advantages *= known.ptp(axis=1, keepdims=True) > 0  # Rounding must not tell them apart.
@@ -60,6 +63,7 @@ class GRPO(Objective):
         return np.asarray(advantages.filled(0))
 
     def has_gradient(self, row: Row) -> bool:
+        """Tell whether training on this row would change anything."""
         [example] = row.examples
         return bool(example.weights.any() and (self.beta or example.extras["advantage"]))
 
@@ -69,11 +73,11 @@ class GRPO(Objective):
         return self.max_completion_length if self.loss_type == "dr_grpo" else 1.0
 
     def consult_model(self, rows: Sequence[Row], model: Model) -> Sequence[Row]:
-        wanted = {"sampled": self.num_iterations > 1, "reference": self.uses_reference}
-        for name in filter(wanted.get, wanted):
-            # If one is not finite, neither is the row's own loss, and that is reported.
-            found = map(np.nan_to_num, model.logprobs(rows, reference=name == "reference"))
-            rows = [row.with_extras(**{name: x}) for row, x in zip(rows, found, strict=True)]
+        """Add the log-probabilities under the model that sampled, and under the reference."""
+        if self.num_iterations > 1:
+            rows = _with_logprobs(rows, "sampled", model.logprobs(rows))
+        if self.uses_reference:
+            rows = _with_logprobs(rows, "reference", model.logprobs(rows, reference=True))
         return rows
 
     def loss(
@@ -84,7 +88,10 @@ class GRPO(Objective):
         sampled: mx.array | None = None,
         reference: mx.array | None = None,
     ) -> Losses:
-        """`sampled` are the log-probabilities under the model that wrote the completions."""
+        """Compute the clipped policy loss, plus `beta` times the divergence from the `reference`.
+
+        `sampled` are the log-probabilities under the model that wrote the completions.
+        """
         lengths = weights.sum(axis=1, keepdims=True)
         shares = weights / lengths if self.loss_type == "grpo" else weights
         change = logprobs - (mx.stop_gradient(logprobs) if sampled is None else sampled)
@@ -94,7 +101,8 @@ class GRPO(Objective):
         high = self.epsilon if self.epsilon_high is None else self.epsilon_high
         bound = mx.where(advantage > 0, 1 + high, 1 - self.epsilon)
         is_clipped = advantage * (ratio - bound) > 0
-        losses, metrics = -advantage * mx.where(is_clipped, bound, ratio), {}
+        losses = -advantage * mx.where(is_clipped, bound, ratio)
+        metrics = {}
         if sampled is not None:
             metrics["clipped_share"] = (shares * is_clipped).sum(axis=1)
         if reference is not None:
@@ -102,5 +110,14 @@ class GRPO(Objective):
             kl = mx.expm1(gap) - gap
             if self.use_bias_correction_kl:
                 kl = kl * change.exp()
-            losses, metrics["kl"] = losses + self.beta * kl, (shares * kl).sum(axis=1)
+            losses = losses + self.beta * kl
+            metrics["kl"] = (shares * kl).sum(axis=1)
         return (shares * losses).sum(axis=1), metrics
+
+
+def _with_logprobs(rows: Sequence[Row], name: str, logprobs: list[np.ndarray]) -> list[Row]:
+    # If one is not finite, neither is the row's own loss, and that is reported.
+    return [
+        row.with_extras(**{name: np.nan_to_num(line)})
+        for row, line in zip(rows, logprobs, strict=True)
+    ]

@@ -20,7 +20,9 @@ class ORPO(Objective):
 
     beta: float
 
-    pairs = scores_prompt = appends_eos = True
+    pairs = True
+    scores_prompt = True
+    appends_eos = True
 
     def prepare(self, rows: Sequence[Row]) -> Sequence[Row]:
         mean_length = np.mean([row.wanted()[0][1:].sum() for row in rows])
