@@ -1,18 +1,17 @@
 """Notice when GRPO's rewards teach nothing, and stop a run that would end untrained."""
 
-import logging
 from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
 
+from mlxtune import notices
 from mlxtune.errors import InputError, switch
 from mlxtune.session.progress import Progress
 from mlxtune.text import count
 
-log = logging.getLogger(__name__)
-
-_RECENT_PROMPTS, _FEWEST_PROMPTS = 64, 8
+_RECENT_PROMPTS = 64
+_FEWEST_PROMPTS = 8
 _IDLE = "idle_prompts"  # In `Progress.rollouts`, from the start until a prompt teaches something.
 
 NO_REWARD_FIX = (
@@ -27,12 +26,15 @@ _EQUAL_FIX = (
 
 
 class RewardChecks:
-    """All ranks see the same rewards, so they stop together. Only the one that `speaks` warns."""
+    """Watches the rewards of each round of sampling.
+
+    All ranks see the same rewards, so they stop together. Only the one that `speaks` warns.
+    """
 
     def __init__(self, progress: Progress, speaks: bool) -> None:
-        self._progress, self._speaks = progress, speaks
+        self._progress = progress
         self._were_equal = deque[bool](maxlen=_RECENT_PROMPTS)
-        self._said: set[str] = set()
+        self._once = notices.Once(is_silent=not speaks)
 
     def note(
         self,
@@ -42,7 +44,7 @@ class RewardChecks:
         trains: np.ndarray,
         is_last: bool,
     ) -> None:
-        """Takes in a sampling. Each array has a line for a prompt and a column for a completion."""
+        """Check a round. Each array has a line for a prompt and a column for a completion."""
         is_unrated = np.isnan(rewards).all(axis=1)
         is_equal = ~is_unrated & ~advantages.any(axis=1)
         teaches = ((advantages != 0) & trains).any(axis=1)
@@ -53,7 +55,8 @@ class RewardChecks:
             stored.setdefault(_IDLE, {"unrated": 0, "masked": 0, "equal": 0})
         if teaches.any():
             stored.pop(_IDLE, None)
-        if idle := stored.get(_IDLE):
+        idle = stored.get(_IDLE)
+        if idle:
             idle["unrated"] += int(is_unrated.sum())
             idle["masked"] += int(is_masked.sum())
             idle["equal"] += int(is_equal.sum())
@@ -63,25 +66,32 @@ class RewardChecks:
                 self.stop_if_untrained()
         if is_unrated.any():
             origin = origins[int(is_unrated.argmax())]
-            self._say("unrated", f"No reward applies to {origin} or rows like it. {NO_REWARD_FIX}")
+            self._once.warn(
+                "no-reward-applies",
+                f"No reward applies to {origin} or rows like it. {NO_REWARD_FIX}",
+            )
         if not trains.any():
-            self._say("masked", f"All completions of an update were cut off. {_MASKED_FIX}")
+            self._once.warn(
+                "completions-cut-off", f"All completions of an update were cut off. {_MASKED_FIX}"
+            )
         self._were_equal.extend(is_equal.tolist())
-        equal, recent = sum(self._were_equal), len(self._were_equal)
+        equal = sum(self._were_equal)
+        recent = len(self._were_equal)
         if recent >= _FEWEST_PROMPTS and 2 * equal > recent:
-            self._say(
-                "equal",
+            self._once.warn(
+                "equal-rewards",
                 f"For {equal} of the last {recent} prompts, all completions got equal rewards, and"
                 f" such a group teaches nothing. {_EQUAL_FIX}",
             )
 
     def stop_if_untrained(self) -> None:
-        """Raises an error with the most frequent cause, unless some prompt has taught something."""
-        if not (idle := self._progress.rollouts.get(_IDLE)):
+        """Raise an error with the most frequent cause, unless some prompt has taught something."""
+        idle = self._progress.rollouts.get(_IDLE)
+        if not idle:
             return
         cause = max(idle, key=idle.get)
         if cause == "equal" and idle[cause] < _RECENT_PROMPTS:  # A short trial may just be unlucky.
-            self._say("idle", f"No prompt has taught anything yet. {_EQUAL_FIX}")
+            self._once.warn("nothing-taught", f"No prompt has taught anything yet. {_EQUAL_FIX}")
             return
         explanation = {
             "unrated": f"no reward applied. {NO_REWARD_FIX}",
@@ -95,19 +105,15 @@ class RewardChecks:
         )
 
     def note_thoughts(self, scores_by_name: dict[str, np.ndarray]) -> None:
-        """Takes in what a user's functions gave to completions that had finished a thought."""
+        """Warn of a user's function that gives 0 to all completions that finished a thought."""
         for name, scores in scores_by_name.items():
+            key = f"thoughts-unseen-{name}"
             if scores.any():
-                self._said.add(f"thoughts {name}")  # It can see what it is looking for.
+                self._once.dismiss(key)  # It can see what it is looking for.
             elif len(scores) >= _FEWEST_PROMPTS:
-                self._say(
-                    f"thoughts {name}",
+                self._once.warn(
+                    key,
                     f"{name} gave 0 to all {len(scores)} completions with a thought. If it looks"
                     " for the thought's tags, have it read completion_texts: a message's content"
                     " has only the answer.",
                 )
-
-    def _say(self, topic: str, message: str) -> None:
-        if topic not in self._said and self._speaks:
-            self._said.add(topic)
-            log.warning("%s", message)

@@ -3,6 +3,7 @@
 import base64
 import math
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -31,6 +32,7 @@ _NEXT_TO_NOTHING = 1e-9  # What a batch counts for in its update if all its toke
 
 
 def batch_source_for(session: Session, progress: Progress, rewards: Rewards | None) -> BatchSource:
+    """Return the source of a session's batches: its data set, or completions of its prompts."""
     if session.objective.completions_per_prompt:
         return Rollouts(session, progress, rewards)
     return BatchSource(session)
@@ -45,7 +47,7 @@ def data_fingerprint(config: Config, data: Splits, done: int) -> str:
 
 
 def _round_length(config: Config) -> int:
-    """A round is the iterations that train on completions which were sampled together."""
+    """Count the iterations of a round, which train on completions that were sampled together."""
     return config.grad_accumulation_steps * config.num_iterations
 
 
@@ -58,157 +60,243 @@ class _Group:
     scores: np.ndarray
 
 
+@dataclass(frozen=True)
+class _Sampled:
+    """A group for each prompt, what the reward functions have `logged`, and sampling's peak."""
+
+    groups: list[_Group]
+    logged: dict[str, float]
+    peak_bytes: int
+
+
+_Answer = tuple[list[int], list[float]]
+"""A completion's tokens and its scores, as they travel between ranks."""
+
+
 class Rollouts(BatchSource):
-    """A round's batches are kept in `progress`, so that a checkpoint within the round has them."""
+    """Samples completions of the data's prompts, and makes batches of them.
+
+    A round's batches are kept in `progress`, so that a checkpoint within the round has them.
+    """
 
     phase = "sampling"
 
     def __init__(self, session: Session, progress: Progress, rewards: Rewards | None) -> None:
         super().__init__(session)
-        self._progress, self._rewards = progress, rewards
+        self._progress = progress
+        self._rewards = rewards
         self._checks = RewardChecks(progress, speaks=self._ranks.leads)
 
-    def following(self, done: int, count: int) -> list[TrainingBatch]:
-        config, progress = self._config, self._progress
-        number, place = divmod(done, _round_length(config))
-        size = config.grad_accumulation_steps
-        wanted = slice(place % size, place % size + count)
-        if place and progress.rollouts.get("round") == number:
-            return [_from_json(each) for each in progress.rollouts["batches"][wanted]]
-        is_last = (number + 1) * _round_length(config) >= config.iters
-        batches = self._round(self._data.train.batch(number * size, size), done, size, is_last)
-        if _round_length(config) > 1:
-            progress.rollouts |= {"round": number, "batches": [*map(_as_json, batches)]}
-        return batches[wanted]
+    def next_batches(self, done: int, count: int) -> list[TrainingBatch]:
+        """Take the batches from the round that is under way, or else sample a new round."""
+        config, stored = self._config, self._progress.rollouts
+        round_length = _round_length(config)
+        round_number, done_in_round = divmod(done, round_length)
+        batch_count = config.grad_accumulation_steps
+        first = done_in_round % batch_count
+        if done_in_round and stored.get("round") == round_number:
+            return [_from_json(batch) for batch in stored["batches"][first : first + count]]
+
+        prompts = self._data.train.batch(round_number * batch_count, batch_count)
+        is_last = (round_number + 1) * round_length >= config.iters
+        batches = self._sample_round(prompts, done, batch_count, is_last)
+        if round_length > 1:
+            stored.update(round=round_number, batches=[_as_json(batch) for batch in batches])
+        return batches[first : first + count]
 
     def given(self, rows: Sequence[Row], done: int) -> TrainingBatch:
         if self._config.num_iterations > 1:
             raise InputError("step samples anew each time, so num_iterations needs fit.")
-        return self._round(rows, done, 1, is_last=False)[0]
+        return self._sample_round(rows, done, batch_count=1, is_last=False)[0]
 
     def held_out(self, evaluation: Evaluation) -> Iterator[TrainingBatch]:
-        """Rewards are those of the likeliest completions, and then the loss is minus their mean."""
-        prompts, config = [row for batch in evaluation for row in batch], self._config
+        """Yield batches with one completion of each prompt.
+
+        With rewards, the completions are the likeliest ones, and the loss is minus their mean
+        reward. Then there is one batch, which has figures and no rows to run.
+        """
+        config = self._config
+        prompts = [row for batch in evaluation for row in batch]
         patience = config.early_stopping_patience
         if patience and self._progress.validations_since_best + 1 >= patience:
             self._checks.stop_if_untrained()  # Or else this validation would end it as a success.
         temperature = 0 if self._rewards else config.temperature
-        groups, figures, peak_bytes = self._groups(prompts, 1, temperature, config.seed)
-        rows = [Row((group.samples[0],), group.prompt.origin) for group in groups]
+        sampled = self._sample(prompts, 1, temperature, config.seed)
+        rows = _rows_of(sampled.groups)
         if not self._rewards:
             for start in range(0, len(rows), config.batch_size):
                 yield self._prepared(rows[start : start + config.batch_size])
             return
-        if "reward" not in (figures := figures | self._figures(groups)):
+        figures = sampled.logged | self._figures(sampled.groups)
+        if "reward" not in figures:
             raise InputError(
                 f"No reward applies to any held-out row, such as {prompts[0].origin}."
                 f" {NO_REWARD_FIX}"
             )
-        figures["loss"], tokens = 0 - figures["reward"], sum(row.targets for row in rows)
-        yield TrainingBatch([], 1, figures, peak_bytes=peak_bytes, sampled_tokens=tokens)
+        figures["loss"] = 0 - figures["reward"]  # A plain minus would make -0.0 of 0.
+        tokens = sum(row.targets for row in rows)
+        yield TrainingBatch([], 1, figures, peak_bytes=sampled.peak_bytes, sampled_tokens=tokens)
 
     def share(self, rows: Sequence[Row]) -> list[int]:
-        """The completions of a prompt stay together if they can, so that it runs once."""
-        groups = [[*own] for _, own in groupby(range(len(rows)), lambda n: rows[n].origin)]
+        """Give all completions of a prompt to one rank if possible, so that it runs once."""
+        by_prompt = groupby(range(len(rows)), key=lambda index: rows[index].origin)
+        groups = [list(indices) for _, indices in by_prompt]
         if len(groups) < self._ranks.size:
             return super().share(rows)
-        mine = self._ranks.share([sum(rows[n].size for n in group) for group in groups])
-        return [n for index in mine for n in groups[index]]
+        sizes = [sum(rows[index].size for index in group) for group in groups]
+        return [index for mine in self._ranks.share(sizes) for index in groups[mine]]
 
-    def _round(
-        self, prompts: Sequence[Row], done: int, batches: int, is_last: bool
+    def _sample_round(
+        self, prompts: Sequence[Row], done: int, batch_count: int, is_last: bool
     ) -> list[TrainingBatch]:
+        """Sample and score completions of the prompts, and divide them into batches."""
         config, objective = self._config, self._objective
-        seed, each = derive_seed(config.seed, done, 3), objective.completions_per_prompt
-        groups, logged, peak_bytes = self._groups(prompts, each, config.temperature, seed)
-        size, advantages = len(groups) // batches, np.zeros((len(groups), each))
+        per_prompt = objective.completions_per_prompt
+        seed = derive_seed(config.seed, done, 3)
+        sampled = self._sample(prompts, per_prompt, config.temperature, seed)
+        groups = sampled.groups
+
+        advantages = np.zeros((len(groups), per_prompt))
         if self._rewards and isinstance(objective, GRPO):
             rewards = np.array([self._rewards.totals(group.scores) for group in groups])
             advantages = objective.advantages(rewards)
             self._check(groups, rewards, advantages, is_last)
-        parts = (slice(start, start + size) for start in range(0, len(groups), size))
-        first, *others = (self._batch(groups[p], advantages[p], logged) for p in parts)
-        return [replace(first, peak_bytes=peak_bytes), *others]
 
-    def _groups(
-        self, prompts: Sequence[Row], each: int, temperature: float, seed: int
-    ) -> tuple[list[_Group], dict[str, float], int]:
-        """Also the figures that reward functions have logged, and the peak of sampling."""
-        config, encoder, rewards = self._config, self._data.encoder, self._rewards
-        mine, found, logged, peak_bytes = super().share(prompts), [], [], 0
-        if cases := [case for n in mine for case in [Case.of(prompts[n])] * each]:
+        size = len(groups) // batch_count
+        batches = []
+        for start in range(0, len(groups), size):
+            part = slice(start, start + size)
+            batches.append(self._batch(groups[part], advantages[part], sampled.logged))
+        batches[0] = replace(batches[0], peak_bytes=sampled.peak_bytes)
+        return batches
+
+    def _sample(
+        self, prompts: Sequence[Row], per_prompt: int, temperature: float, seed: int
+    ) -> _Sampled:
+        """Sample and score this rank's share of the prompts, and gather the groups of all ranks."""
+        mine = super().share(prompts)
+        own_answers: list[list[_Answer]] = []
+        peak_bytes = 0
+        if mine:
+            own_cases = [Case.of(prompts[index]) for index in mine]
+            cases = [case for case in own_cases for _ in range(per_prompt)]
             sampling = Sampling(
-                max_tokens=config.max_completion_length,
+                max_tokens=self._config.max_completion_length,
                 temperature=temperature,
-                top_p=config.top_p,
-                top_k=config.top_k,
+                top_p=self._config.top_p,
+                top_k=self._config.top_k,
                 seed=seed,
-                numbers=[each * n + k for n in mine for k in range(each)],
+                numbers=[per_prompt * index + n for index in mine for n in range(per_prompt)],
             )
             samples = self.session.sample([case.tokens for case in cases], sampling)
-            scores, peak_bytes = np.zeros((len(samples), 0)), mx.get_peak_memory()
-            if rewards:
-                rewards.state.global_step = self._progress.done // config.grad_accumulation_steps
-                rewards.state.max_steps = config.updates
-                scores, logged = rewards.scores(cases, samples), rewards.state.logged
-            answers = (sample.tokens[sample.weights != 0].tolist() for sample in samples)
-            pairs = list(zip(answers, scores.tolist(), strict=True))
-            found = [pairs[start : start + each] for start in range(0, len(pairs), each)]
-        groups = []
-        for prompt, pairs in zip(prompts, self._joined(mine, found), strict=True):
-            tokens = prompt.examples[0].tokens.tolist()
-            samples = [Sample(tokens, a, encoder.tokenizer, encoder.stops) for a, _ in pairs]
-            groups.append(_Group(prompt, samples, np.array([line for _, line in pairs])))
-        logged = [pair for own in self.session.gather(logged) for pair in own]
-        means = {f"logged/{k}": np.mean([v for name, v in logged if name == k]) for k, _ in logged}
-        return groups, {name: float(mean) for name, mean in means.items()}, peak_bytes
+            peak_bytes = mx.get_peak_memory()
+            answers = self._score(cases, samples)
+            own_answers = [
+                answers[start : start + per_prompt] for start in range(0, len(answers), per_prompt)
+            ]
+        all_answers = self._gather_in_order(mine, own_answers)
+        groups = [
+            self._group(prompt, answers)
+            for prompt, answers in zip(prompts, all_answers, strict=True)
+        ]
+        own_logged = self._rewards.state.logged if self._rewards and mine else []
+        return _Sampled(groups, self._mean_logged(own_logged), peak_bytes)
+
+    def _score(self, cases: Sequence[Case], samples: Sequence[Sample]) -> list[_Answer]:
+        """Return each sample's own tokens with its scores, of which a run may have none."""
+        scores = np.zeros((len(samples), 0))
+        if self._rewards:
+            state = self._rewards.state
+            state.global_step = self._progress.done // self._config.grad_accumulation_steps
+            state.max_steps = self._config.updates
+            scores = self._rewards.scores(cases, samples)
+        completions = [sample.tokens[sample.weights != 0].tolist() for sample in samples]
+        return list(zip(completions, scores.tolist(), strict=True))
+
+    def _group(self, prompt: Row, answers: Sequence[_Answer]) -> _Group:
+        encoder = self._data.encoder
+        prompt_tokens = prompt.examples[0].tokens.tolist()
+        samples = [
+            Sample(prompt_tokens, tokens, encoder.tokenizer, encoder.stops) for tokens, _ in answers
+        ]
+        return _Group(prompt, samples, np.array([scores for _, scores in answers]))
+
+    def _mean_logged(self, own: Sequence[tuple[str, float]]) -> dict[str, float]:
+        """Average, over all ranks, each figure that the reward functions have logged."""
+        values = defaultdict(list)
+        for logged in self.session.gather(own):
+            for name, value in logged:
+                values[name].append(value)
+        return {f"logged/{name}": float(np.mean(each)) for name, each in values.items()}
 
     def _batch(
         self, groups: Sequence[_Group], advantages: np.ndarray, logged: dict[str, float]
     ) -> TrainingBatch:
-        objective, figures = self._objective, self._figures(groups) | logged
-        rows: Sequence[Row] = [Row((s,), g.prompt.origin) for g in groups for s in g.samples]
-        longest, tokens = max(row.length for row in rows), sum(row.targets for row in rows)
+        """Make a batch of the groups' completions. GRPO leaves out those that have no gradient."""
+        objective = self._objective
+        figures = self._figures(groups) | logged
+        all_rows = _rows_of(groups)
         if not isinstance(objective, GRPO):
-            return replace(self._prepared(rows), figures=figures)
-        rows = [
-            Row((Example(s.tokens, s.weights * self._trains(s), advantage=a),), group.prompt.origin)
-            for group, own in zip(groups, advantages, strict=True)
-            for s, a in zip(group.samples, own, strict=True)
-        ]
+            return replace(self._prepared(all_rows), figures=figures)
+
+        rows = []
+        for group, group_advantages in zip(groups, advantages, strict=True):
+            for sample, advantage in zip(group.samples, group_advantages, strict=True):
+                weights = sample.weights if self._trains(sample) else np.zeros_like(sample.weights)
+                example = Example(sample.tokens, weights, advantage=advantage)
+                rows.append(Row((example,), group.prompt.origin))
         count = sum(map(objective.count, rows)) or _NEXT_TO_NOTHING
-        rows = objective.consult_model([*filter(objective.has_gradient, rows)], self)
+        teaching = [row for row in rows if objective.has_gradient(row)]
         figures["equal_share"] = float(np.mean(~advantages.any(axis=1)))
-        return TrainingBatch(rows, count, figures, longest, 0, self._best_and_worst(groups), tokens)
+        return TrainingBatch(
+            objective.consult_model(teaching, self),
+            count,
+            figures,
+            longest=max(row.length for row in all_rows),
+            shown=self._best_and_worst(groups),
+            sampled_tokens=sum(row.targets for row in all_rows),
+        )
 
     def _trains(self, sample: Sample) -> bool:
         return sample.finish_reason == "stop" or not self._config.mask_truncated_completions
 
     def _figures(self, groups: Sequence[_Group]) -> dict[str, float]:
+        """Sum up the rewards and the lengths of the groups' completions."""
+        figures = {}
+        if self._rewards:
+            figures = self._rewards.figures(np.concatenate([group.scores for group in groups]))
         samples = [sample for group in groups for sample in group.samples]
-        scores = np.concatenate([group.scores for group in groups])
-        return (self._rewards.figures(scores) if self._rewards else {}) | {
-            "completion_length": float(np.mean([sample.weights.sum() for sample in samples])),
-            "truncated_share": float(np.mean([s.finish_reason == "length" for s in samples])),
-        }
+        lengths = [sample.weights.sum() for sample in samples]
+        are_truncated = [sample.finish_reason == "length" for sample in samples]
+        figures["completion_length"] = float(np.mean(lengths))
+        figures["truncated_share"] = float(np.mean(are_truncated))
+        return figures
 
     def _best_and_worst(self, groups: Sequence[_Group]) -> dict[str, Any]:
-        """Of the prompt whose rewards differ most."""
+        """Return the fields of a `Completions` event, for the prompt whose rewards differ most."""
         assert self._rewards
-        rated = ((np.ma.masked_invalid(self._rewards.totals(g.scores)), g) for g in groups)
-        if not (known := [(rewards, group) for rewards, group in rated if rewards.count()]):
+        rated = []
+        for group in groups:
+            rewards = np.ma.masked_invalid(self._rewards.totals(group.scores))
+            if rewards.count():
+                rated.append((rewards, group))
+        if not rated:
             return {}
-        rewards, group = max(known, key=lambda pair: pair[0].ptp())
-        prompt = Case.of(group.prompt).shown[-_SHOWN_CHARACTERS:]
-        shown: dict[str, Any] = {"row": group.prompt.origin, "prompt": prompt}
-        for name, at in {"best": rewards.argmax(), "worst": rewards.argmin()}.items():
-            shown[name] = group.samples[at].text[:_SHOWN_CHARACTERS]
-            shown[f"{name}_reward"] = float(rewards[at])
-        return shown
+        rewards, group = max(rated, key=lambda pair: pair[0].ptp())
+        best, worst = rewards.argmax(), rewards.argmin()
+        return {
+            "row": group.prompt.origin,
+            "prompt": Case.of(group.prompt).shown[-_SHOWN_CHARACTERS:],
+            "best": group.samples[best].text[:_SHOWN_CHARACTERS],
+            "best_reward": float(rewards[best]),
+            "worst": group.samples[worst].text[:_SHOWN_CHARACTERS],
+            "worst_reward": float(rewards[worst]),
+        }
 
     def _check(
         self, groups: Sequence[_Group], rewards: np.ndarray, advantages: np.ndarray, is_last: bool
     ) -> None:
+        """Warn, or stop the run, if the round's rewards teach nothing."""
         assert self._rewards
         scores = np.concatenate([group.scores for group in groups])
         replies = (sample.reply() for group in groups for sample in group.samples)
@@ -219,11 +307,20 @@ class Rollouts(BatchSource):
         self._checks.note(origins, rewards, advantages, trains, is_last)
 
 
+def _rows_of(groups: Sequence[_Group]) -> list[Row]:
+    return [Row((sample,), group.prompt.origin) for group in groups for sample in group.samples]
+
+
 def _as_json(batch: TrainingBatch) -> dict[str, Any]:
-    rows = [[base64.b64encode(zlib.compress(r.to_bytes())).decode(), r.origin] for r in batch.rows]
+    rows = [
+        [base64.b64encode(zlib.compress(row.to_bytes())).decode(), row.origin] for row in batch.rows
+    ]
     return vars(batch) | {"rows": rows, "peak_bytes": 0}
 
 
 def _from_json(stored: dict[str, Any]) -> TrainingBatch:
-    rows = [Row.from_bytes(zlib.decompress(base64.b64decode(b)), at) for b, at in stored["rows"]]
+    rows = [
+        Row.from_bytes(zlib.decompress(base64.b64decode(text)), origin)
+        for text, origin in stored["rows"]
+    ]
     return replace(TrainingBatch(**stored), rows=rows)

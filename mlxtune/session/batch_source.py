@@ -15,21 +15,20 @@ from mlxtune.session.session import Session
 class TrainingBatch:
     """A batch whose loss is the sum over its `rows`, divided by `count`.
 
-    The rest is of a batch that was sampled: its `figures`, the `longest` row before any were left
-    out, the peak of sampling, the fields of a `Completions` event, and the number of its tokens.
+    The other fields are only for a batch that the model has sampled. Checkpoints store their names.
     """
 
     rows: Sequence[Row]
     count: float
-    figures: dict[str, float] = field(default_factory=dict)
-    longest: int = 0
-    peak_bytes: int = 0
-    shown: dict[str, Any] = field(default_factory=dict)
+    figures: dict[str, float] = field(default_factory=dict)  # Such as the mean reward.
+    longest: int = 0  # The length of the longest row, before any were left out.
+    peak_bytes: int = 0  # While sampling.
+    shown: dict[str, Any] = field(default_factory=dict)  # The fields of a `Completions` event.
     sampled_tokens: int = 0
 
     @property
     def tokens(self) -> int:
-        """Those that are trained, or that were sampled for it."""
+        """The number of tokens that are trained, or that were sampled for the batch."""
         return self.sampled_tokens or sum(row.targets for row in self.rows)
 
 
@@ -42,36 +41,45 @@ class BatchSource:
     phase = "data"  # Where an alarm says that a leak in here is.
 
     def __init__(self, session: Session) -> None:
-        self.session, self.max_seq_length = session, session.data.encoder.limit
-        self._config, self._data = session.config, session.data
-        self._objective, self._ranks = session.objective, session.process.ranks
+        self.session = session
+        self.max_seq_length = session.data.encoder.limit
+        self._config = session.config
+        self._data = session.data
+        self._objective = session.objective
+        self._ranks = session.process.ranks
 
-    def following(self, done: int, count: int) -> list[TrainingBatch]:
-        """Those of so many iterations, which are all in one update."""
-        rows, size = self._data.train.batch(done, count), self._config.batch_size
+    def next_batches(self, done: int, count: int) -> list[TrainingBatch]:
+        """Return the batches of the `count` iterations after `done`, which are in one update."""
+        rows = self._data.train.batch(done, count)
+        size = self._config.batch_size
         return [self._prepared(rows[start : start + size]) for start in range(0, len(rows), size)]
 
     def given(self, rows: Sequence[Row], done: int) -> TrainingBatch:
+        """Make a batch of the rows that a program has passed to `Trainer.step`."""
         return self._prepared(rows)
 
     def held_out(self, evaluation: Evaluation) -> Iterator[TrainingBatch]:
+        """Yield the batches of a validation set or a test set."""
         return map(self._prepared, evaluation)
 
     def share(self, rows: Sequence[Row]) -> list[int]:
-        """The numbers of those that this rank computes."""
+        """Return the indices of the rows that this rank computes."""
         return self._ranks.share([row.size for row in rows])
 
     def logprobs(self, rows: Sequence[Row], reference: bool = False) -> list[np.ndarray]:
-        """This is what an objective consults."""
+        """Compute each token's log-probability, for an objective that consults the model."""
         mine = self.share(rows)
         found = self.session.scores([rows[index] for index in mine], by_reference=reference)
-        return [np.array(line) for line in self._joined(mine, [line.tolist() for line in found])]
+        of_all_ranks = self._gather_in_order(mine, [line.tolist() for line in found])
+        return [np.array(line) for line in of_all_ranks]
 
     def _prepared(self, rows: Sequence[Row]) -> TrainingBatch:
+        """Make a batch of the rows, with the extras that the objective adds."""
         rows = self._objective.consult_model(self._objective.prepare(rows), self)
         return TrainingBatch(rows, self._objective.total(rows))
 
-    def _joined(self, mine: Sequence[int], values: Sequence[Any]) -> list[Any]:
-        """The values of all ranks, in the order of their numbers."""
+    def _gather_in_order(self, mine: Sequence[int], values: Sequence[Any]) -> list[Any]:
+        """Exchange the `values` at the indices `mine`, and return all ranks' values by index."""
         shares = self.session.gather(list(zip(mine, values, strict=True)))
-        return [value for _, value in sorted(pair for share in shares for pair in share)]
+        by_index = dict(pair for share in shares for pair in share)
+        return [by_index[index] for index in sorted(by_index)]

@@ -83,7 +83,8 @@ def build_session(blueprint: Blueprint, data: Splits, process: Process) -> Sessi
     updater = Updater(engine.model, planned.optimizer, learning_rate(config), config.max_grad_norm)
     reference = None
     if objective.uses_reference:  # Until the adapter's values are put in, the model is the base.
-        place, is_resumed = Path(config.adapter_path), bool(blueprint.checkpoint)
+        is_resumed = blueprint.checkpoint is not None
+        place = Path(config.adapter_path)
         reference = reference_for(place, engine, ranks, config.trains, is_resumed)
     if blueprint.checkpoint:
         blueprint.checkpoint.restore(updater)
@@ -116,7 +117,8 @@ def plan_model(blueprint: Blueprint, workload: Workload | None, demand: Demand) 
 
     def build(room: int, streamed: bool) -> tuple[nn.Module, StreamedWeights | None]:
         model, loader = build_model(source, blueprint.adapters, config, room, streamed)
-        if stored := blueprint.checkpoint or blueprint.weights:
+        stored = blueprint.checkpoint or blueprint.weights
+        if stored:
             stored.check_shapes(model)
         if blueprint.refusal:
             raise blueprint.refusal
@@ -152,9 +154,8 @@ def _demand_of(workload: Workload, config: Config) -> Demand:
     """Return what the rows ask for. Where there are none yet, the first ones get their own plan."""
     demand = demand_of(workload, config)
     if config.trains and not demand.train:
-        return replace(
-            demand, train=rectangle(workload.data.encoder.objective.examples_in_a_row, 0)
-        )
+        examples = workload.data.encoder.objective.examples_in_a_row
+        return replace(demand, train=rectangle(examples, 0))
     if not demand.train and not demand.score:
         return replace(demand, score=rectangle(1, 0))
     return demand

@@ -29,7 +29,10 @@ Groups = Generator[bool, None, None]
 
 
 def fill_caches(session: Session) -> None:
-    """Fill them all. The ranks hear from each other after every group, so none seems dead."""
+    """Fill every cache that the session uses.
+
+    The ranks hear from each other after every group of work, so that none seems dead.
+    """
     with closing(_all_groups(session)) as groups:
         is_busy = True
         while is_busy:
@@ -50,18 +53,21 @@ def report_cache(session: Session) -> None:
 
 
 def _all_groups(session: Session) -> Groups:
-    runner, guard, teacher = session.runner, session.guard, session.runner.teacher
+    runner, guard = session.runner, session.guard
+    teacher = runner.teacher
     for tower in modality_of(session.model).towers:
-        yield from _of_images(tower, guard)
-    if runner.cache and (workload := guard.caching.workload):
-        yield from _of_rows(
-            "Filling the frozen cache", runner.cache, runner.engine, workload, guard
+        yield from _image_groups(tower, guard)
+    if runner.cache and guard.caching.workload:
+        yield from _row_groups(
+            "Filling the frozen cache", runner.cache, runner.engine, guard.caching.workload, guard
         )
-    if teacher and teacher.stores and (workload := teacher.workload):
-        yield from _of_rows("Running the teacher", teacher.cache, teacher.engine, workload, guard)
+    if teacher and teacher.stores and teacher.workload:
+        yield from _row_groups(
+            "Running the teacher", teacher.cache, teacher.engine, teacher.workload, guard
+        )
 
 
-def _of_images(tower: "Tower", guard: Guard) -> Groups:
+def _image_groups(tower: "Tower", guard: Guard) -> Groups:
     """Compute the features of images. The tower is loaded once for each group."""
 
     def compute(group: list["RegisteredImage"], done: int, _: Plan) -> None:
@@ -78,7 +84,7 @@ def _of_images(tower: "Tower", guard: Guard) -> Groups:
             yield True
 
 
-def _of_rows(
+def _row_groups(
     title: str, cache: FrozenCache, engine: Engine, workload: Workload, guard: Guard
 ) -> Groups:
     """Compute the hidden states of the segments that are not stored yet."""
@@ -87,7 +93,9 @@ def _of_rows(
         cache.fill(engine, group)
 
     # Touching the stored ones keeps them from being evicted in favour of the others.
-    missing = [s for s in cache.segments(workload.rows()) if not cache.store.touch(s.key)]
+    missing = [
+        segment for segment in cache.segments(workload.rows()) if not cache.store.touch(segment.key)
+    ]
     done = 0
     with ProgressBar(title, "tokens", sum(segment.width for segment in missing)) as bar:
         for group in in_groups(missing):

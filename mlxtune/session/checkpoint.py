@@ -6,7 +6,6 @@ generator's state is stored.
 
 import dataclasses
 import json
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlxtune import notices
 from mlxtune.config import Config
 from mlxtune.engine import Plan
 from mlxtune.engine.trees import Arrays, trainable
@@ -26,14 +26,15 @@ from mlxtune.session import checksums
 from mlxtune.session.progress import Progress
 from mlxtune.session.updates import MASTER, Updater
 
-log = logging.getLogger(__name__)
-
 FORMAT_VERSION = 3
 _FIRST_WITH_CHECKSUM = 3
 FILE = CHECKPOINT_FILE
 _IDENTITY_OF_FORMAT_1 = {"group_by_length": False, "objective": "sft", "q_bits": None}
-_FIXED_SETTINGS = {"fine_tune_type", "optimizer", "seed", "group_by_length"}
-_FIXED_SETTINGS |= {
+_FIXED_SETTINGS = {
+    "fine_tune_type",
+    "optimizer",
+    "seed",
+    "group_by_length",
     "batch_size",
     "grad_accumulation_steps",
     "q_bits",
@@ -46,20 +47,24 @@ _PLAN_SETTINGS = {"grad_checkpoint", "tile_tokens", "memory_budget", "offload"}
 def description(
     config: Config, objective: str, model: dict[str, str], ranks: int
 ) -> dict[str, Any]:
-    """What must not change in the middle of a run, and the settings that its plan depends on."""
-    identity = model | config.model_dump(include=_FIXED_SETTINGS) | {"objective": objective}
-    identity |= {
-        f"lora_parameters.{k}": getattr(config.lora_parameters, k) for k in ("rank", "scale")
-    }
-    plan_settings = config.model_dump(include=_PLAN_SETTINGS) | (
-        {"ranks": ranks} if ranks > 1 else {}
-    )
+    """Describe a run by what must not change in its middle, and by what its plan depends on."""
+    identity = model | config.model_dump(include=_FIXED_SETTINGS)
+    identity["objective"] = objective
+    identity["lora_parameters.rank"] = config.lora_parameters.rank
+    identity["lora_parameters.scale"] = config.lora_parameters.scale
+
+    plan_settings = config.model_dump(include=_PLAN_SETTINGS)
+    if ranks > 1:
+        plan_settings["ranks"] = ranks
     plan_settings |= config.model_dump(include={"cache_frozen"}, exclude_defaults=True)
     return {"identity": identity, "plan_settings": plan_settings}
 
 
 def save(path: Path, updater: Updater, progress: Progress, run: dict[str, Any]) -> None:
-    """`run` has the `description`, the `data`'s fingerprint, the `plan`, and if it `is_cached`."""
+    """Write a checkpoint.
+
+    `run` is the run's `description`, with its `data`'s fingerprint, its `plan` and `is_cached`.
+    """
     tensors = {f"adapter/{name}": value for name, value in updater.trained.items()}
     tensors |= {f"gradient/{name}": value for name, value in updater.grads.items()}
     for name, entry in updater.optimizer.state.items():
@@ -86,11 +91,12 @@ class Checkpoint:
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
-        """Verifies the file. Its tensors take no memory until they are restored."""
+        """Read and verify a checkpoint. Its tensors take no memory until they are restored."""
         try:
             loaded: Any = mx.load(str(path), return_metadata=True)
             tensors, metadata = loaded
-            if (version := int(metadata["mlxtune_format_version"])) <= FORMAT_VERSION:
+            version = int(metadata["mlxtune_format_version"])
+            if version <= FORMAT_VERSION:
                 checksums.verify(path, required=version >= _FIRST_WITH_CHECKSUM)
                 state = json.loads(metadata["state"])
                 state["identity"] = _IDENTITY_OF_FORMAT_1 | state["identity"]
@@ -105,6 +111,7 @@ class Checkpoint:
         raise InputError(f"{path} was written by a newer mlxtune. Upgrade to read it.")
 
     def progress(self, batches_in_an_update: int) -> Progress:
+        """Return the run's counts as they were stored."""
         stored = dict(self.state["progress"])
         # Formats 1 and 2 do not count the updates.
         stored.setdefault(
@@ -125,13 +132,14 @@ class Checkpoint:
         """Refuse to continue as a different `run`. `data` gives a fingerprint at an iteration."""
         then, now = self.state["identity"], run["identity"]
         if ("model" in then) != ("model" in now):
-            log.warning("A model from files cannot be compared with one passed in Python.")
+            notices.warn(
+                "model-not-compared",
+                "A model from files cannot be compared with one passed in Python.",
+            )
         changes = [
-            f"the {'model' if 'model' in key else key} has changed"
-            if "model" in key or key == "teacher"
-            else f"{key} was {then[key]} and is now {new}"
+            _describe_change(key, then[key], new)
             for key, new in now.items()
-            if then.get(key, new) != new
+            if key in then and then[key] != new
         ]
         if iters and iters < self.done:
             changes.append(f"iters is {iters}, but {self.done} are done")
@@ -141,30 +149,39 @@ class Checkpoint:
             raise InputError(self._refusal("; ".join(changes)))
 
     def plan(self, run: dict[str, Any]) -> Plan | None:
-        """The plan that the run had, unless the settings behind it have changed."""
-        stored, settings = self.state["plan"], self.state["plan_settings"]
-        return Plan(**stored) if stored and settings == run["plan_settings"] else None
+        """Return the plan that the run had, unless the settings behind it have changed."""
+        if not self.state["plan"] or self.state["plan_settings"] != run["plan_settings"]:
+            return None
+        return Plan(**self.state["plan"])
 
     def was_cached(self, run: dict[str, Any]) -> bool | None:
-        """Whether it used the frozen cache, which rounds a little differently. None to choose anew.
+        """Tell whether the run used the frozen cache, or return None if that is chosen anew.
 
-        A finished run that is extended may now be long enough to gain from it.
+        The cache rounds a little differently, so a run keeps to its choice. But a finished run that
+        is extended may have become long enough to gain from it.
         """
         if not self.plan(run) or not self.done:
             return None
-        return self.state.get("is_cached") or (False if self.is_unfinished else None)
+        if self.state.get("is_cached"):
+            return True
+        return False if self.is_unfinished else None
 
     def check_shapes(self, model: nn.Module) -> None:
+        """Refuse a model that trains other tensors than those that are stored."""
         wanted = {f"adapter/{name}": value.shape for name, value in trainable(model).items()}
-        if wanted != {k: v.shape for k, v in self.tensors.items() if k.startswith("adapter/")}:
+        stored = {
+            name: value.shape for name, value in self.tensors.items() if name.startswith("adapter/")
+        }
+        if wanted != stored:
             raise InputError(self._refusal("num_layers or lora_parameters.keys has changed"))
 
     def restore(self, updater: Updater) -> None:
-        """Hands over the arrays, so that none stays alive here."""
+        """Move the stored arrays into the model and the optimizer. None stays alive here."""
         trained = self._take("adapter/")
         StoredWeights(self.path, trained).load_into(updater.model)
         for name, value in trained.items():
-            if MASTER in (state := updater.optimizer.state[name]):
+            state = updater.optimizer.state[name]
+            if MASTER in state:
                 state[MASTER] = value.astype(mx.float32)
         for name, value in self._take("optimizer/").items():
             parameter, part = name.rsplit("/", 1)
@@ -184,3 +201,12 @@ class Checkpoint:
             f" another adapter_path or with {switch('overwrite')}. To keep what this one has"
             f" learned, give the new run resume_adapter_file: {self.path.parent}."
         )
+
+
+def _describe_change(key: str, old: Any, new: Any) -> str:
+    """Say how a part of a run's identity has changed. A model's is a hash, which is not shown."""
+    if "model" in key:
+        return "the model has changed"
+    if key == "teacher":
+        return "the teacher has changed"
+    return f"{key} was {old} and is now {new}"

@@ -18,7 +18,10 @@ _BYTES_AT_ONCE = 2**18
 
 
 def save(path: Path, tensors: Arrays, metadata: dict[str, str]) -> None:
-    """The file replaces an earlier one only once the device has confirmed all its work."""
+    """Write the tensors with a checksum.
+
+    The file replaces an earlier one only once the device has confirmed all its work.
+    """
     with replacing(path) as partial:
         mx.save_safetensors(str(partial), tensors, metadata | {KEY: _BLANK})
         mx.synchronize()
@@ -41,12 +44,14 @@ def verify(path: Path, required: bool) -> None:
 
 
 def _find_entry(file: BinaryIO) -> re.Match[bytes] | None:
-    """Reads the header, and leaves the file at the first tensor."""
-    length = file.read(8)
-    return _ENTRY.search(length + file.read(min(int.from_bytes(length, "little"), _LONGEST_HEADER)))
+    """Find the checksum's entry in the header, and leave the file at the first tensor."""
+    length_bytes = file.read(8)
+    length = min(int.from_bytes(length_bytes, "little"), _LONGEST_HEADER)
+    return _ENTRY.search(length_bytes + file.read(length))
 
 
 def _compute(file: BinaryIO, entry: re.Match[bytes]) -> bytes:
+    """Hash the header, with the checksum blanked, and the rest of the file."""
     header = entry.string
     digest = hashlib.sha256(header[: entry.start(1)] + _BLANK.encode() + header[entry.end(1) :])
     while piece := file.read(_BYTES_AT_ONCE):

@@ -28,13 +28,15 @@ from mlxtune.session.session import Session
 def settings_for_use(run: str, given: Config, **changes: Any) -> Config:
     """Return the settings of the adapter at `run`, except for those that are `given` or changed."""
     place = Path(run).expanduser()
-    if not (file := settings_file(place)).is_file():
+    file = settings_file(place)
+    if not file.is_file():
         raise InputError(f"There is no {file}. Name a run's folder, which is its adapter_path.")
     use = {"adapter_path": str(place), "train": False, "test": False, "resume": False}
     return remembered(given.model_copy(update=use | changes))
 
 
 def without_adapter(config: Config) -> Config:
+    """Return the same settings for the base model."""
     return config.model_copy(update={"adapter_path": ""})
 
 
@@ -59,7 +61,8 @@ def inference_session(config: Config, files: ModelFiles, data: Splits) -> Iterat
 
 
 def _blueprint(config: Config, files: ModelFiles, data: Splits) -> Blueprint:
-    objective, place = data.encoder.objective, Path(config.adapter_path)
+    objective = data.encoder.objective
+    place = Path(config.adapter_path)
     config = data.completed(config)
     return Blueprint(
         config,

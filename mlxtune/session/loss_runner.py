@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -44,7 +43,7 @@ class LossRunner:
     def forward_backward(
         self, rows: Sequence[Row], count: float, seed: int, plan: Plan
     ) -> tuple[list[Metrics], Arrays]:
-        """Each row's metrics, and the gradient of the sum of their losses over `count`."""
+        """Compute each row's metrics, and the gradient of the sum of their losses over `count`."""
         rows = self._with_reference(rows, plan)
         self.set_mode(training=True)
         mx.random.seed(seed)  # Only now, since scoring rows for the reference may draw numbers.
@@ -58,31 +57,39 @@ class LossRunner:
             grads = add(grads, found.grads) if grads else found.grads
             del found
             mx.eval(grads)  # Frees this micro-batch's gradients.
-        if not rows:
-            grads = {k: mx.zeros(v.shape) for k, v in self.engine.split.parameters.get().items()}
+        if not rows:  # This rank has no share of the batch, but it takes part in the sum.
+            parameters = self.engine.split.parameters
+            grads = {name: mx.zeros(value.shape) for name, value in parameters.get().items()}
         mx.synchronize()  # So that a failure is raised before the caller holds the gradients.
         return [metrics[index] for index in range(len(rows))], grads
 
     def evaluate(self, rows: Sequence[Row], plan: Plan) -> list[Metrics]:
-        """Each row's metrics, without dropout."""
+        """Compute each row's metrics, without dropout."""
         found: dict[int, Metrics] = {}
         for micro, logprobs in self._scored(self._with_reference(rows, plan), plan):
             found |= zip(micro.indices, self._metrics(micro.rows, logprobs), strict=True)
         return [found[index] for index in range(len(rows))]
 
     def logprobs(self, rows: Sequence[Row], plan: Plan, plain: bool = True) -> list[np.ndarray]:
-        """For rows of one example: the log-probability of each token that is wanted, or else 0."""
+        """Compute the log-probability of each token that is wanted, and 0 for the others.
+
+        Each row has one example. Unless they are `plain`, the objective's scorer makes the figures.
+        """
         found: dict[int, np.ndarray] = {}
         for micro, logprobs in self._scored(rows, plan, plain):
-            found |= zip(micro.indices, np.pad(np.array(logprobs), [(0, 0), (1, 0)]), strict=True)
+            lines = np.pad(np.array(logprobs), [(0, 0), (1, 0)])  # The first token has none.
+            found |= zip(micro.indices, lines, strict=True)
         return [found[index][: row.length] for index, row in enumerate(rows)]
 
     def scores(self, rows: Sequence[Row], plan: Plan, by_reference: bool) -> list[np.ndarray]:
-        """`logprobs` as the objective's loss gets them, as at its temperature."""
-        with self.reference.in_the_model() if by_reference and self.reference else nullcontext():
-            return self.logprobs(rows, plan, plain=False)
+        """Compute `logprobs` as the objective's loss gets them, such as at its temperature."""
+        if by_reference and self.reference:
+            with self.reference.in_the_model():
+                return self.logprobs(rows, plan, plain=False)
+        return self.logprobs(rows, plan, plain=False)
 
     def set_mode(self, training: bool) -> None:
+        """Put the model into training mode or evaluation mode, with dropout to match."""
         if self.engine.model.training != training:  # Setting it walks through every module.
             self.engine.model.train(training)
         is_off = self.disable_dropout
@@ -102,6 +109,7 @@ class LossRunner:
     def _micro_batches(
         self, rows: Sequence[Row], plan: Plan, plain: bool = False
     ) -> Iterator[MicroBatch]:
+        """Divide the rows as the plan says, and give each part its cached states and its scorer."""
         for micro in micro_batches(self.engine, rows, plan):
             hidden = partial(self.cache.hidden, self.engine, micro.rows) if self.cache else None
             teacher = self.teacher.on(micro.rows) if self.teacher else None
@@ -118,16 +126,15 @@ class LossRunner:
     def _with_reference(self, rows: Sequence[Row], plan: Plan) -> Sequence[Row]:
         if not self.reference or not self.objective.needs_reference:
             return rows
-        return self.reference.added_to(rows, partial(self._sums, plan))
+        return self.reference.added_to(rows, partial(self._summed_logprobs, plan))
 
-    def _sums(self, plan: Plan, rows: Sequence[Row]) -> list[list[float]]:
-        """Summed as a loss would, so that a model ties exactly with itself as its reference."""
+    def _summed_logprobs(self, plan: Plan, rows: Sequence[Row]) -> list[list[float]]:
+        """Sum each example's as a loss would, so that a model ties exactly with itself."""
         found: dict[int, list[float]] = {}
         for micro, logprobs in self._scored(rows, plan):
             sums = (_inputs(micro.rows, logprobs.shape[1])["weights"] * logprobs).sum(axis=1)
-            found |= zip(
-                micro.indices, np.array(sums).reshape(len(micro.rows), -1).tolist(), strict=True
-            )
+            by_row = np.array(sums).reshape(len(micro.rows), -1).tolist()
+            found |= zip(micro.indices, by_row, strict=True)
         mx.synchronize()  # They are stored, so the device has to confirm them.
         return [found[index] for index in range(len(rows))]
 
@@ -141,15 +148,18 @@ class LossRunner:
 
     def _by_row(self, rows: Sequence[Row], logprobs: mx.array) -> Arrays:
         """Call the objective as its contract says, and hold it to that."""
-        objective, inputs = self.objective, _inputs(rows, logprobs.shape[1])
+        objective = self.objective
+        inputs = _inputs(rows, logprobs.shape[1])
         try:
             found = objective.loss(logprobs, inputs.pop("weights"), **inputs)
         except TypeError:
             _check_extras(objective, inputs, rows[0].origin)
             raise
         losses, metrics = found if isinstance(found, tuple) else (found, {})
-        for name, values in (columns := {**metrics, "loss": losses}).items():
-            if (shape := getattr(values, "shape", ())) != (len(rows),):
+        columns = {**metrics, "loss": losses}
+        for name, values in columns.items():
+            shape = getattr(values, "shape", ())
+            if shape != (len(rows),):
                 raise InputError(
                     f"{type(objective).__name__}.loss gave {name} the shape {shape}, but it should"
                     f" be ({len(rows)},), with one value for each row. Sum over axis 1 only. The"
@@ -159,24 +169,29 @@ class LossRunner:
 
 
 def means(metrics: Sequence[Metrics], count: float) -> Metrics:
+    """Sum each metric over the rows, and divide it by `count`."""
     names = metrics[0] if metrics else ["loss"]
     return {name: sum(row[name] for row in metrics) / count for name in names}
 
 
 def _inputs(rows: Sequence[Row], width: int) -> Arrays:
-    """The weights and the extras, in line with the log-probabilities."""
+    """Make arrays of the weights and the extras, in line with the log-probabilities."""
     examples = [example for row in rows for example in row.examples]
-    names, origin = examples[0].extras.keys(), rows[0].origin
+    names = examples[0].extras.keys()
+    origin = rows[0].origin
     if any(example.extras.keys() != names for example in examples):
         raise InputError(
             f"The examples in the batch of {origin} differ in their extras. Give each the same."
         )
     columns = {name: [example.extras[name] for example in examples] for name in names}
+    columns["weights"] = [example.weights for example in examples]
     inputs = {}
-    for name, values in (columns | {"weights": [e.weights for e in examples]}).items():
+    for name, values in columns.items():
         if any(value.ndim for value in values):
-            pairs = zip(values, examples, strict=True)
-            lines = [np.broadcast_to(value, e.tokens.shape)[1:] for value, e in pairs]
+            lines = [
+                np.broadcast_to(value, example.tokens.shape)[1:]
+                for value, example in zip(values, examples, strict=True)
+            ]
             inputs[name] = mx.array(padded(lines, width, np.float32))
         else:
             inputs[name] = mx.array(np.array(values)[:, None])
@@ -184,11 +199,12 @@ def _inputs(rows: Sequence[Row], width: int) -> Arrays:
 
 
 def _check_extras(objective: Objective, extras: Arrays, origin: str) -> None:
+    """Raise if the objective's `loss` has no argument for one of the extras, or lacks an extra."""
     try:
         inspect.signature(objective.loss).bind(None, None, **extras)
     except TypeError as error:
         raise InputError(
             f"{origin} has the extras ({format_list(list(extras))}), which"
-            f" {type(objective).__name__}.loss"
-            f" cannot take ({error}). It needs logprobs, weights and an argument for each extra."
+            f" {type(objective).__name__}.loss cannot take ({error}). It needs logprobs, weights"
+            " and an argument for each extra."
         ) from None

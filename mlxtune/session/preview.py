@@ -22,7 +22,8 @@ from mlxtune.session.optimizer import with_optimizer_chosen
 def preview(config: Config, estimate: bool = False) -> Forecast:
     """Measure a run if its weights are on this machine, and otherwise or on request estimate it."""
     config = with_optimizer_chosen(remembered(config))
-    objective, adapters = objective_of(config), _adapters_of(config)
+    objective = objective_of(config)
+    adapters = _adapters_of(config)
     files = ModelFiles.of(config)
     teacher = find_teacher(config, files) if objective.needs_teacher else None
     if teacher:
@@ -39,7 +40,8 @@ def preview(config: Config, estimate: bool = False) -> Forecast:
         workload = Workload(data, range(config.iters), span, lambda sizes: range(len(sizes)))
         demand = demand_of(workload, config)
     else:
-        workload, demand = None, _demand_without_rows(config, files, objective)
+        workload = None
+        demand = _demand_without_rows(config, files, objective)
 
     planned = plan_model(Blueprint(config, files, objective, adapters, teacher), workload, demand)
     if adapters:
@@ -50,6 +52,7 @@ def preview(config: Config, estimate: bool = False) -> Forecast:
 
 
 def _adapters_of(config: Config) -> Config | None:
+    """Return the settings of the adapters that the run would attach, if any."""
     if config.trains:
         return config
     return read_config(Path(config.adapter_path)) if config.adapter_path else None
@@ -67,10 +70,12 @@ def _demand_without_rows(config: Config, files: ModelFiles, objective: Objective
 
 def _with_longest_rows(forecast: Forecast, config: Config, context: int) -> Forecast:
     """Add the longest rows that would fit, with the help of the disk and without it."""
-    longest = in_memory = longest_that_fits(forecast, context, stretch=True)
+    longest = longest_that_fits(forecast, context, stretch=True)
     if forecast.planner.memory.streamed:
         in_memory = None
-    elif config.offload != "none":
+    elif config.offload == "none":
+        in_memory = longest
+    else:
         without_disk = replace(forecast, planner=replace(forecast.planner, offload="none"))
         in_memory = longest_that_fits(without_disk, context, stretch=True)
     return replace(forecast, max_seq_length=longest, max_seq_length_in_memory=in_memory)

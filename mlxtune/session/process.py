@@ -10,7 +10,7 @@ from mlxtune.session.ranks import Ranks
 
 @dataclass(frozen=True)
 class Process:
-    """`emit` is told of plans and alarms. `retries` counts the device's failures."""
+    """The ranks, the count of the device's failures, the signals, and where events go."""
 
     ranks: Ranks
     retries: RetryPolicy

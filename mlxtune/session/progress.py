@@ -31,20 +31,25 @@ class Progress:
     rollouts: dict[str, Any] = field(default_factory=dict)
 
     def is_due(self, last_at: int | None, every: int, end: int) -> bool:
-        """For validating and sampling, which happen at the start and the `end` as well."""
+        """Tell whether to validate or to sample: at the start, `every` so often, and at the end."""
         is_time = self.done % every == 0 or self.done == end or last_at is None
         return is_time and last_at != self.done
 
     @property
     def still_to_report(self) -> set[str]:
         """The kinds of event that a resumed run may report again for iteration `done`."""
-        last_at = {"validation": self.validated_at, "sample": self.sampled_at}
-        return {"end", "test", *(kind for kind, at in last_at.items() if at != self.done)}
+        kinds = {"end", "test"}
+        if self.validated_at != self.done:
+            kinds.add("validation")
+        if self.sampled_at != self.done:
+            kinds.add("sample")
+        return kinds
 
     def is_best(self, loss: float) -> bool:
         return loss < (math.inf if self.best_loss is None else self.best_loss)
 
     def note_validation(self, loss: float, updates: int) -> None:
+        """Count a validation that was made after so many `updates`."""
         outcome: dict[str, float] = {"validated_at": self.done, "validated_updates": updates}
         if self.is_best(loss):
             outcome |= {"best_loss": loss, "best_iter": self.done, "validations_since_best": 0}
@@ -53,14 +58,25 @@ class Progress:
         vars(self).update(outcome)  # At once, so that no exception leaves half of it.
 
     def measure_with(self, validation_set: str | None, settings: dict[str, Any]) -> str | None:
-        """A resumed run may measure otherwise. Returns what changed, if its best loss is void."""
-        change, validation_set = None, validation_set or self.validation_set
-        if names := [k for k, v in self.objective_settings.items() if settings.get(k, v) != v]:
-            change, self.divergence = " and ".join(names), Divergence()
+        """Note what losses are measured with from here on, which a resumed run may have changed.
+
+        If that makes the best loss so far void, forget it, and return the name of what changed.
+        """
+        validation_set = validation_set or self.validation_set
+        changed_settings = [
+            name
+            for name, value in self.objective_settings.items()
+            if name in settings and settings[name] != value
+        ]
+        change = None
+        if changed_settings:
+            change = " and ".join(changed_settings)
+            self.divergence = Divergence()
         elif self.validation_set not in (None, validation_set):
             change = "The validation set"
             self.divergence.forget_validations()
-        self.validation_set, self.objective_settings = validation_set, settings
+        self.validation_set = validation_set
+        self.objective_settings = settings
         if not change or self.validated_at is None:
             return None
         self.validated_at = self.best_loss = self.best_iter = None

@@ -34,7 +34,11 @@ from mlxtune.errors import (
 )
 
 _BYTES_AT_ONCE = 8 * 2**20
-_KINDS = (KeyboardInterrupt, TerminatedError, OutOfMemoryError, InputError)
+# If one rank stops with one of these, the others raise the same.
+_SHARED_ERRORS: dict[str, type[BaseException]] = {
+    kind.__name__: kind
+    for kind in (KeyboardInterrupt, TerminatedError, OutOfMemoryError, InputError)
+}
 
 
 class Ranks:
@@ -47,7 +51,8 @@ class Ranks:
             raise MlxtuneError(
                 f"The ranks could not connect: {first_line(error)}. Check the hosts and ports."
             ) from None
-        self.rank, self.size = self._group.rank(), self._group.size()
+        self.rank = self._group.rank()
+        self.size = self._group.size()
         self._inbox = defaultdict[str, list[tuple[int, Any]]](list)
         self._outbox: list[tuple[str, Any]] = []
         self._timeout = timeout_seconds
@@ -58,10 +63,11 @@ class Ranks:
             self._stream = self._thread.apply(mx.new_stream, [mx.cpu])
             weakref.finalize(self, self._thread.close)
         self._in_step = self.size > 1  # False during an exchange, and for good if one fails.
-        self._all_know = False
+        self._all_know_of_stop = False
 
     @property
     def leads(self) -> bool:
+        """Whether this is rank 0, which prints and saves."""
         return self.rank == 0
 
     @cached_property
@@ -72,40 +78,47 @@ class Ranks:
         return Path(path)
 
     def share(self, sizes: Sequence[int]) -> list[int]:
-        """This rank's rows, by their tokens. The longest left goes to whoever has the fewest."""
-        loads, mine = [0] * self.size, []
+        """Return the indices of this rank's rows, given each row's size in tokens.
+
+        The longest row that is left goes to the rank that has the fewest tokens.
+        """
+        loads = [0] * self.size
+        mine = []
         for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
             rank = loads.index(min(loads))
             loads[rank] += sizes[index]
-            mine += [index] * (rank == self.rank)
+            if rank == self.rank:
+                mine.append(index)
         return sorted(mine)
 
     def post(self, topic: str, news: Any) -> None:
-        """The other ranks can `take` it after the next exchange."""
+        """Send news to the other ranks, which can `take` it after the next exchange."""
         if self.size > 1:
             self._outbox.append((topic, news))
 
     def take(self, topic: str) -> list[tuple[int, Any]]:
-        """What has arrived, and from whom."""
+        """Return the news that has arrived on a topic, each with the rank that sent it."""
         return self._inbox.pop(topic, [])
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's `value`, which travels as JSON. Raises if a rank has stopped."""
+        """Return every rank's `value`, which travels as JSON. Raises if a rank has stopped."""
         if self.size == 1:
             return [value]
         messages = self._exchange({"value": value, "news": self._outbox})
         self._outbox = []
         for rank, message in enumerate(messages):
             if "stop" in message:
-                self._all_know = True
-                kinds = {kind.__name__: kind for kind in _KINDS}
+                self._all_know_of_stop = True
                 kind, reason = message["stop"]
-                raise kinds.get(kind, MlxtuneError)(f"Rank {rank} stopped the run. {reason}")
-            for topic, news in message["news"] if rank != self.rank else []:
-                self._inbox[topic].append((rank, news))
+                error_class = _SHARED_ERRORS.get(kind, MlxtuneError)
+                raise error_class(f"Rank {rank} stopped the run. {reason}")
+            if rank != self.rank:
+                for topic, news in message["news"]:
+                    self._inbox[topic].append((rank, news))
         return [message["value"] for message in messages]
 
     def check_agree(self, values: dict[str, Any]) -> None:
+        """Raise unless all ranks have the same `values`. The keys name them in the error."""
         first, *others = self.gather(values)
         for rank, theirs in enumerate(others, 1):
             if names := [name for name in first if theirs.get(name) != first[name]]:
@@ -114,10 +127,12 @@ class Ranks:
                 )
 
     def reduce(self, value: Any, grads: Arrays) -> list[Any]:
-        """`gather`, and replace `grads` with their sums over the ranks."""
+        """Replace `grads` with their sums over the ranks, and return every rank's `value`."""
         values = self.gather(value)
+        if self.size == 1:
+            return values
         with self._exchanging():
-            for names in in_groups(grads, _BYTES_AT_ONCE) if self.size > 1 else []:
+            for names in in_groups(grads, _BYTES_AT_ONCE):
                 shapes = [grads[name].shape for name in names]
                 edges = list(accumulate(grads[name].size for name in names))[:-1]
                 total = self._sum(mx.concatenate([grads.pop(name).flatten() for name in names]))
@@ -126,16 +141,19 @@ class Ranks:
         return values
 
     def from_leader(self, path: Path) -> Path:
-        """Where to find rank 0's file. The other ranks get a copy, unless it has no such file."""
+        """Return where this rank finds rank 0's file. The others get a copy, if it exists."""
         if self.size == 1:
             return path
-        name, count = self.gather([path.name, path.stat().st_size if path.is_file() else None])[0]
-        path = path if self.leads else self.scratch / name
-        if count is None:
+        own_bytes = path.stat().st_size if path.is_file() else None
+        name, file_bytes = self.gather([path.name, own_bytes])[0]
+        if not self.leads:
+            path = self.scratch / name
+        if file_bytes is None:
             return path
         with self._exchanging(), path.open("rb" if self.leads else "wb") as file:
-            for start in range(0, count, _BYTES_AT_ONCE):
-                size = min(_BYTES_AT_ONCE, count - start)
+            for start in range(0, file_bytes, _BYTES_AT_ONCE):
+                size = min(_BYTES_AT_ONCE, file_bytes - start)
+                # The other ranks add zeros, so the sum is rank 0's piece.
                 piece = np.frombuffer(file.read(size) if self.leads else bytes(size), np.uint8)
                 total = self._sum(mx.array(piece))
                 if not self.leads:
@@ -144,20 +162,18 @@ class Ranks:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """However one rank ends, the others learn of it.
+        """Tell the other ranks if this one ends with an error, and wait for them in any case.
 
         None leaves before all have saved, since `mlx.launch` ends the rest when one fails.
         """
-        self._all_know = False
+        self._all_know_of_stop = False
         try:
             yield
             self.gather(None)
         except BaseException as error:
             with suppress(MlxtuneError):
-                if self._in_step and not self._all_know:
-                    kind = next((k.__name__ for k in _KINDS if isinstance(error, k)), None)
-                    ours = isinstance(error, MlxtuneError)
-                    self._exchange({"stop": [kind, str(error) if ours else repr(error)]})
+                if self._in_step and not self._all_know_of_stop:
+                    self._exchange(_stop_message(error))
                 if self._in_step:
                     self._exchange({})
             raise
@@ -201,3 +217,10 @@ class Ranks:
             raise MlxtuneError(
                 f"Another rank has died or cannot be reached ({first_line(error)}). See its output."
             ) from None
+
+
+def _stop_message(error: BaseException) -> dict[str, Any]:
+    """Describe an error, so that the other ranks can raise one like it."""
+    kind = next((name for name, cls in _SHARED_ERRORS.items() if isinstance(error, cls)), None)
+    reason = str(error) if isinstance(error, MlxtuneError) else repr(error)
+    return {"stop": [kind, reason]}

@@ -35,8 +35,11 @@ class Reference:
     def __init__(
         self, parameters: Parameters, weights: Path | None, table: Path, ranks: Ranks, is_new: bool
     ) -> None:
-        self._parameters, self._weights, self._is_new = parameters, weights, is_new
-        self._table, self._ranks = ReferenceTable(table), ranks
+        self._parameters = parameters
+        self._weights = weights
+        self._is_new = is_new
+        self._table = ReferenceTable(table)
+        self._ranks = ranks
         self._verified: tuple[int, ...] | None = None
 
     @property
@@ -44,7 +47,7 @@ class Reference:
         return self._weights is not None and not self._weights.exists()
 
     def start(self) -> None:
-        """A new reference is the model as it is now."""
+        """If the reference is new, store the model's present values as its weights."""
         if self._is_new and self._weights:
             checksums.save(self._weights, self._parameters.get(), METADATA)
         self._is_new = False
@@ -52,11 +55,12 @@ class Reference:
     def added_to(
         self, rows: Sequence[Row], score: Callable[[list[Row]], list[list[float]]]
     ) -> list[Row]:
-        """The rows with the extra `reference`. `score` is asked for those not yet known."""
+        """Return the rows with the extra `reference`. `score` is asked for those not yet known."""
         self.listen()
         keys = [_key(row) for row in rows]
         known = self._table.get(keys)
-        if missing := {key: row for key, row in zip(keys, rows, strict=True) if key not in known}:
+        missing = {key: row for key, row in zip(keys, rows, strict=True) if key not in known}
+        if missing:
             with self.in_the_model():
                 fresh = dict(zip(missing, score(list(missing.values())), strict=True))
             self._table.add(fresh)
@@ -66,6 +70,7 @@ class Reference:
 
     @contextmanager
     def in_the_model(self) -> Iterator[None]:
+        """Swap the reference's values into the model for a while."""
         with self._parameters.restored():
             self._parameters.put(self.first_values())
             yield
@@ -76,19 +81,22 @@ class Reference:
             self._table.add(entries)
 
     def first_values(self) -> Arrays:
-        """The file is verified when it is first read, and again whenever it has been written to."""
-        if not (path := self._weights):
+        """Read the reference's values. The file is verified at first, and whenever it changes."""
+        path = self._weights
+        if not path:
             return {}
         try:
             status = path.stat()
-            if (version := (status.st_ino, status.st_size, status.st_mtime_ns)) != self._verified:
+            version = (status.st_ino, status.st_size, status.st_mtime_ns)
+            if version != self._verified:
                 checksums.verify(path, required=False)
                 self._verified = version
             return StoredWeights.open(path).tensors
         except (OSError, ValueError) as error:
-            reason = "its header cannot be read" if isinstance(error, InputError) else None
+            is_unreadable = isinstance(error, InputError)
+            reason = "its header cannot be read" if is_unreadable else first_line(error)
             raise InputError(
-                f"{path}, which holds the reference, is damaged ({reason or first_line(error)})."
+                f"{path}, which holds the reference, is damaged ({reason})."
                 f" Restore it, or start a new run with {switch('overwrite')}."
             ) from None
 
@@ -96,12 +104,21 @@ class Reference:
 def reference_for(
     place: Path, engine: Engine, ranks: Ranks, trains: bool, resumed: bool
 ) -> Reference:
-    """A run's is the model that it started from. A test's is that of the run, or else the base."""
-    parameters, home = engine.split.parameters, place if trains and ranks.leads else ranks.scratch
-    folder, weights, is_new = place if trains else run_folder(place), home / WEIGHTS_FILE, True
+    """Make the reference for the run or the adapter at `place`.
+
+    A run's reference is the model that it started from. A test's is that of the run which it tests,
+    or else the base model.
+    """
+    parameters = engine.split.parameters
+    folder = place if trains else run_folder(place)
+    home = place if trains and ranks.leads else ranks.scratch  # Where this rank may write.
+    weights = home / WEIGHTS_FILE
+    is_new = True
     if parameters and (resumed or not trains):
-        if (stored := ranks.from_leader(folder / WEIGHTS_FILE)).exists():
-            weights, is_new = stored, False
+        stored = ranks.from_leader(folder / WEIGHTS_FILE)
+        if stored.exists():
+            weights = stored
+            is_new = False
             if trains:
                 ranks.from_leader(folder / TABLE_FILE)
         elif trains:
@@ -120,8 +137,9 @@ def reference_for(
 
 
 def _key(row: Row) -> str:
-    """Extras do not change a row's log-probabilities."""
-    plain = replace(row, examples=tuple(Example(e.tokens, e.weights) for e in row.examples))
+    """Hash a row without its extras, which do not change its log-probabilities."""
+    examples = tuple(Example(example.tokens, example.weights) for example in row.examples)
+    plain = replace(row, examples=examples)
     return hashlib.blake2b(plain.to_bytes(), digest_size=16).hexdigest()
 
 

@@ -1,7 +1,6 @@
 """The log-probabilities that a reference has given, on disk. A damaged table starts anew."""
 
 import json
-import logging
 import sqlite3
 import zlib
 from collections.abc import Callable, Sequence
@@ -9,9 +8,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import TypeVar
 
+from mlxtune import notices
 from mlxtune.errors import MlxtuneError, first_line, switch
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -27,10 +25,11 @@ class ReferenceTable:
         self._path = path
 
     def get(self, keys: Sequence[str]) -> dict[str, list[float]]:
-        """The entries that the table has for these keys."""
+        """Return the entries that the table has for these keys."""
 
         def read(table: sqlite3.Connection) -> dict[str, list[float]]:
-            query, found = "SELECT sums, checksum FROM sums WHERE row = ?", {}
+            query = "SELECT sums, checksum FROM sums WHERE row = ?"
+            found = {}
             for key in keys:
                 for text, checksum in table.execute(query, [key]):
                     if checksum != _checksum(key, text):
@@ -41,22 +40,25 @@ class ReferenceTable:
         return self._use(read)
 
     def add(self, entries: dict[str, list[float]]) -> None:
-        lines = [[k, text := json.dumps(sums), _checksum(k, text)] for k, sums in entries.items()]
+        """Store these entries. One that is there already stays as it is."""
+        texts = {key: json.dumps(sums) for key, sums in entries.items()}
+        lines = [(key, text, _checksum(key, text)) for key, text in texts.items()]
         self._use(
             lambda table: table.executemany("INSERT OR IGNORE INTO sums VALUES (?, ?, ?)", lines)
         )
 
     def _use(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        """Do the `work` in a transaction. If the table is damaged, do it again on a new one."""
         try:
             try:
                 return self._transact(work)
             except (sqlite3.Error, UnicodeDecodeError) as error:
                 if any(name in getattr(error, "sqlite_errorname", "") for name in _NOT_DAMAGE):
                     raise
-                log.warning(
-                    "%s is damaged (%s), so the reference scores its rows again.",
-                    self._path,
-                    first_line(error),
+                notices.warn(
+                    "reference-table-damaged",
+                    f"{self._path} is damaged ({first_line(error)}), so the reference scores its"
+                    " rows again.",
                 )
             self._path.unlink()
             return self._transact(work)
@@ -75,7 +77,10 @@ class ReferenceTable:
                     f" use {switch('resume')}; its rows are then scored again."
                 )
             if version == 1:
-                log.info("%s has no checksums, so its rows are scored again.", self._path)
+                notices.inform(
+                    "reference-table-outdated",
+                    f"{self._path} has no checksums, so its rows are scored again.",
+                )
             if version < FORMAT_VERSION:
                 table.executescript(
                     "BEGIN; DROP TABLE IF EXISTS sums;"

@@ -34,7 +34,7 @@ _IN_USE = threading.RLock()  # The engine's patches and MLX's limits hold for th
 
 @dataclass(frozen=True)
 class Gradient:
-    """One rank's part of a batch's gradient. `metrics` are those of its rows, by their numbers."""
+    """One rank's part of a batch's gradient. `metrics` are those of its rows, by their indices."""
 
     rows: Sequence[Row]
     count: float
@@ -61,8 +61,12 @@ class Session:
     def __init__(
         self, data: Splits, runner: LossRunner, guard: Guard, updater: Updater, process: Process
     ) -> None:
-        self.config, self.data, self.process = guard.config, data, process
-        self.runner, self.guard, self.updater = runner, guard, updater
+        self.config = guard.config
+        self.data = data
+        self.process = process
+        self.runner = runner
+        self.guard = guard
+        self.updater = updater
         self.objective = runner.objective
         self.is_intact = True
         runner.set_dropout(False)
@@ -97,7 +101,7 @@ class Session:
     def forward_backward(
         self, rows: Sequence[Row], mine: Sequence[int], count: float, iteration: int
     ) -> Gradient:
-        """Compute the gradient of the loss over `count`, for the rows whose numbers are `mine`."""
+        """Compute the gradient of the loss over `count`, for the rows at the indices `mine`."""
         own = [rows[index] for index in mine]
         seed = derive_seed(self.config.seed, iteration, 0, self.process.ranks.rank)
         self.guard.admit(own)
@@ -160,7 +164,8 @@ class Session:
         self, prompts: Sequence[list[int]], sampling: Sampling, on_tokens: OnTokens | None = None
     ) -> list[Sample]:
         """Sample an answer to each prompt, as many at once as the budget allows."""
-        encoder, engine = self.data.encoder, self.runner.engine
+        encoder = self.data.encoder
+        engine = self.runner.engine
         lengths = [min(encoder.limit - len(prompt), sampling.max_tokens) for prompt in prompts]
         longest = max(len(prompt) + n for prompt, n in zip(prompts, lengths, strict=True))
 

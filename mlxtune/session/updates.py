@@ -17,7 +17,7 @@ MASTER = "master"  # The key of a tensor's float32 master weights in the optimiz
 
 
 def init_optimizer(optimizer: optim.Optimizer, model: nn.Module) -> None:
-    """Give it all its state now, in float32, so that the plan counts it and memory stays flat.
+    """Create all the optimizer's state in float32, so that the plan counts it and it never grows.
 
     A half-precision tensor gets float32 master weights, since most updates are smaller than the
     gap between two of its values. `Updater.start` fills them.
@@ -54,7 +54,7 @@ class Updater:
         self.trained: Arrays = {}
         self.grads: Arrays = {}
         self.count = 0.0
-        self.culprits: list[str] = []
+        self.culprits: list[str] = []  # The rows that may have made a gradient not finite.
         self._parameters = Parameters(model)
         self._known_norm: float | None = None
         # These see one set of shapes, so each is traced once. A partial's trace dies with it.
@@ -66,6 +66,11 @@ class Updater:
         """The learning rate of the next update."""
         return float(self._schedule(self.optimizer.step))
 
+    @property
+    def updates(self) -> int:
+        """How many updates have been made."""
+        return int(self.optimizer.step)
+
     def restore_model(self) -> None:
         """After an exception, put back the values that training has reached."""
         self._parameters.put(self.trained)
@@ -74,20 +79,28 @@ class Updater:
         """Take over the model's tensors, once any adapter or checkpoint has been loaded into it."""
         self.trained = self._parameters.get()
         for name, value in self.trained.items():
-            if MASTER in (state := self.optimizer.state[name]):
+            state = self.optimizer.state[name]
+            if MASTER in state:
                 # Master weights from a checkpoint round to the model's, and so they are kept.
                 is_current = state[MASTER].astype(value.dtype) == value
                 state[MASTER] = mx.where(is_current, state[MASTER], value)
                 mx.eval(state[MASTER])  # Frees the former ones.
 
     def accumulate(self, grads: Arrays, count: float, suspects: Sequence[str]) -> None:
-        """Empties `grads`. If they are not finite, the rows `suspects` become `culprits`."""
-        if not math.isfinite(norm := self._measure(grads)):
+        """Add a batch's gradient to the mean, with the weight `count`, and empty `grads`.
+
+        If it is not finite, it is left out, and the rows `suspects` become `culprits`.
+        """
+        norm = self._measure(grads)
+        if not math.isfinite(norm):
             self.culprits += suspects
         elif not self.grads:
-            self.grads, self.count, self._known_norm = dict(grads), count, norm
+            self.grads = dict(grads)
+            self.count = count
+            self._known_norm = norm
         else:
-            self.count, self._known_norm = self.count + count, None
+            self.count += count
+            self._known_norm = None
             share = count / self.count
             for names in in_groups(self.grads, UPDATE_GROUP_BYTES):
                 for name in names:
@@ -98,7 +111,8 @@ class Updater:
     def apply(self) -> float:
         """Update the weights. Returns the gradient's norm before clipping."""
         norm = self._measure(self.grads) if self._known_norm is None else self._known_norm
-        grads, self.grads = dict(sorted(self.grads.items())), {}
+        grads = dict(sorted(self.grads.items()))
+        self.grads = {}
         if self.max_grad_norm and norm > self.max_grad_norm:
             grads = {name: grad * (self.max_grad_norm / norm) for name, grad in grads.items()}
         self.trained |= self._step(grads, self.trained)  # Another order would be traced again.
@@ -115,7 +129,8 @@ class Updater:
     def discard(self) -> tuple[str, ...]:
         """Drop the update. Returns the rows that spoiled it."""
         culprits = tuple(dict.fromkeys(self.culprits))
-        self.grads, self.culprits = {}, []
+        self.grads = {}
+        self.culprits = []
         return culprits
 
     def _measure(self, grads: Arrays) -> float:
@@ -131,12 +146,16 @@ def _norm(grads: list[mx.array]) -> mx.array:
 
 
 def _step(optimizer: optim.Optimizer, grads: Arrays, old: Arrays) -> Arrays:
+    """Return the updated weights. Those that have master weights are updated through them."""
     state = optimizer.state
-    new = optimizer.apply_gradients(grads, {k: state[k].get(MASTER, v) for k, v in old.items()})
+    precise = {name: state[name].get(MASTER, value) for name, value in old.items()}
+    new = optimizer.apply_gradients(grads, precise)
     for name, value in new.items():
         if MASTER in state[name]:
             state[name][MASTER] = value
     # Unless something else reads the moments, they are fused with the weight into one kernel,
     # and a kernel with several outputs never works in place.
     state.update({name: tree_map(mx.contiguous, state[name]) for name in new})
-    return {k: state[k].get(MASTER, value).astype(old[k].dtype) for k, value in new.items()}
+    return {
+        name: state[name].get(MASTER, value).astype(old[name].dtype) for name, value in new.items()
+    }

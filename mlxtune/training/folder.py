@@ -4,7 +4,6 @@ import dataclasses
 import fcntl
 import itertools
 import json
-import logging
 import os
 import re
 import shutil
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary, finalize
 
+from mlxtune import notices
 from mlxtune.atomic import PARTIAL, replacing
 from mlxtune.config import OutputSettings
 from mlxtune.config.stored import run_folder
@@ -41,13 +41,20 @@ from mlxtune.session.progress import Progress
 from mlxtune.session.updates import Updater
 from mlxtune.training.throttle import Throttle
 
-log = logging.getLogger(__name__)
-
-_HOME = Path(__file__).parents[2]
-_OURS = (
-    *(checkpoint.FILE, adapter_files.WEIGHTS_FILE, SETTINGS_FILE, BEST_FOLDER, TEMPLATE_FILE),
-    *(EVALUATION_FILE, ROWS_FILE),
-    *(reference.WEIGHTS_FILE, reference.TABLE_FILE, metrics.FILE, REPORT_FILE, TENSORBOARD_FOLDER),
+_IMPORT_ROOT = Path(__file__).parents[2]  # Where another process finds this copy of mlxtune.
+_RUN_FILES = (
+    checkpoint.FILE,
+    adapter_files.WEIGHTS_FILE,
+    SETTINGS_FILE,
+    BEST_FOLDER,
+    TEMPLATE_FILE,
+    EVALUATION_FILE,
+    ROWS_FILE,
+    reference.WEIGHTS_FILE,
+    reference.TABLE_FILE,
+    metrics.FILE,
+    REPORT_FILE,
+    TENSORBOARD_FOLDER,
 )
 _NUMBERED = re.compile(r"(\d{7,})_" + re.escape(adapter_files.WEIGHTS_FILE))
 
@@ -65,19 +72,18 @@ class RunFolder:
     def __init__(self, settings: OutputSettings) -> None:
         self.path = path = Path(settings.adapter_path)
         self.saved_at = 0
-        self.is_open = self._is_in_use = False
-        self._settings, self._checkpoint_path = settings, path / checkpoint.FILE
-        self._lock: int | None = None
-        self._holds_this_run = self._has_events = False
-        self._last_seen: tuple[int, ...] | None = None
+        self.is_open = False
+        self._settings = settings
+        self._checkpoint_path = path / checkpoint.FILE
+        self._lock: int | None = None  # The folder's file descriptor, while it is locked.
+        self._is_in_use = False
+        self._holds_this_run = False  # Whether its checkpoint is that of this run.
+        self._has_events = False
+        self._last_seen: tuple[int, ...] | None = None  # The checkpoint's version when unlocked.
         self._descriptions: dict[str, bytes] = {}
         self._copies: dict[Path, tuple[int, ...] | None] = {}  # With the versions that were saved.
         self._reports = Throttle()
-        existing = next(p for p in (path, *path.absolute().parents) if os.path.lexists(p))
-        if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
-            raise InputError(
-                f"adapter_path: {existing} is not a folder that can be written to. Choose another."
-            )
+        _check_writable(path)
         if path.is_dir():
             self._hold()
 
@@ -93,7 +99,7 @@ class RunFolder:
 
     @contextmanager
     def in_use(self, release_on_error: bool = False) -> Iterator[None]:
-        """Outside this, a newer trainer in the same process may take the folder over."""
+        """Keep a newer trainer in the same process from taking the folder over."""
         self._is_in_use = True
         try:
             yield
@@ -105,8 +111,9 @@ class RunFolder:
             self._is_in_use = False
 
     def to_resume(self) -> Checkpoint | None:
-        """The checkpoint to continue from. Refuses to lose one by accident."""
-        resumes, found = self._settings.resume or self._holds_this_run, None
+        """Open the checkpoint to continue from, if any. Raises rather than lose one by accident."""
+        resumes = self._settings.resume or self._holds_this_run
+        found = None
         if self._checkpoint_path.exists() and resumes:
             found = Checkpoint.open(self._checkpoint_path)
         elif self._checkpoint_path.exists():
@@ -117,8 +124,11 @@ class RunFolder:
                 " further, name that in resume_adapter_file instead."
             )
         elif resumes:
-            log.warning("%s has nothing to resume, so the run starts anew.", self.path)
-        self.is_open, self._holds_this_run = False, bool(found)
+            notices.warn(
+                "nothing-to-resume", f"{self.path} has nothing to resume, so the run starts anew."
+            )
+        self.is_open = False
+        self._holds_this_run = found is not None
         self.saved_at = found.done if found else 0
         return found
 
@@ -129,10 +139,12 @@ class RunFolder:
         run: dict[str, Any],
         ledger: Callable[[], Ledger],
     ) -> None:
-        """What is stored with the run. The `ledger` of its rows is made only to be written."""
-        texts = {SETTINGS_FILE: settings, TEMPLATE_FILE: template}
-        self._descriptions = {k: text.encode() for k, text in texts.items() if text is not None}
-        self._run, self._ledger = run, ledger
+        """Take note of what is stored with the run. The `ledger` is made only to be written."""
+        self._descriptions = {SETTINGS_FILE: settings.encode()}
+        if template is not None:
+            self._descriptions[TEMPLATE_FILE] = template.encode()
+        self._run = run
+        self._ledger = ledger
 
     def open(self) -> None:
         """Make room for a new run, or go on with this one. Nothing of an earlier one is lost."""
@@ -148,11 +160,9 @@ class RunFolder:
             self._hold()
             if not self._holds_this_run and self._checkpoint_path.exists():
                 self._check_finished()
-        earlier = [self.path / name for name in _OURS if (self.path / name).exists()]
-        if not self._holds_this_run and (earlier := earlier + self._numbered()):
-            log.warning("The files of an earlier run were moved to %s.", _set_aside(earlier))
-        for name in self._descriptions:
-            self._write_description(self.path / name)
+        if not self._holds_this_run:
+            self._set_earlier_run_aside()
+        self._write_descriptions(self.path)
         self._keep_ledger()
         self.is_open = True
 
@@ -160,7 +170,7 @@ class RunFolder:
         """Forget the events that came after the point from which the run goes on."""
         if self._holds_this_run:
             metrics.rewind(self.path / metrics.FILE, progress.done, progress.still_to_report)
-            log.info("Resuming after iteration %d.", progress.done)
+            notices.inform("resuming", f"Resuming after iteration {progress.done}.")
 
     def set_best_aside(self) -> Path | None:
         """Keep the best adapter from being replaced. Returns where it is now."""
@@ -177,13 +187,14 @@ class RunFolder:
             return True
 
     def gone_error(self) -> MlxtuneError:
+        """Make the error for a folder that `is_gone`."""
         return MlxtuneError(
             f"Stopped, because the run's folder {self.path} was deleted or moved. Leave it in"
             " place while the run trains."
         )
 
     def check(self) -> None:
-        """Call this before writing, since another run's folder may have taken the path."""
+        """Raise if the folder is gone. Call it before writing, as another may have its path."""
         if self.is_gone:
             raise self.gone_error()
 
@@ -195,11 +206,16 @@ class RunFolder:
             self._hold()
         except (OSError, InputError):
             return False
-        self.saved_at, self.is_open = 0, True
-        log.warning("%s was made again, without its earlier saves and metrics.", self.path)
+        self.saved_at = 0
+        self.is_open = True
+        notices.warn(
+            "folder-made-again",
+            f"{self.path} was made again, without its earlier saves and metrics.",
+        )
         return True
 
     def save(self, trained: Arrays, numbered: int | None) -> Path:
+        """Write the adapter and return its file. With `numbered`, keep a copy of that iteration."""
         self.check()
         for name in self._descriptions:
             if not (self.path / name).exists():
@@ -218,20 +234,21 @@ class RunFolder:
     def save_checkpoint(
         self, updater: Updater, progress: Progress, data: str, plan: Plan, is_cached: bool
     ) -> None:
+        """Write the checkpoint. `data` is the training data's fingerprint."""
         run = self._run | {"data": data, "plan": dataclasses.asdict(plan), "is_cached": is_cached}
         checkpoint.save(self._checkpoint_path, updater, progress, run)
-        self.saved_at, self._holds_this_run = progress.done, True
+        self.saved_at = progress.done
+        self._holds_this_run = True
 
     def save_best(self, trained: Arrays) -> None:
         self.check()
-        for name in self._descriptions:
-            self._write_description(self.path / BEST_FOLDER / name)
+        self._write_descriptions(self.path / BEST_FOLDER)
         adapter_files.save_weights(trained, self.path / BEST_FOLDER / adapter_files.WEIGHTS_FILE)
 
     def save_copy(self, trained: Arrays, folder: Path) -> None:
         """Write the adapter into another folder, as mlx-lm loads it."""
         weights = folder / adapter_files.WEIGHTS_FILE
-        earlier = [folder / name for name in _OURS if (folder / name).exists()]
+        earlier = _run_files_in(folder)
         if folder.exists() and not folder.is_dir():
             raise InputError(f"{folder} is a file. Choose another name for the adapter's folder.")
         is_a_run = any(file.name in (checkpoint.FILE, metrics.FILE) for file in earlier)
@@ -241,12 +258,15 @@ class RunFolder:
                 " or choose another."
             )
         has_adapter = weights.exists() or (folder / SETTINGS_FILE).exists()
-        if has_adapter and self._copies.get(folder.resolve(), ()) != _version(weights):
+        is_own_copy = self._copies.get(folder.resolve(), ()) == _version(weights)
+        if has_adapter and not is_own_copy:
             if not self._is_origin_of(folder):
                 raise InputError(f"{folder} holds another run's adapter. Choose another folder.")
-            log.warning("The copy of an earlier trainer was moved to %s.", _set_aside(earlier))
-        for name in self._descriptions:
-            self._write_description(folder / name)
+            aside = _set_aside(earlier)
+            notices.warn(
+                "earlier-copy-moved", f"The copy of an earlier trainer was moved to {aside}."
+            )
+        self._write_descriptions(folder)
         self._ledger().write(folder / ROWS_FILE)
         adapter_files.save_weights(trained, weights)
         self._copies[folder.resolve()] = _version(weights)
@@ -256,16 +276,24 @@ class RunFolder:
         self._reports.request(self._write_report)
 
     def record(self, event: Event) -> None:
+        """Add an event to the run's metrics, if the folder is open."""
         if self.is_open:
             self.check()
             metrics.append(self.path / metrics.FILE, event)
             self._has_events = True
 
+    def _set_earlier_run_aside(self) -> None:
+        earlier = _run_files_in(self.path) + self._numbered()
+        if earlier:
+            aside = _set_aside(earlier)
+            notices.warn("earlier-run-moved", f"The files of an earlier run were moved to {aside}.")
+
     def _check_finished(self) -> None:
-        if (
-            not self._settings.overwrite
-            and (found := Checkpoint.open(self._checkpoint_path)).is_unfinished
-        ):
+        """Refuse to replace an unfinished run, unless `overwrite` is set."""
+        if self._settings.overwrite:
+            return
+        found = Checkpoint.open(self._checkpoint_path)
+        if found.is_unfinished:
             raise InputError(
                 f"{self.path} holds an unfinished run, saved at iteration {found.done:,}. Continue"
                 f" it with {switch('resume')}, or start again with {switch('overwrite')}."
@@ -284,36 +312,48 @@ class RunFolder:
         if not (self.path / ROWS_FILE).exists():
             self._ledger().write(self.path / ROWS_FILE)
 
+    def _write_descriptions(self, folder: Path) -> None:
+        for name in self._descriptions:
+            self._write_description(folder / name)
+
     def _write_description(self, path: Path) -> None:
         with replacing(path) as partial:
             partial.parent.mkdir(parents=True, exist_ok=True)
             partial.write_bytes(self._descriptions[path.name])
 
     def _write_report(self) -> None:
-        """In a process of its own: ours may have stopped for lack of memory."""
+        """Write the report in a process of its own, since this one may be out of memory."""
         command = [sys.executable, "-P", "-m", "mlxtune", "report", str(self.path.absolute())]
-        environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(_HOME), os.environ.get("PYTHONPATH")]))
-        }
+        import_paths = [str(_IMPORT_ROOT)]
+        if inherited := os.environ.get("PYTHONPATH"):
+            import_paths.append(inherited)
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(import_paths)}
         try:
             subprocess.run(command, env=environment, capture_output=True, check=True, timeout=300)
         except (OSError, subprocess.SubprocessError):
-            log.warning("The report could not be written. mlxtune report says why.")
+            notices.warn("no-report", "The report could not be written. mlxtune report says why.")
         else:
-            log.info("The report is in %s.", self.path / REPORT_FILE)
+            notices.inform("report", f"The report is in {self.path / REPORT_FILE}.")
 
     def _numbered(self) -> list[Path]:
-        matches = (_NUMBERED.fullmatch(file.name) for file in self.path.iterdir())
-        return [self.path / m[0] for m in sorted(filter(None, matches), key=lambda m: int(m[1]))]
+        """List the adapters that were saved under an iteration's number, oldest first."""
+        found = []
+        for file in self.path.iterdir():
+            if match := _NUMBERED.fullmatch(file.name):
+                found.append((int(match[1]), file))
+        return [file for _, file in sorted(found)]
 
     def _release(self) -> None:
         if self._lock is not None:
-            self._last_seen, self._lock, self.is_open = _version(self._checkpoint_path), None, False
+            self._last_seen = _version(self._checkpoint_path)
+            self._lock = None
+            self.is_open = False
             self._unlock()
 
     def _hold(self) -> None:
-        """The system drops this lock when the process ends, however it ends."""
-        if (holder := _holders.get(self.path.resolve())) and not holder._is_in_use:
+        """Lock the folder. The system drops the lock when the process ends, however it ends."""
+        holder = _holders.get(self.path.resolve())
+        if holder and not holder._is_in_use:
             holder._release()  # As when a notebook's cell is run again.
         descriptor = os.open(self.path, os.O_RDONLY)
         try:
@@ -324,18 +364,45 @@ class RunFolder:
                 f"Another run is using {self.path}. Wait for it, or choose another adapter_path."
             ) from None
         except OSError as error:
-            log.warning("%s cannot be locked against other runs: %s.", self.path, error.strerror)
-        self._lock, _holders[self.path.resolve()] = descriptor, self
+            notices.warn(
+                "folder-not-locked",
+                f"{self.path} cannot be locked against other runs: {error.strerror}.",
+            )
+        self._lock = descriptor
+        _holders[self.path.resolve()] = self
         self._unlock = finalize(self, os.close, descriptor)
-        for folder in (self.path, self.path / BEST_FOLDER):
-            for leftover in folder.glob(PARTIAL + "*"):
-                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+        _delete_partial_files(self.path)
+        _delete_partial_files(self.path / BEST_FOLDER)
+
+
+def _check_writable(path: Path) -> None:
+    """Raise unless the path, or else its nearest parent that exists, is a writable folder."""
+    existing = next(place for place in (path, *path.absolute().parents) if os.path.lexists(place))
+    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+        raise InputError(
+            f"adapter_path: {existing} is not a folder that can be written to. Choose another."
+        )
+
+
+def _run_files_in(folder: Path) -> list[Path]:
+    return [folder / name for name in _RUN_FILES if (folder / name).exists()]
+
+
+def _delete_partial_files(folder: Path) -> None:
+    """Delete what writes that were cut short have left."""
+    for leftover in folder.glob(PARTIAL + "*"):
+        if leftover.is_dir():
+            shutil.rmtree(leftover)
+        else:
+            leftover.unlink()
 
 
 def _version(file: Path) -> tuple[int, ...] | None:
     """Return what changes whenever the file is written, or None if there is none."""
-    status = file.stat() if file.exists() else None
-    return status and (status.st_ino, status.st_mtime_ns)
+    if not file.exists():
+        return None
+    status = file.stat()
+    return status.st_ino, status.st_mtime_ns
 
 
 def _set_aside(files: list[Path]) -> Path:

@@ -1,6 +1,5 @@
 """What surrounds the updates of a run: starting it, validating, reporting and saving."""
 
-import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -12,7 +11,7 @@ from mlxtune.session.batch_source import TrainingBatch
 from mlxtune.session.process import Process
 from mlxtune.training.folder import RunFolder
 from mlxtune.training.reporter import Outcome, Reporter, step_events
-from mlxtune.training.samples import answered, sample_cases
+from mlxtune.training.samples import answer_cases, sample_cases
 from mlxtune.training.scoring import mean_loss
 from mlxtune.training.setup import Job, training_session
 
@@ -27,11 +26,14 @@ class Run:
         self, job: Job, process: Process, folder: RunFolder | None, reporter: Reporter
     ) -> None:
         self.session, self.progress = training_session(job, process, folder)
-        self.config, self.folder = self.session.config, folder
+        self.config = self.session.config
+        self.folder = folder
         self.reader = BatchReader(self.session.data.encoder, self.config.features)
         self.source = batch_source_for(self.session, self.progress, job.rewards)
         self.has_started = False
-        self._model_name, self._reporter, self._signals = job.source.name, reporter, process.signals
+        self._model_name = job.source.name
+        self._reporter = reporter
+        self._signals = process.signals
         self._cases = sample_cases(self.config, self.session.data, self.reader) if folder else []
         self._joins_batches = any(process.ranks.gather(self.session.guard.joins_batches))
 
@@ -41,7 +43,9 @@ class Run:
 
     @property
     def has_stopped_improving(self) -> bool:
-        patience = self.config.early_stopping_patience or math.inf
+        patience = self.config.early_stopping_patience
+        if not patience:
+            return False
         return self.progress.validations_since_best >= patience
 
     def open(self) -> None:
@@ -55,7 +59,8 @@ class Run:
         """Begin or resume. Only a run that `has_an_end` can be left unfinished."""
         session, progress, valid = self.session, self.progress, self.session.data.valid
         self.open()
-        self.has_started, progress.finished = True, not has_an_end
+        self.has_started = True
+        progress.finished = not has_an_end
         if self.folder:
             self.folder.rewind(progress)
         validation_set = valid.fingerprint() if valid else None
@@ -77,6 +82,7 @@ class Run:
         self.validate_if_due()
 
     def finish(self) -> None:
+        """Validate for the last time, and save the run as finished."""
         self.validate_if_due(is_the_end=True)
         self.progress.finished = True
         self.save()
@@ -91,28 +97,33 @@ class Run:
 
     def next_batches(self) -> list[TrainingBatch]:
         """Return one batch, or all of an update's if they share a prefix or streamed weights."""
-        config, count = self.config, 1
+        config = self.config
+        count = 1
         if self._joins_batches:
             periods = config.grad_accumulation_steps, config.save_every, config.steps_per_eval
             until_due = min(period - self.done % period for period in periods)
             count = min(config.iters - self.done, until_due)
-        return self.source.following(self.done, count)
+        return self.source.next_batches(self.done, count)
 
     def record(self, batches: Sequence[TrainingBatch], outcome: Outcome) -> events.Step:
         """Count these batches as done, and report a step for each. Returns the last."""
-        progress, update = self.progress, outcome.update
-        if update:
-            progress.skips_in_a_row = progress.skips_in_a_row + 1 if update.skipped else 0
+        progress = self.progress
+        skipped = outcome.update.skipped if outcome.update else ()
+        if skipped:
+            progress.skips_in_a_row += 1
+        elif outcome.update:
+            progress.skips_in_a_row = 0
         with self.session.phase("callback"):
             reading = self.session.confirm()
             progress.done += len(batches)
             steps = step_events(self.done, batches, outcome, reading)
-            self._reporter.steps(progress, steps, batches, update.skipped if update else ())
+            self._reporter.steps(progress, steps, batches, skipped)
         return steps[-1]
 
     def validate_if_due(self, is_the_end: bool = False) -> None:
-        """Also answer the `sample_prompts`, which are due at the same times."""
-        progress, every = self.progress, self.config.steps_per_eval
+        """Validate and answer the `sample_prompts`, if it is time for that."""
+        progress = self.progress
+        every = self.config.steps_per_eval
         end = self.done if is_the_end else self.config.iters
         if self.session.data.valid and progress.is_due(progress.validated_at, every, end):
             self._validate()
@@ -120,6 +131,7 @@ class Run:
             self._answer_samples()
 
     def test(self) -> None:
+        """Score the test set, and report its loss."""
         self._reporter.emit(mean_loss(events.Test, self.done, self.session.data.test, self.source))
 
     def save(self) -> None:
@@ -134,6 +146,7 @@ class Run:
             self._report(events.Save(self.done, str(path)))
 
     def watch_memory(self) -> None:
+        """Look for leaks, and report the alarms that other ranks have raised."""
         self.session.guard.observe(self.done)
         for alarm in self._reporter.alarms_of_other_ranks():
             self._report(alarm)
@@ -143,7 +156,7 @@ class Run:
         with session.phase("validation", rare=True):
             score = mean_loss(events.Validation, self.done, session.data.valid, self.source)
         with self._signals.held():
-            updates = int(session.updater.optimizer.step)
+            updates = session.updater.updates
             if self.folder and progress.is_best(score.loss):
                 self.folder.save_best(session.updater.trained)
             with session.phase("callback", rare=True):  # The device cannot fail from here on.
@@ -153,12 +166,11 @@ class Run:
     def _answer_samples(self) -> None:
         greedy = Sampling(self.config.sample_max_tokens, temperature=0, top_p=1, top_k=0, seed=0)
         with self.session.phase("validation", rare=True):
-            samples = answered(
-                self._cases, self.done, partial(self.session.sample, sampling=greedy)
-            )
+            generate = partial(self.session.sample, sampling=greedy)
+            answers = answer_cases(self._cases, self.done, generate)
         with self._signals.held():
             self.progress.sampled_at = self.done
-            self._report(*samples)
+            self._report(*answers)
 
     def _write_checkpoint(self) -> None:
         if not self.folder:

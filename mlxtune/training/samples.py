@@ -1,9 +1,9 @@
 """`sample_prompts`: answer a few prompts as a run goes, so that one can read what it learns."""
 
-import logging
 from collections.abc import Callable, Sequence
+from typing import Any
 
-from mlxtune import events
+from mlxtune import events, notices
 from mlxtune.config import EvaluationSettings
 from mlxtune.data.cases import Case, cases_at
 from mlxtune.data.given import BatchReader
@@ -11,12 +11,14 @@ from mlxtune.data.splits import Splits
 from mlxtune.errors import InputError, OutOfMemoryError
 from mlxtune.generation.sampler import Sample
 
-log = logging.getLogger(__name__)
-
 
 def sample_cases(settings: EvaluationSettings, data: Splits, reader: BatchReader) -> list[Case]:
-    """A text is the user's message if the run trains on chats, and is otherwise continued."""
-    if not (wanted := settings.sample_prompts):
+    """Return the prompts that `sample_prompts` gives, or takes from the validation set.
+
+    A text is the user's message if the run trains on chats, and is otherwise continued.
+    """
+    wanted = settings.sample_prompts
+    if not wanted:
         return []
     if isinstance(wanted, int):
         if not data.valid:
@@ -25,24 +27,27 @@ def sample_cases(settings: EvaluationSettings, data: Splits, reader: BatchReader
                 " none. Set valid_fraction, or give a list of prompts."
             )
         return cases_at(data.valid.drawn[:wanted])
-    prompts = [
-        [{"role": "user", "content": prompt}]
-        if isinstance(prompt, str) and data.are_chats
-        else prompt
-        for prompt in wanted
-    ]
-    tokens = reader.prompts(prompts, "sample_prompts")
-    return [Case("", *pair) for pair in zip(prompts, tokens, strict=True)]
+    prompts = [_as_message(prompt) if data.are_chats else prompt for prompt in wanted]
+    encoded = reader.prompts(prompts, "sample_prompts")
+    return [Case("", prompt, tokens) for prompt, tokens in zip(prompts, encoded, strict=True)]
 
 
-def answered(
+def _as_message(prompt: Any) -> Any:
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": prompt}]
+    return prompt
+
+
+def answer_cases(
     cases: Sequence[Case], done: int, generate: Callable[[list[list[int]]], list[Sample]]
 ) -> list[events.SampleAnswer]:
-    """Samples are not worth a run, so if they do not fit there are none."""
+    """Answer each case. If the answers do not fit in memory, warn and let the run go on."""
     try:
         samples = generate([case.tokens for case in cases])
     except OutOfMemoryError as error:
-        log.warning("sample_prompts are not answered at iteration %d. %s", done, error)
+        notices.warn(
+            "samples-do-not-fit", f"sample_prompts are not answered at iteration {done}. {error}"
+        )
         return []
     return [
         events.SampleAnswer(done, number, case.shown, sample.text, case.expected)

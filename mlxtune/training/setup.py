@@ -1,4 +1,4 @@
-"""Work out what a trainer is to do. All that can be refused is, before any weights are read."""
+"""Work out what a trainer is to do, and refuse what is wrong before any weights are read."""
 
 import shlex
 from collections.abc import Callable, Sequence
@@ -52,7 +52,11 @@ class Job:
 
 
 def complete_config(config: Config, ranks: Ranks, has_rows: bool, needs_data: bool) -> Config:
-    """Add all that follows from a stored run, an adapter and the number of ranks."""
+    """Add all that follows from a stored run, an adapter and the number of ranks.
+
+    A trainer `has_rows` if a program has passed them, and `needs_data` unless it may be handed its
+    batches later.
+    """
     names_rewards = bool(config.rewards)
     config = with_optimizer_chosen(remembered(config, _reader(ranks)))
     if not names_rewards and any(map(is_code, config.rewards or ())):
@@ -70,17 +74,22 @@ def complete_config(config: Config, ranks: Ranks, has_rows: bool, needs_data: bo
     if config.names_data or (config.trains and (has_rows or not needs_data)):
         return config
     if config.adapter_path and (config.resume or not config.trains):
-        if stored_config(Path(config.adapter_path), _reader(ranks)):
-            raise InputError(
-                f"{config.adapter_path} does not name its data, as when rows are passed from"
-                " Python. Pass them again, or name them in data."
-            )
-        if config.resume and config.trains and "model" not in config.model_fields_set:
-            raise InputError(
-                f"There is no run to resume in {config.adapter_path}. Check adapter_path, or name a"
-                " model and data to start one."
-            )
+        _check_default_data_applies(config, ranks)
     return with_default_data(config)
+
+
+def _check_default_data_applies(config: Config, ranks: Ranks) -> None:
+    """Refuse to resume or test on the default data when the user must have meant other rows."""
+    if stored_config(Path(config.adapter_path), _reader(ranks)):
+        raise InputError(
+            f"{config.adapter_path} does not name its data, as when rows are passed from"
+            " Python. Pass them again, or name them in data."
+        )
+    if config.resume and config.trains and "model" not in config.model_fields_set:
+        raise InputError(
+            f"There is no run to resume in {config.adapter_path}. Check adapter_path, or name a"
+            " model and data to start one."
+        )
 
 
 def find_model(config: Config, model: Any, tokenizer: Any) -> tuple[Config, ModelSource]:
@@ -95,8 +104,10 @@ def find_model(config: Config, model: Any, tokenizer: Any) -> tuple[Config, Mode
         if not config.model:
             raise InputError("Pass both model and tokenizer, or name their folder in the config.")
         files = ModelFiles.of(config)
-        model = files.load()[0] if model is None else model
-        tokenizer = files.tokenizer() if tokenizer is None else tokenizer
+        if model is None:
+            model = files.load()[0]
+        if tokenizer is None:
+            tokenizer = files.tokenizer()
     if config.offload == "all":
         raise InputError(
             "offload: all reads weights from their files as it goes, so it cannot take a model or a"
@@ -109,6 +120,7 @@ def find_model(config: Config, model: Any, tokenizer: Any) -> tuple[Config, Mode
 
 
 def choose_objective(objective: Any, config: Config) -> Objective:
+    """Return the objective that a program has passed, or else the one that the config names."""
     if objective is None:
         return objective_of(config)
     if not isinstance(objective, Objective) or not hasattr(objective, "loss"):
@@ -122,6 +134,7 @@ def choose_objective(objective: Any, config: Config) -> Objective:
 
 
 def find_rewards(functions: Sequence[Callable[..., Any]] | None, config: Config) -> Rewards | None:
+    """Return the run's rewards, or None if its method has none."""
     if config.method.has_rewards:
         return Rewards(config, functions)
     if functions is not None:
@@ -146,13 +159,15 @@ def training_session(
     data = load_splits(
         config, job.source, job.rows, tested, objective=objective, locate=ranks.from_leader
     )
-    config, source = data.completed(config), data.model_for(job.source, config)
-    blueprint = replace(blueprint, config=config, source=source)
+    blueprint = replace(
+        blueprint, config=data.completed(config), source=data.model_for(job.source, config)
+    )
+    config = blueprint.config
     if config.trains:
         data.announce(config)
         warn_of_surprises(config)
 
-    models = source.identity()
+    models = blueprint.source.identity()
     if teacher:
         models["teacher"] = teacher.identity()["model"]
     description = checkpoint.description(config, objective.name, models, ranks.size)
@@ -174,6 +189,7 @@ def training_session(
 def _checkpoint_to_resume(
     config: Config, ranks: Ranks, folder: RunFolder | None
 ) -> Checkpoint | None:
+    """Open the run's checkpoint, if it has one. The other ranks get a copy of the first's."""
     found = folder.to_resume() if folder else None
     if not any(ranks.gather(bool(found))):
         return None
@@ -213,7 +229,9 @@ def _refusal_without_scale(config: Config, adapter: Path, ranks: Ranks) -> Input
 
 
 def _record(blueprint: Blueprint, data: Splits) -> RunRecord:
-    earlier, teacher = blueprint.config.run_record, blueprint.teacher
+    """Make the record of what the run is built from, which is stored with its settings."""
+    earlier = blueprint.config.run_record
+    teacher = blueprint.teacher
     return RunRecord(
         base=blueprint.source.record(),
         prompt_format=data.encoder.format.record(),
@@ -241,5 +259,10 @@ def _shared_by_ranks(
 
 
 def _reader(ranks: Ranks) -> Reader:
-    """Read stored settings for all ranks. Only the first need have the run's folder."""
-    return lambda place: ranks.gather(read_stored(place) if ranks.leads else None)[0]
+    """Return a function that reads stored settings on the first rank, for all ranks."""
+
+    def read(place: Path) -> Any:
+        stored = read_stored(place) if ranks.leads else None
+        return ranks.gather(stored)[0]
+
+    return read

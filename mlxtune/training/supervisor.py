@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from mlxtune import events, notices
+from mlxtune.config import Config
 from mlxtune.device import failures, meter
 from mlxtune.device.retries import RetryPolicy, stop_for
 from mlxtune.errors import InputError, MlxtuneError, SilentRankError, TerminatedError, switch
 from mlxtune.session.process import Process
+from mlxtune.session.progress import Progress
 from mlxtune.session.ranks import Ranks
 from mlxtune.training.folder import RunFolder
 from mlxtune.training.reporter import Reporter
@@ -17,13 +19,22 @@ from mlxtune.training.setup import Job
 
 
 class Supervisor:
-    """Owns the `Run`, the signals and the count of failures. It loads the run as it is made."""
+    """Owns the `Run`, the signals and the count of failures. It loads the run as it is made.
+
+    `config` and `progress` are those of the run that was loaded last. They stay readable while it
+    is loaded again, and if that fails.
+    """
+
+    config: Config
+    progress: Progress
 
     def __init__(
         self, job: Job, ranks: Ranks, folder: RunFolder | None, reporter: Reporter
     ) -> None:
         self.process = Process(ranks, RetryPolicy(ranks.size), reporter.emit)
-        self._job, self._folder, self._reporter = job, folder, reporter
+        self._job = job
+        self._folder = folder
+        self._reporter = reporter
         self._run: Run | None = None
         self.with_reloads()
 
@@ -74,9 +85,12 @@ class Supervisor:
                 raise
 
     def _attempt(self, work: Callable[[], None] | None) -> failures.Failure | None:
+        """Load the run if need be, and do the `work`. Returns the device's failure, if any."""
         try:
             if not self._run:
                 self._run = Run(self._job, self.process, self._folder, self._reporter)
+                self.config = self._run.config
+                self.progress = self._run.progress
             if work:
                 work()
         except (RuntimeError, MemoryError) as error:
@@ -120,7 +134,8 @@ class Supervisor:
                 notices.warn("not-saved", str(failure))
 
     def _say_how_to_go_on(self, saved_at: int) -> None:
-        reference, resume = self.run.session.runner.reference, switch("resume")
+        reference = self.run.session.runner.reference
+        resume = switch("resume")
         if reference and reference.is_lost:
             notices.warn(
                 "saved",
@@ -146,6 +161,8 @@ def _stop_event(error: BaseException, done: int) -> events.Stop:
         reason = "Stopped by Ctrl-C."
     elif failure := failures.recognize(error):
         reason = f"MLX failed: {failure.what}. {failure.remedy}"
+    elif isinstance(error, MlxtuneError):
+        reason = str(error)
     else:
-        reason = str(error) if isinstance(error, MlxtuneError) else f"{error!r} was raised."
+        reason = f"{error!r} was raised."
     return events.Stop(done, reason, isinstance(error, KeyboardInterrupt | TerminatedError))

@@ -5,9 +5,15 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 _FREE_SECONDS = 5  # The work may take this long in all before it is ever put off.
 _SHARE = 0.05
+
+
+class _Waiting(NamedTuple):
+    timer: threading.Timer
+    work: Callable[[], None]
 
 
 class Throttle:
@@ -19,17 +25,19 @@ class Throttle:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._allowed_at = -math.inf
-        self._waiting: tuple[threading.Timer, Callable[[], None]] | None = None
+        self._waiting: _Waiting | None = None
         self._lock = threading.RLock()
 
     def request(self, work: Callable[[], None]) -> None:
+        """Do the work now if it is allowed, and otherwise as soon as it is."""
         with self._lock:
-            if (wait := self._allowed_at - self._clock()) <= 0:
+            wait_seconds = self._allowed_at - self._clock()
+            if wait_seconds <= 0:
                 self.run(work)
             elif not self._waiting:
-                timer = threading.Timer(wait, self.flush)
+                timer = threading.Timer(wait_seconds, self.flush)
                 timer.daemon = True
-                self._waiting = timer, work
+                self._waiting = _Waiting(timer, work)
                 atexit.register(self.flush)
                 timer.start()
 
@@ -37,13 +45,13 @@ class Throttle:
         """Do the work that was put off, if there is any."""
         with self._lock:
             if self._waiting:
-                self.run(self._waiting[1])
+                self.run(self._waiting.work)
 
     def run(self, work: Callable[[], None]) -> None:
         """Do the work now, in place of any that was put off."""
         with self._lock:
             if self._waiting:
-                self._waiting[0].cancel()
+                self._waiting.timer.cancel()
                 self._waiting = None
             started = self._clock()
             work()

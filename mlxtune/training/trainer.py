@@ -39,7 +39,7 @@ Rows = Sequence[Any] | Iterable[Any]
 """A list, a generator, a DataFrame, a dictionary of columns, or a set of `datasets`."""
 
 
-def train(
+def train(  # noqa: PLR0913 (a documented signature)
     config: ConfigSource,
     callbacks: Iterable[events.Callback] = (),
     *,
@@ -87,7 +87,7 @@ class Trainer:
         MlxtuneError: The run could not go on for another reason.
     """
 
-    def __init__(
+    def __init__(  # noqa: PLR0913 (a documented signature)
         self,
         config: ConfigSource,
         model: nn.Module | None = None,
@@ -103,16 +103,19 @@ class Trainer:
         self._notices = silence if quiet else printing_notices
         self._call: str | None = None  # The name of `fit` or `step`, while one of them runs.
         self._wants_to_stop = False
-        self._samplings = (0, 0)  # An iteration, and how often `generate` has drawn after it.
+        self._seeds_drawn = 0  # By `generate`, since the iteration `_seeds_drawn_after`.
+        self._seeds_drawn_after = 0
         needs_data = train_data is _DEFAULT_DATA
-        train_data = None if needs_data else train_data
+        if needs_data:
+            train_data = None
+        needs_python = any(given is not None for given in (objective, train_data, valid_data))
+
         with self._notices():
             config = load_config(config)
             self._ranks = ranks = Ranks(config.rank_timeout)
             with ranks.together():
                 config = setup.complete_config(config, ranks, train_data is not None, needs_data)
                 rows = given_sets(train_data, valid_data, config)
-                needs_python = any(x is not None for x in (objective, train_data, valid_data))
                 objective = setup.choose_objective(objective, config)
                 own_rewards = setup.find_rewards(rewards, config)
                 self._folder = folder = RunFolder(config) if config.trains and ranks.leads else None
@@ -122,13 +125,13 @@ class Trainer:
                     self._next_commands = NextCommands(config, needs_python)
                     job = setup.Job(config, source, objective, own_rewards, rows)
                     self._supervisor = Supervisor(job, ranks, folder, self._reporter)
-                    if config.trains and ranks.leads and not self.iter:
+                    if folder and self.iter == 0:
                         warn_of_limits(self.model, self.config)
 
     @property
     def config(self) -> Config:
         """The settings, with all that follows from the data and from a stored run."""
-        return self._run.config
+        return self._supervisor.config
 
     @property
     def model(self) -> nn.Module:
@@ -147,7 +150,7 @@ class Trainer:
     @property
     def iter(self) -> int:
         """How many iterations are done, those before a resume included."""
-        return self._run.done
+        return self._supervisor.progress.done
 
     def fit(self) -> Result:
         """Train until the config's `iters` are done, and score the test set if it asks for that."""
@@ -179,11 +182,11 @@ class Trainer:
 
         Rows are as for `step`, or lists of token ids. Without the `adapter`, the base model scores.
         """
-        with self._between_steps():
+        with self._public_call():
             examples = self._run.reader.examples(as_sequence(rows, "rows"))
             return [mx.array(line) for line in self.session.logprobs(examples, adapter)]
 
-    def generate(
+    def generate(  # noqa: PLR0913 (a documented signature)
         self,
         prompts: Rows,
         *,
@@ -198,9 +201,10 @@ class Trainer:
         A prompt is a text, a list of messages, a record that has a prompt, or token ids. A
         temperature of 0 takes the likeliest token. Without a `seed`, each call draws anew.
         """
-        seed = self._fresh_seed() if seed is None else seed
+        if seed is None:
+            seed = self._fresh_seed()
         sampling = Sampling(max_tokens, temperature, top_p, top_k, seed)
-        with self._between_steps():
+        with self._public_call():
             tokens = self._run.reader.prompts(as_sequence(prompts, "prompts"))
             return self.session.sample(tokens, sampling)
 
@@ -210,7 +214,7 @@ class Trainer:
         Returns the folder, which mlx-lm loads as `adapter_path`. Only rank 0 writes.
         """
         self._check_trains("save")
-        with self._between_steps():
+        with self._public_call():
             run = self._run
             run.session.updater.start()
             if not self._call:
@@ -237,7 +241,9 @@ class Trainer:
         self._wants_to_stop = True
 
     def _fit(self) -> None:
-        run, self._wants_to_stop = self._run, False
+        """Train from where the run stands to its end, and then test."""
+        self._wants_to_stop = False
+        run = self._run
         with run.session.running():
             fill_caches(run.session)
             if run.config.trains:
@@ -246,10 +252,7 @@ class Trainer:
                     while not self._is_over():
                         self._iterate(run.next_batches)
                     run.finish()
-                report_cache(run.session)
-                self._reporter.finish(
-                    run.progress, run.config.iters, self._wants_to_stop, self._next_commands
-                )
+                self._report_end()
             if run.config.test:
                 run.test()
 
@@ -257,7 +260,8 @@ class Trainer:
         """Take one turn of the loop: batch, gradient, update, validate, save, watch."""
         run, session = self._run, self.session
         session.make_room(run.save)
-        started, rate = time.perf_counter(), session.updater.rate
+        started = time.perf_counter()
+        learning_rate = session.updater.rate
 
         with session.phase(run.source.phase):
             batches = read_batches()
@@ -268,10 +272,9 @@ class Trainer:
         with session.process.signals.held():
             with session.phase("optimizer"):
                 metrics = session.accumulate(gradient)
-                update = (
-                    session.optim_step() if self._ends_update(run.done + len(batches)) else None
-                )
-            step = run.record(batches, Outcome(metrics, update, rate, started))
+                is_update_due = self._is_update_due(run.done + len(batches))
+                update = session.optim_step() if is_update_due else None
+            step = run.record(batches, Outcome(metrics, update, learning_rate, started))
 
         run.validate_if_due()
         if run.done % run.config.save_every == 0 and not self._is_over():
@@ -291,7 +294,14 @@ class Trainer:
         self._wants_to_stop = any(run.session.gather(self._wants_to_stop))
         return run.done >= run.config.iters or run.has_stopped_improving or self._wants_to_stop
 
-    def _ends_update(self, done: int) -> bool:
+    def _report_end(self) -> None:
+        run = self._run
+        report_cache(run.session)
+        self._reporter.finish(
+            run.progress, run.config.iters, self._wants_to_stop, self._next_commands
+        )
+
+    def _is_update_due(self, done: int) -> bool:
         """Tell whether an update is due. The last may be partial, unless a loop can go on."""
         config = self.config
         if done % config.grad_accumulation_steps == 0:
@@ -308,17 +318,18 @@ class Trainer:
 
     def _fresh_seed(self) -> int:
         """Return a seed that depends on the iteration, and on how many were drawn after it."""
-        iteration, drawn = self._samplings
-        drawn = drawn + 1 if iteration == self.iter else 1
-        self._samplings = (self.iter, drawn)
-        return derive_seed(self.config.seed, self.iter, 2, drawn)
+        if self._seeds_drawn_after != self.iter:
+            self._seeds_drawn_after = self.iter
+            self._seeds_drawn = 0
+        self._seeds_drawn += 1
+        return derive_seed(self.config.seed, self.iter, 2, self._seeds_drawn)
 
     @contextmanager
     def _working(self, call: str) -> Iterator[None]:
         """Enter `fit` or `step`, which all ranks call together."""
         if self._call:
             raise InputError(f"A callback cannot call {call}, since a step is under way.")
-        with self._between_steps(), self._ranks.together():
+        with self._public_call(), self._ranks.together():
             try:
                 self._call = call
                 with self._folder.in_use() if self._folder else nullcontext():
@@ -326,7 +337,8 @@ class Trainer:
             finally:
                 self._call = None
 
-    def _between_steps(self) -> AbstractContextManager[None]:
+    def _public_call(self) -> AbstractContextManager[None]:
+        """Check that the model can be used, and return the context in which notices print."""
         self._supervisor.check_usable()
         return self._notices()
 
@@ -337,8 +349,8 @@ class Trainer:
             )
 
     def _check_has_a_rate(self) -> None:
-        config, updates = self.config, int(self.session.updater.optimizer.step)
-        if self.iter >= config.iters and has_run_out(config, updates):
+        config = self.config
+        if self.iter >= config.iters and has_run_out(config, self.session.updater.updates):
             raise InputError(
                 f"Step {self.iter + 1:,} would learn nothing: iters is {config.iters:,}, and the"
                 " schedule has reached a rate of 0. Set iters to the length of the loop, with a"
