@@ -21,5 +21,10 @@ def metrics(folder, kind=None):
     return [line for line in lines if kind in (None, line["event"])]
 
 
+def figures(folder, names, kinds=("step", "validation")):
+    """List these fields of every event of these kinds, for a comparison with another run."""
+    return [event[name] for kind in kinds for event in metrics(folder, kind) for name in names]
+
+
 def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}

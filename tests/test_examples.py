@@ -35,10 +35,12 @@ def test_a_shipped_config_trains_a_tiny_model(path, train, config, one_block, tm
     settings |= {key: config[key] for key in ("model", "adapter_path")}
     settings |= {"teacher": one_block} if "teacher" in settings else {}
     if "image_processor_kwargs" in settings:
-        pictures.generate(data := tmp_path / "data")
+        data = tmp_path / "data"
+        pictures.generate(data)
         settings |= {"data": str(data), "model": tiny_vision.save(tmp_path / "model", "smolvlm")}
         del settings["epochs"], settings["steps_per_eval"]
-    first, last = of_kind(events := train(**settings), "validation")
+    events = train(**settings)
+    first, last = of_kind(events, "validation")
     if "rewards" in settings:  # A random model finds no right answer, so only its gradients tell.
         assert all(step.grad_norm > 0 for step in of_kind(events, "step"))
     else:

@@ -57,6 +57,12 @@ def test_a_diverging_run_is_named_at_once_and_in_the_report(reckless, config, ca
     assert all(finding in caplog.text for finding in found.findings[: 1 + val_batches])
 
 
+def test_warnings_of_divergence_have_the_key_that_a_sweep_mutes(reckless, caplog):
+    reckless(val_batches=1, iters=6)
+    keys = [record.key for record in caplog.records if "diverged" in record.getMessage()]
+    assert keys == ["diverged"] * 3  # Of validation, of training, and at the end.
+
+
 def test_a_resumed_run_remembers_where_its_loss_began(reckless, caplog):
     reckless(val_batches=0, iters=2)
     assert "diverged" not in caplog.text
@@ -75,11 +81,12 @@ def test_a_resumed_run_remembers_where_its_loss_began(reckless, caplog):
     ],
 )
 def test_the_headline_follows_the_validation_loss(tmp_path, losses, headline):
+    file = tmp_path / metrics.FILE
     for done, loss in enumerate(losses):
-        step = [events.Step(done, 4.0, 1e-5, 1.0, 99, 50, 1.0, 1, 1, 1, 1)] if done else []
-        for event in [*step, events.Validation(done, loss, 99, 1.0, 1)]:
-            metrics.append(tmp_path / metrics.FILE, event)
-    metrics.append(tmp_path / metrics.FILE, events.End(done))
+        if done:
+            metrics.append(file, events.Step(done, 4.0, 1e-5, 1.0, 99, 50, 1.0, 1, 1, 1, 1))
+        metrics.append(file, events.Validation(done, loss, 99, 1.0, 1))
+    metrics.append(file, events.End(done))
     found = verdict({"adapter_path": tmp_path})
     assert (found.headline, found.is_healthy) == (headline, headline == "Healthy.")
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests import faults, launch, tiny
 from tests.oracle import error
-from tests.runs import metrics, of_kind, weights
+from tests.runs import figures, of_kind, weights
 from tests.training.test_resume import PowerCutError, assert_same_run, fail_at
 
 REWARD = "def letters(completions):\n    return [sum(map(str.isalpha, c)) for c in completions]"
@@ -30,7 +30,8 @@ def test_a_resumed_run_is_the_run_that_was_never_interrupted(
     train, config, tmp_path, settings, streaming
 ):
     """Also in the middle of an update, and between two updates on the same completions."""
-    settings |= {"num_iterations": 2} if settings["objective"] == "grpo" else {}
+    if settings["objective"] == "grpo":
+        settings["num_iterations"] = 2
     settings |= {"iters": 9, "grad_accumulation_steps": 2, "steps_per_eval": 3}
     settings |= {"lora_parameters": {"dropout": 0.2}, "streaming": streaming, "resume": True}
     train(adapter_path=str(tmp_path / "calm"), **settings)
@@ -51,16 +52,9 @@ def test_offloading_and_ranks_make_the_same_run(train, config_file, tmp_path, se
         assert process.returncode == 0, said
     for name in ("disk", "run"):
         assert error(weights(tmp_path / name), weights(tmp_path / "plain")) < 1e-4, name
-        for kind in ("step", "validation"):
-            found, expected = (
-                [
-                    x
-                    for e in metrics(tmp_path / run, kind)
-                    for x in (e["loss"], e["tokens"], e["reward"])
-                ]
-                for run in (name, "plain")
-            )
-            assert found == pytest.approx(expected, abs=1e-4)
+        found = figures(tmp_path / name, ("loss", "tokens", "reward"))
+        expected = figures(tmp_path / "plain", ("loss", "tokens", "reward"))
+        assert found == pytest.approx(expected, abs=1e-4), name
 
 
 def test_the_floor_is_flat_and_a_leak_is_named(train, settings):
@@ -82,7 +76,8 @@ def test_the_plan_holds(train, tmp_path, settings):
     model = tiny.save(tmp_path / "wide", intermediate_size=512, vocab_size=4000)
     if "teacher" in settings:
         settings["teacher"] = tiny.save(tmp_path / "teacher", vocab_size=4000)
-    settings |= {"max_completion_length": 40} if "temperature" in settings else {}
+    if "temperature" in settings:
+        settings["max_completion_length"] = 40
     events = train(model=model, grad_checkpoint=True, iters=5, **settings)
     peak = max(step.peak_bytes for step in of_kind(events, "step"))
     assert of_kind(events, "plan")[0].peak_bytes == pytest.approx(peak, rel=0.2)
@@ -99,4 +94,4 @@ def test_the_plan_covers_sampling(cli, config_file, tmp_path):
     file = config_file(model=model, data=data, objective="grpo")
     assert decoded_at_once("40GB") == (0, 16)
     assert decoded_at_once("6GB") in {(0, count) for count in range(2, 8)}
-    assert decoded_at_once("1100MB")[0] != 0
+    assert decoded_at_once("400MB") == (75, 1)  # Too little for the arrays alone.

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shutil
 from pathlib import Path
 
 import mlx.core as mx
@@ -18,6 +19,14 @@ from tests.oracle import error
 from tests.runs import metrics, of_kind, weights
 
 
+def only_call(number):
+    return lambda call: call == number
+
+
+def every_call(_):
+    return True
+
+
 def each_call_in_turn(train, tmp_path, settings, first, last, message, late):
     """Fails each call from the step of iteration `first` to that of `last`, in a run of its own.
 
@@ -26,11 +35,12 @@ def each_call_in_turn(train, tmp_path, settings, first, last, message, late):
     calm = tmp_path / "calm", train(adapter_path=str(tmp_path / "calm"), **settings)
     for call in itertools.count(1):
         with pytest.MonkeyPatch.context() as patches:
-            gpu = FailingGpu(patches, call.__eq__, message, late)
+            gpu = FailingGpu(patches, only_call(call), message, late)
             gpu.is_armed = first is None
 
             def disarm(event, gpu=gpu):
-                gpu.is_armed &= not (event.event in ("step", "plan") and event.iter >= last)
+                if event.event in ("step", "plan") and event.iter >= last:
+                    gpu.is_armed = False
 
             folder = tmp_path / str(call)
             events = train([gpu.after(first), disarm], adapter_path=str(folder), **settings)
@@ -84,7 +94,8 @@ def test_a_test_never_scores_weights_that_have_failed_to_load(train, one_block, 
     losses = set()
     for call in range(1, 70):
         with pytest.MonkeyPatch.context() as patches:
-            (gpu := FailingGpu(patches, call.__eq__, VICTIM, late=True)).is_armed = True
+            gpu = FailingGpu(patches, only_call(call), VICTIM, late=True)
+            gpu.is_armed = True
             losses.add(train(test=True, **settings)[-1].loss)
     assert (len(losses), gpu.failures) == (1, 0)
 
@@ -99,8 +110,24 @@ def test_a_reference_is_stored_only_once_it_is_confirmed(train, tmp_path, one_bl
 
 def test_a_failure_in_loading_does_not_resume_the_run_that_is_overwritten(train, monkeypatch):
     train(iters=2)
-    FailingGpu(monkeypatch, (1).__eq__, WATCHDOG).is_armed = True
+    FailingGpu(monkeypatch, only_call(1), WATCHDOG).is_armed = True
     assert [step.iter for step in of_kind(train(overwrite=True), "step")] == [1, 2, 3, 4]
+
+
+def test_a_trainer_that_cannot_load_again_still_has_its_config_and_iter(config, tmp_path):
+    def fail_and_lose_the_model(event):
+        if (event.event, event.iter) == ("step", 2):
+            shutil.rmtree(model)
+            raise RuntimeError(WATCHDOG)
+
+    model = str(shutil.copytree(config["model"], tmp_path / "model"))
+    settings = config | {"model": model}
+    trainer = mlxtune.Trainer(settings, callbacks=[fail_and_lose_the_model], quiet=True)
+    with pytest.raises((mlxtune.MlxtuneError, OSError)):
+        trainer.fit()
+    assert (trainer.config.iters, trainer.iter) == (4, 2)
+    with pytest.raises(mlxtune.MlxtuneError, match="state was lost"):
+        trainer.logprobs([[5, 6]])
 
 
 def test_a_failure_is_not_held_against_the_model(monkeypatch):
@@ -108,7 +135,7 @@ def test_a_failure_is_not_held_against_the_model(monkeypatch):
     assert check.check(model)[0] is Support.TILES
     for call in (1, 6, 20):
         with monkeypatch.context() as patches:
-            FailingGpu(patches, call.__eq__, WATCHDOG, late=True).is_armed = True
+            FailingGpu(patches, only_call(call), WATCHDOG, late=True).is_armed = True
             with pytest.raises(RuntimeError, match="Impacting"):
                 check.check(model)
 
@@ -116,7 +143,7 @@ def test_a_failure_is_not_held_against_the_model(monkeypatch):
 @pytest.mark.parametrize("message", ERRORS)
 def test_an_error_that_stays_is_explained_and_the_run_saved(train, config, monkeypatch, message):
     with monkeypatch.context() as patches:
-        gpu = FailingGpu(patches, bool, message, names=["eval"])
+        gpu = FailingGpu(patches, every_call, message, names=["eval"])
         with pytest.raises(mlxtune.OutOfMemoryError, match=ERRORS[message]):
             train([gpu.after(2)])
     stored = Checkpoint.open(Path(config["adapter_path"], "checkpoint.safetensors")).state["plan"]
@@ -125,7 +152,7 @@ def test_an_error_that_stays_is_explained_and_the_run_saved(train, config, monke
 
 
 def test_other_errors_are_not_tried_again(train, monkeypatch):
-    gpu = FailingGpu(monkeypatch, bool, "[matmul] Wrong shapes.", names=["eval"])
+    gpu = FailingGpu(monkeypatch, every_call, "[matmul] Wrong shapes.", names=["eval"])
     with pytest.raises(RuntimeError, match="matmul"):
         train([gpu.after(2)])
     assert gpu.failures == 1
@@ -141,11 +168,13 @@ def restarting(cli, monkeypatch):
             restarts.append(command)
             raise SystemExit(cli(*command[3:]))
 
+        def failing(*arguments):
+            fail(next(steps))
+            return real(*arguments)
+
         restarts, real, steps = [], LossRunner.forward_backward, itertools.count(1)
         monkeypatch.delenv(RELAX_WATCHDOG, raising=False)
-        monkeypatch.setattr(
-            LossRunner, "forward_backward", lambda *a: fail(next(steps)) or real(*a)
-        )
+        monkeypatch.setattr(LossRunner, "forward_backward", failing)
         monkeypatch.setattr(os, "execve", execve)
         try:
             return cli("lora", *arguments), restarts

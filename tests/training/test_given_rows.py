@@ -87,7 +87,8 @@ def test_typed_values_are_read_as_they_would_be_written(alone, tmp_path, cli):
         [expected] = trainer.logprobs([{"prompt": "Say", "completion": text}])
         for completion in (column, nested):
             table = pa.table({"prompt": ["Say"], "completion": completion})
-            parquet.write_table(table, file := tmp_path / "rows.parquet")
+            file = tmp_path / "rows.parquet"
+            parquet.write_table(table, file)
             assert f"{text}<" in cli("data", "--model", alone["model"], "--data", file)[1]
         table = pa.table({"prompt": ["Say"], "completion": column})
         frames = table.to_pandas(), table.to_pandas(types_mapper=pd.ArrowDtype)

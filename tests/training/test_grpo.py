@@ -70,7 +70,12 @@ def grpo(tmp_path, named):
 def sampled(monkeypatch):
     """The samples of each call."""
     calls, real = [], Session.sample
-    monkeypatch.setattr(Session, "sample", lambda *a: calls.append(real(*a)) or calls[-1])
+
+    def noting(*arguments):
+        calls.append(real(*arguments))
+        return calls[-1]
+
+    monkeypatch.setattr(Session, "sample", noting)
     return calls
 
 
@@ -107,7 +112,8 @@ def test_the_loss_and_gradients_are_trls(
     config["model"], rows = talker, tiny.prompts(3, as_messages="beta" in shared)
     shared = SMALL | shared | {"reward_weights": [1.0, 0.3]}
     own = own | {"objective": "grpo", "rewards": named("letters", "sometimes")}
-    own |= {} if "beta" in shared else {"chat_template": "none"}  # TRL joins strings as they are.
+    if "beta" not in shared:
+        own["chat_template"] = "none"  # TRL joins strings as they are.
     ours = SecondStep(train, config, tmp_path, rows, 5e-3, **shared, **own)
     is_reused, functions = "num_iterations" in shared, {}
     exec(REWARDS, functions)
@@ -121,7 +127,8 @@ def test_the_loss_and_gradients_are_trls(
     def complete(prompt_ids, *_, **__):
         answers = []
         for ids in prompt_ids:
-            left.remove(found := next(s for s in left if s.tokens[s.weights == 0].tolist() == ids))
+            found = next(s for s in left if s.tokens[s.weights == 0].tolist() == ids)
+            left.remove(found)
             answers.append(found.tokens[len(ids) :].tolist())
         return answers, None, None
 
@@ -142,9 +149,11 @@ def test_the_loss_and_gradients_are_trls(
         assert step.metrics[name] == pytest.approx(theirs[name][0], rel=1e-5)
     assert step.metrics["completion_length"] == pytest.approx(theirs["completions/mean_length"][0])
     assert step.metrics["truncated_share"] == pytest.approx(theirs["completions/clipped_ratio"][0])
-    assert len(sampled) == 2 - is_reused
-    assert not is_reused or 0 < step.metrics["clipped_share"] < 1
-    assert "beta" not in shared or step.metrics["kl"] > 1e-4
+    assert len(sampled) == (1 if is_reused else 2)
+    if is_reused:
+        assert 0 < step.metrics["clipped_share"] < 1
+    if "beta" in shared:
+        assert step.metrics["kl"] > 1e-4
 
 
 def test_rewards_alone_teach(config):
@@ -381,10 +390,8 @@ def test_trls_batch_counts_completions(completions, batches, meant):
 
 
 def test_the_defaults_are_trls(tmp_path):
-    ours, theirs = (
-        load_config({"objective": "grpo"}),
-        trl.GRPOConfig(tmp_path, use_cpu=True, bf16=False),
-    )
+    ours = load_config({"objective": "grpo"})
+    theirs = trl.GRPOConfig(tmp_path, use_cpu=True, bf16=False)
     names = {*RewardSettings.model_fields, *SamplingSettings.model_fields, "beta"} - {"rewards"}
     assert {name: getattr(ours, name) for name in names} == {n: getattr(theirs, n) for n in names}
 

@@ -127,11 +127,10 @@ def test_sampling_stays_within_the_budget(config, monkeypatch):
 @pytest.mark.parametrize("message", [WATCHDOG, NO_MEMORY])
 def test_sampling_survives_a_failure_and_keeps_the_plan(trained, monkeypatch, message):
     trainer, _ = trained()
-    expected, plan = (
-        trainer.generate(PROMPTS, max_tokens=4, temperature=0),
-        trainer.session.guard.plan,
-    )
-    (gpu := FailingGpu(monkeypatch, (2).__eq__, message, names=["async_eval"])).is_armed = True
+    expected = trainer.generate(PROMPTS, max_tokens=4, temperature=0)
+    plan = trainer.session.guard.plan
+    gpu = FailingGpu(monkeypatch, lambda call: call == 2, message, names=["async_eval"])
+    gpu.is_armed = True
     found = trainer.generate(PROMPTS, max_tokens=4, temperature=0)
     assert [s.text for s in found] == [s.text for s in expected]
     assert (gpu.failures, trainer.session.guard.plan) == (1, plan)

@@ -132,12 +132,14 @@ def change_a_number(file):
         table.execute("UPDATE sums SET sums = '[1.0, 2.0]'")
 
 
+def overwrite_with_text(file):
+    file.write_text("x" * 999)
+
+
 def test_a_damaged_table_of_the_reference_is_rebuilt(dpo, tmp_path, caplog):
     dpo(adapter_path=str(tmp_path / "calm"), iters=6)
     dpo(adapter_path=str(tmp_path / "half"))
-    for number, damage in enumerate(
-        [zero_a_block, change_a_number, lambda f: f.write_text("x" * 999)]
-    ):
+    for number, damage in enumerate([zero_a_block, change_a_number, overwrite_with_text]):
         folder = shutil.copytree(tmp_path / "half", tmp_path / str(number))
         damage(folder / "reference.sqlite")
         caplog.clear()
@@ -170,7 +172,11 @@ def test_a_callbacks_exception_loses_no_step_of_a_streamed_update(train, data_fo
 
 
 def at_second_step(action):
-    return [lambda event: (event.event, event.iter) == ("step", 2) and action()]
+    def callback(event):
+        if (event.event, event.iter) == ("step", 2):
+            action()
+
+    return [callback]
 
 
 def test_a_run_whose_folder_is_deleted_is_saved_in_a_new_one(train, data_folder, tmp_path, caplog):
@@ -186,13 +192,13 @@ def test_a_run_whose_folder_is_deleted_is_saved_in_a_new_one(train, data_folder,
 
 
 def test_a_folder_that_has_taken_its_place_is_left_alone(train, data_folder, tmp_path, caplog):
+    def replace_folder():
+        shutil.rmtree(folder)
+        folder.mkdir()
+
     folder = tmp_path / "run"
     with pytest.raises(mlxtune.MlxtuneError, match="deleted or moved"):
-        train(
-            at_second_step(lambda: (shutil.rmtree(folder), folder.mkdir())),
-            data=data_folder,
-            save_every=1,
-        )
+        train(at_second_step(replace_folder), data=data_folder, save_every=1)
     assert not list(Path(folder).iterdir())
     assert "could not be saved" in caplog.text
     assert "is saved" not in caplog.text

@@ -7,7 +7,7 @@ import pytest
 import trl
 
 import mlxtune
-from mlxtune.session.batch_source import BatchSource
+from mlxtune.objectives.kto import KTO
 from tests import tiny
 from tests.oracle import error
 from tests.trl_oracle import SecondStep, first_batch, gradients
@@ -33,8 +33,13 @@ def test_the_loss_and_gradients_are_trls(
     train, config, tmp_path, monkeypatch, form, weights, settings
 ):
     """TRL gets the rows in our order, since its estimate of the KL pairs neighbours."""
-    batches, real = [], BatchSource._prepared
-    monkeypatch.setattr(BatchSource, "_prepared", lambda *a: batches.append(a[1]) or real(*a))
+    batches = []
+
+    def noting(objective, rows):
+        batches.append(rows)
+        return rows
+
+    monkeypatch.setattr(KTO, "prepare", noting)
     monkeypatch.setattr(datasets.Dataset, "shuffle", lambda rows, **_: rows)
     rows, shared = [form(row) for row in tiny.labelled(4)], weights | {"beta": 0.3}
     ours = SecondStep(train, config, tmp_path, rows, 2e-4, objective="kto", **shared, **settings)

@@ -104,7 +104,8 @@ def test_a_step_applies_that_gradient(config, offload):
     settings = {"optimizer": "sgd", "learning_rate": 1.0, "offload": offload, "tile_tokens": 20}
     model = tiny.adapted(tiny.model(num_hidden_layers=2))
     examples, (loss, grads) = clipped_case(model)
-    mx.save_safetensors(start := config["adapter_path"] + ".safetensors", trainable(model))
+    start = config["adapter_path"] + ".safetensors"
+    mx.save_safetensors(start, trainable(model))
     settings |= {"resume_adapter_file": start, "lora_parameters": {"rank": 2, "scale": 2.0}}
     trainer = mlxtune.Trainer(config | settings | {"data": None}, objective=Clipped(), quiet=True)
     step = trainer.step(examples)

@@ -12,7 +12,7 @@ import mlxtune
 from mlxtune.engine import Engine
 from tests import launch, tiny
 from tests.oracle import error
-from tests.runs import metrics, of_kind, weights
+from tests.runs import figures, of_kind, weights
 from tests.training.test_resume import PowerCutError, assert_same_run, fail_at
 from tests.trl_oracle import SecondStep, first_batch, gradients
 
@@ -60,7 +60,8 @@ def config(config, tmp_path):
     ids=str,
 )
 def test_the_loss_and_gradients_are_trls(train, config, tmp_path, objective, form, settings):
-    rows, rate = [FORMS[form](pair) for pair in strings(3)], 1e-3 if objective == "orpo" else 2e-5
+    rows = [FORMS[form](pair) for pair in strings(3)]
+    rate = 1e-3 if objective == "orpo" else 2e-5
     if form == "strings":  # TRL joins them as they are.
         settings = {"chat_template": "none"}
     ours = SecondStep(
@@ -73,8 +74,9 @@ def test_the_loss_and_gradients_are_trls(train, config, tmp_path, objective, for
     else:
         trainer = orpo.ORPOTrainer(peer.model, args=orpo.ORPOConfig(**given), **ours.arguments())
     loss = trainer.compute_loss(trainer.model, first_batch(trainer))
-    figures = (trainer._metrics if objective == "dpo" else trainer._stored_metrics)["train"]
-    [margin], [accuracy] = figures["rewards/margins"], figures["rewards/accuracies"]
+    theirs = (trainer._metrics if objective == "dpo" else trainer._stored_metrics)["train"]
+    [margin] = theirs["rewards/margins"]
+    [accuracy] = theirs["rewards/accuracies"]
 
     step = ours.event
     assert step.loss == pytest.approx(loss.item(), rel=1e-4)
@@ -152,10 +154,8 @@ def test_strings_without_a_prompt_are_pointed_out(shown):
 
 
 def test_pairs_that_teach_nothing_are_skipped_and_named(shown):
-    same, late = (
-        {"prompt": "a", "chosen": "b", "rejected": "b"},
-        strings(1)[0] | {"prompt": "a" * 300},
-    )
+    same = {"prompt": "a", "chosen": "b", "rejected": "b"}
+    late = strings(1)[0] | {"prompt": "a" * 300}
     _, rows, said = shown([*strings(1), same, late], "--jsonl", max_seq_length=200)
     assert len(rows.splitlines()) == 1
     assert "shown.jsonl:2) was skipped, as chosen and rejected are the same" in said
@@ -169,11 +169,17 @@ def engine_calls(monkeypatch):
 
     def spy(name):
         real = getattr(Engine, name)
-        return lambda engine, batch, *rest: calls[name].append(batch) or real(engine, batch, *rest)
+
+        def noting(engine, batch, *rest):
+            calls[name].append(batch)
+            return real(engine, batch, *rest)
+
+        monkeypatch.setattr(Engine, name, noting)
 
     def callback(event):
-        for name in calls if event.event == "start" and not event.iter else []:
-            monkeypatch.setattr(Engine, name, spy(name))
+        if (event.event, event.iter) == ("start", 0):
+            spy("step")
+            spy("score")
 
     return calls, callback
 
@@ -191,12 +197,12 @@ def test_the_reference_scores_each_row_once_also_across_a_resume(train, engine_c
     with pytest.raises(PowerCutError):
         train([spy, fail_at(4)], iters=9, val_batches=0)
     assert sum(batch.rows for batch in calls["score"]) == 2 * 6
-    train(
-        [lambda event: event.event == "start" and calls["score"].clear()],
-        iters=9,
-        val_batches=0,
-        resume=True,
-    )
+
+    def forget_planning(event):
+        if event.event == "start":
+            calls["score"].clear()
+
+    train([forget_planning], iters=9, val_batches=0, resume=True)
     assert not calls["score"]
 
 
@@ -231,12 +237,9 @@ def test_offloading_and_ranks_make_the_same_run(train, config_file, tmp_path, ob
         assert process.returncode == 0, said
     for name in ("disk", "run"):
         assert error(weights(tmp_path / name), weights(tmp_path / "plain")) < 1e-5
-        for kind in ("step", "validation"):
-            found, expected = (
-                [e[key] for e in metrics(tmp_path / run, kind) for key in ("loss", "reward_margin")]
-                for run in (name, "plain")
-            )
-            assert found == pytest.approx(expected, abs=1e-4)
+        found = figures(tmp_path / name, ("loss", "reward_margin"))
+        expected = figures(tmp_path / "plain", ("loss", "reward_margin"))
+        assert found == pytest.approx(expected, abs=1e-4), name
 
 
 @both

@@ -13,17 +13,21 @@ from mlxtune.session.ranks import Ranks
 from tests import launch as launching
 from tests import tiny
 from tests.oracle import error
-from tests.runs import metrics, of_kind, weights
+from tests.runs import figures, metrics, of_kind, weights
 
 SGD = {"optimizer": "sgd", "learning_rate": 0.005, "batch_size": 3, "grad_accumulation_steps": 2}
 ENDLESS = {"iters": 5000, "save_every": 5000, "steps_per_report": 3}
 LEAK = """
 import mlxtune, tests.faults
-from mlxtune.session.loss_runner import Policy
-kept, gradient = [], Policy.forward_backward
-if rank:
-    leak = lambda: kept.extend(tests.faults.megabyte() for _ in range(8))
-    Policy.forward_backward = lambda *arguments: leak() or gradient(*arguments)
+from mlxtune.session.session import Session
+kept, forward_backward = [], Session.forward_backward
+
+def leaking(*arguments):
+    kept.extend(tests.faults.megabyte() for _ in range(8))
+    return forward_backward(*arguments)
+
+if rank == 1:
+    Session.forward_backward = leaking
 """
 
 
@@ -32,7 +36,8 @@ def launch():
     started = []
 
     def start(*arguments, **options):
-        started.extend(processes := launching.launch(*arguments, **options))
+        processes = launching.launch(*arguments, **options)
+        started.extend(processes)
         return processes
 
     yield start
@@ -54,12 +59,9 @@ def under_way(processes):
 
 def assert_same_run(folder, reference):
     assert error(weights(folder), weights(reference)) < 1e-5
-    for kind in ("step", "validation", "test"):
-        found, expected = (
-            [x for e in metrics(run, kind) for x in (e["iter"], e["tokens"], e["loss"])]
-            for run in (folder, reference)
-        )
-        assert found == pytest.approx(expected, rel=1e-5)
+    names, kinds = ("iter", "tokens", "loss"), ("step", "validation", "test")
+    expected = figures(reference, names, kinds)
+    assert figures(folder, names, kinds) == pytest.approx(expected, rel=1e-5)
 
 
 def test_mlx_launch_makes_the_updates_of_one_process(train, config_file, tmp_path):

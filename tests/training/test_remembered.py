@@ -126,7 +126,8 @@ def test_a_test_scores_the_rows_that_were_held_out(
 
 
 def test_training_rows_in_a_test_are_named(train, config, tmp_path, caplog):
-    file = str(tiny.write_jsonl(tmp_path / "rows.jsonl", rows := tiny.texts(8)))
+    rows = tiny.texts(8)
+    file = str(tiny.write_jsonl(tmp_path / "rows.jsonl", rows))
     train(data=file)
     score(config["adapter_path"])
     assert "8 of the 8 test rows are also training rows" in caplog.text

@@ -76,7 +76,8 @@ def unfinished(train):
 )
 def test_an_exception_saves_the_run_and_it_resumes_exactly(train, tmp_path, one_block, settings):
     settings = INTRICATE | {"iters": 11, "save_every": 100, "model": one_block} | settings
-    if isinstance(dtype := settings["model"], mx.Dtype):
+    dtype = settings["model"]
+    if isinstance(dtype, mx.Dtype):
         settings["model"] = tiny.save(tmp_path / "half", dtype=dtype, num_hidden_layers=1)
     train(adapter_path=str(tmp_path / "calm"), **settings)
     for stop in (fail_at(4), fail_at(5), fail_at(10, "validation")):
@@ -127,9 +128,13 @@ def test_a_signal_saves_first(train, config_file, config, number, code):
 
 
 def test_a_library_call_raises_after_a_signal_and_puts_the_handler_back(train, config):
+    def terminate(event):
+        if event.event == "step":
+            os.kill(os.getpid(), signal.SIGTERM)
+
     before = signal.getsignal(signal.SIGTERM)
     with pytest.raises(mlxtune.MlxtuneError, match="SIGTERM"):
-        train([lambda event: event.event == "step" and os.kill(os.getpid(), signal.SIGTERM)])
+        train([terminate])
     assert signal.getsignal(signal.SIGTERM) is before
     assert metrics(config["adapter_path"], "save")[-1]["iter"] == 1
 

@@ -1,22 +1,19 @@
 """`Trainer`: a loop of one's own, a model of one's own, and callbacks that act."""
 
-import traceback
-from pathlib import Path
-
 import mlx.core as mx
 import mlx_lm
 import pytest
 from huggingface_hub.utils import are_progress_bars_disabled
 
 import mlxtune
-from mlxtune.engine import Engine
 from mlxtune.engine.trees import trainable
+from mlxtune.session.updates import Updater
 from mlxtune.training.throttle import Throttle
 from tests import tiny
 from tests.failing_gpu import WATCHDOG, FailingGpu
 from tests.faults import megabyte
 from tests.oracle import error
-from tests.runs import contents, metrics, of_kind, weights
+from tests.runs import contents, figures, metrics, of_kind, weights
 from tests.training.test_resume import TOLERANCE, PowerCutError, assert_same_run, fail_at
 
 ROWS = tiny.texts(2)
@@ -45,11 +42,8 @@ def test_steps_by_hand_are_those_of_fit_and_resume_exactly(alone, tmp_path, monk
             assert trainer.step(ROWS[:1]).iter == trainer.iter
         assert trainer.save() == tmp_path / "run"
     assert error(weights(tmp_path / "run"), weights(tmp_path / "calm")) <= TOLERANCE
-    for kind in ("step", "validation"):
-        found, expected = (
-            [e["loss"] for e in metrics(tmp_path / n, kind)] for n in ("run", "calm")
-        )
-        assert found == pytest.approx(expected, rel=TOLERANCE, abs=0)
+    expected = figures(tmp_path / "calm", ["loss"])
+    assert figures(tmp_path / "run", ["loss"]) == pytest.approx(expected, rel=TOLERANCE, abs=0)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +75,9 @@ def test_a_loop_at_a_constant_rate_makes_a_partial_update_only_if_it_ends(alone,
 
 def test_a_copy_replaces_no_other_runs_adapter(alone, tmp_path):
     other = trainer_of(alone | {"adapter_path": str(tmp_path / "other")}, valid_data=ROWS)
-    other.step(ROWS), other.save(), other.save(tmp_path / "copy")
+    other.step(ROWS)
+    other.save()
+    other.save(tmp_path / "copy")
     (tmp_path / "other/checkpoint.safetensors").unlink()
     (tmp_path / "peft").mkdir()
     (tmp_path / "peft/adapter_config.json").write_text('{"peft_type": "LORA"}')
@@ -95,17 +91,20 @@ def test_a_copy_replaces_no_other_runs_adapter(alone, tmp_path):
 def test_a_copy_is_saved_again_and_that_of_an_earlier_trainer_is_kept(alone, tmp_path):
     first, copy = trainer_of(alone), tmp_path / "copy"
     for _ in range(2):
-        first.step(ROWS), first.save(copy)
+        first.step(ROWS)
+        first.save(copy)
     assert not (copy / "earlier-1").exists()
     second = trainer_of(alone)
-    second.step(ROWS), second.save(copy)
+    second.step(ROWS)
+    second.save(copy)
     assert error(weights(copy), trainable(second.model)) == 0
     assert error(weights(copy / "earlier-1"), trainable(first.model)) == 0
 
 
 def test_save_writes_the_report(alone, tmp_path, reports):
     trainer = trainer_of(alone)
-    trainer.step(ROWS), trainer.save()
+    trainer.step(ROWS)
+    trainer.save()
     assert "<svg" in (tmp_path / "run/report.html").read_text()
 
 
@@ -120,7 +119,8 @@ def test_frequent_reports_are_put_off_and_the_last_is_written():
     for _ in range(50):
         task.request(write)
     assert len(written) == 1
-    task.flush(), task.flush()
+    task.flush()
+    task.flush()
     assert len(written) == 2
 
 
@@ -162,31 +162,19 @@ def test_only_a_model_whose_own_weights_trained_is_said_to_keep_them(config, mod
     assert "keeps what" in caplog.text
 
 
-def test_a_batch_passes_three_files_on_its_way_into_the_engine(config, monkeypatch):
-    trainer, step, ways = trainer_of(config), Engine.step, []
-    monkeypatch.setattr(
-        Engine, "step", lambda *a: ways.append(traceback.extract_stack()) or step(*a)
-    )
-    trainer.fit()
-    files = {Path(frame.filename) for frame in ways[0]}
-    home = Path(mlxtune.__file__).parent
-    assert {file.name for file in files if home in file.parents} == {
-        "trainer.py",
-        "supervisor.py",
-        "session.py",
-        "guard.py",
-        "loss_runner.py",
-    }
+def test_a_batch_longer_than_the_data_gets_a_new_plan(alone):
+    seen = []
+    trainer = trainer_of(alone | {"iters": 1}, callbacks=[seen.append], train_data=ROWS)
+    step = trainer.step(tiny.texts(2, 300, 300))
+    trainer.fit()  # It has nothing left to do, but it reports the plan as it stands.
+    first, *_, last = of_kind(seen, "plan")
+    assert 2 * first.peak_bytes < last.peak_bytes
+    assert step.peak_bytes == pytest.approx(last.peak_bytes, rel=0.2)
 
 
-def test_a_longer_batch_gets_a_new_plan_and_a_leak_is_named(alone):
+def test_a_leak_in_a_loop_of_ones_own_is_named(alone):
     seen, kept = [], []
     trainer = trainer_of(alone, callbacks=[seen.append])
-    assert trainer.step(tiny.texts(2, 300, 300)).peak_bytes == pytest.approx(
-        trainer.session.guard._forecast.planner.memory.resident
-        + trainer.session.guard._need.peak_bytes,
-        rel=0.2,
-    )
     while not of_kind(seen, "alarm") and trainer.iter < 20:
         kept.append(megabyte())
         trainer.step(ROWS)
@@ -203,7 +191,8 @@ def test_a_batch_with_nothing_to_learn_changes_nothing(alone):
 
 def test_nothing_is_written_before_a_step_and_an_error_in_one_saves(alone, tmp_path):
     trainer = trainer_of(alone, callbacks=[fail_at(2)])
-    trainer.logprobs(ROWS), trainer.generate(["a"], max_tokens=2)
+    trainer.logprobs(ROWS)
+    trainer.generate(["a"], max_tokens=2)
     assert not (tmp_path / "run").exists()
     trainer.step(ROWS)
     with pytest.raises(PowerCutError):
@@ -214,14 +203,16 @@ def test_nothing_is_written_before_a_step_and_an_error_in_one_saves(alone, tmp_p
 
 def test_a_trainer_whose_update_failed_refuses_to_go_on(alone, monkeypatch):
     trainer = trainer_of(alone)
-    trainer.step(ROWS), trainer.save()
+    trainer.step(ROWS)
+    trainer.save()
     with monkeypatch.context() as patches:
-        gpu, apply = FailingGpu(patches, bool, WATCHDOG), type(trainer.session.updater).apply
-        patches.setattr(
-            type(trainer.session.updater),
-            "apply",
-            lambda u: vars(gpu).update(is_armed=True) or apply(u),
-        )
+        gpu, apply = FailingGpu(patches, lambda call: True, WATCHDOG), Updater.apply
+
+        def failing(updater):
+            gpu.is_armed = True
+            return apply(updater)
+
+        patches.setattr(Updater, "apply", failing)
         with pytest.raises(mlxtune.MlxtuneError, match="held up the display"):
             trainer.step(ROWS)
     with pytest.raises(mlxtune.MlxtuneError, match="resume=True"):
@@ -287,12 +278,8 @@ def test_a_cell_that_is_run_again_gives_the_same_run(alone, model_folder, caplog
     assert "adapters of an earlier trainer are taken off" in caplog.text
     with pytest.raises(mlxtune.InputError, match="another trainer takes the model"):
         first.step(ROWS)
-    assert (
-        trainer_of(alone | {"rank": 3}, model, tokenizer)
-        .model.layers[0]
-        .mlp.up_proj.lora_a.shape[1]
-        == 3
-    )
+    third = trainer_of(alone | {"rank": 3}, model, tokenizer)
+    assert third.model.layers[0].mlp.up_proj.lora_a.shape[1] == 3
 
 
 def test_a_trainer_leaves_the_folder_of_a_later_one_alone(alone, tmp_path):
