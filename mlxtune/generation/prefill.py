@@ -1,6 +1,6 @@
-"""Read prompts into the batched caches that sampling goes on from."""
+"""Read prompts into the caches that sampling goes on from."""
 
-from itertools import pairwise, takewhile
+from itertools import pairwise
 from typing import Any
 
 import mlx.core as mx
@@ -10,57 +10,91 @@ from mlx_lm.generate import PromptProcessingBatch
 from mlx_lm.models.cache import make_prompt_cache
 
 from mlxtune.engine.batch import tile_edges
-from mlxtune.engine.modality import ImageInputs, forward, modality_of
+from mlxtune.engine.modality import forward, modality_of
 
-_WORTH_SHARING = 8  # Tokens.
+_WORTH_SHARING_TOKENS = 8
+
+Cache = list[Any]
+"""One of mlx-lm's caches for each layer."""
+
+_Prompt = tuple[int, ...]
 
 
-def prefilled(model: nn.Module, prompts: list[list[int]], tile_tokens: int) -> list[Any]:
-    """A batch's caches. Equal prompts are read once."""
+def read_batch(model: nn.Module, prompts: list[list[int]], tile_tokens: int) -> Cache:
+    """Return a batched cache with a line for each prompt. Equal prompts are read once."""
     distinct = sorted(dict.fromkeys(map(tuple, prompts)), key=len, reverse=True)
-    read = _one_by_one if modality_of(model).prefills_prompts_apart else _side_by_side
-    cache, places = read(model, distinct, tile_tokens), {p: line for line, p in enumerate(distinct)}
+    if modality_of(model).prefills_prompts_apart:
+        cache = _merged(_read_apart(model, distinct, tile_tokens))
+    else:
+        cache = _read_side_by_side(model, distinct, tile_tokens)
+    line_of = {prompt: line for line, prompt in enumerate(distinct)}
     for layer in cache:
-        layer.filter([places[tuple(prompt)] for prompt in prompts])
+        layer.filter([line_of[tuple(prompt)] for prompt in prompts])
     return cache
 
 
-def after(model: nn.Module, prompts: list[list[int]]) -> list[ImageInputs]:
-    """If the model takes images, how it sees each prompt's last token, and so all later ones."""
-    return modality_of(model).inputs_at((np.array([prompt]), 1) for prompt in prompts)
+def read_one(model: nn.Module, prompt: list[int], tile_tokens: int) -> Cache:
+    """Return the model's own kind of cache for a single prompt."""
+    [cache] = _read_apart(model, [tuple(prompt)], tile_tokens)
+    return cache
 
 
-def _side_by_side(model: nn.Module, distinct: list[tuple[int, ...]], tile_tokens: int) -> list[Any]:
-    """The start that all of them share is read once too."""
+def _read_side_by_side(model: nn.Module, prompts: list[_Prompt], tile_tokens: int) -> Cache:
+    """Read as many prompts at once as fill a tile. The start that all share is read only once."""
 
-    def read(lines: list[list[int]], past: list[Any]) -> PromptProcessingBatch:
-        caches = [past] * len(lines)
-        batch = PromptProcessingBatch(model, [0] * len(lines), caches, None, tile_tokens)
+    def read(lines: list[list[int]], past: Cache) -> PromptProcessingBatch:
+        batch = PromptProcessingBatch(
+            model, uids=[0] * len(lines), caches=[past] * len(lines), prefill_step_size=tile_tokens
+        )
         batch.prompt(lines)
         return batch
 
-    alike = takewhile(lambda column: len(set(column)) == 1, zip(*distinct, strict=False))
-    shared, past = len([*alike]), make_prompt_cache(model)
-    if shared := shared * (len(distinct) > 1 and shared > _WORTH_SHARING):
-        past = read([list(distinct[0][:shared])], past).extract_cache(0)
-    cache, waiting = list[Any](), [list(prompt[shared:]) for prompt in distinct]
+    past = make_prompt_cache(model)
+    shared = _tokens_to_share(prompts)
+    if shared:
+        past = read([list(prompts[0][:shared])], past).extract_cache(0)
+    cache: Cache = []
+    waiting = [list(prompt[shared:]) for prompt in prompts]
     while waiting:
         lines = max(1, tile_tokens // max(1, len(waiting[0])))
-        more, waiting = read(waiting[:lines], past).prompt_cache, waiting[lines:]
-        for layer, others in zip(cache, more, strict=False):
-            layer.extend(others)
-        cache = cache or more
+        more = read(waiting[:lines], past).prompt_cache
+        waiting = waiting[lines:]
+        if cache:
+            for layer, more_lines in zip(cache, more, strict=True):
+                layer.extend(more_lines)
+        else:
+            cache = more
     return cache
 
 
-def _one_by_one(model: nn.Module, distinct: list[tuple[int, ...]], tile_tokens: int) -> list[Any]:
-    caches, tiles = [make_prompt_cache(model) for _ in distinct], []
-    for cache, prompt in zip(caches, distinct, strict=True):
+def _tokens_to_share(prompts: list[_Prompt]) -> int:
+    """Return the length of the prompts' common start, or 0 if it is not worth reading apart."""
+    if len(prompts) == 1:
+        return 0
+    length = 0
+    for column in zip(*prompts, strict=False):
+        if len(set(column)) > 1:
+            break
+        length += 1
+    return length if length > _WORTH_SHARING_TOKENS else 0
+
+
+def _read_apart(model: nn.Module, prompts: list[_Prompt], tile_tokens: int) -> list[Cache]:
+    """Read each prompt into a cache of its own, tile by tile."""
+    caches = [make_prompt_cache(model) for _ in prompts]
+    tiles = []
+    for cache, prompt in zip(caches, prompts, strict=True):
         line = np.array([prompt], np.int64)
-        edges = tile_edges(line, tile_tokens)
-        tiles += [(cache, line[:, :b], b - a) for a, b in pairwise(edges) if a < b]
+        for start, end in pairwise(tile_edges(line, tile_tokens)):
+            if start < end:
+                tiles.append((cache, line[:, :end], end - start))
     image_inputs = modality_of(model).inputs_at((history, width) for _, history, width in tiles)
-    for (cache, _, _), images in zip(tiles, image_inputs, strict=True):
-        forward(model, images.tokens, cache, images)
+    for number, (cache, history, width) in enumerate(tiles):
+        images = image_inputs[number] if image_inputs else None
+        forward(model, history[:, -width:], cache, images)
         mx.eval([layer.state for layer in cache])  # The logits are never computed.
+    return caches
+
+
+def _merged(caches: list[Cache]) -> Cache:
     return [layers[0].merge(layers) for layers in zip(*caches, strict=True)]

@@ -1,9 +1,9 @@
 """Sample from a model as it stands, on mlx-lm's batched caches."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
@@ -15,9 +15,9 @@ from mlx_lm.models.cache import KVCache, make_prompt_cache
 from mlx_lm.sample_utils import apply_top_k, apply_top_p
 
 from mlxtune.engine import Engine, WeightLoader
-from mlxtune.engine.modality import ImageInputs
+from mlxtune.engine.modality import ImageInputs, modality_of
 from mlxtune.engine.patches import intercept, original
-from mlxtune.errors import InputError
+from mlxtune.errors import InputError, MlxtuneError
 from mlxtune.generation import prefill
 from mlxtune.generation.replies import Reply, opening, parse_reply
 from mlxtune.generation.tool_calls import Tools
@@ -41,16 +41,17 @@ class Sample(Example):
     """
 
     def __init__(self, prompt: list[int], answer: list[int], tokenizer: Any, stops: Stops) -> None:
-        super().__init__(prompt + answer, np.arange(len(prompt) + len(answer)) >= len(prompt))
-        stop = next((stop for stop in stops if answer[-len(stop) :] == stop), [])
+        is_sampled = np.arange(len(prompt) + len(answer)) >= len(prompt)
+        super().__init__(prompt + answer, is_sampled)
+        stop = _stop_at_end(answer, stops)
+        written = answer[: len(answer) - len(stop)]
         self.finish_reason = "stop" if stop else "length"
-        self.text: str = tokenizer.decode(said := answer[: len(answer) - len(stop)])
-        self.plain_text: str = tokenizer.decode(said, skip_special_tokens=True)
+        self.text: str = tokenizer.decode(written)
+        self.plain_text: str = tokenizer.decode(written, skip_special_tokens=True)
         self._opening = opening_of(prompt, tokenizer)
         self._special_tokens = []
         if self.text != self.plain_text:
-            hidden = (t for t in set(said) if not tokenizer.decode([t], skip_special_tokens=True))
-            self._special_tokens = sorted(tokenizer.decode([token]) for token in hidden)
+            self._special_tokens = _special_tokens_in(written, tokenizer)
 
     @property
     def message(self) -> dict[str, Any]:
@@ -58,21 +59,23 @@ class Sample(Example):
         return self.as_message(tools=None)
 
     def as_message(self, tools: Tools) -> dict[str, Any]:
-        """Returns a new `message`, in which the arguments of calls have the types of the tools."""
+        """Return a new `message`, in which the arguments of calls have the types of the tools."""
         reply = self.reply(tools)
         message: dict[str, Any] = {"role": "assistant", "content": self.plain(reply.content)}
         if reply.reasoning:
             message["reasoning_content"] = self.plain(reply.reasoning)
         if reply.calls:
-            message["tool_calls"] = [{"type": "function", "function": vars(c)} for c in reply.calls]
+            message["tool_calls"] = [
+                {"type": "function", "function": vars(call)} for call in reply.calls
+            ]
         return message
 
     def reply(self, tools: Tools = None) -> Reply:
-        """Returns the parts of `text`, with any special tokens that are not tags left in them."""
+        """Return the parts of `text`, with any special tokens that are not tags left in them."""
         return parse_reply(self._opening + self.text, tools, is_cut=self.finish_reason == "length")
 
     def plain(self, part: str) -> str:
-        """Returns a part of `text` without special tokens."""
+        """Return a part of `text` without special tokens."""
         if part == self.text:
             return self.plain_text
         for token in self._special_tokens:
@@ -84,9 +87,25 @@ class Sample(Example):
 
 
 def opening_of(prompt: list[int], tokenizer: Any) -> str:
-    """Returns the tag or the header with which a prompt has begun its answer, if it has."""
+    """Return the tag or the header with which a prompt has begun its answer, if it has."""
     end = np.array(prompt[-_OPENING_TOKENS:], np.int64)
     return opening(tokenizer.decode(end[~is_image(end)].tolist()))
+
+
+def _stop_at_end(answer: list[int], stops: Stops) -> list[int]:
+    """Return the stop with which the answer ends, or an empty list."""
+    for stop in stops:
+        if answer[-len(stop) :] == stop:
+            return stop
+    return []
+
+
+def _special_tokens_in(tokens: list[int], tokenizer: Any) -> list[str]:
+    return sorted(
+        tokenizer.decode([token])
+        for token in set(tokens)
+        if not tokenizer.decode([token], skip_special_tokens=True)
+    )
 
 
 @dataclass(frozen=True)
@@ -102,10 +121,8 @@ class Sampling:
 
     def __post_init__(self) -> None:
         for name, least in (("max_tokens", 1), ("top_k", 0), ("seed", 0)):
-            if (
-                not isinstance(value := getattr(self, name), Integral)
-                or not least <= int(value) < 2**63
-            ):
+            value = getattr(self, name)
+            if not isinstance(value, Integral) or not least <= int(value) < 2**63:
                 raise InputError(f"{name} is {value!r}, but should be a whole number from {least}.")
         if not isinstance(self.temperature, Real) or not 0 <= self.temperature < math.inf:
             raise InputError(f"temperature is {self.temperature!r}, but should be 0 or more.")
@@ -121,59 +138,62 @@ class Sampling:
         at_once: int,
         tile_tokens: int,
     ) -> Iterator[list[list[int]]]:
-        """Yields all the answers so far, each time that they have grown.
+        """Yield all the answers so far, each time that they have grown.
 
-        It decodes up to `at_once` sequences together. Each has random numbers of its own, so its
-        answer does not depend on which others are in the batch.
+        Each sequence has random numbers of its own, so its answer does not depend on which others
+        are in its batch.
         """
-        answers = [list[int]() for _ in prompts]
-        noises = [
-            np.random.default_rng([self.seed, n]) for n in self.numbers or range(len(prompts))
-        ]
-
-        image_inputs = prefill.after(model, prompts)
-
-        def step(tokens: mx.array) -> mx.array:
-            seen = (
-                {"images": ImageInputs.of_texts([image_inputs[n] for n in active])}
-                if image_inputs
-                else {}
+        numbers = self.numbers or range(len(prompts))
+        last_tokens = ((np.array([prompt]), 1) for prompt in prompts)
+        image_inputs = modality_of(model).inputs_at(last_tokens)
+        requests = [
+            _Request(
+                prompt,
+                max_tokens[index],
+                noise=np.random.default_rng([self.seed, numbers[index]]),
+                images=image_inputs[index] if image_inputs else None,
             )
-            logits = model(tokens[:, None], cache=cache, **seen)[:, -1]
-            mx.async_eval(drawn := self._draw(logits, [noises[n] for n in active]))
-            return drawn
+            for index, prompt in enumerate(prompts)
+        ]
+        answers = [request.answer for request in requests]
+        for start in range(0, len(requests), at_once):
+            together = requests[start : start + at_once]
+            for decoder in self._decoders(model, together, tile_tokens):
+                for _ in decoder.steps(stops):
+                    yield answers
 
-        def goes_on(n: int) -> bool:
-            has_stopped = any(answers[n][-len(stop) :] == stop for stop in stops)
-            return len(answers[n]) < max_tokens[n] and not has_stopped
-
-        for start in range(0, len(prompts), at_once):
-            active = list(range(len(prompts)))[start : start + at_once]
-            cache = prefill.prefilled(model, [prompts[n][:-1] for n in active], tile_tokens)
-            upcoming = step(mx.array([prompts[n][-1] for n in active]))
-            while active:
-                drawn = upcoming
-                if any(len(answers[n]) + 1 < max_tokens[n] for n in active):
-                    upcoming = step(drawn)  # The device works on this while Python reads the last.
-                for n, token in zip(active, np.array(drawn).tolist(), strict=True):
-                    answers[n].append(token)
-                yield answers
-                kept = [line for line, n in enumerate(active) if goes_on(n)]
-                if 0 < len(kept) < len(active):
-                    upcoming = upcoming[mx.array(kept)]
-                    for layer in cache:
-                        layer.filter(kept)
-                active = [active[line] for line in kept]
-            cache.clear()
+    def _decoders(
+        self, model: nn.Module, requests: list["_Request"], tile_tokens: int
+    ) -> Iterator["_Decoder"]:
+        """Yield one decoder for all the requests, or one for each if the model takes no batch."""
+        starts = [request.prompt[:-1] for request in requests]
+        try:
+            decoder = _Decoder(
+                model, prefill.read_batch(model, starts, tile_tokens), requests, self._draw
+            )
+        except MlxtuneError:
+            raise
+        except (ValueError, TypeError):
+            # Some models have caches that cannot be joined, or take one offset for all lines.
+            # An error with another cause comes again below, and is raised there.
+            pass
+        else:
+            yield decoder
+            return
+        for request, start in zip(requests, starts, strict=True):
+            cache = prefill.read_one(model, start, tile_tokens)
+            yield _Decoder(model, cache, [request], self._draw)
 
     def _draw(self, logits: mx.array, noises: Sequence[np.random.Generator]) -> mx.array:
-        """By the Gumbel-max trick, first among blocks of tokens and then within the block.
+        """Draw a token for each line, by the Gumbel-max trick.
 
-        That is exact, and takes far fewer random numbers than there are tokens.
+        It chooses a block of tokens first, and then a token within the block. That is exact, and
+        takes far fewer random numbers than there are tokens.
         """
         if not self.temperature:
             return logits.argmax(axis=-1)
-        logits, (lines, width) = logits.astype(mx.float32) / self.temperature, logits.shape
+        lines, width = logits.shape
+        logits = logits.astype(mx.float32) / self.temperature
         if 0 < self.top_k < width:
             logits = apply_top_k(logits, self.top_k)
         if self.top_p < 1:
@@ -181,9 +201,76 @@ class Sampling:
         side = math.isqrt(width - 1) + 1
         logits = mx.pad(logits, [(0, 0), (0, side * side - width)], constant_values=-math.inf)
         blocks = mx.maximum(logits, mx.finfo(mx.float32).min).reshape(lines, side, side)
-        outer, inner = mx.array(np.stack([each.gumbel(size=(2, side)) for each in noises], axis=1))
-        chosen = (mx.logsumexp(blocks, axis=-1) + outer).argmax(axis=-1)
-        return side * chosen + (blocks[mx.arange(lines), chosen] + inner).argmax(axis=-1)
+        gumbels = np.stack([noise.gumbel(size=(2, side)) for noise in noises], axis=1)
+        block_noise, token_noise = mx.array(gumbels)
+        block = (mx.logsumexp(blocks, axis=-1) + block_noise).argmax(axis=-1)
+        return side * block + (blocks[mx.arange(lines), block] + token_noise).argmax(axis=-1)
+
+
+@dataclass
+class _Request:
+    """A prompt and its growing answer.
+
+    `images` is how the model is given the prompt's last token, and so each later one.
+    """
+
+    prompt: list[int]
+    max_tokens: int
+    noise: np.random.Generator
+    images: ImageInputs | None
+    answer: list[int] = field(default_factory=list)
+
+    def goes_on(self, stops: Stops) -> bool:
+        return len(self.answer) < self.max_tokens and not _stop_at_end(self.answer, stops)
+
+
+class _Decoder:
+    """Extends the answers of a batch. The `cache` has each prompt but for its last token.
+
+    It is always one token ahead, so that the device works while Python reads the last token.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        cache: prefill.Cache,
+        requests: list[_Request],
+        draw: Callable[[mx.array, Sequence[np.random.Generator]], mx.array],
+    ) -> None:
+        self._model = model
+        self._cache = cache
+        self._active = requests
+        self._draw = draw
+        self._upcoming = self._next_tokens(mx.array([request.prompt[-1] for request in requests]))
+
+    def steps(self, stops: Stops) -> Iterator[None]:
+        """Add a token to each unfinished answer and yield, until all are finished."""
+        while self._active:
+            drawn = self._upcoming
+            if any(len(request.answer) + 1 < request.max_tokens for request in self._active):
+                self._upcoming = self._next_tokens(drawn)
+            for request, token in zip(self._active, np.array(drawn).tolist(), strict=True):
+                request.answer.append(token)
+            yield
+            self._drop_finished(stops)
+        self._cache.clear()
+
+    def _next_tokens(self, tokens: mx.array) -> mx.array:
+        """Start drawing the token that follows each of these."""
+        images = [request.images for request in self._active if request.images]
+        inputs = {"images": ImageInputs.of_texts(images)} if images else {}
+        logits = self._model(tokens[:, None], cache=self._cache, **inputs)[:, -1]
+        drawn = self._draw(logits, [request.noise for request in self._active])
+        mx.async_eval(drawn)
+        return drawn
+
+    def _drop_finished(self, stops: Stops) -> None:
+        kept = [line for line, request in enumerate(self._active) if request.goes_on(stops)]
+        if 0 < len(kept) < len(self._active):
+            self._upcoming = self._upcoming[mx.array(kept)]
+            for layer in self._cache:
+                layer.filter(kept)
+        self._active = [self._active[line] for line in kept]
 
 
 @dataclass(frozen=True)
@@ -195,16 +282,22 @@ class SequenceCost:
 
     @classmethod
     def of(cls, model: nn.Module) -> "SequenceCost":
-        """From the shapes in two graphs that are never evaluated. A cache grows in steps."""
-        sizes, step = [], KVCache.step
+        """Work it out from the shapes in two graphs that are never evaluated."""
+        step = KVCache.step  # A cache grows by so many tokens at a time.
+        sizes = []
         for tokens in (step, 2 * step):
             cache = make_prompt_cache(model)
             logits = model(mx.ones((1, tokens), mx.int32), cache=cache)
-            states = (value for _, value in tree_flatten([layer.state for layer in cache]))
-            sizes.append(_COPIES * sum(x.nbytes for x in states if isinstance(x, mx.array)))
-        return cls(sizes[0] + _BYTES_FOR_A_LOGIT * logits.shape[-1], (sizes[1] - sizes[0]) // step)
+            states = tree_flatten([layer.state for layer in cache])
+            cache_bytes = sum(state.nbytes for _, state in states if isinstance(state, mx.array))
+            sizes.append(_COPIES * cache_bytes)
+        return cls(
+            fixed_bytes=sizes[0] + _BYTES_FOR_A_LOGIT * logits.shape[-1],
+            bytes_for_a_token=(sizes[1] - sizes[0]) // step,
+        )
 
     def at(self, length: int) -> int:
+        """Return the bytes for a sequence of this length."""
         return self.fixed_bytes + self.bytes_for_a_token * length
 
 
@@ -218,7 +311,7 @@ def block_by_block(engine: Engine, loader: WeightLoader) -> Iterator[None]:
         is_paced = loader.streamed or tokens.shape[1] > 1
         loader.release()
         loader.need(None)
-        with intercept(blocks * is_paced, run_block):
+        with intercept(blocks if is_paced else [], run_block):
             return original(model, tokens, **options)
 
     def run_block(block: nn.Module, *args: Any, **kwargs: Any) -> Any:

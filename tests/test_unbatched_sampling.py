@@ -1,0 +1,35 @@
+"""Sampling from the models that mlx-lm cannot decode in a batch."""
+
+import json
+
+import mlx.core as mx
+import pytest
+
+import mlxtune
+from tests import tiny, zoo
+
+PROMPTS = [list(range(10, 45)), [5, 6, 7, 8, 9], [9]]
+
+
+def greedy(model, prompt, max_tokens):
+    """The prompt and its likeliest answer, from whole forward passes without a cache."""
+    tokens = list(prompt)
+    while len(tokens) < len(prompt) + max_tokens and tokens[-1] != tiny.EOS:
+        tokens.append(model(mx.array([tokens]))[0, -1].argmax().item())
+    return tokens
+
+
+@pytest.mark.parametrize("family", ["gpt_bigcode", "llama4"])
+def test_each_of_several_prompts_gets_its_own_answer(config, tmp_path, family):
+    model = zoo.model(family)
+    folder = tmp_path / "model"
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(zoo.config(family)))
+    model.save_weights(str(folder / "model.safetensors"))
+    tiny.save_tokenizer(folder)
+    settings = config | {"model": str(folder), "data": None, "tile_tokens": 16}
+
+    samples = mlxtune.Trainer(settings, quiet=True).generate(PROMPTS, max_tokens=5, temperature=0)
+
+    expected = [greedy(model, prompt, max_tokens=5) for prompt in PROMPTS]
+    assert [sample.tokens.tolist() for sample in samples] == expected
