@@ -60,7 +60,7 @@ class Reply:
 
 
 def parse_reply(text: str, tools: Tools = None, is_cut: bool = False) -> Reply:
-    """Splits a turn into its parts. A text without any tags is the answer, exactly as it is.
+    """Split a turn into its parts. A text without any tags is the answer, exactly as it is.
 
     If the prompt has begun the turn, the text has to start with its `opening`. A text `is_cut` if
     its writer had more to say.
@@ -77,7 +77,7 @@ def parse_reply(text: str, tools: Tools = None, is_cut: bool = False) -> Reply:
 
 
 def opening(prompt: str) -> str:
-    """Returns the tag or the header that the end of a prompt leaves open, or else nothing."""
+    """Return the tag or the header that the end of a prompt leaves open, or else nothing."""
     last_message = _MESSAGE_BOUND.split(prompt)[-1]
     if _CHANNEL in last_message:
         header, tag, _ = last_message.partition(_BODY)
@@ -92,17 +92,19 @@ def opening(prompt: str) -> str:
 
 
 def settled(text: str) -> str:
-    """Returns a text that is still growing without the end that may yet become a tag or header."""
+    """Return a text that is still growing without the end that may yet become a tag or header."""
     for start in range(max(0, len(text) - _LONGEST_TAG), len(text)):
         if text[start:] in _TAG_STARTS:
             text = text[:start]
             break
-    is_header = _BODY not in text and "to=".startswith(text.lstrip()[:3])
-    return "" if is_header else text
+    may_name_a_recipient = "to=".startswith(text.lstrip()[:3])
+    if may_name_a_recipient and _BODY not in text:
+        return ""
+    return text
 
 
 def _split_thought(text: str, is_cut: bool) -> tuple[str, str | None]:
-    """Returns the reasoning and the answer, which is None if a thought is still open."""
+    """Return the reasoning and the answer, which is None if a thought is still open."""
     places = [
         (text.index(tag), start, end)
         for start, end in _THOUGHT_TAGS.items()
@@ -111,26 +113,34 @@ def _split_thought(text: str, is_cut: bool) -> tuple[str, str | None]:
     ]
     if not places:
         return "", text
-    _, start, end = min(places)
-    thought, closing, answer = text.rpartition(end)
-    before, reopened, _ = answer.partition(start)
-    is_mention = not is_cut and bool(before.rpartition("\n")[2].strip())
-    is_open = bool(reopened) and not is_mention
-    reasoning = (text if is_open else thought).replace(start, "").replace(end, "\n").strip()
-    if is_open:
-        return reasoning, None
-    return reasoning, answer.strip() if closing else answer
+    _, start, end = min(places)  # The first tag in the text tells which pair is in use.
+
+    def without_tags(thought: str) -> str:
+        return thought.replace(start, "").replace(end, "\n").strip()
+
+    thought, closing_tag, answer = text.rpartition(end)
+    if start in answer:
+        # In a finished turn, a tag in the middle of a line is only being talked about.
+        line_before_tag = answer.partition(start)[0].rpartition("\n")[2]
+        if is_cut or not line_before_tag.strip():
+            return without_tags(text), None
+    if closing_tag:
+        answer = answer.strip()
+    return without_tags(thought), answer
 
 
 def _parse_messages(text: str, tools: Tools, is_cut: bool) -> Reply:
-    thoughts, remarks, finals, requests = [], [], [], []
+    """Sort a series of messages into the parts of a reply, by their channels and recipients."""
+    thoughts, remarks, finals, call_texts = [], [], [], []
     calls: list[Call] = []
     for header, body in _messages(text):
-        channel, recipient = _named(_CHANNEL_NAME, header), _named(_RECIPIENT, header)
+        channel = _named(_CHANNEL_NAME, header)
+        recipient = _named(_RECIPIENT, header)
         is_call = recipient not in ("", "self", "user", "commentary")
-        if is_call and (found := _calls_to(recipient, body, tools)):
+        found = _calls_to(recipient, body, tools) if is_call else []
+        if found:
             calls += found
-            requests += [json.dumps(vars(call), ensure_ascii=False) for call in found]
+            call_texts += [json.dumps(vars(call), ensure_ascii=False) for call in found]
         elif channel == "analysis" or recipient == "self":
             thoughts.append(body)
         elif is_call or "commentary" in (channel, recipient):
@@ -141,20 +151,21 @@ def _parse_messages(text: str, tools: Tools, is_cut: bool) -> Reply:
     if not finals and not calls and (is_cut or not remarks):
         return Reply(reasoning, is_thinking=True)
     content = "\n".join(finals or remarks).strip()
-    answer = "\n".join([content, *requests]).strip()
+    answer = "\n".join([content, *call_texts]).strip()
     if not calls:
         content, calls = split_calls(content, tools)
     return Reply(reasoning, answer, content, tuple(calls))
 
 
 def _messages(text: str) -> Iterator[tuple[str, str]]:
-    """Yields each header and body. A new channel ends a body too, if the model forgets to."""
+    """Yield each header and body. A new channel ends a body too, if the model forgets to."""
     for message in _MESSAGE_BOUND.split(text):
         header, *parts = message.split(_BODY)
         for part in parts:
             body, channel, rest = part.partition(_CHANNEL)
             yield header, body
-            header = channel + rest or header
+            if channel:
+                header = channel + rest
 
 
 def _named(pattern: re.Pattern[str], header: str) -> str:
@@ -163,7 +174,8 @@ def _named(pattern: re.Pattern[str], header: str) -> str:
 
 
 def _calls_to(recipient: str, body: str, tools: Tools) -> list[Call]:
-    """Reads a message to a function: gpt-oss writes its arguments, and Muse a call in tags."""
-    if body.strip() and (call := Call.of({"name": recipient, "arguments": body})):
+    """Read a message to a function: gpt-oss writes its arguments, and Muse a call in tags."""
+    call = Call.of({"name": recipient, "arguments": body})
+    if call and body.strip():
         return [call]
     return split_calls(body, tools)[1]

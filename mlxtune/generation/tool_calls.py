@@ -23,7 +23,8 @@ _JSON_START = re.compile(r'(?:\[\s*+)?\{\s*+"')
 _NAME = re.compile(r"\s*+[\w.-]++\s*+(?:<arg_key>|$)")
 _MOST_TRIES = 256
 # On broken markup, the time of mlx-lm's patterns grows with the square or the cube of the length.
-_LONGEST_MARKUP, _MOST_REPEATS = 32_000, 128
+_LONGEST_MARKUP = 32_000
+_MOST_REPEATS = 128
 _REPEATED_MARKUP = re.compile(r"call:|arg_key>|<\|open\|>|<atem:|<param|<invoke|<function")
 
 
@@ -36,9 +37,10 @@ class Call:
 
     @classmethod
     def of(cls, written: Any) -> "Call | None":
-        """Reads a call from a JSON object. Its arguments may be JSON in a string."""
-        if not isinstance(written, dict) or not isinstance(name := written.get("name"), str):
+        """Read a call from a JSON object. Its arguments may be JSON in a string."""
+        if not isinstance(written, dict) or not isinstance(written.get("name"), str):
             return None
+        name = written["name"]
         arguments = written.get("arguments", written.get("parameters"))
         try:
             # Python's literals include sets and bytes, which are refused on the way through JSON.
@@ -53,7 +55,10 @@ class Call:
 
 @dataclass(frozen=True)
 class _Format:
-    """Calls stand between `start` and `end`. Without an `end`, they last to the end of the text."""
+    """How a family of models marks its calls.
+
+    Calls stand between `start` and `end`. Without an `end`, they last to the end of the text.
+    """
 
     start: str
     end: str
@@ -61,7 +66,7 @@ class _Format:
 
 
 def split_calls(text: str, tools: Tools = None) -> tuple[str, list[Call]]:
-    """Returns the text without its calls, and the calls. One that is malformed stays in the text.
+    """Return the text without its calls, and the calls. One that is malformed stays in the text.
 
     So does one in JSON without tags, unless there are `tools`: it may be the answer itself.
     """
@@ -70,11 +75,14 @@ def split_calls(text: str, tools: Tools = None) -> tuple[str, list[Call]]:
         rest, calls = _split_json(text, tools)
         if not tools:
             return text, calls
-    return (rest.strip(), calls) if calls else (text, [])
+    if not calls:
+        return text, []
+    return rest.strip(), calls
 
 
 @cache
 def _formats() -> list[_Format]:
+    """Return the formats of all of mlx-lm's parsers, one for each opening tag."""
     by_start = {}
     for found in pkgutil.iter_modules(tool_parsers.__path__):
         module = import_module(f"{tool_parsers.__name__}.{found.name}")
@@ -86,7 +94,7 @@ def _formats() -> list[_Format]:
 
 
 def _parse_shared_tag(body: str, tools: Tools) -> Any:
-    """Reads what is in `<tool_call>`, a tag that three formats share."""
+    """Read what is in `<tool_call>`, a tag that three formats share."""
     if body.lstrip().startswith("<function="):
         return qwen3_coder.parse_tool_call(body.strip(), tools)
     if _NAME.match(body):  # GLM's parser would make a call of any text at all.
@@ -95,14 +103,20 @@ def _parse_shared_tag(body: str, tools: Tools) -> Any:
 
 
 def _split_tagged(text: str, tools: Tools) -> tuple[str, list[Call]]:
-    if not (present := [each for each in _formats() if each.start in text]):
+    """Return the text without the calls that stand between tags, and those calls."""
+    present = [form for form in _formats() if form.start in text]
+    if not present:
         return text, []
     form = min(present, key=lambda each: text.index(each.start))
     rest, *sections = text.split(form.start, _MOST_TRIES)
     calls = []
     for section in sections:
-        body, end, after = section.partition(form.end) if form.end else (section, "", "")
-        if end == form.end and (found := _parsed(form, body, tools)):
+        if form.end:
+            body, end, after = section.partition(form.end)
+            found = _parsed(form, body, tools) if end else []
+        else:
+            found, after = _parsed(form, section, tools), ""
+        if found:
             calls += found
             rest += after
         else:
@@ -111,7 +125,7 @@ def _split_tagged(text: str, tools: Tools) -> tuple[str, list[Call]]:
 
 
 def _parsed(form: _Format, body: str, tools: Tools) -> list[Call]:
-    """Returns the calls between one pair of tags, or none if any of them is malformed."""
+    """Return the calls between one pair of tags, or none if any of them is malformed."""
     try:
         written = json.loads(body)
     except (ValueError, RecursionError):
@@ -122,24 +136,36 @@ def _parsed(form: _Format, body: str, tools: Tools) -> list[Call]:
                 written = form.parse(body, tools)
         except Exception:  # Each parser fails in its own way.
             return []
-    calls = [Call.of(each) for each in (written if isinstance(written, list) else [written])]
-    return [call for call in calls if call] if all(calls) else []
+    if not isinstance(written, list):
+        written = [written]
+    calls = []
+    for each in written:
+        call = Call.of(each)
+        if call is None:
+            return []
+        calls.append(call)
+    return calls
 
 
 def _split_json(text: str, tools: Tools) -> tuple[str, list[Call]]:
-    rest, calls, kept_from = "", [], 0
+    """Return the text without the calls that are plain JSON, and those calls."""
+    rest = ""
+    kept_from = 0
+    calls = []
     for start, end, value in _json_values(text):
         if found := _calls_within(value, tools):
             calls += found
-            rest, kept_from = rest + text[kept_from:start], end
+            rest += text[kept_from:start]
+            kept_from = end
     return rest + text[kept_from:], calls
 
 
 def _json_values(text: str) -> Iterator[tuple[int, int, Any]]:
-    """Yields the start, the end and the value of each object or list of objects in a text."""
+    """Yield the start, the end and the value of each object or list of objects in a text."""
     at = 0
     for _ in range(_MOST_TRIES):
-        if not (found := _JSON_START.search(text, at)):
+        found = _JSON_START.search(text, at)
+        if not found:
             return
         try:
             value, at = json.JSONDecoder().raw_decode(text, found.start())
@@ -152,14 +178,16 @@ def _json_values(text: str) -> Iterator[tuple[int, int, Any]]:
 
 
 def _calls_within(value: Any, tools: Tools) -> list[Call]:
-    """Returns the calls in a JSON value, whatever lists and objects are around them."""
-    calls, waiting = [], [value]
+    """Return the calls in a JSON value, whatever lists and objects are around them."""
+    calls = []
+    waiting = [value]
     while waiting:
         value = waiting.pop()
         if isinstance(value, list):
             waiting += reversed(value)
         elif isinstance(value, dict):
-            if _is_meant_as_call(value, tools) and (call := Call.of(value)):
+            call = Call.of(value) if _is_meant_as_call(value, tools) else None
+            if call:
                 calls.append(call)
             else:
                 waiting += reversed(value.values())
@@ -167,7 +195,7 @@ def _calls_within(value: Any, tools: Tools) -> list[Call]:
 
 
 def _is_meant_as_call(value: dict[str, Any], tools: Tools) -> bool:
-    """Tells a call from a function's schema, and from any other object that has a name."""
+    """Tell a call from a function's schema, and from any other object that has a name."""
     if "arguments" in value or ("parameters" in value and "description" not in value):
         return True
     functions = (tool.get("function") for tool in tools or [])
