@@ -27,41 +27,25 @@ _INSTEAD = "Use --format merged, and convert that with llama.cpp's convert_hf_to
 
 
 def gguf_writer(trained: Trained) -> Callable[[Path], None]:
-    files, shape = trained.files, trained.shape
-    if (model_type := files.config["model_type"]) not in _ARCHITECTURES:
+    """Check that llama.cpp can take the adapter, and return a function that writes its file."""
+    model_type = trained.files.config["model_type"]
+    if model_type not in _ARCHITECTURES:
         known = ", ".join(_ARCHITECTURES)
         raise InputError(
             f"--format gguf is for {known}, and this model is {model_type}. {_INSTEAD}"
         )
-    if shape.fine_tune_type != "lora":
+    if trained.config.fine_tune_type != "lora":
         raise InputError(
-            f"llama.cpp takes only LoRA, and this is {shape.fine_tune_type}. {_INSTEAD}"
+            f"llama.cpp takes only LoRA, and this is {trained.config.fine_tune_type}. {_INSTEAD}"
         )
     architecture = _ARCHITECTURES[model_type]
-    names = gguf.get_tensor_name_map(architecture, files.setting("num_hidden_layers"))
-    tensors: dict[str, np.ndarray] = {}
-    for path, layer in trained.layers("llama.cpp").items():
-        name = names.get_name(path.removeprefix("language_model.").replace("switch_mlp", "experts"))
-        if not name or isinstance(layer, lora.LoRAEmbedding):
-            raise InputError(f"llama.cpp has no place for the adapter of {path}. {_INSTEAD}")
-        down, up = np.array(layer.lora_a), np.array(layer.lora_b)
-        if not isinstance(layer, lora.LoRASwitchLinear):
-            down, up = down.T, up.T
-        rotated = architecture is gguf.MODEL_ARCH.LLAMA and path.endswith(("q_proj", "k_proj"))
-        if rotated and not files.setting("rope_traditional"):
-            heads = files.setting("num_attention_heads")
-            up = _interleaved(
-                up, files.setting("head_dim") or files.setting("hidden_size") // heads
-            )
-        if ".linear_attn." in path:
-            down, up = _in_tiled_order(path, down, up, files)
-        tensors |= {f"{name}.weight.lora_a": down, f"{name}.weight.lora_b": up}
+    tensors = _tensors(trained, architecture)
+    alpha = trained.config.lora_parameters.scale * trained.config.lora_parameters.rank
 
     def write(path: Path) -> None:
         writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
         writer.add_type(gguf.GGUFType.ADAPTER)
         writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
-        alpha = shape.lora_parameters.scale * shape.lora_parameters.rank
         writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, alpha)
         for name, tensor in tensors.items():
             writer.add_tensor(name, np.ascontiguousarray(tensor).view(_CheckedArray))
@@ -73,8 +57,33 @@ def gguf_writer(trained: Trained) -> Callable[[Path], None]:
     return write
 
 
+def _tensors(trained: Trained, architecture: gguf.MODEL_ARCH) -> dict[str, np.ndarray]:
+    """Return the adapter's matrices, with llama.cpp's names and in its order of rows."""
+    files = trained.files
+    names = gguf.get_tensor_name_map(architecture, files.setting("num_hidden_layers"))
+    tensors = {}
+    for path, layer in trained.layers("llama.cpp").items():
+        name = names.get_name(path.removeprefix("language_model.").replace("switch_mlp", "experts"))
+        if not name or isinstance(layer, lora.LoRAEmbedding):
+            raise InputError(f"llama.cpp has no place for the adapter of {path}. {_INSTEAD}")
+        down, up = np.array(layer.lora_a), np.array(layer.lora_b)
+        if not isinstance(layer, lora.LoRASwitchLinear):
+            down, up = down.T, up.T
+        is_rotated = architecture is gguf.MODEL_ARCH.LLAMA and path.endswith(("q_proj", "k_proj"))
+        if is_rotated and not files.setting("rope_traditional"):
+            up = _interleaved(up, files)
+        if ".linear_attn." in path:
+            down, up = _in_tiled_order(path, down, up, files)
+        tensors[f"{name}.weight.lora_a"] = down
+        tensors[f"{name}.weight.lora_b"] = up
+    return tensors
+
+
 class _CheckedArray(np.ndarray):
-    """gguf writes with `tofile`, and NumPy's own ignores a failure to write its last buffer."""
+    """An array that raises if it cannot be written.
+
+    gguf writes with `tofile`, and NumPy's own ignores a failure to write its last buffer.
+    """
 
     def tofile(self, file: Any, *_: Any, **__: Any) -> None:
         file.write(self.tobytes())
@@ -83,19 +92,32 @@ class _CheckedArray(np.ndarray):
 def _in_tiled_order(
     path: str, down: np.ndarray, up: np.ndarray, files: ModelFiles
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Qwen3.5 groups value heads by their key head. llama.cpp takes one of each group in turn."""
-    keys, values = (files.setting(f"linear_num_{kind}_heads") for kind in ("key", "value"))
+    """Reorder the value heads of a linear attention layer for llama.cpp.
+
+    Qwen3.5 groups value heads by their key head. llama.cpp takes one of each group in turn.
+    """
+    key_heads = files.setting("linear_num_key_heads")
+    value_heads = files.setting("linear_num_value_heads")
 
     def tiled(rows: np.ndarray) -> np.ndarray:
-        return rows.reshape(keys, values // keys, -1).swapaxes(0, 1).reshape(rows.shape)
+        groups = rows.reshape(key_heads, value_heads // key_heads, -1)
+        return groups.swapaxes(0, 1).reshape(rows.shape)
 
     if path.endswith("out_proj"):
         return tiled(down.T).T, up
-    start = 2 * keys * files.setting("linear_key_head_dim") * path.endswith("in_proj_qkv")
-    return down, np.concatenate([up[:start], tiled(up[start:])])
+    first_value = 0
+    if path.endswith("in_proj_qkv"):  # The queries and the keys come first, and stay in order.
+        first_value = 2 * key_heads * files.setting("linear_key_head_dim")
+    return down, np.concatenate([up[:first_value], tiled(up[first_value:])])
 
 
-def _interleaved(rows: np.ndarray, head_size: int) -> np.ndarray:
-    """For llama, llama.cpp rotates neighbouring pairs where others rotate a head's two halves."""
+def _interleaved(rows: np.ndarray, files: ModelFiles) -> np.ndarray:
+    """Interleave the two halves of each head.
+
+    For llama, llama.cpp rotates neighbouring pairs where others rotate a head's two halves.
+    """
+    head_size = files.setting("head_dim")
+    if not head_size:
+        head_size = files.setting("hidden_size") // files.setting("num_attention_heads")
     halves = rows.reshape(-1, 2, head_size // 2, rows.shape[-1])
     return halves.swapaxes(1, 2).reshape(rows.shape)

@@ -1,73 +1,91 @@
 """Measure how much of its tuning a merged model has kept, on the rows that the run held out."""
 
-import logging
-from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
+from mlxtune import notices
 from mlxtune.config import Config
 from mlxtune.data.read.sources import evaluation_parts, training_sources
-from mlxtune.data.splits import load_held_out
+from mlxtune.data.splits import Splits, load_held_out
 from mlxtune.errors import MlxtuneError
 from mlxtune.exporting.trained import Trained
 from mlxtune.model.files import ModelFiles
 from mlxtune.objectives import objective_of
+from mlxtune.output.progress_bar import ProgressBar
 from mlxtune.output.terminal import only_new_warnings
+from mlxtune.session.batch_source import BatchSource
 from mlxtune.session.inference import inference_session, settings_for_use, without_adapter
 from mlxtune.text import count
-from mlxtune.training.scoring import row_losses
-
-log = logging.getLogger(__name__)
 
 _MOST_ROWS = 100
 _WELL_KEPT = 0.9
 
 
 def findings(trained: Trained, merged: Path, remedy: str) -> list[str] | None:
-    """Sentences that give the losses. None if there are no such rows, or they cannot be scored."""
+    """Return sentences that give the losses of the base model, the adapter and the merged model.
+
+    The result is None if the run held out no rows, or they cannot be scored.
+    """
     try:
         with only_new_warnings():
-            if not _holds_rows_out(trained.shape):
+            if not _has_rows_to_score(trained.config):
                 return None
-            return list(_findings(trained, merged, remedy)) or None
+            return _compare_losses(trained, merged, remedy)
     except MlxtuneError as error:
-        log.warning("The merged model's loss could not be measured. %s", error)
+        notices.warn("merged-not-scored", f"The merged model's loss could not be measured. {error}")
         return None
 
 
-def _holds_rows_out(run: Config) -> bool:
-    """Other objectives would need a reference, a teacher or rewards beside the merged model."""
-    if not run.names_data or not run.val_batches or not objective_of(run).needs_only_the_model:
+def _has_rows_to_score(config: Config) -> bool:
+    """Tell whether the run held out rows whose loss needs nothing but a model."""
+    if not config.names_data or not config.val_batches:
         return False
-    learned = {part.name for source in training_sources(run) for part in source.parts["train"]}
-    scored = run.model_copy(update={"train": False})
-    return bool(run.valid_fraction or {part.name for part in evaluation_parts(scored)} - learned)
+    if not objective_of(config).needs_only_the_model:
+        return False
+    sources = training_sources(config)
+    trained_parts = {part.name for source in sources for part in source.parts["train"]}
+    for_scoring = config.model_copy(update={"train": False})
+    if config.valid_fraction:
+        return True
+    return any(part.name not in trained_parts for part in evaluation_parts(for_scoring))
 
 
-def _findings(trained: Trained, merged: Path, remedy: str) -> Iterator[str]:
+def _compare_losses(trained: Trained, merged: Path, remedy: str) -> list[str]:
     files = trained.files
+    run = str(trained.stored.path)
     given = Config(model=files.name, trust_remote_code=files.trust_remote_code, cache_frozen=False)
-    config = settings_for_use(place := str(trained.stored.path), given)
-    data = load_held_out(config, files, {place: trained.shape}, _MOST_ROWS)
-    kind = "training row" if data.was_trained else "held-out row"
-    models = {
-        "the base model": (without_adapter(config), files),
-        "the adapter": (config, files),
-        "the merged model": (
-            without_adapter(config),
-            ModelFiles.find(str(merged), files.trust_remote_code),
-        ),
-    }
-    losses = []
-    for name, (settings, model) in models.items():
-        with inference_session(settings, model, data) as session:
-            losses.append(row_losses(session, f"Scoring {name}").mean)
-    base, before, after = losses
-    yield (
-        f"On {count(len(data.test.drawn), kind)}, the loss is {base:.3f} for the base"
-        f" model, {before:.3f} with the adapter, and {after:.3f} after merging."
-    )
-    if before < base:
-        kept = (base - after) / (base - before)
-        yield f"The merged model keeps {kept:.0%} of the adapter's improvement."
+    config = settings_for_use(run, given)
+    data = load_held_out(config, files, {run: trained.config}, _MOST_ROWS)
+    merged_files = ModelFiles.find(str(merged), files.trust_remote_code)
+
+    base_loss = _mean_loss("the base model", without_adapter(config), files, data)
+    adapter_loss = _mean_loss("the adapter", config, files, data)
+    merged_loss = _mean_loss("the merged model", without_adapter(config), merged_files, data)
+
+    rows = count(len(data.test.drawn), "training row" if data.was_trained else "held-out row")
+    sentences = [
+        f"On {rows}, the loss is {base_loss:.3f} for the base model, {adapter_loss:.3f} with the"
+        f" adapter, and {merged_loss:.3f} after merging."
+    ]
+    if adapter_loss < base_loss:
+        kept = (base_loss - merged_loss) / (base_loss - adapter_loss)
+        sentences.append(f"The merged model keeps {kept:.0%} of the adapter's improvement.")
         if kept < _WELL_KEPT:
-            log.warning("Merging has lost much of the tuning. Try %s.", remedy)
+            notices.warn("tuning-lost", f"Merging has lost much of the tuning. Try {remedy}.")
+    return sentences
+
+
+def _mean_loss(name: str, config: Config, files: ModelFiles, data: Splits) -> float:
+    """Load a model, and return its loss on the test rows."""
+    losses: list[float] = []
+    counts: list[float] = []
+    with (
+        inference_session(config, files, data) as session,
+        ProgressBar(f"Scoring {name}", "rows", len(data.test.places)) as bar,
+    ):
+        for batch in BatchSource(session).held_out(data.test):
+            losses += [metrics["loss"] for metrics in session.evaluate(batch.rows)]
+            counts += map(session.objective.count, batch.rows)
+            bar.update(len(losses))
+    return float(np.sum(losses) / np.sum(counts))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Precision:
-    """What is None is as in the base model."""
+    """The dtype and the quantization of a merged model. What is None is as in the base model."""
 
     dtype: str | None
     quantize: bool

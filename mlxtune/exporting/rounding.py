@@ -7,18 +7,19 @@ import mlx.core as mx
 import numpy as np
 
 from mlxtune.engine.trees import Arrays
+from mlxtune.exporting.layout import Tensor
 from mlxtune.exporting.precision import Precision
-from mlxtune.exporting.tensors import Tensor
 
 _WEIGHTS_AT_ONCE = 2**20
 _WELL_KEPT = 0.9
 
 
 class Survival:
-    """The change that is stored, against the update that was meant, over all updated weights."""
+    """How much of the update is in the change that is stored, over all updated weights."""
 
     def __init__(self) -> None:
-        self._along = self._meant = 0.0
+        self._along = 0.0  # The dot product of the change and the update.
+        self._meant = 0.0  # That of the update with itself.
 
     def add(self, change: mx.array, update: mx.array) -> None:
         self._along += float((change * update).sum())
@@ -34,7 +35,7 @@ class Survival:
 
 
 def stored(tensor: Tensor, precision: Precision, survival: Survival) -> Arrays:
-    """What goes into the file for `tensor`, evaluated."""
+    """Return the evaluated arrays that go into the file for `tensor`."""
     dtype = getattr(mx, precision.dtype) if precision.dtype else tensor.base.dtype
     if tensor.update is None and (tensor.packed or not tensor.quantization):
         arrays = tensor.packed or {tensor.name: tensor.base}
@@ -43,44 +44,50 @@ def stored(tensor: Tensor, precision: Precision, survival: Survival) -> Arrays:
             for name, array in arrays.items()
         }
     else:
-        step = max(1, _WEIGHTS_AT_ONCE * len(tensor.base) // tensor.base.size)
-        starts = range(0, len(tensor.base), step)
-        pieces = [_rounded(tensor, slice(a, a + step), dtype, survival) for a in starts]
+        rows_at_once = max(1, _WEIGHTS_AT_ONCE * len(tensor.base) // tensor.base.size)
+        pieces = [
+            _rounded(tensor, slice(start, start + rows_at_once), dtype, survival)
+            for start in range(0, len(tensor.base), rows_at_once)
+        ]
         stem = tensor.name.removesuffix("weight")
-        names = tensor.name, stem + "scales", stem + "biases"
+        names = [tensor.name, stem + "scales", stem + "biases"][: len(pieces[0])]
         arrays = {
-            n: mx.concatenate(list(p))
-            for n, p in zip(names, zip(*pieces, strict=True), strict=False)
+            name: mx.concatenate([piece[place] for piece in pieces])
+            for place, name in enumerate(names)
         }
     mx.eval(arrays)
     return arrays
 
 
 def _rounded(tensor: Tensor, rows: slice, dtype: mx.Dtype, survival: Survival) -> list[mx.array]:
+    """Merge and round some rows. Return their weights and, if quantized, scales and biases."""
     base = tensor.base[rows].astype(mx.float32)
     wanted = base if tensor.update is None else base + tensor.update[rows]
-    arrays = [merged := wanted.astype(dtype)]
-    if how := tensor.quantization:
-        arrays = list(mx.quantize(merged, **how))
-        merged = mx.dequantize(*arrays, **how)  # type: ignore[arg-type]
-        if tensor.packed and tensor.update is not None and how["mode"] == "affine":
-            (nearest := Survival()).add(merged - base, tensor.update[rows])
+    merged = wanted.astype(dtype)
+    arrays = [merged]
+    quantization = tensor.quantization
+    if quantization:
+        arrays = list(mx.quantize(merged, **quantization))
+        merged = mx.dequantize(*arrays, **quantization)  # type: ignore[arg-type]
+        if tensor.packed and tensor.update is not None and quantization["mode"] == "affine":
+            nearest = Survival()
+            nearest.add(merged - base, tensor.update[rows])
             if nearest.is_poor:
                 grid = [array[rows] for array in tensor.packed.values()]
                 seed = zlib.crc32(tensor.name.encode()), rows.start
-                arrays = _at_random(grid, tensor.update[rows], how["bits"], seed)
-                arrays[1:] = (array.astype(dtype) for array in arrays[1:])
-                merged = mx.dequantize(*arrays, **how)  # type: ignore[arg-type]
+                arrays = _rounded_at_random(grid, tensor.update[rows], quantization["bits"], seed)
+                arrays[1:] = [array.astype(dtype) for array in arrays[1:]]
+                merged = mx.dequantize(*arrays, **quantization)  # type: ignore[arg-type]
     mx.eval(arrays)  # Frees this piece's float32 copies.
     if tensor.update is not None:
         survival.add(merged - base, tensor.update[rows])
     return arrays
 
 
-def _at_random(
+def _rounded_at_random(
     grid: list[mx.array], update: mx.array, bits: int, seed: tuple[int, int]
 ) -> list[mx.array]:
-    """Stochastic rounding: move each code by its update, up or down with the odds that are fair.
+    """Round stochastically: move each code by its update, up or down with fair odds.
 
     An update that is far smaller than a step of the grid would be lost by rounding to the nearest
     code. This keeps it on average, and leaves most codes and all scales and biases as they are.

@@ -1,7 +1,6 @@
 """Build an export beside its place, and move it there only when all of it is on the disk."""
 
 import fcntl
-import logging
 import os
 import shutil
 import signal
@@ -11,10 +10,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from mlxtune import notices
 from mlxtune.atomic import flush, is_sidecar
 from mlxtune.errors import TerminatedError
-
-log = logging.getLogger(__name__)
 
 # It is not hidden, so that the user sees what a killed export has left.
 _UNFINISHED = "mlxtune-unfinished-export-"
@@ -22,7 +20,7 @@ _UNFINISHED = "mlxtune-unfinished-export-"
 
 @contextmanager
 def staged(place: Path) -> Iterator[Path]:
-    """Yields a path to write a file or a folder to, which is then renamed to `place`.
+    """Yield a path to write a file or a folder to, which is then renamed to `place`.
 
     What is written beside that path ends up beside `place`.
     """
@@ -42,24 +40,31 @@ def staged(place: Path) -> Iterator[Path]:
 
 @contextmanager
 def _locked_scratch(parent: Path) -> Iterator[Path]:
-    """The lock marks the folder as in use. The system drops it however the process ends."""
+    """Yield a temporary folder, with a lock that marks it as in use.
+
+    The system drops the lock however the process ends.
+    """
     while True:
         with ExitStack() as stack:
             name = stack.enter_context(tempfile.TemporaryDirectory(prefix=_UNFINISHED, dir=parent))
             with suppress(OSError):  # Where nothing can be locked, nothing is removed either.
-                fcntl.flock(stack.enter_context(_opened(Path(name))), fcntl.LOCK_EX)
+                descriptor = stack.enter_context(_opened(Path(name)))
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
             if Path(name).exists():  # Another export may have removed it before it was locked.
                 yield Path(name)
                 return
 
 
 def _remove_abandoned(parent: Path) -> None:
+    """Remove the temporary folders that no running export has locked."""
     for folder in parent.glob(_UNFINISHED + "[a-z0-9_]" * 8):  # As tempfile names them.
         with suppress(OSError), _opened(folder) as descriptor:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             shutil.rmtree(folder, ignore_errors=True)  # A sidecar may be gone before its turn.
             if not folder.exists():
-                log.info("Removed %s, which a killed export had left behind.", folder)
+                notices.inform(
+                    "leftover-removed", f"Removed {folder}, which a killed export had left behind."
+                )
 
 
 @contextmanager
@@ -73,7 +78,7 @@ def _opened(path: Path) -> Iterator[int]:
 
 @contextmanager
 def _signals_raising() -> Iterator[None]:
-    """By default, SIGTERM and SIGHUP would end the process with no chance to clean up."""
+    """Make SIGTERM and SIGHUP raise. By default they leave no chance to clean up."""
 
     def stop(number: int, _: object) -> None:
         raise TerminatedError(f"The export was stopped by {signal.Signals(number).name}.")
@@ -82,5 +87,6 @@ def _signals_raising() -> Iterator[None]:
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGTERM, signal.SIGHUP):
                 if signal.getsignal(number) == signal.SIG_DFL:
-                    stack.callback(signal.signal, number, signal.signal(number, stop))
+                    signal.signal(number, stop)
+                    stack.callback(signal.signal, number, signal.SIG_DFL)
         yield

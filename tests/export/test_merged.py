@@ -140,7 +140,7 @@ def test_only_a_shard_is_in_memory(exported, cli, config, tmp_path, monkeypatch,
     sizes = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 40}
     model = tiny.save(tmp_path / "model", bits=bits, **sizes)
     shutil.rmtree(output := exported("merged", model=model, iters=1, num_layers=-1)[2])
-    monkeypatch.setattr(merged, "_SHARD_BYTES", (10**6, 10**6))
+    monkeypatch.setattr(merged, "_LARGEST_SHARD_BYTES", 10**6)
     used = peak(
         lambda: cli("export", config["adapter_path"], "--format", "merged", "--output", output)[0]
     )
