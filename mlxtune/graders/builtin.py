@@ -14,7 +14,7 @@ from mlxtune.graders.phrases import has_phrase
 
 
 def tools_of(case: Case) -> Tools:
-    """Returns the functions that a row offers."""
+    """Return the functions that a row offers."""
     try:
         return read_tools(case.columns.get("tools"), wrap=True)
     except RecordError:  # A row of plain strings may use that name for something else.
@@ -26,7 +26,8 @@ def _expected(case: Case) -> Reply:
 
 
 def _exact(reply: Reply, case: Case) -> bool | None:
-    if case.expected is None or (expected := _expected(case)).is_thinking:
+    expected = _expected(case)
+    if case.expected is None or expected.is_thinking:
         return None
     return not reply.is_thinking and reply.answer.strip() == expected.answer.strip()
 
@@ -37,7 +38,8 @@ def _contains(reply: Reply, case: Case) -> bool | None:
 
 
 def _number(reply: Reply, case: Case) -> bool | None:
-    if not (expected := final_number(_expected(case).answer)):
+    expected = final_number(_expected(case).answer)
+    if expected is None:
         return None
     given = final_number(reply.answer)
     return given is not None and given.equals(expected)
@@ -52,7 +54,7 @@ def _json(reply: Reply, _: Case) -> bool:
 
 
 def _tool_call(reply: Reply, case: Case) -> bool | None:
-    """Compares calls. Those in a format that no parser knows have to match to the letter."""
+    """Compare calls. Those in a format that no parser knows have to match to the letter."""
     # Both count, since a format without types reads the row's 1 back as "1".
     in_fields = [call for call in map(Call.of, case.calls) if call]
     in_text = list(_expected(case).calls)
@@ -66,7 +68,7 @@ def _tool_call(reply: Reply, case: Case) -> bool | None:
 
 
 def _is_same_json(a: Any, b: Any) -> bool:
-    """Compares as `==` does, except that true is not 1."""
+    """Compare as `==` does, except that true is not 1."""
     if isinstance(a, dict) and isinstance(b, dict):
         return a.keys() == b.keys() and all(_is_same_json(a[key], b[key]) for key in a)
     if isinstance(a, list) and isinstance(b, list):

@@ -13,7 +13,7 @@ from typing import Any
 
 
 def wait_for(awaitable: Awaitable[Any]) -> Any:
-    """Returns the result, or raises the error, in the caller's thread."""
+    """Run an awaitable on the loop. Return its result, or raise its error, in this thread."""
     future = asyncio.run_coroutine_threadsafe(_awaited(awaitable), _loop())
     try:
         return future.result()

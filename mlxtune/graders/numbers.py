@@ -5,7 +5,8 @@ import unicodedata
 from dataclasses import dataclass
 from fractions import Fraction
 
-_MOST_DIGITS, _HIGHEST_EXPONENT = 400, 400
+_MOST_DIGITS = 400
+_HIGHEST_EXPONENT = 400
 
 _SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺", "0123456789-+")
 _CHARACTERS = str.maketrans(
@@ -90,7 +91,7 @@ class Number:
     is_percentage: bool
 
     def equals(self, other: "Number") -> bool:
-        """Compares values. 50% is both 50 and 0.5, since either may be meant."""
+        """Compare values. 50% is both 50 and 0.5, since either may be meant."""
         if self.is_percentage == other.is_percentage:
             return self.value == other.value
         share, plain = (self, other) if self.is_percentage else (other, self)
@@ -98,7 +99,7 @@ class Number:
 
 
 def final_number(text: str) -> Number | None:
-    """Returns the last number in the last `\\boxed{}`, or failing that the last in the text."""
+    """Return the last number in the last `\\boxed{}`, or failing that the last in the text."""
     for part in (_boxed(text), text):
         found = [each for each in _NUMBER.finditer(normalized(part)) if each["number"]]
         if found:
@@ -107,17 +108,21 @@ def final_number(text: str) -> Number | None:
 
 
 def number_spans(text: str) -> list[tuple[int, int]]:
-    """Returns where each number of a `normalized` text starts and ends."""
+    """Return where each number of a `normalized` text starts and ends."""
     return [each.span("number") for each in _NUMBER.finditer(text) if each["number"]]
 
 
 def normalized(text: str) -> str:
-    """Returns the text with one spelling for each sign, separator, exponent and fraction."""
-    text = re.sub("[⁻⁺]?[⁰¹²³⁴⁵⁶⁷⁸⁹]+", lambda x: "^" + x[0].translate(_SUPERSCRIPTS), text)
+    """Return the text with one spelling for each sign, separator, exponent and fraction."""
+    text = re.sub("[⁻⁺]?[⁰¹²³⁴⁵⁶⁷⁸⁹]+", _as_exponent, text)
     text = re.sub("[¼-¾⅐-⅞]", _as_latex, text).translate(_CHARACTERS)
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
     return text
+
+
+def _as_exponent(superscript: re.Match[str]) -> str:
+    return "^" + superscript[0].translate(_SUPERSCRIPTS)
 
 
 def _as_latex(fraction: re.Match[str]) -> str:
@@ -126,7 +131,7 @@ def _as_latex(fraction: re.Match[str]) -> str:
 
 
 def _boxed(text: str) -> str:
-    """Returns the last box's argument, or nothing if there is none or it is never closed."""
+    """Return the last box's argument, or nothing if there is none or it is never closed."""
     _, box, rest = text.rpartition("\\boxed{")
     if not box:
         return ""
@@ -139,6 +144,7 @@ def _boxed(text: str) -> str:
 
 
 def _value(found: re.Match[str]) -> Fraction | str:
+    """Return the exact value of a match of `_NUMBER`, or its text if it has none."""
     as_written = found["number"].replace(" ", "")
     if found["literal"] or found["formula"] or len(as_written) > _MOST_DIGITS:
         return re.sub(r"\\sqrt[{(](\d+)[})]", r"\\sqrt\1", as_written)
@@ -152,6 +158,7 @@ def _value(found: re.Match[str]) -> Fraction | str:
 
 
 def _term(text: str) -> Fraction:
+    """Return the value of a decimal with any sign and exponent."""
     parts = _TERM_PARTS.fullmatch(text)
     assert parts
     value = _decimal(parts["digits"])
@@ -159,12 +166,15 @@ def _term(text: str) -> Fraction:
         exponent = int(re.sub(r"[^-\d]", "", parts["exponent"]))
         if abs(exponent) > _HIGHEST_EXPONENT:
             raise OverflowError
-        value = value * Fraction(10) ** exponent if parts["scientific"] else value**exponent
+        if parts["scientific"]:
+            value *= Fraction(10) ** exponent
+        else:
+            value **= exponent
     return -value if parts["minus"] else value
 
 
 def _decimal(text: str) -> Fraction:
-    """Reads digits whose points and commas are either separators of thousands or a decimal mark."""
+    """Read digits whose points and commas are either separators of thousands or a decimal mark."""
     text = text.replace(" ", "")
     if re.fullmatch(r"(?!0)\d{1,3}(,\d\d)*(,\d{3})+(\.\d+)?", text):
         return Fraction(text.replace(",", ""))

@@ -15,7 +15,7 @@ _CHINESE_NUMERALS = set("零一二三四五六七八九十百千万萬亿億")
 
 
 def has_phrase(text: str, phrase: str) -> bool:
-    """Tells whether the phrase is in the text, in upper or lower case."""
+    """Tell whether the phrase is in the text, in upper or lower case."""
     text, phrase = _folded(text), _folded(phrase)
     in_a_number = {at for start, end in number_spans(text) for at in range(start + 1, end)}
 
@@ -31,11 +31,12 @@ def has_phrase(text: str, phrase: str) -> bool:
 
 
 def _folded(text: str) -> str:
+    """Return the text in lower case, with single spaces and one spelling for each number."""
     return " ".join(normalized(unicodedata.normalize("NFC", text.casefold())).split())
 
 
 def _is_in_a_word(text: str, at: int) -> bool:
-    """Tells whether the characters before and after a place belong to one word."""
+    """Tell whether the characters before and after a place belong to one word."""
     if not 0 < at < len(text):
         return False
     before, after = text[at - 1], text[at]
