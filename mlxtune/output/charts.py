@@ -10,14 +10,13 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, StrMethodFormatter
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
-BLUE, ORANGE, GREEN, RED, PURPLE, GREY = (
-    "#0072b2",
-    "#e69f00",
-    "#009e73",
-    "#d55e00",
-    "#cc79a7",
-    "#666",
-)
+BLUE = "#0072b2"
+ORANGE = "#e69f00"
+GREEN = "#009e73"
+RED = "#d55e00"
+PURPLE = "#cc79a7"
+SKY_BLUE = "#56b4e9"
+GREY = "#666"
 
 _STYLE: Any = {
     "axes.grid": True,
@@ -37,7 +36,7 @@ _STYLE: Any = {
 
 @contextmanager
 def chart(x_label: str, width: float = 9, height: float = 3) -> Iterator[Axes]:
-    """Save it before leaving, while the style holds."""
+    """Yield the axes of a new chart. Save it before leaving, while the style holds."""
     with matplotlib.rc_context(_STYLE):
         axes = Figure((width, height), layout="constrained").subplots()
         axes.set_xlabel(x_label)
@@ -51,12 +50,13 @@ def whole_ticks() -> MaxNLocator:
 
 
 def in_bytes(axes: Axes) -> None:
+    """Label the vertical axis in kB, MB or GB."""
     axes.yaxis.set_major_formatter(EngFormatter("B"))
 
 
 def save(axes: Axes, target: Any, kind: str) -> None:
-    """`kind` is a file's suffix, without its dot."""
+    """Write the chart to a path or a stream. `kind` is a file's suffix, without its dot."""
     figure = axes.get_figure(root=True)
     assert figure
-    bare = dict.fromkeys(("Creator", "Date", "Format", "Type")) if kind == "svg" else None
-    figure.savefig(target, format=kind, dpi=150, metadata=bare)
+    no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type")) if kind == "svg" else None
+    figure.savefig(target, format=kind, dpi=150, metadata=no_metadata)

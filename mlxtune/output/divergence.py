@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 _REMEDY = "Start again with a lower learning_rate, a warmup or max_grad_norm."
 _FIRST_STEPS = 3  # Their mean is the training loss at the start.
 _SMOOTHED_STEPS = 20
-_HIGH_STEPS, _AMONG_STEPS = 3, 5
+_HIGH_STEPS = 3  # So many of the last `_AMONG_STEPS` have to be high.
+_AMONG_STEPS = 5
 _HIGH_TOKENS = 32  # The loss of fewer tokens can be high by chance.
 _CALM_STEPS = 20  # After so many steps in a row that are not high, a run has recovered.
 
@@ -33,24 +34,25 @@ class Divergence:
 
     @property
     def measure(self) -> str:
+        """The word for what validation measures."""
         return "reward" if self.is_of_rewards else "loss"
 
     def shown(self, validation_loss: float) -> float:
-        """As that `measure`."""
+        """Return a validation loss as users see it: a reward is the negative of its loss."""
         return 0 - validation_loss if self.is_of_rewards else validation_loss
 
     @property
     def findings(self) -> list[str]:
-        """Empty unless the run is diverged now."""
+        """What shows that the run has diverged. It is empty if it has not, or has recovered."""
         return [finding for finding in (self.training, self.validation) if finding]
 
     def note_step(self, iteration: int, loss: float, tokens: float) -> str | None:
-        """Batches differ, so it takes several that are far above the smoothed loss."""
+        """Judge a step's loss. Batches differ, so it takes several that are far too high."""
         if self.is_of_rewards or not math.isfinite(loss):  # A skipped update is reported as that.
             return None
         limit = max(1.5 * self.lowest_loss, self.lowest_loss + 3, 1.2 * self.first_loss)
         is_high = self.steps > 0 and loss > limit
-        self.high_tokens = [*self.high_tokens[1 - _CALM_STEPS :], tokens if is_high else 0]
+        self.high_tokens = [*self.high_tokens, tokens if is_high else 0][-_CALM_STEPS:]
         if not is_high:
             self._smooth(loss)
         if self.training and not any(self.high_tokens):
@@ -65,15 +67,17 @@ class Divergence:
         return None
 
     def note_validation(self, iteration: int, loss: float) -> str | None:
-        """The rows are the same each time, so one loss far above the first is enough."""
-        if (first := self.first_validation_loss) is None:
+        """Judge a validation loss. Its rows are fixed, so one far above the first is enough."""
+        first = self.first_validation_loss
+        if first is None:
             self.first_validation_loss = loss if math.isfinite(loss) else None
             return None
         if self.is_of_rewards:
             return None
         was_overfitting = self.overfitting
         self._judge_overfitting(iteration, loss, first)
-        is_high = not loss <= max(1.5 * first, first + 0.5) and not self.overfitting
+        is_far_above = math.isnan(loss) or loss > max(1.5 * first, first + 0.5)
+        is_high = is_far_above and not self.overfitting
         if self.validation and not is_high:
             self.validation = None
             return f"The validation loss is back down to {loss:.3f} at iteration {iteration:,}."
@@ -88,12 +92,12 @@ class Divergence:
         return None if was_overfitting else self.overfitting
 
     def forget_validations(self) -> None:
-        """Call this when the validation set changes."""
+        """Drop the validation losses so far, because the validation set has changed."""
         self.validation = self.first_validation_loss = self.overfitting = None
         self.best = []
 
     def _judge_overfitting(self, iteration: int, loss: float, first: float) -> None:
-        """It has learned, and now does worse on new rows while it does better on its own."""
+        """Set `overfitting` if the model does worse on new rows and better on its own."""
         self.overfitting = None
         if loss < (self.best[0] if self.best else first):
             self.best = [loss, self.smoothed_loss]
@@ -114,5 +118,6 @@ class Divergence:
         self.lowest_loss = min(self.lowest_loss, self.smoothed_loss)
 
     def _is_lasting(self) -> bool:
-        high_steps = sum(map(bool, self.high_tokens[-_AMONG_STEPS:]))
+        """Tell whether enough recent steps and tokens were high to rule out chance."""
+        high_steps = sum(1 for tokens in self.high_tokens[-_AMONG_STEPS:] if tokens)
         return high_steps >= _HIGH_STEPS and sum(self.high_tokens) >= _HIGH_TOKENS

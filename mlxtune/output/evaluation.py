@@ -10,27 +10,33 @@ LEGEND = (
     "Each difference has its 95% confidence interval, as ± or as a range. If that includes 0, these"
     " rows do not show which model is better."
 )
-_ANSWERS_SHOWN, _SHOWN_CHARACTERS = 3, 300
+_ANSWERS_SHOWN = 3
+_SHOWN_CHARACTERS = 300
 
 Result = dict[str, Any]
+"""The contents of `evaluation.json`. The first of its `results` is the base model's."""
 
 
 def heading(result: Result) -> str:
     rows, available = result["rows"], result["rows_available"]
     how_many = count(rows, "row") if rows == available else f"{rows:,} of {available:,} rows"
-    return f"Scored {how_many} from {result['data']}." + " --rows allows more." * (rows < available)
+    text = f"Scored {how_many} from {result['data']}."
+    if rows < available:
+        text += " --rows allows more."
+    return text
 
 
 def cells(result: Result) -> list[list[str]]:
-    """A table with its header: a line for each model, followed by lines for its differences."""
+    """Return a table with its header: a line for each model, and lines for its differences."""
     entries = result["results"]
     names = ["loss", *entries[0]["metrics"]]
     lines = [["", *names]]
     for entry in entries:
         figures = {"loss": entry["loss"], **entry["metrics"]}
         lines.append([entry["name"], *(number(figures[name]) for name in names)])
-        for key, other in zip(("against_base", "against_first"), entries, strict=False):
+        for place, key in enumerate(("against_base", "against_first")):
             if key in entry:
+                other = entries[place]
                 changes = (_change(entry[key][name]) for name in names)
                 lines.append([f"  minus {other['name']}", *changes])
     return lines
@@ -46,6 +52,7 @@ def number(value: float | None) -> str:
 
 
 def _change(change: dict[str, float | None]) -> str:
+    """Format a difference between two models, with its confidence interval."""
     mean, margin = change["mean"], change["margin"]
     if mean is None:
         return "none"
@@ -58,10 +65,10 @@ def _answers(result: Result) -> Iterator[str]:
     names = [entry["name"] for entry in result["results"]]
     for row in result["answers"][:_ANSWERS_SHOWN]:
         lines = [["  prompt", one_line(row["prompt"], -_SHOWN_CHARACTERS)]]
-        for name, text in zip(
-            ["expected", *names], [row["expected"], *row["answers"]], strict=True
-        ):
-            lines += [[f"  {name}", one_line(text, _SHOWN_CHARACTERS)]] if text is not None else []
+        texts = [row["expected"], *row["answers"]]
+        for name, text in zip(["expected", *names], texts, strict=True):
+            if text is not None:
+                lines.append([f"  {name}", one_line(text, _SHOWN_CHARACTERS)])
         yield f"{one_line(row['row'])}\n{table(lines)}"
 
 

@@ -16,12 +16,12 @@ FILE = "metrics.jsonl"
 
 
 def append(path: Path, event: Event) -> None:
-    fields = finite(dataclasses.asdict(event))
+    line = json.dumps(finite(dataclasses.asdict(event))).encode() + b"\n"
     try:
         with path.open("a+b") as file:
             # A line that a full disk left unfinished must not take this one with it.
             is_torn = file.tell() > 0 and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
-            file.write(b"\n" * is_torn + json.dumps(fields).encode() + b"\n")
+            file.write(b"\n" + line if is_torn else line)
     except OSError as error:
         remedy = "Check that the run's folder is still there, and can be written to."
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -30,7 +30,7 @@ def append(path: Path, event: Event) -> None:
 
 
 def read(path: Path) -> list[dict[str, Any]]:
-    """The events, less any line that a full disk has torn."""
+    """Return the events, without any line that a full disk has torn."""
     found = []
     with suppress(FileNotFoundError), path.open("rb") as file:
         for line in file:
@@ -40,29 +40,34 @@ def read(path: Path) -> list[dict[str, Any]]:
 
 
 def rewind(path: Path, done: int, repeated: set[str]) -> None:
-    """Cut off what a resumed run will report again, and torn lines at the end of the rest."""
+    """Cut off what a resumed run will report again, and torn lines at the end of the rest.
+
+    That is all after iteration `done`, and the `repeated` kinds of events at that iteration.
+    """
     with path.open("a+b") as file:
         file.seek(0)
-        kept = read = 0
+        kept_bytes = read_bytes = 0
         for line in file:
-            read += len(line)
+            read_bytes += len(line)
             try:
                 event = json.loads(line)
-                again = event["iter"] > done or (
-                    event["iter"] == done and event["event"] in repeated
-                )
             except (ValueError, RecursionError):
                 continue  # It stays only if a line after it does.
-            except (KeyError, TypeError):
-                again = False  # Someone else wrote it.
-            if again or not line.endswith(b"\n"):
+            if _comes_again(event, done, repeated) or not line.endswith(b"\n"):
                 break
-            kept = read
-        file.truncate(kept)
+            kept_bytes = read_bytes
+        file.truncate(kept_bytes)
+
+
+def _comes_again(event: Any, done: int, repeated: set[str]) -> bool:
+    try:
+        return event["iter"] > done or (event["iter"] == done and event["event"] in repeated)
+    except (KeyError, TypeError):
+        return False  # Someone else wrote it.
 
 
 def finite(value: Any) -> Any:
-    """JSON has neither NaN nor infinity, so they become null."""
+    """Replace each NaN and infinity within a value by None, since JSON has neither."""
     if isinstance(value, dict):
         return {name: finite(each) for name, each in value.items()}
     if isinstance(value, list):

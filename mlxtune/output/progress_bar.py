@@ -22,10 +22,11 @@ class ProgressBar:
     """
 
     def __init__(self, title: str, things: str, total: int | None = None) -> None:
-        self._title, self._things, self._total = title, things, total
-        self._is_shown = bool(sys.stderr and sys.stderr.isatty()) and notices.logger.isEnabledFor(
-            logging.INFO
-        )
+        self._title = title
+        self._things = things
+        self._total = total
+        is_terminal = bool(sys.stderr and sys.stderr.isatty())
+        self._is_shown = is_terminal and notices.logger.isEnabledFor(logging.INFO)
         self._bar = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
@@ -49,6 +50,7 @@ class ProgressBar:
             self._bar.stop()
 
     def open(self, path: Path) -> IO[bytes]:
+        """Open a file for reading, so that the bar follows how much of it has been read."""
         return self._bar.open(path, "rb", task_id=self._task) if self._is_shown else path.open("rb")
 
     def update(self, done: int) -> None:

@@ -25,10 +25,11 @@ _REFRESHES_A_SECOND = 2
 _SHOWN_CHARACTERS = 200
 
 
-class _Notices(logging.Handler):
+class _NoticePrinter(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         label = "note: " if record.levelno >= logging.WARNING else ""
-        if (rank := os.environ.get("MLX_RANK", "0")) != "0":  # All ranks share one terminal.
+        rank = os.environ.get("MLX_RANK", "0")
+        if rank != "0":  # All ranks share one terminal.
             label = f"rank {rank}: {label}"
         _write(sys.stderr, label + record.getMessage())
 
@@ -36,11 +37,12 @@ class _Notices(logging.Handler):
 @contextmanager
 def printing_notices() -> Iterator[None]:
     """Print the package's log on standard error, unless that is arranged already."""
-    logger = logging.getLogger("mlxtune")
-    if any(isinstance(handler, _Notices) for handler in logger.handlers):
+    logger = notices.logger
+    if any(isinstance(handler, _NoticePrinter) for handler in logger.handlers):
         yield
         return
-    handler, level = _Notices(), logger.level
+    handler = _NoticePrinter()
+    level_before = logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
@@ -48,7 +50,7 @@ def printing_notices() -> Iterator[None]:
             yield
     finally:
         logger.removeHandler(handler)
-        logger.setLevel(level)
+        logger.setLevel(level_before)
 
 
 @contextmanager
@@ -70,12 +72,13 @@ def only_new_warnings(muted: Collection[str] = ()) -> Iterator[None]:
         key = getattr(record, "key", None)
         if record.levelno < logging.WARNING:
             return key == notices.PROGRESS
-        was_said = (message := record.getMessage()) in said
+        message = record.getMessage()
+        was_said = message in said
         said.add(message)
         return not was_said and key not in muted
 
     with ExitStack() as stack:
-        for handler in logging.getLogger("mlxtune").handlers:
+        for handler in notices.logger.handlers:
             handler.addFilter(is_new)
             stack.callback(handler.removeFilter, is_new)
         yield
@@ -86,14 +89,18 @@ class _Window:
 
     def __init__(self) -> None:
         self.sums = defaultdict[str, float](float)
-        self.count = self.tokens = self.seconds = 0.0
+        self.count = 0.0
+        self.tokens = 0
+        self.seconds = 0.0
         self.highest_peak = 0
 
     def add(self, step: events.Step) -> None:
+        # The figures of sampled batches are not means over `count`, so each step weighs the same.
         weight = 1 if "completion_length" in step.metrics else step.count
-        for name, value in _chief(step).items():
+        for name, value in _chief_figures(step).items():
             self.sums[name] += weight * value
-        self.count, self.tokens = self.count + weight, self.tokens + step.tokens
+        self.count += weight
+        self.tokens += step.tokens
         self.seconds += step.seconds
         self.highest_peak = max(self.highest_peak, step.peak_bytes)
 
@@ -105,14 +112,14 @@ class Display:
     """A callback that shows a run. While it is entered, it also shows a progress bar."""
 
     def __init__(self, steps_per_report: int) -> None:
-        self._every = steps_per_report
+        self._steps_per_report = steps_per_report
         self._iters = 0
         self._window = _Window()
-        self._logged_at: dict[str, int] = {}
-        self._bar: _Bar | None = None
+        self._period_printed: dict[str, int] = {}
+        self._bar: _TrainingBar | None = None
 
     def __enter__(self) -> Self:
-        self._bar = _Bar()
+        self._bar = _TrainingBar()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -128,55 +135,71 @@ class Display:
                     self._bar.start(event.iter, event.iters)
             case events.Step():
                 self._step(event)
-            case events.Test():
-                perplexity = {"perplexity": math.exp(min(event.loss, 700))}
-                _say(f"Test {_figures(_chief(event) | ({} if event.metrics else perplexity))}")
-            case events.Validation():
-                cost = f"{event.seconds:.1f} s, peak {size(event.peak_bytes)}"
-                found = _figures(_chief(event))
-                _say(f"Iter {event.iter}: validation {found} ({cost})")
             case events.Log():
                 self._log(event)
-            case events.SampleAnswer():
-                _say(f"Iter {event.iter}: sample {event.number}")
-                _say(f"  Prompt: {one_line(event.prompt, -_SHOWN_CHARACTERS)}")
-                _say(f"  Answer: {one_line(event.answer)}")
-            case events.Skip():
-                rows = format_list(event.rows)
-                _say(f"Iter {event.iter}: update skipped; the gradient is not finite for {rows}")
-            case events.Alarm():
-                _say(f"Iter {event.iter}: MEMORY ALARM. {event.message}")
-            case events.AllClear():
-                _say(f"Iter {event.iter}: memory alarm withdrawn. {event.message}")
-            case events.Save():
-                _say(f"Iter {event.iter}: saved {event.path}")
-            case events.End() if self._bar:
-                self._bar.close()
+            case events.End():
+                if self._bar:
+                    self._bar.close()
+            case _:
+                for line in _lines_for(event):
+                    _say(line)
 
     def _step(self, step: events.Step) -> None:
         window = self._window
         window.add(step)
-        peak, rate = f"peak {size(step.peak_bytes)}", window.tokens / window.seconds
-        speed = f"{rate:,.{0 if rate >= 10 else 2}f} tokens/s"
+        peak = f"peak {size(step.peak_bytes)}"
+        speed = _speed(window.tokens / window.seconds)
         if self._bar:
-            first = _figures(dict([next(iter(_chief(step).items()))]))
-            self._bar.update(step.iter, f"left  {first}  {speed}  {peak}")
-        if step.iter % self._every == 0 or step.iter == self._iters:
+            name, value = next(iter(_chief_figures(step).items()))
+            self._bar.update(step.iter, f"left  {_formatted({name: value})}  {speed}  {peak}")
+        if step.iter % self._steps_per_report == 0 or step.iter == self._iters:
             if size(window.highest_peak) != size(step.peak_bytes):
                 peak += f" (highest {size(window.highest_peak)})"
-            found = _figures(window.means())
-            _say(f"Iter {step.iter}: {found}, rate {step.learning_rate:.2e}, {speed}, {peak}")
+            figures = _formatted(window.means())
+            _say(f"Iter {step.iter}: {figures}, rate {step.learning_rate:.2e}, {speed}, {peak}")
             self._window = _Window()
 
     def _log(self, event: events.Log) -> None:
-        """A figure that is logged at every iteration is printed only as often as the loss."""
-        period = event.iter // self._every
-        if due := {k: v for k, v in event.metrics.items() if self._logged_at.get(k) != period}:
-            self._logged_at |= dict.fromkeys(due, period)
-            _say(f"Iter {event.iter}: {_figures(due)}")
+        """Print a program's own figures, but each at most as often as the loss."""
+        period = event.iter // self._steps_per_report
+        due = {
+            name: value
+            for name, value in event.metrics.items()
+            if self._period_printed.get(name) != period
+        }
+        if due:
+            self._period_printed |= dict.fromkeys(due, period)
+            _say(f"Iter {event.iter}: {_formatted(due)}")
 
 
-class _Bar:
+def _lines_for(event: events.Event) -> Iterator[str]:
+    """Yield what to print for an event whose text does not depend on earlier ones."""
+    when = f"Iter {event.iter}"
+    match event:
+        case events.Test():
+            figures = _chief_figures(event)
+            if not event.metrics:
+                figures["perplexity"] = math.exp(min(event.loss, 700))
+            yield f"Test {_formatted(figures)}"
+        case events.Validation():
+            cost = f"{event.seconds:.1f} s, peak {size(event.peak_bytes)}"
+            yield f"{when}: validation {_formatted(_chief_figures(event))} ({cost})"
+        case events.SampleAnswer():
+            yield f"{when}: sample {event.number}"
+            yield f"  Prompt: {one_line(event.prompt, -_SHOWN_CHARACTERS)}"
+            yield f"  Answer: {one_line(event.answer)}"
+        case events.Skip():
+            rows = format_list(event.rows)
+            yield f"{when}: update skipped; the gradient is not finite for {rows}"
+        case events.Alarm():
+            yield f"{when}: MEMORY ALARM. {event.message}"
+        case events.AllClear():
+            yield f"{when}: memory alarm withdrawn. {event.message}"
+        case events.Save():
+            yield f"{when}: saved {event.path}"
+
+
+class _TrainingBar:
     """A progress bar, on a terminal or in a notebook."""
 
     def __init__(self) -> None:
@@ -197,8 +220,9 @@ class _Bar:
     def start(self, done: int, iters: int) -> None:
         self._progress.reset(self._task, total=iters, completed=done)
         if self._progress.console.is_jupyter:  # rich's own live display would need ipywidgets.
-            display = import_module("IPython.display").display
-            self._in_notebook = self._in_notebook or display(self._progress, display_id=True)
+            if not self._in_notebook:
+                display = import_module("IPython.display").display
+                self._in_notebook = display(self._progress, display_id=True)
         elif _is_terminal(sys.stdout):
             self._progress.start()
 
@@ -216,21 +240,37 @@ class _Bar:
                 self._progress.stop()
 
 
-def _chief(event: events.Step | events.Validation) -> dict[str, float]:
-    """A reward says more than the loss that goes with it. Its parts show if there are several."""
+def _chief_figures(event: events.Step | events.Validation) -> dict[str, float]:
+    """Return the figures to print, the most telling first.
+
+    A reward says more than the loss that goes with it. Its parts show if there are several.
+    """
     if "reward_std" not in event.metrics:
         return {"loss": event.loss} | event.metrics
-    means = (name for name in event.metrics if fnmatchcase(name, "rewards/*/mean"))
-    parts = {name.removesuffix("/mean"): event.metrics[name] for name in means}
-    whole = {k: v for k, v in event.metrics.items() if not k.startswith("rewards/")}
-    return {"reward": whole["reward"]} | (parts if len(parts) > 1 else {}) | whole
+    parts = {}
+    others = {}
+    for name, value in event.metrics.items():
+        if fnmatchcase(name, "rewards/*/mean"):
+            parts[name.removesuffix("/mean")] = value
+        elif not name.startswith("rewards/"):
+            others[name] = value
+    figures = {"reward": event.metrics["reward"]}
+    if len(parts) > 1:
+        figures |= parts
+    return figures | others
 
 
-def _figures(values: dict[str, float]) -> str:
-    def form(name: str) -> str:
-        return ".0%" if name.endswith(("accuracy", "_share")) else ".3f"
+def _formatted(figures: dict[str, float]) -> str:
+    texts = []
+    for name, value in figures.items():
+        shown = f"{value:.0%}" if name.endswith(("accuracy", "_share")) else f"{value:.3f}"
+        texts.append(f"{name.replace('_', ' ')} {shown}")
+    return ", ".join(texts)
 
-    return ", ".join(f"{k.replace('_', ' ')} {value:{form(k)}}" for k, value in values.items())
+
+def _speed(tokens_per_second: float) -> str:
+    decimals = 0 if tokens_per_second >= 10 else 2
+    return f"{tokens_per_second:,.{decimals}f} tokens/s"
 
 
 def _say(line: str) -> None:
@@ -238,7 +278,7 @@ def _say(line: str) -> None:
 
 
 def _write(stream: TextIO | None, line: str) -> None:
-    """Neither a closed stream nor its encoding may end a run before it is saved."""
+    """Print a line. Neither a closed stream nor its encoding may end a run before it is saved."""
     if stream is None:
         return
     encoding = getattr(stream, "encoding", None) or "utf-8"

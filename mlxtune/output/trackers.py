@@ -1,7 +1,6 @@
 """`report_to`: send a run's figures to TensorBoard, Weights & Biases or SwanLab."""
 
 import html
-import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,13 +9,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol, Self
 
-from mlxtune import events
+from mlxtune import events, notices
 from mlxtune.config import Config
 from mlxtune.errors import InputError, MlxtuneError, first_line, near_miss
 from mlxtune.places import TENSORBOARD_FOLDER
 from mlxtune.text import printable
-
-log = logging.getLogger(__name__)
 
 
 class _Client(Protocol):
@@ -43,7 +40,7 @@ class _TensorBoard:
         self._add(step=iteration, summary={"value": values})
 
     def log_text(self, name: str, text: str, iteration: int) -> None:
-        """TensorBoard reads it as Markdown, in which HTML's own block stays as it is."""
+        # TensorBoard reads a text as Markdown, which leaves a block of HTML as it is.
         tensor = {"dtype": "DT_STRING", "string_val": [_as_html(text).encode()]}
         value = {
             "tag": name,
@@ -66,7 +63,9 @@ class _WandB:
     def start(self, config: Config, done: int) -> None:
         # It would otherwise take over the terminal, and a run that the program has of its own.
         settings = self._library.Settings(console="off", reinit="create_new")
-        self._run = self._library.init(dir=config.adapter_path, settings=settings, **_about(config))
+        self._run = self._library.init(
+            dir=config.adapter_path, settings=settings, **_run_description(config)
+        )
 
     def log(self, figures: dict[str, float], iteration: int) -> None:
         self._run.log(figures, step=iteration)
@@ -86,7 +85,9 @@ class _SwanLab:
         folder = Path(config.adapter_path, "swanlog")
         # It would otherwise ask for a key, and take over the terminal.
         settings = self._library.Settings(interactive=False, terminal={"proxy_type": "none"})
-        self._run = self._library.init(log_dir=str(folder), settings=settings, **_about(config))
+        self._run = self._library.init(
+            log_dir=str(folder), settings=settings, **_run_description(config)
+        )
 
     def log(self, figures: dict[str, float], iteration: int) -> None:
         self._run.log(figures, step=iteration)
@@ -106,23 +107,29 @@ _CLIENTS: dict[str, type[_Client]] = {
 
 
 class Trackers:
-    """A callback. A tracker that fails is dropped with a notice, and the run goes on.
+    """A callback that passes events on to the trackers that `report_to` names.
 
-    One that is unknown or not installed is refused, unless the run is resumed.
+    A tracker that fails is dropped with a notice, and the run goes on. One that is unknown or not
+    installed is refused, unless the run is resumed.
     """
 
     def __init__(self, config: Config) -> None:
-        """The libraries are imported now, so that the plan counts their memory."""
+        """Import the libraries at once, so that the plan counts their memory."""
         self._config = config
         self._clients: dict[str, _Client] = {}
         self._started: set[str] = set()
-        for name in dict.fromkeys((config.report_to or "").lower().replace(",", " ").split()):
+        names = (config.report_to or "").lower().replace(",", " ").split()
+        for name in dict.fromkeys(names):
+            if name == "none":
+                continue
             if name in _CLIENTS and find_spec(name):
                 with self._guarded(name):
                     self._clients[name] = _CLIENTS[name]()
-            elif name != "none" and config.resume:
-                log.warning("The run goes on without a tracker. %s", _why_missing(name))
-            elif name != "none":
+            elif config.resume:
+                notices.warn(
+                    "tracker-missing", f"The run goes on without a tracker. {_why_missing(name)}"
+                )
+            else:
                 raise InputError(_why_missing(name))
 
     def __enter__(self) -> Self:
@@ -142,26 +149,32 @@ class Trackers:
             with self._guarded(name):
                 if isinstance(event, events.Start) and name not in self._started:
                     client.start(self._config, event.iter)
-                    self._started = self._started | {name}
-                elif name in self._started and isinstance(event, events.SampleAnswer):
-                    text = printable(f"Prompt: {event.prompt}\nAnswer: {event.answer}")
-                    client.log_text(f"samples/{event.number}", text, event.iter)
-                elif name in self._started and isinstance(event, events.Completions):
-                    text = f"Prompt: {event.prompt}\nBest: {event.best}\nWorst: {event.worst}"
-                    client.log_text("completions", printable(text), event.iter)
-                elif name in self._started and (found := _figures(event)):
-                    client.log(found, event.iter)
+                    self._started.add(name)
+                elif name in self._started:
+                    _send(client, event)
 
     @contextmanager
     def _guarded(self, name: str) -> Iterator[None]:
+        """Drop the tracker with a notice if the code within fails."""
         try:
             yield
         except MlxtuneError:  # A signal that came meanwhile.
             raise
         except (Exception, SystemExit) as error:
-            log.warning("The run goes on without %s: %s.", name, first_line(error))
+            notices.warn("tracker-failed", f"The run goes on without {name}: {first_line(error)}.")
             self._clients.pop(name, None)
-            self._started = self._started - {name}
+            self._started.discard(name)
+
+
+def _send(client: _Client, event: events.Event) -> None:
+    if isinstance(event, events.SampleAnswer):
+        text = f"Prompt: {event.prompt}\nAnswer: {event.answer}"
+        client.log_text(f"samples/{event.number}", printable(text), event.iter)
+    elif isinstance(event, events.Completions):
+        text = f"Prompt: {event.prompt}\nBest: {event.best}\nWorst: {event.worst}"
+        client.log_text("completions", printable(text), event.iter)
+    elif figures := _figures(event):
+        client.log(figures, event.iter)
 
 
 def _why_missing(name: str) -> str:
@@ -177,25 +190,36 @@ def _as_html(text: str) -> str:
     return f"<pre>{html.escape(text)}</pre>"
 
 
-def _about(config: Config) -> dict[str, Any]:
-    name, settings = Path(config.adapter_path).resolve().name, config.model_dump(mode="json")
-    return {"project": config.project_name, "name": name, "config": settings}
+def _run_description(config: Config) -> dict[str, Any]:
+    return {
+        "project": config.project_name,
+        "name": Path(config.adapter_path).resolve().name,
+        "config": config.model_dump(mode="json"),
+    }
 
 
 def _figures(event: events.Event) -> dict[str, float]:
-    """Under mlx-lm's names where it has the figure, so that dashboards carry over."""
+    """Return an event's figures, under mlx-lm's names if it has any, so dashboards carry over."""
     found: dict[str, float | None] = {}
     match event:
         case events.Step():
-            found = {"train_loss": event.loss, "peak_memory": event.peak_bytes / 1e9}
-            found |= {"tokens_per_second": event.tokens / event.seconds}
-            names = "learning_rate", "grad_norm", "seq_len"
-            found |= {name: getattr(event, name) for name in names} | event.metrics
-            for name in ("peak_bytes", "active_bytes", "cache_bytes", "process_bytes"):
-                found[f"memory/{name}"] = getattr(event, name)
+            found = {
+                "train_loss": event.loss,
+                "peak_memory": event.peak_bytes / 1e9,
+                "tokens_per_second": event.tokens / event.seconds,
+                "learning_rate": event.learning_rate,
+                "grad_norm": event.grad_norm,
+                "seq_len": event.seq_len,
+                **event.metrics,
+                "memory/peak_bytes": event.peak_bytes,
+                "memory/active_bytes": event.active_bytes,
+                "memory/cache_bytes": event.cache_bytes,
+                "memory/process_bytes": event.process_bytes,
+            }
         case events.Validation():
-            start = "test" if isinstance(event, events.Test) else "val"
-            found = {f"{start}_{k}": v for k, v in (event.metrics | {"loss": event.loss}).items()}
+            prefix = "test" if isinstance(event, events.Test) else "val"
+            figures = event.metrics | {"loss": event.loss}
+            found = {f"{prefix}_{name}": value for name, value in figures.items()}
         case events.Log():
             found = dict(event.metrics)
         case events.Planned():

@@ -1,28 +1,36 @@
 """A run's metrics, read into columns."""
 
 import json
-import logging
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mlxtune import events
+from mlxtune import events, notices
 from mlxtune.config.objectives import METHODS
 from mlxtune.errors import InputError, format_list
 from mlxtune.output import metrics
 from mlxtune.text import count
 
-log = logging.getLogger(__name__)
-
 Record = dict[str, Any]
 
 _STEP_COLUMNS = (
-    *("iter", "loss", "learning_rate", "grad_norm", "tokens", "seq_len", "seconds"),
-    *("peak_bytes", "active_bytes", "cache_bytes", "process_bytes"),
+    "iter",
+    "loss",
+    "learning_rate",
+    "grad_norm",
+    "tokens",
+    "seq_len",
+    "seconds",
+    "peak_bytes",
+    "active_bytes",
+    "cache_bytes",
+    "process_bytes",
 )
+# The fields that the report reads, by the kind of event.
 _TEXTS = {
     "start": ("model",),
     "alarm": ("cause", "message"),
@@ -56,21 +64,21 @@ class History:
 
     @classmethod
     def read(cls, folder: Path) -> "History":
-        path, steps, others, damaged = folder / metrics.FILE, [], [], []
+        """Read the `metrics.jsonl` of a run's folder."""
+        path = folder / metrics.FILE
+        steps, others, damaged = [], [], []
         series: dict[str, Any] = defaultdict(lambda: defaultdict(list))
         try:
-            with path.open(encoding="utf-8-sig", errors="replace") as file:
-                for number, line in enumerate(file, 1):
-                    if not (record := _parse(line, f"{path}:{number}")):
-                        if line.strip() and line.endswith("\n"):  # A last one may be in progress.
-                            damaged.append(f"{path}:{number}")
-                        continue
-                    for name, value in record["metrics"].items():
-                        series[name][record["event"]].append((record["iter"], value))
-                    if record["event"] == "step":
-                        steps.append([record[name] for name in _STEP_COLUMNS])
-                    else:
-                        others.append(record)
+            for place, record in _records(path):
+                if record is None:
+                    damaged.append(place)
+                    continue
+                for name, value in record["metrics"].items():
+                    series[name][record["event"]].append((record["iter"], value))
+                if record["event"] == "step":
+                    steps.append([record[name] for name in _STEP_COLUMNS])
+                else:
+                    others.append(record)
         except OSError as error:
             raise InputError(
                 f"{path}: {error.strerror}. Name the folder of a run, which is its adapter_path."
@@ -82,25 +90,36 @@ class History:
             )
         if damaged:
             lines = count(len(damaged), "damaged line")
-            log.warning("The report leaves out %s (%s).", lines, format_list(damaged))
+            notices.warn(
+                "damaged-metrics", f"The report leaves out {lines} ({format_list(damaged)})."
+            )
         table = np.array(steps, float).reshape(-1, len(_STEP_COLUMNS))
         table[~np.isfinite(table)] = np.nan
-        return cls(dict(zip(_STEP_COLUMNS, table.T, strict=True)), others, series, tuple(damaged))
+        columns = dict(zip(_STEP_COLUMNS, table.T, strict=True))
+        return cls(columns, others, series, tuple(damaged))
 
     @property
     def done(self) -> int:
+        """How many iterations are done."""
         return int(self.steps["iter"].max(initial=0))
 
     @property
+    def seconds(self) -> float:
+        """The time that all steps took."""
+        return float(np.nansum(self.steps["seconds"]))
+
+    @property
     def is_of_rewards(self) -> bool:
+        """Whether the run is judged by a reward, and not by its loss."""
         methods = (METHODS.get(str(start.get("objective"))) for start in self.of("start"))
         return any(method and method.has_rewards for method in methods)
 
     def of(self, kind: str) -> list[Record]:
+        """Return the events of one kind, which cannot be `step`."""
         return [record for record in self.others if record["event"] == kind]
 
     def standing_alarms(self) -> list[Record]:
-        """Those that were not withdrawn."""
+        """Return the alarms that were not withdrawn."""
         standing: list[Record] = []
         for record in self.others:
             if record["event"] == "alarm":
@@ -110,30 +129,46 @@ class History:
         return standing
 
     def column(self, kind: str, name: str) -> np.ndarray:
+        """Return one field of all events of a kind."""
         return np.array([record[name] for record in self.of(kind)], float)
 
 
 def _subject(record: Record) -> tuple[object, object]:
-    return "arrays" if record["cause"] == "buffers" else record["cause"], record.get("rank") or 0
+    """Return the cause and the rank that an alarm shares with the event that withdraws it."""
+    cause = "arrays" if record["cause"] == "buffers" else record["cause"]
+    return cause, record.get("rank") or 0
+
+
+def _records(path: Path) -> Iterator[tuple[str, Record | None]]:
+    """Yield the place of each line and its event, or None if the line is damaged."""
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        for number, line in enumerate(file, 1):
+            place = f"{path}:{number}"
+            record = _parse(line, place)
+            is_whole = line.strip() and line.endswith("\n")  # The last one may be in progress.
+            if record or is_whole:
+                yield place, record
 
 
 def _parse(line: str, place: str) -> Record | None:
-    """None for a line that is no event."""
+    """Return a line's event, with the types that the report needs, or None if it is no event."""
     try:
         record = defaultdict(lambda: None, json.loads(line))
-        kind, iteration = str(record["event"]), int(record["iter"])
-        newer = (record["format_version"] or 0) > events.FORMAT_VERSION
-        found: Record = {name: _number(record[name]) for name in _NUMBERS.get(kind, ())}
-        found |= {name: str(record[name] or "") for name in _TEXTS.get(kind, ())}
-        own = {name: record[name] for name in events.METRICS_WITH_FIELDS} | (
-            record["metrics"] or {}
-        )
-        found["metrics"] = {name: float(value) for name, value in own.items() if value is not None}
+        kind = str(record["event"])
+        iteration = int(record["iter"])
+        is_newer = (record["format_version"] or 0) > events.FORMAT_VERSION
+        typed: Record = {name: _number(record[name]) for name in _NUMBERS.get(kind, ())}
+        typed |= {name: str(record[name] or "") for name in _TEXTS.get(kind, ())}
+        figures = {name: record[name] for name in events.METRICS_WITH_FIELDS}
+        figures = figures | (record["metrics"] or {})
+        typed["metrics"] = {
+            name: float(value) for name, value in figures.items() if value is not None
+        }
     except (ValueError, TypeError, OverflowError, RecursionError):
         return None
-    if newer:
+    if is_newer:
         raise InputError(f"{place}: this run was written by a newer mlxtune. Upgrade to read it.")
-    return {**record, **found, "event": kind, "iter": iteration}
+    return {**record, **typed, "event": kind, "iter": iteration}
 
 
 def _number(value: Any) -> float:

@@ -1,7 +1,7 @@
 """Write the page of one run, or the page that compares several."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,14 @@ from mlxtune.text import printable
 
 
 def write_report(folder: Path, path: Path | None = None) -> Path:
+    """Write a run's page, by default into its folder. Return the page's path."""
     history = History.read(folder)
+    starts = history.of("start")
     return _write(
         path or folder / REPORT_FILE,
         "page.html",
         name=folder.resolve().name,
-        start=next(reversed(history.of("start")), None),
+        start=starts[-1] if starts else None,
         verdict=judge(history),
         samples=list(tables.samples(history)),
         completions=tables.completions(history),
@@ -33,21 +35,30 @@ def write_report(folder: Path, path: Path | None = None) -> Path:
 
 
 def write_comparison(folders: Sequence[Path], path: Path | None = None) -> Path:
+    """Write the page that compares runs, by default into the first one's folder."""
     shared = os.path.commonpath([folder.resolve().parent for folder in folders])
     named = {str(folder.resolve().relative_to(shared)): folder for folder in folders}
     runs = {name: History.read(folder) for name, folder in named.items()}
-    starts = [history.of("start")[-1] for history in runs.values() if history.of("start")]
-    yardsticks = {repr([s.get("validation_set"), s.get("objective_settings")]) for s in starts}
+    settings = {name: tables.settings(folder) for name, folder in named.items()}
     return _write(
         path or folders[0] / COMPARISON_FILE,
         "comparison.html",
         name=f"{len(runs)} runs",
         outcomes=tables.outcomes(runs),
-        losses_compare=len(yardsticks) < 2,
-        differences=tables.differences({name: tables.settings(f) for name, f in named.items()}),
+        losses_compare=_losses_compare(runs.values()),
+        differences=tables.differences(settings),
         samples=tables.last_samples(runs),
         plots=list(plots.of_runs(runs)),
     )
+
+
+def _losses_compare(histories: Iterable[History]) -> bool:
+    """Tell whether all runs were last validated on the same rows, with the same objective."""
+    ways = set()
+    for history in histories:
+        if starts := history.of("start"):
+            ways.add(repr([starts[-1].get("validation_set"), starts[-1].get("objective_settings")]))
+    return len(ways) < 2
 
 
 def _write(path: Path, template: str, **values: Any) -> Path:

@@ -1,7 +1,6 @@
 """The report's tables, as lines of text. The first cell of a line is its name."""
 
 import json
-import logging
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -10,63 +9,72 @@ from typing import Any
 
 import numpy as np
 
+from mlxtune import notices
 from mlxtune.output import evaluation
 from mlxtune.output.report.history import History, Record
 from mlxtune.output.report.verdict import judge
 from mlxtune.places import EVALUATION_FILE, SETTINGS_FILE
 from mlxtune.text import duration, size
 
-log = logging.getLogger(__name__)
-
 Lines = list[list[str]]
 
-_MOST_BETWEEN, _MOST_ANSWERS, _LONGEST_TEXT = 12, 50, 2000
+_MOST_BETWEEN = 12  # Of the samples or completions between the first and the last.
+_MOST_ANSWERS = 50
+_LONGEST_TEXT = 2000
+# These settings tell how a run was started, and not what it does.
 _OF_THE_COMMAND = {"adapter_path", "resume", "overwrite", "train", "mlxtune_working_directory"}
 
 
 def samples(history: History) -> Iterator[tuple[Lines, Lines]]:
-    """For each prompt: the first and the last answer, and a selection of those between."""
-    for first, *later in _by_prompt(history).values():
-        lines = [["Prompt", _tail(first["prompt"])], *map(_answer, [first, *later[-1:]])]
-        lines += [["Expected", _head(first["expected"])]] * bool(first["expected"])
-        yield lines, [*map(_answer, later[: -1 : 1 + len(later) // _MOST_BETWEEN])]
+    """Yield two tables for each prompt: its first and last answer, and some of those between."""
+    for first, *later in _samples_by_prompt(history).values():
+        lines = [["Prompt", _tail(first["prompt"])], _answer(first)]
+        if later:
+            lines.append(_answer(later[-1]))
+        if first["expected"]:
+            lines.append(["Expected", _head(first["expected"])])
+        stride = 1 + len(later) // _MOST_BETWEEN
+        yield lines, [_answer(sample) for sample in later[:-1:stride]]
 
 
 def completions(history: History) -> list[Lines]:
-    """The best and the worst at some iterations, the latest first."""
-    records = history.of("completions")
+    """Return the best and the worst completion at some iterations, the latest first."""
+    latest_first = history.of("completions")[::-1]
+    stride = 1 + len(latest_first) // _MOST_BETWEEN
     return [
         [
-            [f"Iteration {each['iter']:,}", each["row"]],
-            ["Prompt", _tail(each["prompt"])],
-            *(
-                [f"{name.capitalize()}, reward {each[f'{name}_reward']:.3g}", _head(each[name])]
-                for name in ("best", "worst")
-            ),
+            [f"Iteration {record['iter']:,}", record["row"]],
+            ["Prompt", _tail(record["prompt"])],
+            [f"Best, reward {record['best_reward']:.3g}", _head(record["best"])],
+            [f"Worst, reward {record['worst_reward']:.3g}", _head(record["worst"])],
         ]
-        for each in records[:: -1 - len(records) // _MOST_BETWEEN]
+        for record in latest_first[::stride]
     ]
 
 
 def last_samples(runs: Mapping[str, History]) -> list[Lines]:
+    """Return a table for each prompt, with every run's last answer to it."""
     by_prompt = defaultdict[str, Lines](list)
     for name, history in runs.items():
-        for prompt, answers in _by_prompt(history).items():
-            by_prompt[prompt[1]].append([name, _head(answers[-1]["answer"])])
+        for (_, prompt), answers in _samples_by_prompt(history).items():
+            by_prompt[prompt].append([name, _head(answers[-1]["answer"])])
     return [[["Prompt", _tail(prompt)], *lines] for prompt, lines in by_prompt.items()]
 
 
 def evaluated(folder: Path, history: History) -> dict[str, Any] | None:
-    """What `mlxtune eval` last found."""
+    """Return what `mlxtune eval` last found, or None if there is nothing that can be read."""
     path = folder / EVALUATION_FILE
     try:
         result = json.loads(path.read_bytes())
         if result["format_version"] > evaluation.FORMAT_VERSION:
             raise ValueError("it was written by a newer mlxtune")
-        age = f" That was after iteration {result['iter']:,}." * (result["iter"] != history.done)
-        rest = f" All answers are in {EVALUATION_FILE}." * (len(result["answers"]) > _MOST_ANSWERS)
+        heading = evaluation.heading(result)
+        if result["iter"] != history.done:
+            heading += f" That was after iteration {result['iter']:,}."
+        if len(result["answers"]) > _MOST_ANSWERS:
+            heading += f" All answers are in {EVALUATION_FILE}."
         return {
-            "heading": evaluation.heading(result) + age + rest,
+            "heading": heading,
             "figures": evaluation.cells(result),
             "legend": evaluation.LEGEND,
             "answers": [_answers(row, result) for row in result["answers"][:_MOST_ANSWERS]],
@@ -79,16 +87,19 @@ def evaluated(folder: Path, history: History) -> dict[str, Any] | None:
     except FileNotFoundError:
         return None
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        log.warning("The report leaves out %s (%s). Run mlxtune eval again.", path, error)
+        notices.warn(
+            "damaged-evaluation", f"The report leaves out {path} ({error}). Run mlxtune eval again."
+        )
         return None
 
 
 def settings(folder: Path) -> dict[str, str]:
-    """The page is of use without them too."""
+    """Return a run's settings as texts, or none if they cannot be read."""
     with suppress(OSError, ValueError, AttributeError, TypeError, RecursionError):
         stored = json.loads((folder / SETTINGS_FILE).read_bytes())
         stored.pop("run_record", None)
-        stored |= {f"lora_parameters.{k}": v for k, v in stored.pop("lora_parameters", {}).items()}
+        for key, value in stored.pop("lora_parameters", {}).items():
+            stored[f"lora_parameters.{key}"] = value
         return {
             key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
             for key, value in sorted(stored.items())
@@ -98,28 +109,31 @@ def settings(folder: Path) -> dict[str, str]:
 
 
 def differences(runs: Mapping[str, Mapping[str, str]]) -> Lines:
+    """Return a table of the settings in which the runs differ."""
     keys = sorted({key for own in runs.values() for key in own} - _OF_THE_COMMAND)
-    keys = [key for key in keys if len({own.get(key) for own in runs.values()}) > 1]
-    return [
-        ["Run", *keys],
-        *([name, *(own.get(k, "") for k in keys)] for name, own in runs.items()),
-    ]
-
-
-def outcomes(runs: Mapping[str, History]) -> Lines:
-    lines = [["Run", "Verdict", "Iterations", "Validation loss", "Lowest", "MLX's peak", "Time"]]
-    for name, history in runs.items():
-        losses, steps = history.column("validation", "loss"), history.steps
-        figures = (
-            [f"{x:.3f}" for x in (losses[-1], np.fmin.reduce(losses))] if len(losses) else ["", ""]
-        )
-        peak = size(np.fmax.reduce(steps["peak_bytes"], initial=0))
-        time = duration(float(np.nansum(steps["seconds"])))
-        lines.append([name, judge(history).headline, f"{history.done:,}", *figures, peak, time])
+    differing = [key for key in keys if len({own.get(key) for own in runs.values()}) > 1]
+    lines = [["Run", *differing]]
+    for name, own in runs.items():
+        lines.append([name, *(own.get(key, "") for key in differing)])
     return lines
 
 
-def _by_prompt(history: History) -> dict[tuple[str, str], list[Record]]:
+def outcomes(runs: Mapping[str, History]) -> Lines:
+    """Return a table of how each run went."""
+    lines = [["Run", "Verdict", "Iterations", "Validation loss", "Lowest", "MLX's peak", "Time"]]
+    for name, history in runs.items():
+        losses = history.column("validation", "loss")
+        last = lowest = ""
+        if len(losses):
+            last, lowest = f"{losses[-1]:.3f}", f"{np.fmin.reduce(losses):.3f}"
+        peak = size(np.fmax.reduce(history.steps["peak_bytes"], initial=0))
+        time = duration(history.seconds)
+        lines.append([name, judge(history).headline, f"{history.done:,}", last, lowest, peak, time])
+    return lines
+
+
+def _samples_by_prompt(history: History) -> dict[tuple[str, str], list[Record]]:
+    """Group the samples by their prompt's number and text."""
     found = defaultdict[tuple[str, str], list[Record]](list)
     for sample in history.of("sample"):
         found[str(sample.get("number")), sample["prompt"]].append(sample)
@@ -133,13 +147,15 @@ def _answer(sample: Record) -> list[str]:
 
 def _answers(row: dict[str, Any], result: evaluation.Result) -> Lines:
     names = ["Expected", *(entry["name"] for entry in result["results"])]
-    texts = zip(names, [row["expected"], *row["answers"]], strict=True)
-    return [[row["row"], _tail(row["prompt"])], *([name, _head(t or "")] for name, t in texts)]
+    lines = [[row["row"], _tail(row["prompt"])]]
+    for name, text in zip(names, [row["expected"], *row["answers"]], strict=True):
+        lines.append([name, _head(text or "")])
+    return lines
 
 
 def _head(text: str) -> str:
-    return text[:_LONGEST_TEXT] + "..." * (len(text) > _LONGEST_TEXT)
+    return text[:_LONGEST_TEXT] + "..." if len(text) > _LONGEST_TEXT else text
 
 
 def _tail(text: str) -> str:
-    return "..." * (len(text) > _LONGEST_TEXT) + text[-_LONGEST_TEXT:]
+    return "..." + text[-_LONGEST_TEXT:] if len(text) > _LONGEST_TEXT else text
