@@ -17,7 +17,7 @@ _UNSUPPORTED = errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, errno.ENOTTY
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write to, which then takes the place of `path`."""
+    """Yield a path to write to, which then takes the place of `path`."""
     partial = path.with_name(PARTIAL + path.name)  # MLX insists on the suffix.
     try:
         yield partial
@@ -41,8 +41,9 @@ def write_json(path: Path, value: object) -> None:
 
 
 def writable(flag: str, name: str) -> Path:
-    """The file that a flag names, checked before the work whose result goes there."""
-    if (path := Path(name).expanduser()).is_dir() or not path.parent.is_dir():
+    """Return the file that a flag names. Call this before the work whose result goes there."""
+    path = Path(name).expanduser()
+    if path.is_dir() or not path.parent.is_dir():
         raise InputError(f"{flag}: cannot write {path}. Name a file in a folder that exists.")
     return path
 
@@ -58,16 +59,20 @@ def flush(path: Path) -> None:
 
 
 def is_sidecar(path: Path) -> bool:
-    """Whether it is a `._NAME`, in which macOS keeps the attributes of `NAME` on exFAT or SMB.
+    """Tell whether a file is a `._NAME`, in which macOS keeps the attributes of `NAME`.
 
-    macOS renames and deletes it along with `NAME`.
+    It does so on exFAT or SMB, and renames and deletes that file along with `NAME`.
     """
     return path.name.startswith("._")
 
 
 def _flushed_by_macos(descriptor: int) -> bool:
-    """There, `fsync` leaves the data in the drive's own cache. Some file systems offer no more."""
-    if not (command := getattr(fcntl, "F_FULLFSYNC", None)):
+    """Flush with macOS's `F_FULLFSYNC` where that is offered, and tell whether it was.
+
+    On macOS, `fsync` leaves the data in the drive's own cache.
+    """
+    command = getattr(fcntl, "F_FULLFSYNC", None)
+    if not command:
         return False
     try:
         fcntl.fcntl(descriptor, command)

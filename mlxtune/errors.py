@@ -5,7 +5,9 @@ import shlex
 from collections.abc import Iterable, Sequence
 
 on_command_line = False
-"""`cli.main` sets this while it runs."""
+"""Whether messages name flags rather than settings. `cli.main` sets this while it runs."""
+
+_LONGEST_QUOTE = 300
 
 
 class MlxtuneError(Exception):
@@ -45,34 +47,41 @@ class SilentRankError(MlxtuneError):
 
 
 def switch(name: str) -> str:
-    """How the user turns a setting on: with a flag on the command line, or in Python's config."""
+    """Return what turns a setting on: a flag on the command line, or a keyword in Python."""
     return "--" + name.replace("_", "-") if on_command_line else f"{name}=True"
 
 
 def naming_the_model(name: str) -> str:
-    """How the user says that a run is to be used on this model, whatever it was trained on."""
+    """Return what makes a run use this model, whichever one it was trained on."""
     return f"--model {shlex.quote(name)}" if on_command_line else "allow_changed_base=True"
 
 
 def near_miss(name: str, known: Iterable[str], cutoff: float = 0.8) -> str | None:
-    """The known name that `name` is probably a misspelling of."""
-    return next(iter(difflib.get_close_matches(name, list(known), 1, cutoff)), None)
+    """Return the known name that `name` is probably a misspelling of, if there is one."""
+    matches = difflib.get_close_matches(name, list(known), n=1, cutoff=cutoff)
+    return matches[0] if matches else None
 
 
 def first_line(error: BaseException) -> str:
-    """What another library had to say, short enough to quote."""
+    """Return the start of another library's error, short enough to quote."""
     lines = str(error).strip().splitlines()
     line = lines[0].rstrip(".") if lines else type(error).__name__
-    return line[:300] + "..." * (len(line) > 300)
+    if len(line) > _LONGEST_QUOTE:
+        return line[:_LONGEST_QUOTE] + "..."
+    return line
 
 
 def format_list(names: Sequence[str], shown: int = 5, total: int | None = None) -> str:
-    """The first few of many names, and how many more there are. Lines of a file share its name."""
+    """List the first few names, and say how many more there are.
+
+    Lines of one file share its name, as in `train.jsonl:3, 8`.
+    """
     total = total or len(names)
     more = f" and {total - shown:,} more" if total > shown else ""
-    parts, file = [], None
+    parts = []
+    previous_file = None
     for name in names[:shown]:
-        start, _, line = name.rpartition(":")
-        parts.append(line if start and start == file else name)
-        file = start
+        file, _, line = name.rpartition(":")
+        parts.append(line if file and file == previous_file else name)
+        previous_file = file
     return ", ".join(parts) + more

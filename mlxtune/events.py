@@ -13,7 +13,7 @@ METRICS_WITH_FIELDS = "reward_margin", "reward_accuracy", "reward"
 
 @dataclass(frozen=True)
 class Event:
-    """`event` names the kind. `iter` is how many iterations are done."""
+    """Something that happened in a run. `event` names its kind, and `iter` iterations are done."""
 
     event: str = field(init=False)
     iter: int
@@ -176,7 +176,7 @@ class Log(Event):
 
     @classmethod
     def of(cls, iteration: int, figures: dict[str, Any]) -> "Log":
-        """Only plain numbers are kept, since an array would keep its graph alive."""
+        """Make the event from plain numbers only, since an array would keep its graph alive."""
         try:
             return cls(iteration, {name: float(value) for name, value in figures.items()})
         except (TypeError, ValueError):

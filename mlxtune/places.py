@@ -16,6 +16,9 @@ FROZEN_FOLDER = "frozen"  # In the cache.
 
 
 def cache_folder() -> Path:
-    """For all that is kept between runs, and scratch files. The temporary folder may be in RAM."""
+    """Return the folder for all that is kept between runs.
+
+    Scratch files go there too, since the system's temporary folder may be in RAM.
+    """
     base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return Path(os.environ.get("MLXTUNE_CACHE") or base / "mlxtune")

@@ -7,19 +7,25 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 
 
 def size(amount: float) -> str:
-    """Bytes in decimal units, as Activity Monitor and mlx-lm show them."""
+    """Format bytes in decimal units, as Activity Monitor and mlx-lm show them."""
     for unit, scale in (("GB", 1e9), ("MB", 1e6), ("KB", 1e3)):
         if abs(amount) >= scale:
             value = amount / scale
-            return f"{value:.{2 if abs(value) < 10 else 1 if abs(value) < 100 else 0}f} {unit}"
+            if abs(value) < 10:
+                return f"{value:.2f} {unit}"
+            if abs(value) < 100:
+                return f"{value:.1f} {unit}"
+            return f"{value:.0f} {unit}"
     return f"{amount:.0f} B"
 
 
 def count(number: int, thing: str) -> str:
-    return f"{number:,} {thing}{'s' * (number != 1)}"
+    """Format a number with its noun, as in "1 row" or "1,200 rows"."""
+    return f"{number} {thing}" if number == 1 else f"{number:,} {thing}s"
 
 
 def duration(seconds: float) -> str:
+    """Format a time roughly, in the largest unit of which it has at least two."""
     for unit, scale in (("days", 86400), ("hours", 3600), ("minutes", 60)):
         if seconds >= 2 * scale:
             return f"{seconds / scale:.0f} {unit}"
@@ -32,14 +38,21 @@ def printable(text: str) -> str:
 
 
 def one_line(text: str, most: int | None = None) -> str:
-    """With its line breaks spelled out. It keeps `most` characters, the last ones if negative."""
+    """Spell out a text's line breaks, and shorten it to `most` characters.
+
+    If `most` is negative, the last characters are kept.
+    """
     if most and len(text) > abs(most):
         text = text[:most] + "..." if most > 0 else "..." + text[most:]
     return text.replace("\n", "\\n")
 
 
 def table(lines: Sequence[Sequence[str]]) -> str:
-    """Cells in columns, set to the left."""
+    """Set cells in columns, aligned to the left."""
     lines = [[one_line(cell) for cell in line] for line in lines]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    set_lines = []
+    for line in lines:
+        cells = [cell.ljust(width) for cell, width in zip(line, widths, strict=True)]
+        set_lines.append("  ".join(cells).rstrip())
+    return "\n".join(set_lines)
