@@ -109,6 +109,14 @@ def _special_tokens_in(tokens: list[int], tokenizer: Any) -> list[str]:
 
 
 @dataclass(frozen=True)
+class BatchLimits:
+    """How many `sequences` are decoded together, and how many prompt tokens are read at once."""
+
+    sequences: int
+    tile_tokens: int
+
+
+@dataclass(frozen=True)
 class Sampling:
     """How tokens are drawn. If the prompts are a share of a batch, `numbers` are their places."""
 
@@ -135,8 +143,7 @@ class Sampling:
         stops: Stops,
         prompts: list[list[int]],
         max_tokens: list[int],
-        at_once: int,
-        tile_tokens: int,
+        limits: BatchLimits,
     ) -> Iterator[list[list[int]]]:
         """Yield all the answers so far, each time that they have grown.
 
@@ -156,9 +163,9 @@ class Sampling:
             for index, prompt in enumerate(prompts)
         ]
         answers = [request.answer for request in requests]
-        for start in range(0, len(requests), at_once):
-            together = requests[start : start + at_once]
-            for decoder in self._decoders(model, together, tile_tokens):
+        for start in range(0, len(requests), limits.sequences):
+            together = requests[start : start + limits.sequences]
+            for decoder in self._decoders(model, together, limits.tile_tokens):
                 for _ in decoder.steps(stops):
                     yield answers
 

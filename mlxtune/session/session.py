@@ -18,7 +18,7 @@ from mlxtune.engine import WeightLoader
 from mlxtune.engine.seeds import derive_seed
 from mlxtune.engine.trees import Arrays
 from mlxtune.errors import InputError, MlxtuneError
-from mlxtune.generation.sampler import Sample, Sampling, block_by_block
+from mlxtune.generation.sampler import BatchLimits, Sample, Sampling, block_by_block
 from mlxtune.model.attach import switched_off
 from mlxtune.plan.guard import Guard
 from mlxtune.rows import Row
@@ -165,10 +165,10 @@ class Session:
         longest = max(len(prompt) + n for prompt, n in zip(prompts, lengths, strict=True))
 
         def decode(at_once: int, loader: WeightLoader) -> list[list[int]]:
-            tile_tokens = self.guard.plan.tile_tokens
+            limits = BatchLimits(at_once, self.guard.plan.tile_tokens)
             with block_by_block(engine, loader):
                 for answers in sampling.run(
-                    engine.model, encoder.stops, list(prompts), lengths, at_once, tile_tokens
+                    engine.model, encoder.stops, list(prompts), lengths, limits
                 ):
                     if on_tokens:
                         on_tokens(answers)

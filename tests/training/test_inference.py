@@ -11,7 +11,7 @@ from mlx_lm.generate import generate_step
 import mlxtune
 from mlxtune.engine.neftune import embedding_table
 from mlxtune.engine.patches import intercept, original
-from mlxtune.generation.sampler import Sampling, SequenceCost
+from mlxtune.generation.sampler import BatchLimits, Sampling, SequenceCost
 from mlxtune.plan import guard
 from tests import tiny
 from tests.failing_gpu import NO_MEMORY, WATCHDOG, FailingGpu
@@ -139,7 +139,8 @@ def test_sampling_survives_a_failure_and_keeps_the_plan(trained, monkeypatch, me
 
 def draws(model, prompts, at_once=64, max_tokens=1, **options):
     sampling = Sampling(**{"max_tokens": 1, "top_p": 1, "top_k": 0, "seed": 0} | options)
-    *_, answers = sampling.run(model, [[7]], prompts, [max_tokens] * len(prompts), at_once, 16)
+    limits = BatchLimits(at_once, tile_tokens=16)
+    *_, answers = sampling.run(model, [[7]], prompts, [max_tokens] * len(prompts), limits)
     return answers
 
 
