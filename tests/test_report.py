@@ -146,6 +146,7 @@ def test_overfitting_is_told_apart_from_divergence(train, config, view, caplog):
     page = view(config["adapter_path"])
     assert page.inner_text("h1") == "The model is overfitting."
     assert caplog.text.count("The model is overfitting") == 1
+    assert "use the one in its folder best" in page.inner_text("header")
     assert "diverged" not in page.inner_text("header") + caplog.text
 
 

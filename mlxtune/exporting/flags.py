@@ -4,7 +4,12 @@ import argparse
 
 
 def add_export_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="An adapter's folder, or one save in it.")
+    parser.add_argument(
+        "run",
+        metavar="RUN",
+        help="The run's folder, which has the last adapter, or its folder best when validation was"
+        " best earlier. A numbered save works too.",
+    )
 
     what = parser.add_argument_group("what to write")
     what.add_argument(

@@ -107,7 +107,8 @@ class Divergence:
                 self.overfitting = (
                     f"The model is overfitting: by iteration {iteration:,} the validation loss had"
                     f" risen from {lowest:.3f} to {loss:.3f}, while the training loss kept falling."
-                    " Use the adapter in the folder best, or train on more rows or fewer epochs."
+                    " The run's folder has the last adapter, so use the one in its folder best."
+                    " Or train on more rows or fewer epochs."
                 )
 
     def _smooth(self, loss: float) -> None:

@@ -223,7 +223,8 @@ def _learning(history: History, replayed: Replay) -> Iterator[str]:
             extreme = "highest" if replayed.divergence.is_of_rewards else "lowest"
             yield (
                 f"It was {extreme} at iteration {validations[best]['iter']:,}, at"
-                f" {shown(losses[best]):.3f}. That adapter is in the folder best."
+                f" {shown(losses[best]):.3f}. The run's folder has the last adapter, so use the"
+                " one in its folder best."
             )
     if tests := history.of("test"):
         yield f"The test {measure} is {shown(tests[-1]['loss']):.3f}."
