@@ -8,14 +8,11 @@ def test_progress_shows_and_a_cell_runs_again(config):
     cell = "trainer = mlxtune.Trainer(config, model, tokenizer)\nprint(trainer.fit().train_loss)"
     start = f"""
 import mlxtune, mlx_lm
-from mlxtune.training.folder import RunFolder
-RunFolder._write_report = lambda _: None
 config = {config!r}
 model, tokenizer = mlx_lm.load(config["model"])
 """
-    notebook = nbformat.v4.new_notebook(
-        cells=[*map(nbformat.v4.new_code_cell, [start, cell, cell])]
-    )
+    cells = [nbformat.v4.new_code_cell(source) for source in (start, cell, cell)]
+    notebook = nbformat.v4.new_notebook(cells=cells)
     NotebookClient(notebook, timeout=120, kernel_name="python3").execute()
     last_lines = set()
     for outputs in (cell.outputs for cell in notebook.cells[1:]):

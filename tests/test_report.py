@@ -32,12 +32,22 @@ def browser():
 
 @pytest.fixture
 def view(browser):
-    """Opens a folder's report, which must need nothing else and cause no complaint."""
-    page, trouble = browser.new_page(), []
-    page.on("request", lambda r: r.url.startswith(("file:", "data:")) or trouble.append(r.url))
+    """Open a folder's report, which must need nothing else and cause no complaint."""
+
+    def note_request(request):
+        if not request.url.startswith(("file:", "data:")):
+            trouble.append(request.url)
+
+    def open_page(folder, name="report.html"):
+        page.goto((Path(folder) / name).as_uri())
+        return page
+
+    trouble = []
+    page = browser.new_page()
+    page.on("request", note_request)
     for kind in ("console", "pageerror", "dialog"):
         page.on(kind, lambda event: trouble.append(event))
-    yield lambda folder, name="report.html": page.goto((Path(folder) / name).as_uri()) and page
+    yield open_page
     page.close()
     assert not trouble
 
@@ -78,7 +88,8 @@ def test_a_leak_a_stop_and_a_resume_are_told(train, cli, config, view):
 
 def test_names_stay_text(config, view, tmp_path):
     name = "<img src=x onerror=alert(1)> $a^$ {{7*7}} &amp;"
-    model, folder = shutil.copytree(config["model"], tmp_path / f"m {name}"), tmp_path / name
+    model = shutil.copytree(config["model"], tmp_path / f"m {name}")
+    folder = tmp_path / name
     settings = {
         "model": str(model),
         "adapter_path": str(folder),
@@ -110,7 +121,8 @@ def test_samples_and_an_evaluation_lead_the_page_and_stay_text(train, cli, confi
     run = Path(config["adapter_path"])
     metrics.append(run / "metrics.jsonl", events.SampleAnswer(4, 2, "Hello", HOSTILE))
     code, out, _ = cli("eval", run, "--max-tokens", 2)
-    assert (code, "\x1b" in out) == (0, False)
+    assert code == 0
+    assert "\x1b" not in out
     page = view(run)
     assert page.locator("h2").all_inner_texts() == ["Loss", "Samples", "Evaluation", *CHARTS[1:]]
     assert page.get_by_label("Samples").inner_text().count(HOSTILE) == 3
@@ -158,7 +170,8 @@ def test_an_evaluation_of_the_first_format(cli, stored_copy, view):
     assert f"{loss:.3f}" in view(stored.parent).get_by_label("Evaluation").inner_text()
     stored.write_text("[]")
     code, _, said = cli("report", stored.parent)
-    assert (code, "Run mlxtune eval again" in said) == (0, True)
+    assert code == 0
+    assert "Run mlxtune eval again" in said
 
 
 def long_run(count):
@@ -186,7 +199,8 @@ def test_a_run_of_the_first_format(cli, tmp_path, view):
 
 
 def test_files_that_are_torn_broken_or_missing(cli, tmp_path):
-    path, text = tmp_path / "metrics.jsonl", "".join(json.dumps(e) + "\n" for e in long_run(3))
+    path = tmp_path / "metrics.jsonl"
+    text = "".join(json.dumps(event) + "\n" for event in long_run(3))
     assert cli("report", tmp_path)[0] == 2
     pages = set()
     for content in (text, text + '{"event": "st', "\ufeff" + text.replace("\n", "\r\n\r\n")):
@@ -203,7 +217,8 @@ def test_files_that_are_torn_broken_or_missing(cli, tmp_path):
     ):
         path.write_text(content)
         code, _, said = cli("report", tmp_path)
-        assert (code, f"metrics.jsonl:{line}: " in said) == (2, True)
+        assert code == 2
+        assert f"metrics.jsonl:{line}: " in said
 
 
 def test_damaged_lines_are_named_and_left_out(cli, tmp_path):

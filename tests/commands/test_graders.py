@@ -196,7 +196,8 @@ def test_async_functions_keep_one_loop_even_within_another(sample):
     async def as_in_a_notebook():
         return grader.score(cases, samples)
 
-    loops, cases, samples = set(), [Case("a:1", "", [])], [sample("a")]
+    loops = set()
+    cases, samples = [Case("a:1", "", [])], [sample("a")]
     grader, other = find_graders([waiting, leaving])
     assert grader.score(cases, samples) == [1]
     with pytest.raises(InputError, match="SystemExit"):

@@ -31,7 +31,8 @@ def sample(one_block):
 
     def make(answer, prompt="Say.", is_cut=False):
         tokens = tokenizer.encode(answer, add_special_tokens=False)
-        tokens += [] if is_cut else [tiny.EOS]
+        if not is_cut:
+            tokens.append(tiny.EOS)
         return Sample(tokenizer.encode(prompt), tokens, tokenizer, [[tiny.EOS]])
 
     return make
@@ -191,7 +192,8 @@ def test_a_reward_gets_the_message_that_trl_parses(config, tmp_path):
         return list(range(len(completions)))
 
     call = f"<tool_call>\n{json.dumps(CALL['function'])}\n</tool_call>"
-    pieces, seen = ["<think>", "Two.", "</think>", call], []
+    pieces = ["<think>", "Two.", "</think>", call]
+    seen = []
     config |= {"model": scripted.save(tmp_path / "model", pieces), "objective": "grpo"}
     config |= {"iters": 1, "num_generations": 2, "max_completion_length": 8, "val_batches": 0}
     rows = [row | {"tools": TOOLS} for row in tiny.prompts(2, as_messages=True)]

@@ -5,7 +5,10 @@ from tests import tiny
 
 @pytest.fixture
 def exported(train, cli, config, tmp_path):
-    """Train until the adapter matters, and export it. Returns what `cli` does, and the output."""
+    """Train until the adapter matters, and export it.
+
+    The function returns the exit code, what was said on standard error, and the output's path.
+    """
 
     def run(kind, *flags, model=config["model"], **settings):
         settings = {"iters": 3, "learning_rate": 3e-3, "val_batches": 0, "model": model} | settings

@@ -31,19 +31,21 @@ def by_transformers(folder, adapter_path=None):
 
 
 def assert_tuned(found, model, adapter_path, tolerance=1e-3, tokens=TOKENS):
-    """Within a share of what the adapter changes."""
+    """Check that the logits are the adapter's, to within a share of what the adapter changes."""
     base, tuned = by_mlx_lm(model, None, tokens), by_mlx_lm(model, adapter_path, tokens)
     base, tuned = base[-len(found) :], tuned[-len(found) :]
     assert np.abs(found - tuned).max() < tolerance * np.abs(base - tuned).max()
 
 
 def saved_by_transformers(folder, family, **changes):
-    """In the layout that models on the Hub have, which mlx-lm rearranges as it loads."""
+    """Save a tiny model in the Hub's layout, which mlx-lm rearranges as it loads."""
     settings = tiny.config(family, **changes) | {"eos_token_id": tiny.EOS, "bos_token_id": tiny.BOS}
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(**settings)
     model = transformers.AutoModelForCausalLM.from_config(config)
-    (model.transformer if family == "gpt2" else model).save_pretrained(folder)
+    if family == "gpt2":  # Its files on the Hub have no prefix before the names.
+        model = model.transformer
+    model.save_pretrained(folder)
     (folder / "config.json").write_text(json.dumps(settings))
     tiny.save_tokenizer(folder)
     return str(folder)

@@ -25,7 +25,8 @@ with staged(pathlib.Path(sys.argv[1])) as partial:
 def test_a_disk_that_fills_at_any_point_is_reported(exported, cli, config, kind, tmp_path):
     _, _, whole = exported(kind, lora_parameters={"rank": 2})
     size = max(file.stat().st_size for file in whole.parent.rglob("*") if file.is_file())
-    limits, output = resource.getrlimit(resource.RLIMIT_FSIZE), tmp_path / "full" / kind
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    output = tmp_path / "full" / kind
     for room in (10, size // 2, size - 300, size - 1):
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
         try:
@@ -34,7 +35,8 @@ def test_a_disk_that_fills_at_any_point_is_reported(exported, cli, config, kind,
             )
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        assert (code, "could not be written" in said) == (1, True)
+        assert code == 1
+        assert "could not be written" in said
         assert not list(output.parent.iterdir())
 
 
@@ -61,7 +63,8 @@ def test_sigterm_ends_an_export_cleanly(exported, monkeypatch):
 
     monkeypatch.setattr("gguf.GGUFWriter.write_tensors_to_file", terminate)
     code, said, output = exported("gguf")
-    assert (code, "stopped by SIGTERM" in said) == (143, True)
+    assert code == 143
+    assert "stopped by SIGTERM" in said
     assert not list(output.parent.iterdir())
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
@@ -74,7 +77,7 @@ def test_an_export_onto_exfat(exported, monkeypatch, kind):
         return Path(path).with_name(f"._{Path(path).name}")
 
     def written(path, *arguments, **options):
-        for each in (path, *path.parents[:1], *path.parent.iterdir()):
+        for each in (path, path.parent, *path.parent.iterdir()):
             if "unfinished" in str(each.parent) and not each.name.startswith("._"):
                 sidecar(each).touch()
         return write_text(path, *arguments, **options)
@@ -93,7 +96,8 @@ def test_an_export_onto_exfat(exported, monkeypatch, kind):
 
 
 def test_a_folder_that_is_only_named_like_an_unfinished_export_stays(tmp_path):
-    (kept := tmp_path / "mlxtune-unfinished-export-to-look-at").mkdir()
+    kept = tmp_path / "mlxtune-unfinished-export-to-look-at"
+    kept.mkdir()
     with staged(tmp_path / "new") as partial:
         partial.touch()
     assert kept.exists()

@@ -12,8 +12,15 @@ from tests.export.logits import assert_tuned, by_mlx_lm
 from tests.programs import program
 from tests.runs import weights
 
-ARCHITECTURES = {"llama": "LLAMA", "qwen2": "QWEN2", "qwen3": "QWEN3", "qwen3_moe": "QWEN3MOE"}
-ARCHITECTURES |= {"gemma3_text": "GEMMA3", "gemma3": "GEMMA3", "qwen3_5": "QWEN35"}
+ARCHITECTURES = {
+    "llama": "LLAMA",
+    "qwen2": "QWEN2",
+    "qwen3": "QWEN3",
+    "qwen3_moe": "QWEN3MOE",
+    "gemma3_text": "GEMMA3",
+    "gemma3": "GEMMA3",
+    "qwen3_5": "QWEN35",
+}
 _GEMMA = tiny.config(
     "gemma3_text", sliding_window_pattern=6, num_hidden_layers=6, query_pre_attn_scalar=8
 )
@@ -46,7 +53,7 @@ _KEYS = {
 
 
 def write_base(path, folder, family):
-    """The test first checks that llama.cpp computes the base model's logits from this."""
+    """Write a base model as GGUF. The test checks first that its logits are right."""
     architecture = gguf.MODEL_ARCH[ARCHITECTURES[family]]
     settings = tiny.config(family, **CHANGES.get(family, {}))
     settings = settings.get("text_config", settings)
@@ -75,6 +82,7 @@ def write_base(path, folder, family):
 
 
 def converted(name, tensor, family):
+    """Rearrange a tiny model's tensor as llama.cpp's converter does."""
     rows = np.arange(len(tensor))
     if family == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
         return tensor[rows // 8 * 8 + rows % 8 // 2 + rows % 2 * 4]
@@ -92,30 +100,22 @@ def converted(name, tensor, family):
 
 def by_llama_cpp(base, *flags):
     """The tokens of a prompt, and the logits that follow it."""
-    exact = "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", "1", "-ngl", "0"
-    saving = "--save-logits", "--logits-output-dir", base.parent
-    command = [
-        program("llama-debug"),
-        "-m",
-        base,
-        "-p",
-        "abc defg bad cafe",
-        *exact,
-        *saving,
-        *flags,
-    ]
+    exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", "1", "-ngl", "0"]
+    saving = ["--save-logits", "--logits-output-dir", base.parent]
+    prompt = ["-p", "abc defg bad cafe"]
+    command = [program("llama-debug"), "-m", base, *prompt, *exact, *saving, *flags]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=120)
     assert done.returncode == 0, done.stderr[-2000:]
     stem = base.parent / f"llamacpp-{base.stem}"
-    return np.fromfile(f"{stem}-tokens.bin", np.int32).tolist(), np.fromfile(
-        f"{stem}.bin", np.float32
-    )
+    tokens = np.fromfile(f"{stem}-tokens.bin", np.int32).tolist()
+    return tokens, np.fromfile(f"{stem}.bin", np.float32)
 
 
 @pytest.mark.parametrize("family", ARCHITECTURES)
 def test_llama_cpp_gives_the_same_logits(exported, config, tmp_path, family):
     model = tiny.save(tmp_path / "model", family, **CHANGES.get(family, {}))
-    write_base(base := tmp_path / "base.gguf", model, family)
+    base = tmp_path / "base.gguf"
+    write_base(base, model, family)
     tokens, logits = by_llama_cpp(base)
     tolerance = 5e-3 if "gemma" in family else 1e-3  # llama.cpp looks GELU up in float16.
     assert logits == pytest.approx(by_mlx_lm(model, None, tokens)[-1], abs=tolerance)

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 from pathlib import Path
 
 import huggingface_hub
@@ -21,6 +20,18 @@ from tests.oracle import peak
 from tests.runs import contents, weights
 
 WIDE = {"hidden_size": 64, "intermediate_size": 128}
+
+
+def layers_of(folder):
+    model, _ = mlx_lm.load(str(folder))
+    return dict(model.named_modules())
+
+
+def updates_of(run):
+    """What the adapter adds to each layer's weight, at the default scale."""
+    adapter = weights(run)
+    paths = {name.rpartition(".")[0] for name in adapter}
+    return {path: 20 * (adapter[f"{path}.lora_a"] @ adapter[f"{path}.lora_b"]).T for path in paths}
 
 
 @pytest.mark.parametrize(
@@ -77,12 +88,12 @@ def test_what_survives_of_the_update_is_measured(
     model = tiny.save(tmp_path / "model", **base, **WIDE)
     code, said, output = exported("merged", *flags, model=model, learning_rate=rate, num_layers=1)
     assert code == 0, said
-    before, after = (dict(mlx_lm.load(str(f))[0].named_modules()) for f in (model, output))
-    adapter, along, meant = weights(config["adapter_path"]), 0, 0
-    for path in {name.rpartition(".")[0] for name in adapter}:
-        update = 20 * (adapter[f"{path}.lora_a"] @ adapter[f"{path}.lora_b"]).T
+    before, after = layers_of(model), layers_of(output)
+    along = meant = 0
+    for path, update in updates_of(config["adapter_path"]).items():
         change = dense_weight(after[path]).astype(mx.float32) - dense_weight(before[path])
-        along, meant = along + (change * update).sum(), meant + mx.square(update).sum()
+        along += (change * update).sum()
+        meant += mx.square(update).sum()
     told = float(re.search(r"([-\d.]+)% of the update survives", said)[1])
     assert told == pytest.approx(100 * float(along / meant), abs=0.1)
     assert ("forget its tuning" in said) == forgets
@@ -93,17 +104,17 @@ def test_what_survives_of_the_update_is_measured(
 def test_a_small_update_moves_a_few_codes_by_one_step(exported, cli, config, tmp_path, bits):
     model = tiny.save(tmp_path / "model", bits=bits, dtype=mx.bfloat16, **WIDE)
     output = exported("merged", "--quantize", model=model, learning_rate=4e-4 / 2**bits)[2]
-    before, after = (dict(mlx_lm.load(str(f))[0].named_modules()) for f in (model, output))
-    adapter, along, meant = weights(config["adapter_path"]), 0, 0
-    for path in {name.rpartition(".")[0] for name in adapter}:
-        update = 20 * (adapter[f"{path}.lora_a"] @ adapter[f"{path}.lora_b"]).T
+    before, after = layers_of(model), layers_of(output)
+    along = meant = 0
+    for path, update in updates_of(config["adapter_path"]).items():
         old, new = before[path], after[path]
         assert mx.array_equal(old.scales, new.scales)
         grid = old.scales.astype(mx.float32), old.biases.astype(mx.float32), 32, bits
         change = mx.dequantize(new.weight, *grid) - mx.dequantize(old.weight, *grid)
         assert (mx.abs(change / mx.repeat(grid[0], 32, 1)) < 1.01).all()
         assert (change != 0).mean() < 0.2
-        along, meant = along + (change * update).sum(), meant + mx.square(update).sum()
+        along += (change * update).sum()
+        meant += mx.square(update).sum()
     assert 0.7 < along / meant < 1.2
     again = tmp_path / "again" / "merged"
     cli("export", config["adapter_path"], "--format", "merged", "--quantize", "--output", again)
@@ -136,10 +147,18 @@ def test_it_carries_the_template_of_training(exported, tmp_path):
 
 
 @pytest.mark.parametrize("bits", [None, 4])
-def test_only_a_shard_is_in_memory(exported, cli, config, tmp_path, monkeypatch, bits):
+def test_only_a_shard_is_in_memory(train, cli, config, tmp_path, monkeypatch, bits):
     sizes = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 40}
     model = tiny.save(tmp_path / "model", bits=bits, **sizes)
-    shutil.rmtree(output := exported("merged", model=model, iters=1, num_layers=-1)[2])
+    train(
+        train_data=tiny.texts(4),
+        model=model,
+        iters=1,
+        num_layers=-1,
+        learning_rate=3e-3,
+        val_batches=0,
+    )
+    output = tmp_path / "merged"
     monkeypatch.setattr(merged, "_LARGEST_SHARD_BYTES", 10**6)
     used = peak(
         lambda: cli("export", config["adapter_path"], "--format", "merged", "--output", output)[0]
@@ -152,7 +171,8 @@ def test_only_a_shard_is_in_memory(exported, cli, config, tmp_path, monkeypatch,
 def test_mistakes_are_explained_and_lose_nothing(exported, cli, config, tmp_path):
     model, run = tiny.save(tmp_path / "model"), config["adapter_path"]
     output = exported("merged", model=model)[2]
-    before, new = contents(output), ("--output", tmp_path / "new")
+    before = contents(output)
+    new = "--output", tmp_path / "new"
     moved = Path(model).rename(tmp_path / "moved")
     other = tiny.save(tmp_path / "other", **WIDE)
     for arguments, words in [
@@ -163,7 +183,8 @@ def test_mistakes_are_explained_and_lose_nothing(exported, cli, config, tmp_path
         ((run, *new, "--model", moved, "--q-group-size", 128), "Lower --q-group-size"),
     ]:
         code, _, said = cli("export", "--format", "merged", *arguments)
-        assert (code, words in said) == (2, True), said
+        assert code == 2, said
+        assert words in said
     assert contents(output) == before
     assert not (tmp_path / "new").exists()
     assert cli("export", run, "--format", "merged", *new, "--model", moved)[0] == 0

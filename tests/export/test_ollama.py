@@ -26,15 +26,16 @@ def ollama(tmp_path_factory):
         address = f"127.0.0.1:{free.getsockname()[1]}"
     environment = os.environ | {"OLLAMA_HOST": address, "OLLAMA_NO_CLOUD": "1"}
     environment["HOME"] = str(tmp_path_factory.mktemp("ollama"))
-    command, silent = [program("ollama"), "serve"], subprocess.DEVNULL
+    command = [program("ollama"), "serve"]
+    silent = subprocess.DEVNULL
+
+    def is_answering():
+        listing = subprocess.run([program("ollama"), "list"], env=environment, capture_output=True)
+        return listing.returncode == 0
+
     with subprocess.Popen(command, env=environment, stdout=silent, stderr=silent) as server:
         client = httpx.Client(base_url=f"http://{address}", trust_env=False, timeout=120)
-        while (
-            server.poll() is None
-            and subprocess.run(
-                [command[0], "list"], env=environment, capture_output=True
-            ).returncode
-        ):
+        while server.poll() is None and not is_answering():
             time.sleep(0.1)
         yield environment, client
         server.terminate()
@@ -42,7 +43,8 @@ def ollama(tmp_path_factory):
 
 @pytest.mark.parametrize("template", [None, ODD], ids=["the model's", "one of our own"])
 def test_ollama_prompts_as_training_did(exported, ollama, tmp_path, template):
-    model, settings = tiny.save(tmp_path / "model"), {"system_prompt": 'Say "hi".'}
+    model = tiny.save(tmp_path / "model")
+    settings = {"system_prompt": 'Say "hi".'}
     if template:
         (tmp_path / "t.jinja").write_text(template)
         settings["chat_template"] = str(tmp_path / "t.jinja")
@@ -54,10 +56,12 @@ def test_ollama_prompts_as_training_did(exported, ollama, tmp_path, template):
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     shown = client.post("/api/show", json={"model": "tuned"}).json()
-    assert ("ADAPTER" in shown["modelfile"], '"</s>"' in shown["parameters"]) == (True, True)
+    assert "ADAPTER" in shown["modelfile"]
+    assert '"</s>"' in shown["parameters"]
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     turns = [{"role": r, "content": f"turn {n}"} for n, r in enumerate(["user", "assistant"] * 3)]
-    usual, own = ([{"role": "system", "content": text}] for text in ('Say "hi".', "Be brief."))
+    usual = [{"role": "system", "content": 'Say "hi".'}]
+    own = [{"role": "system", "content": "Be brief."}]
     for sent, meant in [(turns[:1], usual + turns[:1]), (own + turns[:5], own + turns[:5])]:
         request = {"model": "tuned", "messages": sent, "stream": False, "_debug_render_only": True}
         answer = client.post("/api/chat", json=request).json()

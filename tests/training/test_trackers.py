@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 import mlxtune
-from mlxtune.output import trackers
 from tests.runs import metrics, of_kind
 from tests.training.test_resume import PowerCutError, fail_at
 
@@ -19,7 +19,8 @@ OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "SWANLAB_M
 
 
 def test_tensorboard_has_every_iteration_once_across_a_resume(train, config):
-    checkpoint, kept = Path(config["adapter_path"], "checkpoint.safetensors"), []
+    checkpoint = Path(config["adapter_path"], "checkpoint.safetensors")
+    kept = []
 
     def keep_the_checkpoint(event):
         if event.event == "save":
@@ -47,22 +48,31 @@ def test_wandb_and_swanlab_store_the_figures(config_file, config, tmp_path):
     assert done.returncode == 0
     assert "goes on without" not in done.stderr
     folder = Path(config["adapter_path"])
-    [wandb], [swanlab] = folder.glob("wandb/offline-*/*.wandb"), folder.glob("swanlog/*/*.swanlab")
+    [wandb] = folder.glob("wandb/offline-*/*.wandb")
+    [swanlab] = folder.glob("swanlog/*/*.swanlab")
     for step in metrics(folder, "step"):
         assert json.dumps(step["loss"]).encode() in wandb.read_bytes()
         assert struct.pack("<d", step["loss"]) in swanlab.read_bytes()
     assert all(b"memory/process_bytes" in file.read_bytes() for file in (wandb, swanlab))
 
 
-@pytest.mark.parametrize("method", ["__init__", "start", "log", "finish"])
-@pytest.mark.parametrize("error", [OSError("No space left"), SystemExit("No space left")])
+@pytest.mark.parametrize(
+    ("method", "error"),
+    [("__init__", OSError), ("add_event", OSError), ("add_event", SystemExit), ("close", OSError)],
+)
 def test_a_trackers_failure_does_not_end_the_run(train, monkeypatch, caplog, method, error):
     def fail(*_, **__):
-        raise error
+        raise error("No space left")
 
-    monkeypatch.setattr(trackers._TensorBoard, method, fail)
+    monkeypatch.setattr(EventFileWriter, method, fail)
     assert of_kind(train(report_to="tensorboard", iters=2, val_batches=0), "end")
     assert caplog.text.count("The run goes on without tensorboard: No space left") == 1
+
+
+def test_a_tracker_that_does_not_import_does_not_end_the_run(train, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, EventFileWriter.__module__, None)
+    assert of_kind(train(report_to="tensorboard", iters=1, val_batches=0), "end")
+    assert caplog.text.count("The run goes on without tensorboard") == 1
 
 
 def test_a_missing_tracker_is_refused_unless_a_run_resumes(train, monkeypatch, caplog):
