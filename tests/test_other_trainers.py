@@ -10,6 +10,7 @@ from transformers.training_args import OptimizerNames
 from trl.experimental.orpo import ORPOConfig
 
 from mlxtune import Config, InputError
+from mlxtune.commands.arguments import config_for_inference
 from mlxtune.commands.table import parse
 from mlxtune.config import load_config
 from mlxtune.config.flags import read_flags
@@ -103,8 +104,10 @@ def test_the_flags_of_eval_are_judged_by_the_runs_objective(tmp_path):
     (tmp_path / "adapter_config.json").write_text(
         '{"mlxtune_format_version": 1, "objective": "distill"}'
     )
-    flags = read_flags(parse(["eval", str(tmp_path), "--teacher", "moved"]))
-    assert load_config({}, flags).teacher == "moved"
+    arguments = parse(["eval", str(tmp_path), "--teacher", "moved", "--rewards", "exact"])
+    config = config_for_inference(arguments)
+    assert (config.teacher, config.rewards) == ("moved", None)
+    assert (config.trains, config.test) == (False, False)
 
 
 # The fields of TRL's configs that leave its loss alone, or that only tune a loss that is refused.

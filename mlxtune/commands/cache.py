@@ -1,5 +1,6 @@
 """`mlxtune cache`: show or delete all that mlxtune keeps on disk between runs."""
 
+import argparse
 import os
 from pathlib import Path
 
@@ -10,7 +11,14 @@ from mlxtune.places import cache_folder
 from mlxtune.text import count, printable, size
 
 
-def show_cache() -> None:
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.clear:
+        _clear()
+    else:
+        _show()
+
+
+def _show() -> None:
     by_model: dict[Path, int] = {}
     for path, status in store.entries():
         by_model[path.parent] = by_model.get(path.parent, 0) + status.st_size
@@ -22,7 +30,7 @@ def show_cache() -> None:
         print(printable(f"{size(total):>10}  {what}"))
 
 
-def clear_cache() -> None:
+def _clear() -> None:
     """Only our own files are deleted. A run that is under way computes again what it misses."""
     rows = _tokenized()
     total = sum(rows.values()) + store.used_bytes()

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 _RESET, _QUIT = "/reset", "/quit"
 
 
-def chat(arguments: argparse.Namespace, given: Config) -> None:
+def run(arguments: argparse.Namespace, given: Config) -> None:
     sampling = Sampling(arguments.max_tokens, arguments.temp, arguments.nucleus, 0, given.seed)
     with only_new_warnings():
         config = settings_for_use(arguments.run, given, cache_frozen=False)

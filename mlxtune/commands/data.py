@@ -1,5 +1,6 @@
 """`mlxtune data`: exactly what will be trained on. No weights are loaded."""
 
+import argparse
 import hashlib
 import itertools
 import json
@@ -13,6 +14,7 @@ from rich.console import Console
 from rich.text import Text
 
 from mlxtune.config import Config
+from mlxtune.config.remembered import remembered
 from mlxtune.config.sources import with_default_data
 from mlxtune.data.cases import Case
 from mlxtune.data.encode.forms import SIDES
@@ -33,7 +35,15 @@ _BINS, _BAR = 8, 40
 _LONGEST_PIECE = 600
 
 
-def print_jsonl(config: Config) -> None:
+def run(arguments: argparse.Namespace, config: Config) -> None:
+    config = remembered(config)
+    if arguments.jsonl:
+        _print_jsonl(config)
+    else:
+        _print_report(config, arguments.samples)
+
+
+def _print_jsonl(config: Config) -> None:
     data = _load(config)
     for row in (row for feed in data.train.feeds for row in _in_file_order(feed)):
         sides = [_as_json(example, data.encoder) for example in row.examples]
@@ -41,7 +51,7 @@ def print_jsonl(config: Config) -> None:
     data.report_streams()
 
 
-def print_report(config: Config, samples: int) -> None:
+def _print_report(config: Config, samples: int) -> None:
     data, console = _load(config, gives_notes=False), Console(soft_wrap=True)
 
     def say(text: str = "") -> None:

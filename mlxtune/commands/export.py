@@ -26,7 +26,7 @@ from mlxtune.exporting.trained import Trained
 log = logging.getLogger(__name__)
 
 
-def export(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> None:
     output = Path(arguments.output).expanduser()
     precision = Precision(
         arguments.dtype,

@@ -1,9 +1,9 @@
 """Carry on in a fresh process, which no leak survives and which can relax the GPU's watchdog."""
 
+import argparse
 import logging
 import os
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
 import mlx.core as mx
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 _RESTARTED_AT = "MLXTUNE_RESTARTED_AT"
 
 
-def train_with_restarts(config: Config, python_arguments: Sequence[str]) -> None:
+def run(arguments: argparse.Namespace, config: Config) -> None:
     """The new process takes this one's place, so it keeps the terminal and the process id."""
     saved_at = previous = os.environ.pop(_RESTARTED_AT, None)
     if previous:
@@ -50,7 +50,7 @@ def train_with_restarts(config: Config, python_arguments: Sequence[str]) -> None
             raise OutOfMemoryError(f"{error} Restarting did not help.") from None
         else:
             log.warning("%s Restarting in a fresh process.", error)
-        os.execve(sys.executable, [sys.executable, *python_arguments], environment)
+        os.execve(sys.executable, [sys.executable, *arguments.python_arguments], environment)
 
 
 def _on_leak(config: Config) -> str:

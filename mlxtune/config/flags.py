@@ -1,7 +1,7 @@
 """A command-line flag for every setting."""
 
 import argparse
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
@@ -23,80 +23,111 @@ _NESTED = (
 
 
 def add_flags(
-    parser: argparse.ArgumentParser, shown: Collection[str] | None = None, defaults: bool = True
+    parser: argparse.ArgumentParser,
+    shown: Collection[str] | None,
+    common: Sequence[str],
+    shows_defaults: bool,
 ) -> None:
-    """All of them work, but the help can be limited to the settings and `[groups]` `shown`."""
-    parser.add_argument("-c", "--config", metavar="FILE", help="A YAML file; flags win over it.")
+    """Add `--config`, a flag for each setting, and hidden flags with other trainers' names.
+
+    All of them work, but the help can be limited to the settings and `[groups]` that are `shown`.
+    The `common` settings come first, in a group of their own.
+    """
+    first_group = parser.add_argument_group("what most runs need") if common else parser
+    first_group.add_argument(
+        "-c", "--config", metavar="FILE", help="A YAML file; flags win over it."
+    )
+    for name in common:
+        first_group.add_argument(flag_of(name), **_options(name, shows_defaults))
     for title, fields in groups().items():
         group = parser.add_argument_group(title)
-        for name, field in fields.items():
-            if _flag(name) in parser._option_string_actions:  # The command means another thing.
-                continue
-            options: dict[str, Any] = {"metavar": "YAML" if name in _NESTED else "VALUE"}
-            if field.annotation in (bool, bool | None):
-                options = {"action": argparse.BooleanOptionalAction}
-            elif values := choices(field.annotation):
-                options = {"metavar": "|".join(values)}
-            default = f" Default: {default_text(field)}." if field.default and defaults else ""
-            meaning = f"{field.description}{default}".replace("`", "")
+        for name in fields:
+            if flag_of(name) in parser._option_string_actions:
+                continue  # It is a common one, or the command means another thing by it.
+            options = _options(name, shows_defaults)
             if shown is not None and f"[{title}]" not in shown and name not in shown:
-                meaning = argparse.SUPPRESS
-            group.add_argument(_flag(name), default=argparse.SUPPRESS, help=meaning, **options)
-    for name in sorted(other_trainers.NAMES):
-        hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
-        if name != "adapter":  # Users of mlx-lm write that for --adapter-path.
-            parser.add_argument(_flag(name), nargs="?", const="true", **hidden)
+                options["help"] = argparse.SUPPRESS
+            group.add_argument(flag_of(name), **options)
+    # Users of mlx-lm write --adapter for --adapter-path.
+    for name in sorted(other_trainers.NAMES - {"adapter"}):
+        parser.add_argument(
+            flag_of(name),
+            nargs="?",
+            const="true",
+            default=argparse.SUPPRESS,
+            help=argparse.SUPPRESS,
+        )
 
 
-def meant_by(start: str, flags: Collection[str]) -> list[str]:
+def _options(name: str, shows_default: bool) -> dict[str, Any]:
+    """Return the options of `add_argument` for a setting."""
+    field = Config.model_fields[name]
+    meaning = str(field.description)
+    if field.default and shows_default:
+        meaning += f" Default: {default_text(field)}."
+    options: dict[str, Any] = {"default": argparse.SUPPRESS, "help": meaning.replace("`", "")}
+    if field.annotation in (bool, bool | None):
+        options["action"] = argparse.BooleanOptionalAction
+    elif choices(field.annotation):
+        options["metavar"] = "|".join(choices(field.annotation))
+    else:
+        options["metavar"] = "YAML" if name in _NESTED else "VALUE"
+    return options
+
+
+def flags_starting_with(start: str, flags: Collection[str]) -> list[str]:
     """Return the flags that an abbreviation may stand for. Other trainers' must be in full."""
     if start in flags:
         return [start]
-    theirs = {_flag(name) for name in other_trainers.NAMES}
+    theirs = {flag_of(name) for name in other_trainers.NAMES}
     return [flag for flag in flags if flag.startswith(start) and flag not in theirs]
 
 
 def read_flags(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Return the settings that were given as flags, and the run that `eval` or `chat` is given."""
-    given = vars(arguments)
-    flags = {
-        name: _value(name, value)
-        for name, value in given.items()
+    """Return the settings that were given as flags."""
+    return {
+        name: _read_value(name, value)
+        for name, value in vars(arguments).items()
         if name in Config.model_fields or name in other_trainers.NAMES
     }
-    if run := given.get("run") or given.get("runs", [None])[0]:  # Its objective judges the flags.
-        flags |= {"adapter_path": run, "train": False, "test": True}
-    return flags
 
 
-def _value(name: str, value: Any) -> Any:
+def _read_value(name: str, value: Any) -> Any:
+    """Parse a flag's text if it is YAML. Other texts are converted when they are validated."""
     field = Config.model_fields.get(name)
     if value == "null" and field and field.default is None:
         return None
-    may_be_list = not field or name in _LISTS
-    is_yaml = name in (*_NESTED, *other_trainers.REFUSED) or (may_be_list and value.startswith("["))
-    return parse_yaml(value, _flag(name))[0] if is_yaml else value
+    is_yaml = name in _NESTED or name in other_trainers.REFUSED
+    may_be_list = field is None or name in _LISTS
+    if is_yaml or (may_be_list and value.startswith("[")):
+        value, _ = parse_yaml(value, flag_of(name))
+    return value
 
 
 def groups() -> dict[str, dict[str, FieldInfo]]:
-    """The settings by the title of their group, in the order in which they are defined."""
-    classes = reversed(Config.__bases__)
-    return {c.__name__.removesuffix("Settings").lower(): c.model_fields for c in classes}  # type: ignore[attr-defined]
+    """Return the settings by the title of their group, in the order in which they are defined."""
+    return {
+        group.__name__.removesuffix("Settings").lower(): group.model_fields
+        for group in reversed(Config.__bases__)
+        if issubclass(group, BaseModel)
+    }
 
 
 def default_text(field: FieldInfo) -> str:
+    """Return a setting's default as it would be written in a config."""
     default = field.default
     if isinstance(default, BaseModel):
-        pairs = (f"{key}: {value}" for key, value in default if value is not None)
+        pairs = [f"{key}: {value}" for key, value in default if value is not None]
         return "{" + ", ".join(pairs) + "}"
     return str(default).lower() if isinstance(default, bool) else str(default)
 
 
-def choices(kind: Any) -> tuple[str, ...]:
-    if type(None) in get_args(kind):
-        kind = get_args(kind)[0]
-    return get_args(kind) if get_origin(kind) is Literal else ()
+def choices(annotation: Any) -> tuple[str, ...]:
+    """Return the values that a `Literal` allows, also an optional one. Other types have none."""
+    if type(None) in get_args(annotation):
+        annotation = get_args(annotation)[0]
+    return get_args(annotation) if get_origin(annotation) is Literal else ()
 
 
-def _flag(name: str) -> str:
+def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from mlxtune.config.objectives import METHODS, OBJECTIVE_SETTINGS, SamplingSettings
@@ -44,6 +44,13 @@ def objective_for(key: str, value: Any, place: str) -> str:
     )
 
 
+def will_train(values: Mapping[str, Any]) -> bool:
+    """Tell what `Config.trains` will be, for settings that have not been validated yet."""
+    if values.get("train") is None:
+        return not values.get("test")
+    return bool(values["train"])
+
+
 def drop_settings_of_other_objectives(
     values: dict[str, Any],
     where: Callable[..., str],
@@ -58,7 +65,7 @@ def drop_settings_of_other_objectives(
     objective = named or "sft"
     if objective not in METHODS:
         return  # Its own validation says what is wrong.
-    trains = values.get("train") or not values.get("test")
+    trains = will_train(values)
     for key in [key for key in values if key == "beta" or key in OBJECTIVE_SETTINGS]:
         value = _alone(values[key]) if key == "loss_type" else values[key]
         readers = _objectives_that_read(key, value)

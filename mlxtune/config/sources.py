@@ -1,6 +1,5 @@
 """Turn a file, a mapping and flags into a `Config`, or into an error that says where and why."""
 
-import logging
 import os
 import reprlib
 from collections.abc import Callable, Mapping
@@ -10,16 +9,16 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from mlxtune import notices
 from mlxtune.config.dialects import Translation, Where, resolve
-from mlxtune.config.methods import drop_settings_of_other_objectives
+from mlxtune.config.flags import flag_of
+from mlxtune.config.methods import drop_settings_of_other_objectives, will_train
 from mlxtune.config.objectives import OBJECTIVE_SETTINGS
 from mlxtune.config.schema import Config, Schedule
 from mlxtune.config.stored import SHAPE, read_stored
 from mlxtune.config.values import Location
 from mlxtune.config.yaml_file import Lines, read_yaml
 from mlxtune.errors import InputError
-
-log = logging.getLogger(__name__)
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 
@@ -36,40 +35,65 @@ _OPPOSITES = {"resume": "overwrite", "overwrite": "resume"}
 
 
 def load_config(source: ConfigSource, flags: Mapping[str, Any] | None = None) -> Config:
-    """Flags win over the source. A nested flag replaces only the keys that it names."""
-    lines: Lines = {}
-    if isinstance(source, Config):
-        name, written = "config", source.model_dump(exclude_unset=True)
-    elif isinstance(source, Mapping):
-        name, written = "config", dict(source)
-    else:
-        name, (written, lines) = os.fspath(source), read_yaml(Path(source))
-        if not isinstance(written, dict):
-            raise InputError(f"{name}:1: expected settings, one `key: value` on each line.")
-    above = Translation(flags or {}, lambda *path: f"--{path[0].replace('_', '-')}")
-    below = Translation(written, _locator(name, lines), above.values.get("objective"))
+    """Read the settings of a run that is to be trained or tested.
 
-    def where(*path: str) -> str:
-        flag = above.values.get(path[0])
-        is_flag = path[0] in above.values
-        if isinstance(flag, dict) and path[1:]:
-            is_flag = path[1] in flag or path[0] not in below.values
-        return (above if is_flag else below).where(*path)
-
-    values = overlaid(below.values, above.values)
-    resolve(values, where, lambda: _supplied(values))
-    if "beta" in values or values.keys() & OBJECTIVE_SETTINGS:
-        named = values.get("objective") or _supplied(values).get("objective")
-        drop_settings_of_other_objectives(values, where, named, below.values.get("objective"))
-    config = validated(values, where)
+    Flags win over the source. A nested flag replaces only the keys that it names.
+    """
+    config, where = _read_config(source, flags or {})
     if not config.trains and not config.test:
         raise InputError(
             f"{where('train')}: with train and test both off there is nothing to do. Turn one on."
         )
+    return config
+
+
+def load_config_for_inference(run: str, source: ConfigSource, flags: Mapping[str, Any]) -> Config:
+    """Read settings for using the adapter at `run`, which is neither trained nor tested.
+
+    They are judged by the run's own objective. `remembered` adds the settings that it has stored.
+    """
+    config, _ = _read_config(source, {**flags, "adapter_path": run, "train": False, "test": False})
+    return config
+
+
+def _read_config(source: ConfigSource, flags: Mapping[str, Any]) -> tuple[Config, Where]:
+    """Return the config, and a function that says where each of its settings was written."""
+    written, where_in_source = _read_source(source)
+    from_flags = Translation(flags, lambda *path: flag_of(path[0]))
+    from_source = Translation(written, where_in_source, from_flags.values.get("objective"))
+
+    def where(*path: str) -> str:
+        key = path[0]
+        is_flag = key in from_flags.values
+        if len(path) > 1 and isinstance(from_flags.values.get(key), dict):
+            is_flag = path[1] in from_flags.values[key] or key not in from_source.values
+        return from_flags.where(*path) if is_flag else from_source.where(*path)
+
+    values = overlaid(from_source.values, from_flags.values)
+    resolve(values, where, lambda: _supplied(values))
+    if "beta" in values or values.keys() & OBJECTIVE_SETTINGS:
+        named = values.get("objective") or _supplied(values).get("objective")
+        drop_settings_of_other_objectives(values, where, named, from_source.values.get("objective"))
+    config = validated(values, where)
     for loser, winner in PAIRS:
         if values.get(loser) and values.get(winner) and not isinstance(source, Config):
-            log.warning("%s: %s is ignored, because %s is set.", where(loser), loser, winner)
-    return config
+            notices.warn(
+                "setting-ignored", f"{where(loser)}: {loser} is ignored, because {winner} is set."
+            )
+    return config, where
+
+
+def _read_source(source: ConfigSource) -> tuple[Mapping[Any, Any], Where]:
+    """Return the settings as they are written, and a function that says where each one is."""
+    if isinstance(source, Config):
+        return source.model_dump(exclude_unset=True), _locator("config", {})
+    if isinstance(source, Mapping):
+        return dict(source), _locator("config", {})
+    name = os.fspath(source)
+    written, lines = read_yaml(Path(source))
+    if not isinstance(written, dict):
+        raise InputError(f"{name}:1: expected settings, one `key: value` on each line.")
+    return written, _locator(name, lines)
 
 
 def with_default_data(config: Config) -> Config:
@@ -100,7 +124,7 @@ def validated(values: Mapping[str, Any], where: Where) -> Config:
 def _supplied(values: Mapping[str, Any]) -> Mapping[str, Any]:
     """The settings that a stored run or adapter will add to these."""
     run = values.get("adapter_path", Config().adapter_path)
-    reopens = values.get("resume") or (values.get("test") and not values.get("train"))
+    reopens = values.get("resume") or not will_train(values)
     if reopens and (stored := _stored_at(run)):
         return stored
     adapter = _stored_at(values.get("resume_adapter_file"))

@@ -1,4 +1,4 @@
-"""`mlxtune init`, `q_bits`, and the commands' help."""
+"""`mlxtune init` and `q_bits`."""
 
 import json
 import shutil
@@ -119,16 +119,3 @@ def test_plan_counts_quantized_weights(cli, config_file, tmp_path):
     plans = (cli("plan", "-c", file, "--json", *flags)[1] for flags in ([], ["--q-bits", 4]))
     whole, quantized = (json.loads(plan)["parts"]["weights"] for plan in plans)
     assert quantized < whole / 4
-
-
-def test_each_command_shows_its_own_flags(cli, capsys):
-    def shown(*arguments):
-        with pytest.raises(SystemExit, match="0"):
-            cli(*arguments)
-        return capsys.readouterr().out
-
-    assert shown("--version").startswith("mlxtune 0.")
-    assert "--learning-rate" in shown("lora", "--help")
-    for command, own in {"data": "--train-on", "plan": "--offload", "chat": "--base"}.items():
-        text = shown(command, "--help")
-        assert (own in text, "--learning-rate" in text) == (True, False)

@@ -39,7 +39,7 @@ TITLES = {
 }
 
 
-def bench_checkpointing(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> None:
     target = writable("--json", arguments.json) if arguments.json not in (None, "-") else None
     picture = writable("--plot", arguments.plot) if arguments.plot else None
     if picture and picture.suffix.lower() not in (".svg", ".png", ".pdf"):

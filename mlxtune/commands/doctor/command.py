@@ -1,5 +1,6 @@
 """Run every check, and report."""
 
+import argparse
 import json
 import logging
 import platform
@@ -28,8 +29,9 @@ FORMAT_VERSION = 1
 _PATH = re.compile(r"(?<!\w)~?/[^:'\"]+")  # Up to a quote or a colon, as a name may have spaces.
 
 
-def doctor(json_file: str | None) -> int:
-    """Returns the exit code. With `-` for `json_file`, the JSON is alone on standard output."""
+def run(arguments: argparse.Namespace) -> int:
+    """Run the checks, and return the exit code. With `--json -`, the output is JSON alone."""
+    json_file = arguments.json
     target = writable("--json", json_file) if json_file not in (None, "-") else None
     say = partial(print, file=sys.stderr if json_file == "-" else sys.stdout, flush=True)
     backend.warn_if_slow()

@@ -39,7 +39,7 @@ _OF_THE_FIRST_RUN |= OBJECTIVE_SETTINGS
 _OF_THE_FIRST_RUN -= {"chat_template", "chat_template_kwargs", "system_prompt"}
 
 
-def evaluate(arguments: argparse.Namespace, given: Config) -> None:
+def run(arguments: argparse.Namespace, given: Config) -> None:
     if arguments.rows < 1 and arguments.rows != -1:
         raise InputError(f"--rows is {arguments.rows}, but should be at least 1, or -1 for all.")
     graders = find_graders(list(dict.fromkeys(arguments.metric)))

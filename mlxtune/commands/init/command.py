@@ -1,9 +1,12 @@
 """Choose the settings of a first run, and write them with their reasons."""
 
+import argparse
 import logging
 import math
 import os
 import shlex
+import sys
+from contextlib import redirect_stdout
 
 from mlxtune.atomic import replacing, writable
 from mlxtune.commands.init.draft import Draft
@@ -33,15 +36,15 @@ _MOST_EPOCHS_FOR_UPDATES = {200: 2, 40: 5}
 _RATE, _AT_WIDTH, _AT_SCALE = 2e-4, 576, 20
 
 
-def init(given: Config, output: str) -> None:
+def run(arguments: argparse.Namespace, given: Config) -> None:
     """What is `given` goes into the config as it is."""
     names_model = "model" in given.model_fields_set or given.resume_adapter_file
     if not names_model or not given.names_data:
         raise InputError("init needs a model and your data. Pass --model and --data.")
-    if os.path.lexists(path := writable("--output", output)):
+    if os.path.lexists(path := writable("--output", arguments.output)):
         raise InputError(f"--output: {path} exists already. Name another file.")
     draft = Draft(given)
-    with only_new_warnings():
+    with only_new_warnings(), redirect_stdout(sys.stderr):  # Some models print as they load.
         files = ModelFiles.of(draft.config())
         needs_template = choose_task(draft, Survey.of(draft.config()))
         has_template = draft.config().chat_template or files.tokenizer().has_chat_template

@@ -1,5 +1,6 @@
 """Run a sweep's candidates with the trainer, and keep its standings so that it can be resumed."""
 
+import argparse
 import gc
 import json
 import logging
@@ -16,6 +17,7 @@ from mlxtune.atomic import replacing, write_json
 from mlxtune.commands.sweep import halving
 from mlxtune.commands.sweep.grid import Candidate, candidates, validation_set_of_started
 from mlxtune.config import ConfigSource, load_config
+from mlxtune.config.flags import read_flags
 from mlxtune.config.yaml_file import yaml_line
 from mlxtune.errors import InputError, MlxtuneError, TerminatedError, first_line
 from mlxtune.output import metrics
@@ -36,6 +38,10 @@ _STATE_FILE, _BEST_FILE = "sweep.json", "best.yaml"
 _OF_SINGLE_RUNS = "settings-differ", "diverged", "cache-frozen-unused"
 # These may change between the start of a sweep and its resumption.
 _OF_THE_MACHINE = {"adapter_path", "memory_budget", "cache_limit", "on_leak", "wired_limit"}
+
+
+def run(arguments: argparse.Namespace) -> None:
+    sweep(arguments.config or {}, read_flags(arguments), arguments.grid)
 
 
 def sweep(source: ConfigSource, flags: Mapping[str, Any], grid: Sequence[str]) -> None:
