@@ -1,15 +1,13 @@
 """Which objective a config asks for, in any trainer's words, and whether its settings agree."""
 
-import logging
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from mlxtune import notices
 from mlxtune.config.objectives import METHODS, OBJECTIVE_SETTINGS, SamplingSettings
 from mlxtune.config.schema import Config
 from mlxtune.errors import InputError
-
-log = logging.getLogger(__name__)
 
 METHOD_KEYS = ("stage", "rlhf_type", "train_mode", "rl")
 """The names for `objective` in LLaMA-Factory, ms-swift, mlx-lm-lora and axolotl."""
@@ -29,14 +27,15 @@ def names_a_method(key: str, value: Any) -> bool:
     """Tell whether an entry that is no setting of ours chooses the way of training."""
     if key in METHOD_KEYS:
         return True
-    method = _plain(value)
+    method = _method_name(value)
     is_method = method in METHODS or bool(_OTHER_METHODS.fullmatch(method))
     return is_method and bool(_LIKE_A_METHOD_KEY.search(key))
 
 
 def objective_for(key: str, value: Any, place: str) -> str:
     """Return the objective that an entry such as `stage: kto` names, or refuse its method."""
-    if (method := _plain(value)) in METHODS:
+    method = _method_name(value)
+    if method in METHODS:
         return method
     raise InputError(
         f"{place}: {key}: {value} is not supported. Write objective with one of"
@@ -66,8 +65,9 @@ def drop_settings_of_other_objectives(
     if objective not in METHODS:
         return  # Its own validation says what is wrong.
     trains = will_train(values)
-    for key in [key for key in values if key == "beta" or key in OBJECTIVE_SETTINGS]:
-        value = _alone(values[key]) if key == "loss_type" else values[key]
+    keys = [key for key in values if key == "beta" or key in OBJECTIVE_SETTINGS]
+    for key in keys:
+        value = _unwrapped(values[key]) if key == "loss_type" else values[key]
         readers = _objectives_that_read(key, value)
         if objective in readers:
             if key == "loss_type" and key not in METHODS[objective].settings:
@@ -78,7 +78,10 @@ def drop_settings_of_other_objectives(
         if trains and overridden not in readers:
             _refuse_if_it_asks_for_more(key, value, readers, named, where(key))
         if value != Config.model_fields[key].default:
-            log.warning("%s: %s has no effect, as the objective is %s.", where(key), key, objective)
+            notices.warn(
+                "setting-without-effect",
+                f"{where(key)}: {key} has no effect, as the objective is {objective}.",
+            )
         del values[key]
 
 
@@ -93,6 +96,7 @@ def _objectives_that_read(key: str, value: Any) -> list[str]:
 def _refuse_if_it_asks_for_more(
     key: str, value: Any, readers: list[str], named: str | None, place: str
 ) -> None:
+    """Raise if a setting that the objective does not read shows that another one was wanted."""
     objective = named or "sft"
     if key == "loss_type":
         if named and value == Config.model_fields[key].default:
@@ -105,18 +109,21 @@ def _refuse_if_it_asks_for_more(
     # A config may well have a temperature for another program, which generates with the result.
     suggests_an_objective = not named and key not in SamplingSettings.model_fields
     if value and (key in _DECISIVE or suggests_an_objective):
-        choices = f"{', '.join(readers[:-1])} or {readers[-1]}" if readers[1:] else readers[0]
+        choices = readers[-1]
+        if len(readers) > 1:
+            choices = f"{', '.join(readers[:-1])} or {readers[-1]}"
         raise InputError(
             f"{place}: {key} is set, but the objective is {objective}, which does not use it. Write"
             f" objective: {choices}, or remove {key}."
         )
 
 
-def _alone(value: Any) -> Any:
+def _unwrapped(value: Any) -> Any:
     """Unwrap a list of one, as TRL writes DPO's `loss_type`."""
     return value[0] if isinstance(value, list | tuple) and len(value) == 1 else value
 
 
-def _plain(value: Any) -> str:
+def _method_name(value: Any) -> str:
+    """Return a method's name as it is spelled here."""
     name = str(value).lower().replace("-", "_").removeprefix("llm_")  # As in AutoTrain's llm-dpo.
     return _SYNONYMS.get(name, name)

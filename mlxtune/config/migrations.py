@@ -13,9 +13,9 @@ _WITHOUT_MASKING = ("dpo", "orpo", "kto", "grpo")
 
 
 def from_format_1(stored: dict[str, Any], run: Path) -> dict[str, Any]:
-    """The contents of an `adapter_config.json` of format 1, as format 2 would have them."""
+    """Convert the contents of an `adapter_config.json` from format 1 to format 2."""
     values = {"group_by_length": False, "vision": False} | stored  # From before those settings.
-    values |= defaults_of_format_1(stored)
+    values |= _defaults_of_format_1(stored)
     if stored.get("optimizer") == "adafactor" and "weight_decay" not in stored:
         # Runs from before that setting existed let Adafactor choose its own rate.
         arguments = dict(stored.get("optimizer_config") or {})
@@ -29,8 +29,8 @@ def from_format_1(stored: dict[str, Any], run: Path) -> dict[str, Any]:
     return values
 
 
-def defaults_of_format_1(settings: dict[str, Any]) -> dict[str, Any]:
-    """The changes with which these settings train what they did under the defaults of format 1."""
+def _defaults_of_format_1(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the changes that make these settings train as under the defaults of format 1."""
     masks = settings.get("objective") not in _WITHOUT_MASKING
     changes: dict[str, Any] = {"mask_prompt": bool(settings.get("mask_prompt")) if masks else None}
     if (settings.get("lora_parameters") or {}).get("dropout"):
@@ -39,7 +39,10 @@ def defaults_of_format_1(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _weights_in_checkpoint(run: Path) -> str | None:
-    """The base's fingerprint, which only the checkpoint had. Resuming reports a damaged one."""
+    """Return the base model's fingerprint, which format 1 has only in the checkpoint.
+
+    A damaged checkpoint gives None. It is reported when the run is resumed.
+    """
     with (
         suppress(OSError, SafetensorError, ValueError, KeyError, TypeError),
         safe_open(run / CHECKPOINT_FILE, "numpy") as file,

@@ -1,17 +1,20 @@
 """The objectives as a config knows them, and their own settings, with TRL's names and defaults."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
 from mlxtune.config.base import Settings, setting
 from mlxtune.config.values import Count, Location, Number, Whole, as_list
 
-_Scaling = Annotated[
-    Literal["group", "batch", "none"],
-    BeforeValidator(lambda x: {"true": "group", "false": "none"}.get(str(x).lower(), x)),
-]
+
+def _scaling_by_name(value: Any) -> Any:
+    """Read `true` as `group` and `false` as `none`, as TRL does."""
+    return {"true": "group", "false": "none"}.get(str(value).lower(), value)
+
+
+_Scaling = Annotated[Literal["group", "batch", "none"], BeforeValidator(_scaling_by_name)]
 
 
 class SamplingSettings(Settings):

@@ -9,7 +9,7 @@ from mlxtune.config.methods import METHOD_KEYS
 
 
 def _each(table: dict[str, Any]) -> dict[str, Any]:
-    """Names that share an entry are written with spaces between them."""
+    """Give each name its own entry, in a table whose keys are names with spaces between them."""
     return {name: entry for names, entry in table.items() for name in names.split()}
 
 
@@ -84,6 +84,7 @@ SWITCHES: dict[str, tuple[str, Any, Any]] = _each(
     }
 )
 
+# Other trainers' names for the values of a setting.
 VALUES: dict[str, dict[str, Any]] = {
     "optimizer": _each(
         {
@@ -216,5 +217,14 @@ NEEDLESS: dict[str, str] = _each(
     }
 )
 
-NAMES = {*RENAMED, *IN_LORA_PARAMETERS, *IN_UPDATES, *SWITCHES, *REFUSED, *NEEDLESS, *ADAM}
-NAMES |= {*METHOD_KEYS}
+NAMES = {
+    *RENAMED,
+    *IN_LORA_PARAMETERS,
+    *IN_UPDATES,
+    *SWITCHES,
+    *REFUSED,
+    *NEEDLESS,
+    *ADAM,
+    *METHOD_KEYS,
+}
+"""Every key of another trainer that is known here."""

@@ -1,7 +1,6 @@
 """Complete a config from the run that it resumes or tests, or the adapter that it continues."""
 
 import json
-import logging
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -23,8 +22,6 @@ from mlxtune.config.stored import (
 from mlxtune.errors import InputError, switch
 from mlxtune.text import one_line
 
-log = logging.getLogger(__name__)
-
 Reader = Callable[[Path], dict[str, Any] | None]
 """Gives the settings stored with an adapter. Among several ranks, it gives those of the first."""
 
@@ -35,7 +32,10 @@ _REPLACED_WHOLE = {"lr_schedule", "chat_template_kwargs", "image_processor_kwarg
 
 
 def remembered(config: Config, read: Reader = read_stored) -> Config:
-    """What the config sets wins over what is stored, and each difference is named."""
+    """Add the stored settings of the run that a config reopens, or the adapter that it continues.
+
+    What the config sets wins over what is stored, and each difference is named.
+    """
     run = None
     if "run_record" in config.model_fields_set:  # It may be that of another run.
         config = config.model_copy(update={"run_record": RunRecord()})
@@ -43,95 +43,132 @@ def remembered(config: Config, read: Reader = read_stored) -> Config:
         run = stored_config(Path(config.adapter_path), read)
     if run:
         config = _with_run(config, run)
-    adapter = config.resume_adapter_file
-    is_new = not run or not _same("resume_adapter_file", run.resume_adapter_file, adapter)
-    if config.trains and adapter and is_new:
-        config = _with_adapter(config, Path(adapter), read)
-    return config
+    place = config.resume_adapter_file
+    if not config.trains or not place:
+        return config
+    if run and _same("resume_adapter_file", run.resume_adapter_file, place):
+        return config  # The run has taken over the adapter's settings already.
+    adapter = stored_config(Path(place), read)
+    return continuing(config, adapter, str(Path(place))) if adapter else config
 
 
 def stored_config(place: Path, read: Reader = read_stored) -> Config | None:
-    """The settings that the adapter at `place` was trained with, or None if it has none."""
+    """Return the settings that the adapter at `place` was trained with, or None if it has none."""
     values = read(place)
-    return None if values is None else validated(values, lambda *_: str(settings_file(place)))
+    if values is None:
+        return None
+    return validated(values, lambda *_: str(settings_file(place)))
 
 
 def _with_run(config: Config, run: Config) -> Config:
+    """Complete a config from the stored `run` that it resumes, tests or uses."""
     file = settings_file(Path(config.adapter_path))
     given = _given(config)
     if run.run_record.began_in_format_1 and given.get("optimizer") == "adamw_torch":
         given["optimizer"] = "adamw"  # That is what torch's names meant when the run began.
-    then = {key: value for key, value in _flat(run).items() if key not in OF_THE_COMMAND}
-    # A default stays unset, as it was when the run began.
-    stored = run.model_dump(mode="json", exclude_defaults=True)
+    stored = _chosen_by(run)
     # Anyone may have written the file, so it cannot give permission to run code.
-    if stored.pop("trust_remote_code", False) and "trust_remote_code" not in given:
+    was_trusted = stored.pop("trust_remote_code", False)
+    if was_trusted and "trust_remote_code" not in given:
         allowing = switch("trust_remote_code")
-        log.warning("The run trusted the model's own code. Pass %s to allow that.", allowing)
-    if run.method.beta not in (None, Config.model_fields["beta"].default):
-        stored["beta"] = run.beta
-    if "data" in run.model_fields_set:
-        stored.setdefault("data", run.data)
+        notices.warn(
+            "trust-not-inherited",
+            f"The run trusted the model's own code. Pass {allowing} to allow that.",
+        )
     if not config.trains:
-        shape = {key: value for key, value in then.items() if key.startswith(SHAPE)}
+        shape = {key: value for key, value in _flat(run).items() if key.startswith(SHAPE)}
         for change in _differences(shape, _flat(config, exclude_unset=True)):
-            log.warning("The adapter is tested as it was trained, although %s.", change)
+            notices.warn(
+                "shape-differs", f"The adapter is tested as it was trained, although {change}."
+            )
         given = {key: value for key, value in given.items() if key not in SHAPE}
     merged = _merged(stored, given, run, run.run_record, str(file))
-    log.info("Settings that were not given are those of %s.", file)
-    ignored = {loser for loser, winner in PAIRS if getattr(merged, winner)} | {"trust_remote_code"}
+    notices.inform("settings-remembered", f"Settings that were not given are those of {file}.")
+    if config.trains or config.test:  # Other commands take such flags for granted.
+        _note_changes_to_run(run, merged, given)
+    return merged
+
+
+def _chosen_by(run: Config) -> dict[str, Any]:
+    """Return the settings that a run has chosen. A default stays unset, as it was at the start."""
+    chosen = run.model_dump(mode="json", exclude_defaults=True)
+    # The objective's own default would replace a beta that equals the field's.
+    if run.method.beta not in (None, Config.model_fields["beta"].default):
+        chosen["beta"] = run.beta
+    if "data" in run.model_fields_set:
+        chosen.setdefault("data", run.data)
+    return chosen
+
+
+def _note_changes_to_run(run: Config, merged: Config, given: dict[str, Any]) -> None:
+    before = _flat(run)
+    ignored = {*OF_THE_COMMAND, "trust_remote_code"}
+    ignored |= {loser for loser, winner in PAIRS if getattr(merged, winner)}
     # mlx-lm's file, or an older one of ours, does not tell of every setting.
-    ignored |= {k for k in then.keys() & given.keys() - run.model_fields_set if then[k] is not None}
-    changes = _differences(then, {k: v for k, v in _flat(merged).items() if k not in ignored})
-    if changes and (config.trains or config.test):  # Other commands take such flags for granted.
+    untold = given.keys() - run.model_fields_set
+    ignored |= {key for key in untold if before.get(key) is not None}
+    after = {key: value for key, value in _flat(merged).items() if key not in ignored}
+    changes = _differences(before, after)
+    if changes:
         notices.warn(
             "settings-differ",
             f"Settings differ from those of the stored run: {'; '.join(changes)}.",
         )
-    return merged
-
-
-def _with_adapter(config: Config, place: Path, read: Reader) -> Config:
-    adapter = stored_config(place, read)
-    return continuing(config, adapter, str(place)) if adapter else config
 
 
 def continuing(config: Config, adapter: Config, place: str) -> Config:
-    """The config with the base, shape, prompt format and masking of an `adapter` that it continues.
+    """Give a config the base, shape, prompt format and masking of the `adapter` that it continues.
 
     A conflict in the shape is refused. For the rest, what the config sets wins.
     """
     fixed = ["fine_tune_type"]
     if adapter.fine_tune_type != "full":
         fixed += ["lora_parameters.rank", "lora_parameters.scale"]
-    then, now = _flat(adapter), _flat(config, exclude_unset=True)
-    if conflicts := [k for k in fixed if k in now and not _same(k, then[k], now[k])]:
-        changes = "; ".join(_change(key, then[key], now[key]) for key in conflicts)
+    before = _flat(adapter)
+    given = _flat(config, exclude_unset=True)
+    conflicts = _differences(before, {key: given[key] for key in fixed if key in given})
+    if conflicts:
         raise InputError(
-            f"Cannot continue {place}: {changes}. Leave that out, and the adapter brings its own."
+            f"Cannot continue {place}: {'; '.join(conflicts)}. Leave that out, and the adapter"
+            " brings its own."
         )
+
+    brought = _brought_by(adapter)
+    merged = _merged(brought, _given(config), adapter, _inherited_record(adapter, config), place)
+    if "model" in adapter.model_fields_set and not same_place(adapter.model, merged.model):
+        notices.warn(
+            "base-differs",
+            f"{place} was trained on {adapter.model}, and continues on {merged.model}.",
+        )
+    after = _flat(merged)
+    inherited = [key for key in (*_OF_THE_PROMPTS, *_OF_THE_MASKS) if key in brought]
+    changes = _differences(before, {key: after[key] for key in inherited})
+    if changes:
+        notices.warn(
+            "adapter-settings-differ",
+            f"Settings differ from those of {place}: {'; '.join(changes)}.",
+        )
+    unchanged = [key for key in inherited if _same(key, before[key], after[key])]
+    listed = ", ".join(
+        f"{key.removeprefix('lora_parameters.')} {_shown(before[key])}"
+        for key in [*fixed, "num_layers", *unchanged]
+    )
+    notices.inform("settings-remembered", f"{place} brings its settings: {listed}.")
+    return merged
+
+
+def _brought_by(adapter: Config) -> dict[str, Any]:
+    """Return the settings that an adapter passes on to a run that continues it."""
     keys = {*SHAPE, *_OF_THE_PROMPTS, *_OF_THE_MASKS, "model", "revision", "q_bits"}
     if adapter.vision is True:
         keys |= {"vision", "image_processor_kwargs"}
     brought = adapter.model_dump(mode="json", include=keys, exclude_defaults=True)
     brought.get("lora_parameters", {}).pop("dropout", None)
-    merged = _merged(brought, _given(config), adapter, _inherited(adapter, config), place)
-    if "model" in adapter.model_fields_set and not same_place(adapter.model, merged.model):
-        log.warning(
-            "%s was trained on %s, and continues on %s.", place, adapter.model, merged.model
-        )
-    inherited = [key for key in (*_OF_THE_PROMPTS, *_OF_THE_MASKS) if key in brought]
-    now = _flat(merged)
-    if differences := _differences(then, {key: now[key] for key in inherited}):
-        log.warning("Settings differ from those of %s: %s.", place, "; ".join(differences))
-    kept = [*fixed, "num_layers", *(k for k in inherited if _same(k, then[k], now[k]))]
-    listed = ", ".join(f"{k.removeprefix('lora_parameters.')} {_shown(then[k])}" for k in kept)
-    log.info("%s brings its settings: %s.", place, listed)
-    return merged
+    return brought
 
 
 def on_another_base(run: Config, model: str) -> Config:
-    """A stored run's settings, for using it on the model that the user names."""
+    """Return a stored run's settings, for using it on the model that the user names."""
     changes: dict[str, Any] = {"model": model, "allow_changed_base": True}
     if not same_place(run.model, model):
         record = run.run_record.model_copy(update={"base": BaseRecord()})
@@ -143,8 +180,8 @@ def _given(config: Config) -> dict[str, Any]:
     return config.model_dump(mode="json", exclude_unset=True, exclude={"run_record"})
 
 
-def _inherited(adapter: Config, config: Config) -> RunRecord:
-    """What a new run takes over from the record of the adapter that it continues."""
+def _inherited_record(adapter: Config, config: Config) -> RunRecord:
+    """Return what a new run takes over from the record of the adapter that it continues."""
     prompt_format = adapter.run_record.prompt_format
     if "examples" in (config.method.rows, adapter.method.rows):  # Those strings were not joined.
         prompt_format = prompt_format.model_copy(update={"strings_by_objective": False})
@@ -154,7 +191,7 @@ def _inherited(adapter: Config, config: Config) -> RunRecord:
 def _merged(
     stored: dict[str, Any], given: dict[str, Any], run: Config, record: RunRecord, place: str
 ) -> Config:
-    """The `given` settings over those `stored` by a run, with what still holds of its record."""
+    """Lay the `given` settings over the `stored` ones, and keep what still holds of the record."""
 
     def differs(key: str) -> bool:
         return key in given and not _same(key, getattr(run, key), given[key])
@@ -175,32 +212,40 @@ def _merged(
 
 
 def _flat(config: Config, exclude_unset: bool = False) -> dict[str, Any]:
+    """Return the settings with a key of its own, such as `lora_parameters.rank`, for each one."""
     values = config.model_dump(mode="json", exclude_unset=exclude_unset, exclude={"run_record"})
     lora = values.pop("lora_parameters", {})
     return values | {f"lora_parameters.{key}": value for key, value in lora.items()}
 
 
-def _differences(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
+def _differences(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    """Describe each setting that both have, with different values."""
     return [
-        _change(key, then[key], value)
-        for key, value in now.items()
-        if key in then and not _same(key, then[key], value)
+        f"{key} was {_shown(before[key])} and is now {_shown(value)}"
+        for key, value in after.items()
+        if key in before and not _same(key, before[key], value)
     ]
 
 
-def _same(key: str, then: Any, now: Any) -> bool:
-    if key in PATHS and isinstance(then, str) and isinstance(now, str):
-        return same_place(then, now)
-    if key == "lora_parameters.keys" and then and now:  # Stored keys are spelled out in full.
-        matches = {(a, b) for a in then for b in now if f".{a}".endswith(f".{b}")}
-        return {a for a, _ in matches} == set(then) and {b for _, b in matches} == set(now)
-    if isinstance(then, float) and isinstance(now, float):
-        return math.isclose(then, now)
-    return bool(then == now)
+def _same(key: str, before: Any, after: Any) -> bool:
+    """Tell whether two values of a setting mean the same."""
+    if key in PATHS and isinstance(before, str) and isinstance(after, str):
+        return same_place(before, after)
+    if key == "lora_parameters.keys" and before and after:
+        return _name_the_same_layers(before, after)
+    if isinstance(before, float) and isinstance(after, float):
+        return math.isclose(before, after)
+    return bool(before == after)
 
 
-def _change(key: str, then: Any, now: Any) -> str:
-    return f"{key} was {_shown(then)} and is now {_shown(now)}"
+def _name_the_same_layers(stored: list[str], given: list[str]) -> bool:
+    """Compare stored keys, which are spelled out in full, with given ones, which may be endings."""
+    matches = [
+        (full, ending) for full in stored for ending in given if f".{full}".endswith(f".{ending}")
+    ]
+    matched_stored = {full for full, _ in matches}
+    matched_given = {ending for _, ending in matches}
+    return matched_stored == set(stored) and matched_given == set(given)
 
 
 def _shown(value: Any) -> str:

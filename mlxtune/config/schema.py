@@ -90,23 +90,31 @@ class HubSet(Features):
 
 
 def _features(settings: BaseModel) -> Features:
+    """Pick the names of a record's fields out of a larger group of settings."""
     return Features(**settings.model_dump(include=set(Features.model_fields)))
 
 
+# A tag makes pydantic try only one side of a union, so that a wrong value gets only one error.
+_TEXT, _LIST, _GROUP = "", "[]", "{}"
+UNION_TAGS = (_TEXT, _LIST, _GROUP)
+"""These appear in the path of a validation error, and are no keys."""
+
 Data = Annotated[
-    Annotated[Location, Field(min_length=1), Tag("")]
-    | Annotated[tuple[DataSet, ...], Field(min_length=1), Tag("[]")],
-    Discriminator(lambda value: "[]" if isinstance(value, list | tuple) else ""),
+    Annotated[Location, Field(min_length=1), Tag(_TEXT)]
+    | Annotated[tuple[DataSet, ...], Field(min_length=1), Tag(_LIST)],
+    Discriminator(lambda value: _LIST if isinstance(value, list | tuple) else _TEXT),
 ]
 
 AnySchedule = Annotated[
-    Annotated[Literal["cosine", "linear", "constant"], Tag("")] | Annotated[Schedule, Tag("{}")],
-    Discriminator(lambda value: "{}" if isinstance(value, dict | Schedule) else ""),
+    Annotated[Literal["cosine", "linear", "constant"], Tag(_TEXT)]
+    | Annotated[Schedule, Tag(_GROUP)],
+    Discriminator(lambda value: _GROUP if isinstance(value, dict | Schedule) else _TEXT),
 ]
 
 
 # Not validated, since building the first validator would slow `--help` down.
-_LORA, _FEATURES = LoraParameters.model_construct(), Features.model_construct()
+_LORA = LoraParameters.model_construct()
+_FEATURES = Features.model_construct()
 
 
 class ModelSettings(Settings):
@@ -211,7 +219,12 @@ class DataSettings(Settings):
 
     @property
     def trained_turns(self) -> str:
-        return self.train_on or {None: "assistant", True: "last", False: "all"}[self.mask_prompt]
+        """The turns of a chat that are trained, by `train_on` or else by `mask_prompt`."""
+        if self.train_on:
+            return self.train_on
+        if self.mask_prompt is None:
+            return "assistant"
+        return "last" if self.mask_prompt else "all"
 
     @property
     def features(self) -> Features:
@@ -223,6 +236,7 @@ class DataSettings(Settings):
 
     @property
     def names_data(self) -> bool:
+        """Whether the data is chosen, and not left to its default."""
         return "data" in self.model_fields_set or bool(self.hf_dataset)
 
 
@@ -291,8 +305,8 @@ class TrainingSettings(Settings):
 
     @property
     def updates(self) -> int:
-        """The last update may have fewer batches than the others."""
-        return -(-self.iters // self.grad_accumulation_steps)
+        """The number of updates in the run. The last may have fewer batches than the others."""
+        return (self.iters + self.grad_accumulation_steps - 1) // self.grad_accumulation_steps
 
 
 class MemorySettings(Settings):
@@ -393,6 +407,7 @@ class Config(
     @model_validator(mode="before")
     @classmethod
     def _put_rank_in_its_place(cls, values: Any) -> Any:
+        """Copy the short form `rank` into `lora_parameters`."""
         if not isinstance(values, dict) or values.get("rank") is None:
             return values
         lora = values.get("lora_parameters", {})
@@ -406,7 +421,7 @@ class Config(
 
     @model_validator(mode="after")
     def _give_beta_its_default(self) -> Self:
-        """It stays unset, so that it follows the objective when that is changed."""
+        """Give `beta` the objective's default. It stays unset, so it follows a new objective."""
         if "beta" not in self.model_fields_set and self.method.beta is not None:
             vars(self)["beta"] = self.method.beta
         return self
@@ -421,4 +436,5 @@ class Config(
 
     @property
     def trains(self) -> bool:
+        """Whether the run trains. Unless `train` says so, it does if `test` is off."""
         return not self.test if self.train is None else self.train

@@ -2,19 +2,17 @@
 
 import os
 import reprlib
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from mlxtune import notices
-from mlxtune.config.dialects import Translation, Where, resolve
+from mlxtune.config.dialects import Translation, Where, note_ignored, resolve
 from mlxtune.config.flags import flag_of
 from mlxtune.config.methods import drop_settings_of_other_objectives, will_train
 from mlxtune.config.objectives import OBJECTIVE_SETTINGS
-from mlxtune.config.schema import Config, Schedule
+from mlxtune.config.schema import UNION_TAGS, Config, Schedule
 from mlxtune.config.stored import SHAPE, read_stored
 from mlxtune.config.values import Location
 from mlxtune.config.yaml_file import Lines, read_yaml
@@ -30,8 +28,9 @@ PAIRS = [
     ("data", "hf_dataset"),
     ("warmup_ratio", "warmup_steps"),
 ]
-RIVALS = {**dict(PAIRS), **{b: a for a, b in PAIRS}}
+RIVALS = dict(PAIRS) | {winner: loser for loser, winner in PAIRS}
 _OPPOSITES = {"resume": "overwrite", "overwrite": "resume"}
+_MOST_ERRORS = 5
 
 
 def load_config(source: ConfigSource, flags: Mapping[str, Any] | None = None) -> Config:
@@ -77,9 +76,7 @@ def _read_config(source: ConfigSource, flags: Mapping[str, Any]) -> tuple[Config
     config = validated(values, where)
     for loser, winner in PAIRS:
         if values.get(loser) and values.get(winner) and not isinstance(source, Config):
-            notices.warn(
-                "setting-ignored", f"{where(loser)}: {loser} is ignored, because {winner} is set."
-            )
+            note_ignored(where(loser), loser, winner)
     return config, where
 
 
@@ -98,58 +95,76 @@ def _read_source(source: ConfigSource) -> tuple[Mapping[Any, Any], Where]:
 
 def with_default_data(config: Config) -> Config:
     """Name the default data set, unless the config names another."""
-    return config if config.names_data else config.model_copy(update={"data": config.data})
+    if config.names_data:
+        return config
+    return config.model_copy(update={"data": config.data})  # This marks it as set.
 
 
 def overlaid(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
-    """A key above also wins over another key below that decides the same thing."""
+    """Merge two sets of settings, of which those `above` win.
+
+    A key above also wins over another key below that decides the same thing.
+    """
     beaten = {RIVALS.get(key) for key, value in above.items() if value is not None}
     beaten |= {_OPPOSITES.get(key) for key, value in above.items() if value}
     values = {key: value for key, value in below.items() if key not in beaten}
     for key, value in above.items():
-        nested = isinstance(value, dict) and isinstance(values.get(key), dict)
-        values[key] = values[key] | value if nested else value
+        if isinstance(value, dict) and isinstance(values.get(key), dict):
+            values[key] = values[key] | value
+        else:
+            values[key] = value
     return values
 
 
 def validated(values: Mapping[str, Any], where: Where) -> Config:
+    """Make a `Config`, or raise an error that says `where` each wrong value was written."""
     try:
         config = Config.model_validate(values)
     except ValidationError as error:
-        raise InputError("\n".join(_explain(e, where) for e in error.errors()[:5])) from None
+        lines = [_explain(problem, where) for problem in error.errors()[:_MOST_ERRORS]]
+        raise InputError("\n".join(lines)) from None
     _check_together(config, where)
     return config
 
 
 def _supplied(values: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The settings that a stored run or adapter will add to these."""
-    run = values.get("adapter_path", Config().adapter_path)
-    reopens = values.get("resume") or not will_train(values)
-    if reopens and (stored := _stored_at(run)):
-        return stored
+    """Return the settings that a stored run or adapter will add to these."""
+    if values.get("resume") or not will_train(values):
+        stored = _stored_at(values.get("adapter_path", Config().adapter_path))
+        if stored:
+            return stored
     adapter = _stored_at(values.get("resume_adapter_file"))
     return {key: value for key, value in adapter.items() if key in SHAPE}
 
 
-def _stored_at(place: Any) -> Mapping[str, Any]:
-    with suppress(ValidationError):  # The error is reported with those of the other settings.
-        if place := TypeAdapter(Location).validate_python(place):
-            return read_stored(Path(place)) or {}
-    return {}
+def _stored_at(written: Any) -> Mapping[str, Any]:
+    """Return the settings that are stored at a path which has not been validated yet."""
+    try:
+        place = TypeAdapter(Location).validate_python(written)
+    except ValidationError:
+        return {}  # The error is reported with those of the other settings.
+    if not place:
+        return {}
+    return read_stored(Path(place)) or {}
 
 
-def _locator(name: str, lines: Lines) -> Callable[..., str]:
-    lines = {tuple(k.replace("-", "_") for k in path): line for path, line in lines.items()}
+def _locator(name: str, lines: Lines) -> Where:
+    """Return a function that gives the line of a key, or of the nearest group around it."""
+    lines = {tuple(key.replace("-", "_") for key in path): line for path, line in lines.items()}
 
     def where(*path: str) -> str:
-        known = (path[:n] for n in range(len(path), 0, -1) if path[:n] in lines)
-        return next((f"{name}:{lines[place]}" for place in known), name)
+        while path:
+            if path in lines:
+                return f"{name}:{lines[path]}"
+            path = path[:-1]
+        return name
 
     return where
 
 
 def _explain(error: Any, where: Where) -> str:
-    path = [str(part) for part in error["loc"] if part not in ("", "[]", "{}")]
+    """Word one of pydantic's errors for someone who has written a config."""
+    path = [str(part) for part in error["loc"] if part not in UNION_TAGS]
     start = f"{where(*path)}: {'.'.join(path)}"
     if error["type"] == "missing":
         return f"{start} is missing. Add it."
@@ -164,12 +179,21 @@ def _explain(error: Any, where: Where) -> str:
 
 
 def _check_together(config: Config, where: Where) -> None:
+    """Refuse settings that are each valid, but conflict."""
     if config.epochs and config.streaming:
         raise InputError(f"{where('epochs')}: a stream has no known length. Set iters instead.")
     schedule = config.lr_schedule
     for key in ("warmup_ratio", "warmup_steps"):
         if getattr(config, key) and isinstance(schedule, Schedule) and schedule.warmup:
             raise InputError(f"{where(key)}: {key} and lr_schedule.warmup conflict. Keep one.")
+    _check_for_the_objective(config, where)
+    if config.resume and config.overwrite:
+        raise InputError(f"{where('overwrite')}: resume and overwrite conflict. Keep one.")
+    if config.trains and not config.adapter_path:
+        raise InputError(f"{where('adapter_path')}: adapter_path is empty. Name a folder.")
+
+
+def _check_for_the_objective(config: Config, where: Where) -> None:
     method = config.method
     if not config.beta and method.rows in ("pairs", "labelled"):
         raise InputError(f"{where('beta')}: beta is 0, but {config.objective} needs more than 0.")
@@ -188,7 +212,3 @@ def _check_together(config: Config, where: Where) -> None:
             f"{where('sft_weight')}: with on_policy, sft_weight would teach the model its own"
             " samples. Keep one."
         )
-    if config.resume and config.overwrite:
-        raise InputError(f"{where('overwrite')}: resume and overwrite conflict. Keep one.")
-    if config.trains and not config.adapter_path:
-        raise InputError(f"{where('adapter_path')}: adapter_path is empty. Name a folder.")

@@ -19,36 +19,51 @@ BUILT_IN_TEMPLATES = ("chatml", "none")
 PATHS = ("model", "data", "chat_template", "resume_adapter_file", "teacher")
 
 # mlx-lm also stores the keys that it ignored, so only those that it acts on are believed.
-_OF_MLX_LM = {*SHAPE, "model", "data", "hf_dataset", "mask_prompt"}
-_OF_MLX_LM |= {"text_feature", "prompt_feature", "completion_feature", "chat_feature"}
-_OF_MLX_LM |= {"max_seq_length", "batch_size", "seed"}
+_OF_MLX_LM = {
+    *SHAPE,
+    "model",
+    "data",
+    "hf_dataset",
+    "mask_prompt",
+    "text_feature",
+    "prompt_feature",
+    "completion_feature",
+    "chat_feature",
+    "max_seq_length",
+    "batch_size",
+    "seed",
+}
 # These say what one command does, and not what the run is.
 OF_THE_COMMAND = {"train", "test", "resume", "overwrite", "adapter_path", "allow_changed_base"}
 
 
 def settings_file(place: Path) -> Path:
-    """`place` is a folder with an adapter, or an adapter file in one."""
+    """Return the path of an adapter's settings, given its folder or its file."""
     is_file = place.is_file() or (place.suffix == ".safetensors" and not place.is_dir())
     return (place.parent if is_file else place) / SETTINGS_FILE
 
 
 def run_folder(place: Path) -> Path:
-    """The folder of the run that saved the adapter at `place`."""
+    """Return the folder of the run that saved the adapter at `place`."""
     folder = settings_file(place).parent.resolve()
     is_best = folder.name == BEST_FOLDER and (folder.parent / SETTINGS_FILE).exists()
     return folder.parent if is_best else folder
 
 
 def read_stored(place: Path) -> dict[str, Any] | None:
-    """The settings that are not empty, with paths that hold here. None if there is no file."""
+    """Return the settings that are stored with an adapter, or None if it has no such file.
+
+    Empty ones are left out, and paths are made to hold from the working directory.
+    """
     path = settings_file(place)
     try:
         stored = json.loads(path.read_bytes())
-        version, run = stored.get("mlxtune_format_version", FORMAT_VERSION), run_folder(place)
+        version = stored.get("mlxtune_format_version", FORMAT_VERSION)
+        run = run_folder(place)
         if version == 1:
             stored = from_format_1(stored, run)
         if version <= FORMAT_VERSION:
-            values = _located(_settings(stored, path), stored, run)
+            values = _with_paths_located(_settings_among(stored, path), stored, run)
             return _with_template(values, [path.parent, run])
     except (FileNotFoundError, NotADirectoryError):
         return None
@@ -61,7 +76,8 @@ def read_stored(place: Path) -> dict[str, Any] | None:
     raise InputError(f"{path} was written by a newer mlxtune. Upgrade to read it.")
 
 
-def _settings(stored: dict[str, Any], path: Path) -> dict[str, Any]:
+def _settings_among(stored: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Pick out the entries that are settings of the run, under the names that `Config` has."""
     if "peft_type" in stored:
         raise InputError(f"{path} describes an adapter of PEFT's. Name one of mlxtune or mlx-lm.")
     is_ours = "mlxtune_format_version" in stored
@@ -74,29 +90,50 @@ def _settings(stored: dict[str, Any], path: Path) -> dict[str, Any]:
     lora = LoraParameters().model_dump() | values.get("lora_parameters", {})
     lora["keys"] = stored.get(SHORT_KEYS, lora["keys"])
     values["lora_parameters"] = {key: lora[key] for key in LoraParameters.model_fields}
-    if (hub := values.pop("hf_dataset", None)) and not is_ours:
-        sets = hub if isinstance(hub, list) else [hub]
-        named = ({"path": entry.get("name")} | entry for entry in sets)
-        hub = [
-            {k: v for k, v in entry.items() if v and k in HubSet.model_fields} for entry in named
-        ]
-    if hub:
-        values["hf_dataset"] = hub
+    hub_sets = values.pop("hf_dataset", None)
+    if hub_sets:
+        values["hf_dataset"] = hub_sets if is_ours else _hub_sets_of_mlx_lm(hub_sets)
     if not is_ours:
         values.setdefault("mask_prompt", False)  # That is mlx-lm's default.
     return values
 
 
-def _located(values: dict[str, Any], stored: dict[str, Any], run: Path) -> dict[str, Any]:
-    """A relative path starts where the run was started, which may have moved with the run."""
+def _hub_sets_of_mlx_lm(stored: Any) -> list[dict[str, Any]]:
+    """Convert mlx-lm's `hf_dataset`, which is one set or a list, and may call a path `name`."""
+    entries = stored if isinstance(stored, list) else [stored]
+    hub_sets = []
+    for entry in entries:
+        entry = {"path": entry.get("name")} | entry
+        hub_sets.append(
+            {key: value for key, value in entry.items() if value and key in HubSet.model_fields}
+        )
+    return hub_sets
+
+
+def _working_directories(stored: dict[str, Any], run: Path) -> list[Path]:
+    """Return the folders in which the run may have been started, the likelier one first."""
+    folders = []
+    # If the run's folder still ends in the adapter_path that it was given, all has moved together.
     written = Path(stored.get("adapter_path") or "/").parts
-    is_in_place = written and run.parts[1:][-len(written) :] == written
-    homes = [run.parents[len(written) - 1]] if is_in_place else []
-    homes += [Path(home)] if (home := stored.get("mlxtune_working_directory")) else []
+    if written and run.parts[1:][-len(written) :] == written:
+        folders.append(run.parents[len(written) - 1])
+    if stored.get("mlxtune_working_directory"):
+        folders.append(Path(stored["mlxtune_working_directory"]))
+    return folders
+
+
+def _with_paths_located(
+    values: dict[str, Any], stored: dict[str, Any], run: Path
+) -> dict[str, Any]:
+    """Make relative paths hold from here. They start in the folder where the run was started."""
+    folders = _working_directories(stored, run)
 
     def locate(name: str) -> str:
-        found = next((home / name for home in homes if (home / name).exists()), None)
-        return name if found is None or same_place(str(found), name) else str(found)
+        for folder in folders:
+            if (folder / name).exists():
+                found = str(folder / name)
+                return name if same_place(found, name) else found
+        return name
 
     for key in PATHS:
         is_built_in = key == "chat_template" and values.get(key) in BUILT_IN_TEMPLATES
@@ -117,4 +154,5 @@ def _with_template(values: dict[str, Any], folders: list[Path]) -> dict[str, Any
 
 
 def same_place(first: str, second: str) -> bool:
+    """Tell whether two paths lead to the same file or folder, which need not exist."""
     return os.path.realpath(first) == os.path.realpath(second)

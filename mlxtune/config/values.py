@@ -38,16 +38,20 @@ def _all_or_some(value: int) -> int:
 
 
 def _at_least_a_megabyte(value: Any, read: Callable[[Any], int]) -> int:
-    if (size := read(value)) >= 10**6:
+    size = read(value)
+    if size >= 10**6:
         return size
-    if str(value).strip()[-1].isalpha():
+    has_unit = str(value).strip()[-1].isalpha()
+    if has_unit:
         raise ValueError("it should be at least 1MB")
     raise ValueError("it should be a size with its unit, such as 12GB")
 
 
 def _wired(value: Any) -> str | int:
-    if value in ("auto", "off", False):  # YAML reads a bare `off` as false.
-        return value or "off"
+    if value == "auto":
+        return "auto"
+    if value in ("off", False):  # YAML reads a bare `off` as false.
+        return "off"
     try:
         return int(TypeAdapter(Budget).validate_python(value))
     except ValueError:
@@ -81,13 +85,13 @@ def _prompts(value: Any) -> int | list[Any]:
 
 
 def as_list(value: Any) -> Any:
-    """One value alone, or a text with commas between several."""
+    """Make a list of one value alone, or of a text with commas between several."""
     if isinstance(value, str):
         return [part.strip() for part in value.split(",")]
     return [value] if isinstance(value, int | float) else value
 
 
-def _joined(value: Any) -> Any:
+def _joined_by_commas(value: Any) -> Any:
     return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
 
 
@@ -103,4 +107,4 @@ Bits = Annotated[Whole, AfterValidator(_bits)]
 Prompts = Annotated[int | list[Any], BeforeValidator(_prompts)]
 Location = Annotated[str, BeforeValidator(_expand_home)]
 Columns = Annotated[tuple[str, ...], BeforeValidator(as_list)]
-Names = Annotated[str, BeforeValidator(_joined)]
+Names = Annotated[str, BeforeValidator(_joined_by_commas)]

@@ -14,6 +14,7 @@ MAX_DEPTH = 20
 MAX_VALUES = 20_000  # With aliases expanded.
 
 Lines = dict[tuple[str, ...], int]
+"""The number of each key's line, by the key's path."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -30,11 +31,12 @@ class _Dumper(yaml.SafeDumper):
 
 
 _EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
-for _side in (_Loader, _Dumper):
-    _side.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, "-+.0123456789")
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, "-+.0123456789")
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, "-+.0123456789")
 
 
 def read_yaml(path: Path) -> tuple[Any, Lines]:
+    """Return a config file's content, and the line of each key."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -49,6 +51,7 @@ def read_yaml(path: Path) -> tuple[Any, Lines]:
 
 
 def parse_yaml(content: bytes | str, name: str) -> tuple[Any, Lines]:
+    """Return the value of a YAML text, and the line of each key. Errors start with `name`."""
     try:
         _check_depth(content, name)
         root = yaml.compose(content, _Loader)
@@ -63,10 +66,18 @@ def parse_yaml(content: bytes | str, name: str) -> tuple[Any, Lines]:
 
 
 def yaml_value(value: Any) -> str:
-    """On one line, in a form that every YAML reader takes for the same value."""
-    style: dict[str, Any] = {"default_flow_style": True, "allow_unicode": True, "width": math.inf}
-    style["default_style"] = '"' if "\\" in repr(value) else None
-    return yaml.dump([value], Dumper=_Dumper, sort_keys=False, **style).strip()[1:-1]
+    """Write a value on one line, in a form that every YAML reader takes for the same value."""
+    has_escapes = "\\" in repr(value)  # Only double quotes keep such a text on one line.
+    as_list = yaml.dump(
+        [value],
+        Dumper=_Dumper,
+        sort_keys=False,
+        default_flow_style=True,
+        default_style='"' if has_escapes else None,
+        allow_unicode=True,
+        width=math.inf,
+    )
+    return as_list.strip().removeprefix("[").removesuffix("]")
 
 
 def yaml_line(key: str, value: Any) -> str:
@@ -74,7 +85,9 @@ def yaml_line(key: str, value: Any) -> str:
 
 
 def _explain(error: yaml.MarkedYAMLError, name: str) -> str:
-    problem, mark, start = error.problem or "", error.problem_mark, error.context_mark
+    problem = error.problem or ""
+    mark = error.problem_mark
+    start = error.context_mark
     where = f"{name}:{mark.line + 1}" if mark else name
     if start and mark and start.line != mark.line:
         problem += f", {error.context} from line {start.line + 1}"
@@ -86,23 +99,27 @@ def _explain(error: yaml.MarkedYAMLError, name: str) -> str:
 def _check_depth(content: bytes | str, name: str) -> None:
     depth = 0
     for event in yaml.parse(content, _Loader):
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
         if depth > MAX_DEPTH:
             raise InputError(f"{name}: settings may be nested {MAX_DEPTH} deep at most.")
 
 
 def _key_lines(root: yaml.Node, name: str) -> Lines:
+    """Find the line of each key. Refuse repeated keys, and aliases that expand too far."""
     lines: Lines = {}
     pending: list[tuple[tuple[str, ...], yaml.Node]] = [((), root)]
-    for path, node in pending:
+    for path, node in pending:  # The list grows as the nodes' children are found.
         if len(pending) > MAX_VALUES or len(path) > MAX_DEPTH:
             raise InputError(
                 f"{name}: a config may hold {MAX_VALUES:,} values, nested {MAX_DEPTH} deep, at"
                 " most. Remove aliases that repeat themselves."
             )
         if isinstance(node, yaml.SequenceNode):
-            pending.extend(((*path, str(i)), item) for i, item in enumerate(node.value))
+            for index, item in enumerate(node.value):
+                pending.append(((*path, str(index)), item))
         elif isinstance(node, yaml.MappingNode):
             for key, value in node.value:
                 line = key.start_mark.line + 1
