@@ -22,20 +22,23 @@ def _show() -> None:
     by_model: dict[Path, int] = {}
     for path, status in store.entries():
         by_model[path.parent] = by_model.get(path.parent, 0) + status.st_size
-    rows = _tokenized()
-    lines = [(sum(rows.values()), f"tokenized rows, in {count(len(rows), 'file')}")] * bool(rows)
-    lines += [(total, f"the frozen cache of {_name(folder)}") for folder, total in by_model.items()]
+    lines = [
+        (total, f"the frozen cache of {_model_name(folder)}") for folder, total in by_model.items()
+    ]
+    files = _tokenized_files()
+    if files:
+        lines.append((sum(files.values()), f"tokenized rows, in {count(len(files), 'file')}"))
     print(printable(f"{cache_folder()} holds {size(sum(total for total, _ in lines))}."))
     for total, what in sorted(lines, reverse=True):
         print(printable(f"{size(total):>10}  {what}"))
 
 
 def _clear() -> None:
-    """Only our own files are deleted. A run that is under way computes again what it misses."""
-    rows = _tokenized()
-    total = sum(rows.values()) + store.used_bytes()
+    """Delete only mlxtune's own files. A run that is under way computes again what it misses."""
+    files = _tokenized_files()
+    total = sum(files.values()) + store.used_bytes()
     try:
-        for path in rows:
+        for path in files:
             path.unlink(missing_ok=True)
         store.clear()
     except OSError as error:
@@ -45,12 +48,13 @@ def _clear() -> None:
     print(printable(f"Deleted {size(total)} from {cache_folder()}."))
 
 
-def _tokenized() -> dict[Path, int]:
+def _tokenized_files() -> dict[Path, int]:
+    """Return the size of each file of tokenized rows."""
     found = cache_files.finished(cache_folder()) | cache_files.unfinished(cache_folder())
     return {path: status.st_size for path, status in found.items()}
 
 
-def _name(folder: Path) -> str:
+def _model_name(folder: Path) -> str:
     try:
         return os.fsdecode((folder / store.MODEL_FILE).read_bytes())
     except OSError:

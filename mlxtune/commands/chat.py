@@ -1,13 +1,13 @@
 """`mlxtune chat`: talk to a run's result, under the chat template that it was trained with."""
 
 import argparse
-import logging
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from mlxtune import notices
 from mlxtune.config import Config
 from mlxtune.data.columns import with_strings_as_trained
 from mlxtune.data.encode.errors import RecordError
@@ -22,21 +22,29 @@ from mlxtune.session.inference import inference_session, settings_for_use, witho
 from mlxtune.session.session import Session
 from mlxtune.text import printable
 
-log = logging.getLogger(__name__)
-
-_RESET, _QUIT = "/reset", "/quit"
+_RESET = "/reset"
+_QUIT = "/quit"
 
 
 def run(arguments: argparse.Namespace, given: Config) -> None:
-    sampling = Sampling(arguments.max_tokens, arguments.temp, arguments.nucleus, 0, given.seed)
+    """Answer `--prompt`, or else each line of standard input."""
+    sampling = Sampling(
+        max_tokens=arguments.max_tokens,
+        temperature=arguments.temp,
+        top_p=arguments.nucleus,
+        top_k=0,
+        seed=given.seed,
+    )
     with only_new_warnings():
         config = settings_for_use(arguments.run, given, cache_frozen=False)
         if "chat_template" not in given.model_fields_set:
             config = with_strings_as_trained(config)
-        config = config.model_copy(update={"vision": True}) if arguments.images else config
+        if arguments.images:
+            config = config.model_copy(update={"vision": True})
         files = ModelFiles.of(config)
         config = config.model_copy(update={"max_seq_length": files.context})
-        config = without_adapter(config) if arguments.base else config
+        if arguments.base:
+            config = without_adapter(config)
         data = without_rows(config, files)
         try:
             images = data.encoder.images.tags(arguments.images)
@@ -51,18 +59,22 @@ def run(arguments: argparse.Namespace, given: Config) -> None:
 
 
 class _Conversation:
-    """A model without a chat template continues each prompt, and remembers nothing.
+    """The messages so far, and the model that answers the next one.
 
+    A model without a chat template continues each prompt, and remembers nothing.
     `images` are the tags that open each conversation.
     """
 
     def __init__(self, session: Session, config: Config, sampling: Sampling, images: str) -> None:
         self._images = images
-        self._session, self._sampling, self._encoder = session, sampling, session.data.encoder
+        self._session = session
+        self._sampling = sampling
+        self._encoder = session.data.encoder
         self._reader = BatchReader(self._encoder, config.features)
         self._messages: list[dict[str, str]] = []
 
     def hold(self) -> None:
+        """Answer line after line, until the input ends or the user quits."""
         for line in _lines():
             if line.strip() == _QUIT:
                 return
@@ -72,7 +84,7 @@ class _Conversation:
                 try:
                     self.answer(line)
                 except (InputError, OutOfMemoryError) as error:
-                    log.warning("%s %s clears the history.", error, _RESET)
+                    notices.warn("no-answer", f"{error} {_RESET} clears the history.")
 
     def answer(self, prompt: str) -> None:
         try:
@@ -84,11 +96,11 @@ class _Conversation:
             raise InputError(f"There is no answer: {reason}") from None
 
     def _take_turn(self, prompt: str) -> None:
-        prompt = prompt if self._messages else self._images + prompt
+        if not self._messages:
+            prompt = self._images + prompt
         messages = [*self._messages, {"role": "user", "content": prompt}]
-        tokens = self._reader.prompts(
-            [messages if self._encoder.format.has_template or self._images else prompt]
-        )
+        is_chat = self._encoder.format.has_template or self._images
+        tokens = self._reader.prompts([messages if is_chat else prompt])
         self._sampling = replace(self._sampling, seed=self._sampling.seed + 1)
         screen = _Screen()
         watch = partial(self._stream, screen, opening_of(tokens[0], self._encoder.tokenizer))
@@ -102,7 +114,7 @@ class _Conversation:
             self._messages = [*messages, {"role": "assistant", "content": content}]
 
     def _stream(self, screen: "_Screen", opening: str, answers: list[list[int]]) -> None:
-        """Shows the answer so far. The start of a stop, of a tag or of a character has to wait."""
+        """Show the answer so far. The start of a stop, of a tag or of a character has to wait."""
         waiting = max(map(len, self._encoder.stops), default=1)
         text = self._encoder.tokenizer.decode(answers[0][:-waiting]).rstrip("\ufffd")
         screen.extend(parse_reply(settled(opening + text), is_cut=True))
@@ -110,24 +122,31 @@ class _Conversation:
     def _explain_ending(self, sample: Sample, reply: Reply) -> None:
         if sample.finish_reason == "stop":
             if reply.is_thinking:
-                log.warning("The model stopped before it ended its thought, so there is no answer.")
+                notices.warn(
+                    "thought-unfinished",
+                    "The model stopped before it ended its thought, so there is no answer.",
+                )
             return
         what = "The answer was cut off"
         if reply.is_thinking:
             what = "The thought was cut off before any answer"
         if len(sample.tokens) >= self._encoder.limit:
-            log.warning("%s, because the conversation fills the model's context.", what)
+            notices.warn(
+                "answer-cut", f"{what}, because the conversation fills the model's context."
+            )
         else:
-            log.warning("%s. --max-tokens allows a longer one.", what)
+            notices.warn("answer-cut", f"{what}. --max-tokens allows a longer one.")
 
 
 class _Screen:
     """Prints a reply as it grows: its reasoning to standard error, and its answer to the output."""
 
     def __init__(self) -> None:
-        self._reasoning = self._answer = ""
+        self._reasoning = ""
+        self._answer = ""
 
     def extend(self, reply: Reply) -> None:
+        """Print what the reply has gained since the last call."""
         if not self._answer and reply.reasoning.startswith(self._reasoning):
             more = reply.reasoning.removeprefix(self._reasoning)
             if reply.reasoning and reply.answer:
@@ -146,13 +165,15 @@ class _Screen:
 
 
 def _lines() -> Iterator[str]:
-    if is_typed := bool(sys.stdin and sys.stdin.isatty()):
+    """Yield the lines of standard input. A person at a terminal gets a hint and a prompt."""
+    is_typed = sys.stdin is not None and sys.stdin.isatty()
+    if is_typed:
         with suppress(ImportError):
             import readline  # noqa: F401  It gives `input` line editing and a history.
         print(f"{_RESET} starts a new conversation. {_QUIT} or Ctrl-D ends.", file=sys.stderr)
     try:
         while sys.stdin:
-            yield input(">> " * is_typed)
+            yield input(">> " if is_typed else "")
     except UnicodeError:
         raise InputError("Standard input is not UTF-8 text. Save it as UTF-8.") from None
     except EOFError:

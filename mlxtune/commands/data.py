@@ -4,7 +4,7 @@ import argparse
 import hashlib
 import itertools
 import json
-import logging
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -13,6 +13,7 @@ import numpy as np
 from rich.console import Console
 from rich.text import Text
 
+from mlxtune import notices
 from mlxtune.config import Config
 from mlxtune.config.remembered import remembered
 from mlxtune.config.sources import with_default_data
@@ -20,6 +21,7 @@ from mlxtune.data.cases import Case
 from mlxtune.data.encode.forms import SIDES
 from mlxtune.data.encode.tokenize import Encoder
 from mlxtune.data.order import Epochs
+from mlxtune.data.sets import RowSet
 from mlxtune.data.splits import Splits, load_splits
 from mlxtune.data.stream import Stream
 from mlxtune.data.summary import Summary
@@ -29,9 +31,9 @@ from mlxtune.model.files import ModelFiles
 from mlxtune.rows import Example, Row
 from mlxtune.text import count, printable
 
-log = logging.getLogger(__name__)
-
-_BINS, _BAR = 8, 40
+_HISTOGRAM_BINS = 8
+_LONGEST_BAR = 40
+_SHOWN_ORIGINS = 5
 _LONGEST_PIECE = 600
 
 
@@ -40,121 +42,172 @@ def run(arguments: argparse.Namespace, config: Config) -> None:
     if arguments.jsonl:
         _print_jsonl(config)
     else:
-        _print_report(config, arguments.samples)
+        _Report(_load(config, gives_notes=False)).print(arguments.samples)
 
 
 def _print_jsonl(config: Config) -> None:
+    """Print each training row's tokens, as a JSON object on a line of its own."""
     data = _load(config)
-    for row in (row for feed in data.train.feeds for row in _in_file_order(feed)):
-        sides = [_as_json(example, data.encoder) for example in row.examples]
-        print(json.dumps(dict(zip(SIDES, sides, strict=True)) if sides[1:] else sides[0]))
+    for feed in data.train.feeds:
+        for row in _in_file_order(feed):
+            sides = [_as_json(example, data.encoder) for example in row.examples]
+            record = sides[0] if len(sides) == 1 else dict(zip(SIDES, sides, strict=True))
+            print(json.dumps(record))
     data.report_streams()
 
 
-def _print_report(config: Config, samples: int) -> None:
-    data, console = _load(config, gives_notes=False), Console(soft_wrap=True)
+class _Report:
+    """Prints the counts of every set, and the first few training rows."""
 
-    def say(text: str = "") -> None:
-        console.print(Text(printable(text)))
+    def __init__(self, data: Splits) -> None:
+        self._data = data
+        self._encoder = data.encoder
+        self._console = Console(soft_wrap=True)
 
-    held = {_digest(row) for rows in data.valid.sets for row in rows}
-    total = sum(source.weight for source in data.sources)
-    for source, feed in zip(data.sources, data.train.feeds, strict=False):
-        tally = _Tally(_in_file_order(feed), held, samples)
-        summary = feed.summary if isinstance(feed, Stream) else feed.rows.store.summary
-        share = f" ({source.weight / total:.0%} of the rows drawn)" * (len(data.sources) > 1)
-        say(f"Training: {format_list([part.name for part in source.parts['train']])}{share}")
-        say("\n".join(tally.lines(summary, data.encoder)))
-        if held:
-            places = f" ({format_list(tally.shared_origins, total=tally.shared)})" * bool(
-                tally.shared
-            )
-            say(f"  Rows also in the validation set: {tally.shared:,}{places}")
-        for row in tally.samples:
-            say(f"\n{row.origin}, with trained tokens \u27e6like this\u27e7:")
-            for name, side in zip(SIDES, row.examples, strict=False):
-                label = Text(f"{name.capitalize()}: " * (len(row.examples) > 1), "bold")
-                console.print(label, _marked(side, data.encoder.tokenizer), sep="")
-            if row.case:
-                expected = Case.of(row).expected
-                say("The model writes what follows." + f" Expected: {expected}" * bool(expected))
-            if data.encoder.objective.has_labels:
-                say(f"This answer is {'good' if row.examples[0].extras['label'] else 'bad'}.")
-            if row.scores_prompt:
-                say("This objective also learns the chosen side's prompt.")
-        say()
-    for title, sets in (("Validation", data.valid.sets), ("Test", data.test.sets)):
-        for rows in filter(len, sets):
-            whole = rows.chosen is None and len(rows) == rows.store.summary.counts["rows"]
+    def print(self, samples: int) -> None:
+        self._print_training_sets(samples)
+        self._print_scored_sets("Validation", self._data.valid.sets)
+        self._print_scored_sets("Test", self._data.test.sets)
+
+    def _print_training_sets(self, samples: int) -> None:
+        data = self._data
+        validation_digests = {_digest(row) for rows in data.valid.sets for row in rows}
+        total_weight = sum(source.weight for source in data.sources)
+        for source, feed in zip(data.sources, data.train.feeds, strict=False):
+            tally = _Tally(_in_file_order(feed), validation_digests, samples)
+            summary = feed.summary if isinstance(feed, Stream) else feed.rows.store.summary
+            heading = f"Training: {format_list([part.name for part in source.parts['train']])}"
+            if len(data.sources) > 1:
+                heading += f" ({source.weight / total_weight:.0%} of the rows drawn)"
+            self._say(heading)
+            self._say("\n".join(tally.lines(summary, self._encoder)))
+            if validation_digests:
+                line = f"  Rows also in the validation set: {tally.shared:,}"
+                if tally.shared:
+                    line += f" ({format_list(tally.shared_origins, total=tally.shared)})"
+                self._say(line)
+            for row in tally.samples:
+                self._print_row(row)
+            self._say("")
+
+    def _print_row(self, row: Row) -> None:
+        self._say(f"\n{row.origin}, with trained tokens \u27e6like this\u27e7:")
+        for name, side in zip(SIDES, row.examples, strict=False):
+            label = f"{name.capitalize()}: " if len(row.examples) > 1 else ""
+            self._console.print(Text(label, "bold"), _marked(side, self._encoder.tokenizer), sep="")
+        if row.case:
+            line = "The model writes what follows."
+            expected = Case.of(row).expected
+            if expected:
+                line += f" Expected: {expected}"
+            self._say(line)
+        if self._encoder.objective.has_labels:
+            self._say(f"This answer is {'good' if row.examples[0].extras['label'] else 'bad'}.")
+        if row.scores_prompt:
+            self._say("This objective also learns the chosen side's prompt.")
+
+    def _print_scored_sets(self, title: str, sets: Iterable[RowSet]) -> None:
+        for rows in sets:
+            if len(rows) == 0:
+                continue
             names = format_list([part.name for part in rows.store.parts])
-            say(f"{title}: {names if whole else 'held out of ' + names}")
-            own = rows.store.summary if whole else None
-            say("\n".join(_Tally(rows, set(), 0).lines(own, data.encoder)) + "\n")
+            is_whole = rows.chosen is None and len(rows) == rows.store.summary.counts["rows"]
+            self._say(f"{title}: {names}" if is_whole else f"{title}: held out of {names}")
+            summary = rows.store.summary if is_whole else None
+            tally = _Tally(rows, validation_digests=set(), samples=0)
+            self._say("\n".join(tally.lines(summary, self._encoder)) + "\n")
+
+    def _say(self, text: str) -> None:
+        self._console.print(Text(printable(text)))
 
 
 class _Tally:
-    """One pass over some rows."""
+    """The counts from one pass over some rows, and the first few of them as `samples`.
 
-    def __init__(self, rows: Iterable[Row], held: set[bytes], samples: int) -> None:
-        self.lengths: Counter[int] = Counter()
-        self.tokens = self.trained = self.shared = 0
-        self.image_tokens, self.images, self.rows_with_images = 0, set[int](), 0
+    `shared` counts the rows that are in the validation set too.
+    """
+
+    def __init__(self, rows: Iterable[Row], validation_digests: set[bytes], samples: int) -> None:
         self.samples: list[Row] = []
+        self.shared = 0
         self.shared_origins: list[str] = []
+        self._lengths: Counter[int] = Counter()
+        self._tokens = 0
+        self._trained_tokens = 0
+        self._image_tokens = 0
+        self._images: set[int] = set()
+        self._rows_with_images = 0
         for row in rows:
-            self.lengths[row.length] += 1
-            self.tokens += sum(len(side.tokens) for side in row.examples)
-            self.trained += row.targets
-            self.image_tokens += sum(int(is_image(side.tokens).sum()) for side in row.examples)
-            self.images.update(own := [n for side in row.examples for n in images_in(side.tokens)])
-            self.rows_with_images += bool(own)
+            self._count(row)
             if len(self.samples) < samples:
                 self.samples.append(row)
-            if held and _digest(row) in held:
+            if validation_digests and _digest(row) in validation_digests:
                 self.shared += 1
-                self.shared_origins += [row.origin] * (self.shared <= 5)
+                if self.shared <= _SHOWN_ORIGINS:
+                    self.shared_origins.append(row.origin)
+
+    def _count(self, row: Row) -> None:
+        self._lengths[row.length] += 1
+        self._tokens += sum(len(side.tokens) for side in row.examples)
+        self._trained_tokens += row.targets
+        self._image_tokens += sum(int(is_image(side.tokens).sum()) for side in row.examples)
+        images = [image for side in row.examples for image in images_in(side.tokens)]
+        if images:
+            self._images.update(images)
+            self._rows_with_images += 1
 
     def lines(self, summary: Summary | None, encoder: Encoder) -> Iterator[str]:
-        tokens, limit = self.tokens, encoder.limit
+        """Describe the rows. A `summary` adds what happened to them as they were tokenized."""
+        rows = self._lengths.total()
         if encoder.objective.completions_per_prompt:
-            yield f"  {self.lengths.total():,} prompts, {tokens:,} tokens. Completions are sampled."
+            yield f"  {rows:,} prompts, {self._tokens:,} tokens. Completions are sampled."
         else:
             yield (
-                f"  {self.lengths.total():,} rows, {tokens:,} tokens, of which {self.trained:,}"
-                f" ({self.trained / max(1, tokens):.0%}) are trained"
+                f"  {rows:,} rows, {self._tokens:,} tokens, of which {self._trained_tokens:,}"
+                f" ({self._trained_tokens / max(1, self._tokens):.0%}) are trained"
             )
-        if self.images and (image_registry := encoder.model.image_registry):
-            low, *_, high = sorted(
-                2 * [image_registry.pictures[n].layout.count for n in self.images]
-            )
-            each = f"{low:,} to " * (low < high) + f"{high:,}"
-            yield (
-                f"  Images: {len(self.images):,} different ones in"
-                f" {count(self.rows_with_images, 'row')}, of {each} tokens each. They are"
-                f" {self.image_tokens / tokens:.0%} of all tokens."
+        registry = encoder.model.image_registry if self._images else None
+        if registry:
+            yield self._about_images(
+                [registry.pictures[image].layout.count for image in self._images]
             )
         if summary:
-            counts = summary.counts
-            yield "  Formats: " + ", ".join(f"{form} ({n:,})" for form, n in summary.forms.items())
-            lost = f", losing {counts['tokens_lost']:,} tokens" * bool(counts["cut"])
-            yield f"  Rows cut to {limit:,} tokens: {counts['cut']:,}{lost}"
-            yield f"  Rows skipped, with nothing to learn: {counts['skipped'] + counts['alike']:,}"
-            yield from (f"  {note}" for note in summary.about_rows().values())
-            for note in summary.about_counts(limit):
-                log.warning("%s", note)
-        if self.lengths:
+            yield from _summary_lines(summary, encoder.limit)
+            for note in summary.about_counts(encoder.limit):
+                notices.warn("row-counts", note)
+        if self._lengths:
             yield "  Tokens in a row:"
             yield from self._histogram()
 
+    def _about_images(self, tokens_by_image: list[int]) -> str:
+        fewest, most = min(tokens_by_image), max(tokens_by_image)
+        each = f"{fewest:,} to {most:,}" if fewest < most else f"{most:,}"
+        return (
+            f"  Images: {len(self._images):,} different ones in"
+            f" {count(self._rows_with_images, 'row')}, of {each} tokens each. They are"
+            f" {self._image_tokens / self._tokens:.0%} of all tokens."
+        )
+
     def _histogram(self) -> Iterator[str]:
-        low, high = min(self.lengths), max(self.lengths)
-        step = -(-(high - low + 1) // _BINS)
-        bins = Counter[int]()
-        for length, rows in self.lengths.items():
-            bins[(length - low) // step] += rows
-        for number, start in enumerate(range(low, high + 1, step)):
-            bar = "\u2588" * -(-_BAR * bins[number] // max(bins.values()))
-            yield f"  {start:>8,} to {min(high, start + step - 1):<8,}{bar} {bins[number]:,}"
+        shortest, longest = min(self._lengths), max(self._lengths)
+        width = math.ceil((longest - shortest + 1) / _HISTOGRAM_BINS)
+        bins: Counter[int] = Counter()
+        for length, rows in self._lengths.items():
+            bins[(length - shortest) // width] += rows
+        for number, start in enumerate(range(shortest, longest + 1, width)):
+            end = min(longest, start + width - 1)
+            bar = "\u2588" * math.ceil(_LONGEST_BAR * bins[number] / max(bins.values()))
+            yield f"  {start:>8,} to {end:<8,}{bar} {bins[number]:,}"
+
+
+def _summary_lines(summary: Summary, limit: int) -> Iterator[str]:
+    counts = summary.counts
+    yield "  Formats: " + ", ".join(f"{form} ({rows:,})" for form, rows in summary.forms.items())
+    lost = f", losing {counts['tokens_lost']:,} tokens" if counts["cut"] else ""
+    yield f"  Rows cut to {limit:,} tokens: {counts['cut']:,}{lost}"
+    yield f"  Rows skipped, with nothing to learn: {counts['skipped'] + counts['alike']:,}"
+    for note in summary.about_rows().values():
+        yield f"  {note}"
 
 
 def _as_json(example: Example, encoder: Encoder) -> dict[str, list[float]]:
@@ -182,26 +235,32 @@ def _in_file_order(feed: Epochs | Stream) -> Iterable[Row]:
 
 
 def _digest(row: Row) -> bytes:
-    return hashlib.blake2b(
-        b"".join(side.tokens.tobytes() for side in row.examples), digest_size=12
-    ).digest()
+    """Return a short hash of a row's tokens, by which equal rows are found."""
+    tokens = b"".join(side.tokens.tobytes() for side in row.examples)
+    return hashlib.blake2b(tokens, digest_size=12).digest()
 
 
 def _decoded(tokens: np.ndarray, tokenizer: Any) -> str:
-    runs = np.split(tokens, np.flatnonzero(np.diff(is_image(tokens))) + 1)
+    """Decode tokens, with a count in place of each image's."""
+    pieces = np.split(tokens, np.flatnonzero(np.diff(is_image(tokens))) + 1)
     return "".join(
-        f"[{len(run):,} image tokens]" if is_image(run).any() else tokenizer.decode(run.tolist())
-        for run in runs
+        f"[{len(piece):,} image tokens]"
+        if is_image(piece).any()
+        else tokenizer.decode(piece.tolist())
+        for piece in pieces
     )
 
 
 def _marked(example: Example, tokenizer: Any) -> Text:
-    text, decoded = Text(), ""
+    """Return an example's text, with the trained pieces in brackets and long ones shortened."""
+    text = Text()
+    before = ""
     edges = [0, *(np.flatnonzero(np.diff(example.weights != 0)) + 1), len(example.tokens)]
     for start, stop in itertools.pairwise(edges):
         # Decoding a piece alone would lose the space that it starts with.
-        before, decoded = decoded, _decoded(example.tokens[:stop], tokenizer)
+        decoded = _decoded(example.tokens[:stop], tokenizer)
         piece = decoded[len(before.rstrip("\ufffd")) :]
+        before = decoded
         if len(piece) > _LONGEST_PIECE:
             half = _LONGEST_PIECE // 2
             piece = f"{piece[:half]} [{len(piece) - 2 * half:,} more characters] {piece[-half:]}"

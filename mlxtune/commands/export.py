@@ -1,14 +1,14 @@
-"""Check what is asked, and write it so that a refusal or a failure leaves nothing behind."""
+"""`mlxtune export`: write a run's result for other tools. A failure leaves nothing behind."""
 
 import argparse
-import logging
 import os
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import mlx.core as mx
 
+from mlxtune import notices
 from mlxtune.atomic import is_sidecar
 from mlxtune.device import failures, limits
 from mlxtune.errors import InputError, MlxtuneError, first_line
@@ -23,60 +23,102 @@ from mlxtune.exporting.rounding import Survival
 from mlxtune.exporting.staging import staged
 from mlxtune.exporting.trained import Trained
 
-log = logging.getLogger(__name__)
+Writer = Callable[[Path], Survival | None]
+"""Writes weights to a path. A merge returns how much of the tuning has survived rounding."""
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Check what is asked, and write it."""
     output = Path(arguments.output).expanduser()
-    precision = Precision(
-        arguments.dtype,
-        arguments.quantize or bool(arguments.q_bits or arguments.q_group_size),
-        arguments.q_bits,
-        arguments.q_group_size,
-    )
-    if arguments.format != "merged" and (precision.dtype or precision.quantize):
-        raise InputError("--dtype and --quantize are for --format merged. Leave them out.")
-    is_gguf = arguments.format == "gguf"
+    precision = _precision(arguments)
     trained = Trained.open(
         Path(arguments.run).expanduser(), arguments.model, arguments.trust_remote_code
     )
-    places = [output, *(_beside(output, trained) if is_gguf else [])]
-    for place in places:
-        if os.path.lexists(place) and (is_gguf or not _is_empty_folder(place)):
-            raise InputError(f"--output: {place} {_what_is_at(place, trained)}. Name a new place.")
+    if arguments.format == "gguf":
+        written = _export_gguf(trained, output, arguments.base_gguf)
+    else:
+        _export_folder(trained, output, precision, arguments)
+        written = [output]
+    notices.inform("exported", f"Wrote {', '.join(map(str, written))}.")
 
-    writers: dict[str, Callable[[Trained], Callable[[Path], Survival | None]]] = {
-        "merged": partial(merged_writer, precision=precision),
-        "peft": peft_writer,
-        "gguf": gguf_writer,
-    }
-    write = writers[arguments.format](trained)
-    for_ollama = modelfile(trained, output.name, arguments.base_gguf) if is_gguf else None
+
+def _precision(arguments: argparse.Namespace) -> Precision:
+    quantize = arguments.quantize or bool(arguments.q_bits or arguments.q_group_size)
+    if arguments.format != "merged" and (arguments.dtype or quantize):
+        raise InputError("--dtype and --quantize are for --format merged. Leave them out.")
+    return Precision(arguments.dtype, quantize, arguments.q_bits, arguments.q_group_size)
+
+
+def _export_folder(
+    trained: Trained, output: Path, precision: Precision, arguments: argparse.Namespace
+) -> None:
+    """Write a merged model or an adapter for PEFT, with its model card."""
+    if not _is_empty_folder(output):
+        _check_is_free(output, trained)
+    write: Writer
+    if arguments.format == "merged":
+        write = merged_writer(trained, precision=precision)
+    else:
+        write = peft_writer(trained)
+    with _explaining_failures(output), staged(output.resolve()) as draft:
+        survival = _write_weights(write, draft)
+        findings = []
+        if survival:
+            findings = _judge(trained, draft, survival, precision, skips_loss=arguments.no_eval)
+        card = model_card(trained, arguments.format, output.name, findings)
+        (draft / "README.md").write_text(card, "utf-8")
+
+
+def _export_gguf(trained: Trained, output: Path, base_gguf: str) -> list[Path]:
+    """Write an adapter for llama.cpp and Ollama, and the files beside it. Return their paths."""
+    modelfile_path = output.parent / "Modelfile"
+    if os.path.lexists(modelfile_path) or modelfile_path == output:
+        modelfile_path = output.parent / f"{output.name}.Modelfile"
+    card_path = output.parent / f"{output.name}.md"
+    template_path = output.parent / f"{output.name}.jinja"
+    places = [output, modelfile_path, card_path]
+    if trained.template:
+        places.append(template_path)
+    for place in places:
+        _check_is_free(place, trained)
+
+    write = gguf_writer(trained)
+    for_ollama = modelfile(trained, output.name, base_gguf)
+    with _explaining_failures(output), staged(output.resolve()) as draft:
+        _write_weights(write, draft)
+        card = model_card(trained, "gguf", output.stem, [])
+        draft.with_name(modelfile_path.name).write_text(for_ollama, "utf-8")
+        draft.with_name(card_path.name).write_text(card, "utf-8")
+        if trained.template:
+            draft.with_name(template_path.name).write_text(trained.template, "utf-8")
+    return places
+
+
+def _write_weights(write: Writer, draft: Path) -> Survival | None:
+    with limits.holding(mx.set_cache_limit, 0):
+        survival = write(draft)
+        mx.synchronize()  # Metal may report a failure only now.
+    return survival
+
+
+@contextmanager
+def _explaining_failures(output: Path) -> Iterator[None]:
+    """Turn a failure of the disk or the GPU into an error for users."""
     try:
-        with staged(output.resolve()) as draft:
-            with limits.holding(mx.set_cache_limit, 0):
-                survival = write(draft)
-                mx.synchronize()  # Metal may report a failure only now.
-            findings = (
-                _judge(trained, draft, survival, precision, arguments.no_eval) if survival else []
-            )
-            card = model_card(
-                trained, arguments.format, output.stem if is_gguf else output.name, findings
-            )
-            texts = {draft / "README.md": card}
-            if for_ollama:
-                beside = (draft.with_name(place.name) for place in places[1:])
-                texts = dict(zip(beside, (for_ollama, card, trained.template or ""), strict=False))
-            for path, text in texts.items():
-                path.write_text(text, "utf-8")
+        yield
     except (OSError, RuntimeError) as error:  # MLX reports a failed write as the latter.
-        if failure := failures.recognize(error):
+        failure = failures.recognize(error)
+        if failure:
             raise MlxtuneError(f"Nothing was written: {failure.what}. {failure.remedy}") from None
         raise MlxtuneError(
             f"{output} could not be written: {first_line(error)}. Make room on the disk, or choose"
             " another place."
         ) from None
-    log.info("Wrote %s.", ", ".join(map(str, places)))
+
+
+def _check_is_free(place: Path, trained: Trained) -> None:
+    if os.path.lexists(place):
+        raise InputError(f"--output: {place} {_what_is_at(place, trained)}. Name a new place.")
 
 
 def _is_empty_folder(place: Path) -> bool:
@@ -91,22 +133,17 @@ def _what_is_at(place: Path, trained: Trained) -> str:
     return "exists already, and an export never overwrites anything"
 
 
-def _beside(adapter: Path, trained: Trained) -> list[Path]:
-    """Where a GGUF file's Modelfile, model card and any chat template for llama.cpp go."""
-    usual, own = adapter.parent / "Modelfile", adapter.parent / f"{adapter.name}.Modelfile"
-    is_taken = os.path.lexists(usual) or usual == adapter
-    places = [own if is_taken else usual, adapter.parent / f"{adapter.name}.md"]
-    return [*places, adapter.parent / f"{adapter.name}.jinja"] if trained.template else places
-
-
 def _judge(
-    trained: Trained, merged: Path, survival: Survival, precision: Precision, skip: bool
+    trained: Trained, merged: Path, survival: Survival, precision: Precision, skips_loss: bool
 ) -> list[str]:
     """Say what is left of the tuning: by the loss if possible, and else by the weights alone."""
-    by_loss = None if skip else held_out.findings(trained, merged, precision.remedy)
+    by_loss = None if skips_loss else held_out.findings(trained, merged, precision.remedy)
     findings = [*survival.findings(), *(by_loss or [])]
     for finding in findings:
-        log.info("%s", finding)
+        notices.inform("merge-finding", finding)
     if not by_loss and survival.is_poor:
-        log.warning("The model may seem to forget its tuning. If so, try %s.", precision.remedy)
+        notices.warn(
+            "tuning-may-be-lost",
+            f"The model may seem to forget its tuning. If so, try {precision.remedy}.",
+        )
     return findings

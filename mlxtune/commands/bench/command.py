@@ -1,9 +1,8 @@
-"""Run every method, and report."""
+"""Measure a step under each method, and print the results as a table."""
 
 import argparse
 import dataclasses
 import json
-import logging
 import signal
 import subprocess
 import sys
@@ -18,6 +17,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from mlxtune import notices
 from mlxtune.atomic import writable, write_json
 from mlxtune.commands.bench.worker import OVER_BUDGET
 from mlxtune.commands.bench.workload import BUILT_IN_BLOCKS, NARROW_LLAMA, Workload
@@ -25,8 +25,6 @@ from mlxtune.device import backend, system
 from mlxtune.errors import InputError, MlxtuneError
 from mlxtune.model.files import ModelFiles
 from mlxtune.text import printable, size
-
-log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 TITLES = {
@@ -40,15 +38,19 @@ TITLES = {
 
 
 def run(arguments: argparse.Namespace) -> None:
-    target = writable("--json", arguments.json) if arguments.json not in (None, "-") else None
+    """Measure every method, and print, store and draw the results as the flags ask."""
+    json_file = writable("--json", arguments.json) if arguments.json not in (None, "-") else None
     picture = writable("--plot", arguments.plot) if arguments.plot else None
     if picture and picture.suffix.lower() not in (".svg", ".png", ".pdf"):
         raise InputError(f"--plot: {picture} has no known format. End it in .svg, .png or .pdf.")
     backend.warn_if_slow()
-    work = workload(arguments)
-    # Metal's attention is linear in memory already.
-    left_out = {"mlx-lm-linear": not backend.on_cpu(), "mlxtune-disk": not arguments.offload}
-    rows = compare(work, [method for method in TITLES if not left_out.get(method)])
+    work = _workload(arguments)
+    methods = list(TITLES)
+    if not backend.on_cpu():  # Metal's attention is linear in memory already.
+        methods.remove("mlx-lm-linear")
+    if not arguments.offload:
+        methods.remove("mlxtune-disk")
+    rows = compare(work, methods)
     settings = dataclasses.asdict(work)
     del settings["folder"]
     report = {
@@ -59,9 +61,12 @@ def run(arguments: argparse.Namespace) -> None:
         "settings": settings,
         "rows": rows,
     }
-    print(json.dumps(report, indent=2)) if arguments.json == "-" else print_table(rows)
-    if target:
-        write_json(target, report)
+    if arguments.json == "-":
+        print(json.dumps(report, indent=2))
+    else:
+        print_table(rows)
+    if json_file:
+        write_json(json_file, report)
     if picture:
         from mlxtune.commands.bench.picture import draw
 
@@ -69,14 +74,17 @@ def run(arguments: argparse.Namespace) -> None:
         draw(rows, TITLES, printable(arguments.model or built_in), picture)
 
 
-def workload(arguments: argparse.Namespace) -> Workload:
+def _workload(arguments: argparse.Namespace) -> Workload:
     seq_lens = sorted(set(arguments.seq_len or [256, 512, 1024]))
-    folder, vocabulary = None, NARROW_LLAMA["vocab_size"]
+    folder = None
+    vocabulary = NARROW_LLAMA["vocab_size"]
     if arguments.model:
         files = ModelFiles.find(arguments.model)
-        if seq_lens[-1] > (positions := files.setting("n_positions") or seq_lens[-1]):
+        positions = files.setting("n_positions")
+        if positions and seq_lens[-1] > positions:
             raise InputError(f"--seq-len: this model has {positions} positions. Ask for less.")
-        folder, vocabulary = str(files.fetch_weights()), files.setting("vocab_size") or 100
+        folder = str(files.fetch_weights())
+        vocabulary = files.setting("vocab_size") or 100
     return Workload(
         folder=folder,
         vocabulary=vocabulary,
@@ -92,11 +100,14 @@ def workload(arguments: argparse.Namespace) -> Workload:
 
 
 def compare(work: Workload, methods: Iterable[str]) -> list[dict[str, Any]]:
-    """One row for each length and method. Lengths ascend, so the first misfit ends a method."""
+    """Measure the methods, and return a row for each length and method.
+
+    Lengths ascend, so a method ends at the first length that does not fit.
+    """
     rows = []
     with tempfile.TemporaryDirectory(prefix="mlxtune-bench-") as scratch:
         for method in methods:
-            log.info("Measuring %s ...", method)
+            notices.inform("measuring", f"Measuring {method} ...")
             measured = iter(_run_worker(method, work, Path(scratch)))
             for seq_len in work.seq_lens:
                 found = next(measured, {})
@@ -105,12 +116,14 @@ def compare(work: Workload, methods: Iterable[str]) -> list[dict[str, Any]]:
 
 
 def _run_worker(method: str, work: Workload, scratch: Path) -> list[dict[str, Any]]:
+    """Measure a method in a new process. Return the figures of each length that has fitted."""
     results = scratch / method
     results.touch()
     arguments = [method, json.dumps(dataclasses.asdict(work)), str(scratch)]
     command = [sys.executable, "-m", "mlxtune.commands.bench.worker", *arguments]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
-    reason = (done.stderr.strip().splitlines() or [f"exit code {done.returncode}"])[-1]
+    complaints = done.stderr.strip().splitlines()
+    reason = complaints[-1] if complaints else f"exit code {done.returncode}"
     if done.returncode == InputError.exit_code:
         raise InputError(reason)
     if done.returncode not in (0, OVER_BUDGET, -signal.SIGKILL):
@@ -132,8 +145,10 @@ def print_table(rows: list[dict[str, Any]]) -> None:
                 "-" if error is None else f"{error:.0e}",
                 size(row["growth_bytes_per_step"]),
             ]
-        last = row["method"] == rows[-1]["method"]
-        table.add_row(str(row["seq_len"]), TITLES[row["method"]], *cells, end_section=last)
+        is_last_method = row["method"] == rows[-1]["method"]
+        table.add_row(
+            str(row["seq_len"]), TITLES[row["method"]], *cells, end_section=is_last_method
+        )
     console = Console()
     console.print(table)
     console.print("The peak is MLX's, above the weights. The error is against no checkpointing.")

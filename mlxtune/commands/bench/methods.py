@@ -25,12 +25,16 @@ StepFunction = Callable[[np.ndarray], tuple[mx.array, Any]]
 
 
 def prepare(method: str, model: nn.Module, work: Workload) -> Callable[[], StepFunction]:
-    """Attach adapters. Returns what makes the step, to be called once the weights are final."""
+    """Attach adapters, and return a function that makes the step once the weights are final."""
     settings = LoraParameters(rank=work.rank)
     if method.startswith("mlxtune"):
         attach(model, "lora", work.num_layers, settings)
         tile_tokens = work.tile_tokens or backend.default_tile_tokens(model)
-        plan = Plan(method != "mlxtune-keep", tile_tokens, None, method == "mlxtune-disk")
+        plan = Plan(
+            recompute=method != "mlxtune-keep",
+            tile_tokens=tile_tokens,
+            inputs_on_disk=method == "mlxtune-disk",
+        )
         return partial(planned_step, model, plan)
     linear_to_lora_layers(model, work.num_layers, settings.model_dump())
     if method != "plain":
@@ -43,7 +47,7 @@ def prepare(method: str, model: nn.Module, work: Workload) -> Callable[[], StepF
 
 
 def _mlx_lm_step(model: nn.Module, compiled: bool) -> StepFunction:
-    """The step of mlx-lm's trainer, up to the optimizer."""
+    """Return the step of mlx-lm's trainer, up to the optimizer."""
     loss_and_grad = nn.value_and_grad(model, trainer.default_loss)
 
     def step(batch: mx.array, lengths: mx.array) -> tuple[mx.array, Any]:
@@ -52,4 +56,9 @@ def _mlx_lm_step(model: nn.Module, compiled: bool) -> StepFunction:
 
     state = [model.state, mx.random.state]
     run = mx.compile(step, inputs=state, outputs=state) if compiled else step
-    return lambda tokens: run(mx.array(tokens), mx.array([[0, tokens.shape[1]]] * len(tokens)))
+
+    def on_whole_rows(tokens: np.ndarray) -> tuple[mx.array, Any]:
+        rows, length = tokens.shape
+        return run(mx.array(tokens), mx.array([[0, length]] * rows))
+
+    return on_whole_rows

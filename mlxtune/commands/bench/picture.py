@@ -17,12 +17,16 @@ _COLOURS = {
 }
 
 
-def draw(rows: Sequence[dict[str, Any]], titles: Mapping[str, str], title: str, path: Path) -> None:
+def draw(rows: Sequence[dict[str, Any]], labels: Mapping[str, str], title: str, path: Path) -> None:
+    """Write a chart with a line for each method in `labels`, in the format of the path's suffix."""
     with charts.chart("Tokens in a row", 8, 4) as axes, replacing(path) as partial:
-        for method, label in titles.items():
-            if fitting := [row for row in rows if row["method"] == method and row["fits"]]:
-                line = ([row[key] for row in fitting] for key in ("seq_len", "peak_bytes"))
-                axes.plot(*line, marker="o", markersize=4, color=_COLOURS[method], label=label)
+        for method, label in labels.items():
+            fitting = [row for row in rows if row["method"] == method and row["fits"]]
+            if not fitting:
+                continue
+            lengths = [row["seq_len"] for row in fitting]
+            peaks = [row["peak_bytes"] for row in fitting]
+            axes.plot(lengths, peaks, marker="o", markersize=4, color=_COLOURS[method], label=label)
         axes.set(title=title, ylabel="A step's peak, above the weights")
         axes.set_xlim(left=0)
         axes.set_ylim(bottom=0)

@@ -19,11 +19,12 @@ from mlxtune.errors import MlxtuneError, first_line
 from mlxtune.model.weights import materialize
 
 OVER_BUDGET = 75
+"""The exit code of a worker whose step did not fit."""
 
 
 def measure(method: str, work: Workload, scratch: Path) -> None:
     """Append a line for each length to `scratch / method`. Plain autodiff must run first."""
-    threading.Thread(target=_guard, args=(work.budget_bytes,), daemon=True).start()
+    threading.Thread(target=_exit_when_over_budget, args=(work.budget_bytes,), daemon=True).start()
     model = work.base_model()
     make_step = methods.prepare(method, model, work)
     randomize_adapters(model)
@@ -39,9 +40,12 @@ def measure(method: str, work: Workload, scratch: Path) -> None:
 def _measure_length(
     step: methods.StepFunction, work: Workload, seq_len: int, reference: Path, method: str
 ) -> dict[str, Any]:
+    """Run several steps of one length, and return their figures."""
     tokens = work.tokens(seq_len)
     weights = meter.active_bytes()
-    peaks, seconds, floors = [], [], []
+    peaks = []
+    seconds = []
+    floors = []  # What is live between steps.
     error = None
     for number in range(work.steps + 1):
         mx.clear_cache()
@@ -52,8 +56,8 @@ def _measure_length(
         seconds.append(time.perf_counter() - started)
         peaks.append(meter.read().peak_bytes - weights)
         if number == 0:
-            error = _compare(dict(tree_flatten(grads)), reference, method == "plain")
-        value = float(loss)
+            error = _gradient_error(dict(tree_flatten(grads)), reference, method == "plain")
+        last_loss = float(loss)
         del loss, grads
         floors.append(meter.active_bytes())
     return {
@@ -61,25 +65,34 @@ def _measure_length(
         "peak_bytes": max(peaks),
         "process_peak_bytes": system.highest_process_bytes(),
         "seconds": statistics.median(seconds[1:] or seconds),  # The first step also compiles.
-        "loss": value,
+        "loss": last_loss,
         "gradient_error": error,
         "growth_bytes_per_step": (floors[-1] - floors[0]) / max(work.steps, 1),
     }
 
 
-def _compare(grads: dict[str, mx.array], reference: Path, is_reference: bool) -> float | None:
-    """The largest difference from plain autodiff, as a share of its largest entry."""
+def _gradient_error(
+    grads: dict[str, mx.array], reference: Path, is_reference: bool
+) -> float | None:
+    """Return the largest difference from plain autodiff, as a share of its largest entry.
+
+    Plain autodiff itself `is_reference`, and writes its gradients to that file.
+    """
     if is_reference:
         mx.save_safetensors(str(reference), grads)
     if is_reference or not reference.exists():
         return None
     expected: Any = mx.load(str(reference))
     difference = mx.stack([mx.abs(grads[name] - grad).max() for name, grad in expected.items()])
-    return float(difference.max() / mx.stack([mx.abs(g).max() for g in expected.values()]).max())
+    magnitude = mx.stack([mx.abs(grad).max() for grad in expected.values()])
+    return float(difference.max() / magnitude.max())
 
 
-def _guard(budget_bytes: int) -> None:
-    """MLX counts a buffer before its pages are touched, so this acts before the machine swaps."""
+def _exit_when_over_budget(budget_bytes: int) -> None:
+    """Watch memory, and end the process as soon as it passes the budget.
+
+    MLX counts a buffer before its pages are touched, so this acts before the machine swaps.
+    """
     host_bytes = system.process_bytes()
     while True:
         # The buffer cache has no bound here, and gives way to whatever needs its memory.

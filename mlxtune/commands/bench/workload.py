@@ -30,6 +30,8 @@ BUILT_IN_BLOCKS = 4
 
 @dataclass(frozen=True)
 class Workload:
+    """The settings of a measurement. Without a `folder`, the built-in model is measured."""
+
     folder: str | None
     vocabulary: int
     seq_lens: list[int]
@@ -44,8 +46,9 @@ class Workload:
     def base_model(self) -> nn.Module:
         if self.folder:
             model = load_model(Path(self.folder))
-            convert = self.cpu_float32 and float32_fits(model, self.budget_bytes)
-            return fast_on_cpu(model) if convert else model
+            if self.cpu_float32 and float32_fits(model, self.budget_bytes):
+                return fast_on_cpu(model)
+            return model
         mx.random.seed(0)
         arguments = NARROW_LLAMA | {"num_hidden_layers": BUILT_IN_BLOCKS}
         model = llama.Model(llama.ModelArgs.from_dict(arguments))
@@ -58,7 +61,10 @@ class Workload:
 
 
 def randomize_adapters(model: nn.Module) -> None:
-    """The same values whoever's layers they are, and not zero, so that every gradient counts."""
+    """Fill the adapters with random values, so that no gradient is zero.
+
+    mlx-lm's layers and mlxtune's get the same values.
+    """
 
     def values(parameter: mx.array) -> mx.array:
         return 0.005 * mx.random.normal(parameter.shape, key=mx.random.key(parameter.shape[0]))

@@ -16,27 +16,39 @@ from mlxtune.grad import planned_step
 
 _FLOAT32_ERROR = 1e-3
 _FREED_BYTES = 256 * 2**20
-_LONGEST_LAG_SECONDS = 5
+LONGEST_LAG_SECONDS = 5
 _SLOWEST_DEFAULT_TILE = 1.3  # Times as long as the fastest.
-_LLAMA_8B_BLOCKS = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 2}
-_LLAMA_8B_BLOCKS |= {"num_attention_heads": 32, "num_key_value_heads": 8}
+_LLAMA_8B_BLOCKS = {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+}
 
 
 @dataclass(frozen=True)
 class Finding:
+    """Whether a check has passed, and a sentence on what it measured."""
+
     ok: bool
     detail: str
 
 
 def gradients(dtype: mx.Dtype, bits: int | None = None) -> Finding:
-    """In tiles and with kept activations, against plain autodiff of the same weights in float32.
+    """Compare the gradients of three plans with plain autodiff of the same weights in float32.
 
     Half precision may be off by twice as much as plain autodiff is in half precision.
     """
-    model, tokens = specimen.adapted(specimen.base(dtype, bits)), specimen.tokens(2, 65)
-    plans = Plan(True, 48), Plan(True, 48, keep_blocks=2), Plan(False, 48)
+    model = specimen.with_adapters(specimen.base_model(dtype, bits))
+    tokens = specimen.tokens(rows=2, length=65)
+    plans = [
+        Plan(recompute=True, tile_tokens=48),
+        Plan(recompute=True, tile_tokens=48, keep_blocks=2),
+        Plan(recompute=False, tile_tokens=48),
+    ]
     with mx.config.scoped_update(MLX_ENABLE_TF32=0):  # An M5 would round float32 otherwise.
-        found = [dict(tree_flatten(planned_step(model, plan)(tokens)[1])) for plan in plans]
+        found = [_planned_gradients(model, plan, tokens) for plan in plans]
         plain = _plain_gradients(model, tokens)
         model.set_dtype(mx.float32)
         exact = _plain_gradients(model, tokens)
@@ -46,9 +58,17 @@ def gradients(dtype: mx.Dtype, bits: int | None = None) -> Finding:
 
 
 def largest_error(found: Arrays, expected: Arrays) -> float:
-    """The largest of each tensor's error, as a share of its own norm."""
-    errors = [mx.linalg.norm(found[name] - x) / mx.linalg.norm(x) for name, x in expected.items()]
+    """Return the largest error of any tensor, as a share of that tensor's norm."""
+    errors = [
+        mx.linalg.norm(found[name] - tensor) / mx.linalg.norm(tensor)
+        for name, tensor in expected.items()
+    ]
     return float(mx.stack(errors).max())
+
+
+def _planned_gradients(model: nn.Module, plan: Plan, tokens: np.ndarray) -> Arrays:
+    _, grads = planned_step(model, plan)(tokens)
+    return dict(tree_flatten(grads))
 
 
 def _plain_gradients(model: nn.Module, tokens: np.ndarray) -> Arrays:
@@ -57,16 +77,17 @@ def _plain_gradients(model: nn.Module, tokens: np.ndarray) -> Arrays:
         return nn.losses.cross_entropy(logits, mx.array(tokens[:, 1:])).mean()
 
     parameters = model.trainable_parameters()
-    grads = dict(tree_flatten(nn.value_and_grad(model, loss)()[1]))
+    _, grads = nn.value_and_grad(model, loss)()
     model.update(parameters)
     mx.eval(grads)
-    return grads
+    return dict(tree_flatten(grads))
 
 
 def footprint() -> Finding:
-    """The process's footprint has to count MLX's buffers, and to let go of them soon."""
+    """Check that the process's footprint counts MLX's buffers, and soon lets go of freed ones."""
     mx.clear_cache()
-    time.sleep(_LONGEST_LAG_SECONDS * (not backend.on_cpu()))  # For what earlier checks freed.
+    if not backend.on_cpu():
+        time.sleep(LONGEST_LAG_SECONDS)  # For what earlier checks have freed.
     before = meter.read(trim=True).process_bytes
     held = mx.ones(_FREED_BYTES, mx.uint8)
     mx.eval(held)
@@ -76,28 +97,34 @@ def footprint() -> Finding:
     mx.clear_cache()
     freed_at = time.monotonic()
     while system.process_bytes() - before > _FREED_BYTES / 4:
-        if time.monotonic() - freed_at > _LONGEST_LAG_SECONDS:
-            return Finding(False, f"Freed memory still counted after {_LONGEST_LAG_SECONDS} s.")
+        if time.monotonic() - freed_at > LONGEST_LAG_SECONDS:
+            return Finding(False, f"Freed memory still counted after {LONGEST_LAG_SECONDS} s.")
         time.sleep(0.05)
-    return Finding(
-        True, f"Freed memory stopped counting after {time.monotonic() - freed_at:.1f} s."
-    )
+    lag = time.monotonic() - freed_at
+    return Finding(True, f"Freed memory stopped counting after {lag:.1f} s.")
 
 
 def fastest_tile() -> Finding:
-    """On a GPU this times two blocks of Llama 3 8B. A CPU gets the small model."""
+    """Check that the default tile is nearly as fast as the best of four sizes.
+
+    On a GPU this times two blocks of Llama 3 8B. A CPU gets a small model.
+    """
     if backend.on_cpu():
-        model = specimen.adapted(specimen.base(hidden_size=256, intermediate_size=896))
+        model = specimen.base_model(hidden_size=256, intermediate_size=896)
     else:
-        model = specimen.adapted(specimen.base(mx.bfloat16, 4, **_LLAMA_8B_BLOCKS))
+        model = specimen.base_model(mx.bfloat16, bits=4, **_LLAMA_8B_BLOCKS)
+    model = specimen.with_adapters(model)
     default = backend.default_tile_tokens(model)
-    tokens, tiles = specimen.tokens(1, 4 * default + 1), [default * n // 2 for n in (1, 2, 4, 8)]
+    tokens = specimen.tokens(rows=1, length=4 * default + 1)
+    tiles = [default // 2, default, 2 * default, 4 * default]
     seconds = dict.fromkeys(tiles, float("inf"))
-    for tile in tiles * 3:  # The first round compiles kernels.
-        step, started = planned_step(model, Plan(True, tile)), time.perf_counter()
-        step(tokens)
-        seconds[tile] = min(seconds[tile], time.perf_counter() - started)
-    fastest = min(tiles, key=seconds.__getitem__)
+    for _ in range(3):  # The first round compiles kernels.
+        for tile in tiles:
+            step = planned_step(model, Plan(recompute=True, tile_tokens=tile))
+            started = time.perf_counter()
+            step(tokens)
+            seconds[tile] = min(seconds[tile], time.perf_counter() - started)
+    fastest = min(tiles, key=lambda tile: seconds[tile])
     times = ", ".join(f"{tile}: {seconds[tile]:.2f} s" for tile in tiles)
     return Finding(
         seconds[default] <= _SLOWEST_DEFAULT_TILE * seconds[fastest],

@@ -31,7 +31,8 @@ SMALL: dict[str, Any] = {
 }
 
 
-def base(dtype: mx.Dtype = mx.float32, bits: int | None = None, **sizes: int) -> nn.Module:
+def base_model(dtype: mx.Dtype = mx.float32, bits: int | None = None, **sizes: int) -> nn.Module:
+    """Make a frozen Llama with random weights. `sizes` replace those of the small one."""
     mx.random.seed(0)
     model = llama.Model(llama.ModelArgs.from_dict(SMALL | sizes))
     model.set_dtype(dtype)
@@ -41,10 +42,11 @@ def base(dtype: mx.Dtype = mx.float32, bits: int | None = None, **sizes: int) ->
     return model
 
 
-def adapted(model: nn.Module) -> nn.Module:
-    """With adapters that are not zero, so that every gradient counts."""
+def with_adapters(model: nn.Module) -> nn.Module:
+    """Attach adapters with random values, so that no gradient is zero."""
     attach(model, "lora", -1, LoraParameters(scale=2))
-    model.update(tree_map(lambda p: 0.05 * mx.random.normal(p.shape), model.trainable_parameters()))
+    adapters = model.trainable_parameters()
+    model.update(tree_map(lambda weight: 0.05 * mx.random.normal(weight.shape), adapters))
     model.train()
     materialize(model)
     return model
@@ -55,6 +57,7 @@ def tokens(rows: int, length: int) -> np.ndarray:
 
 
 def records(count: int, shortest: int, longest: int) -> list[dict[str, str]]:
+    """Make random texts, whose lengths in tokens are spread evenly over this range."""
     lengths = np.linspace(shortest, longest, count).astype(int)
     rows = zip(tokens(count, longest), lengths, strict=True)
     return [{"text": " ".join(map(str, row[: length - 1]))} for row, length in rows]
@@ -64,7 +67,8 @@ def save(folder: Path) -> None:
     """Write the small model, with a tokenizer whose words are the tokens' own numbers."""
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(SMALL), encoding="utf-8")
-    mx.save_safetensors(str(folder / "model.safetensors"), dict(tree_flatten(base().parameters())))
+    weights = dict(tree_flatten(base_model().parameters()))
+    mx.save_safetensors(str(folder / "model.safetensors"), weights)
     words = {"</s>": 0} | {str(number): number for number in range(1, VOCABULARY)}
     tokenizer = Tokenizer(models.WordLevel(words, "</s>"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()

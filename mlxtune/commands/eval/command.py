@@ -2,16 +2,16 @@
 
 import argparse
 import json
-import logging
 import os
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from mlxtune import notices
 from mlxtune.atomic import write_json
 from mlxtune.commands.eval.measure import SHOWN_ROWS, Candidate, Measured, measure
 from mlxtune.commands.eval.uncertainty import difference
@@ -31,8 +31,6 @@ from mlxtune.places import EVALUATION_FILE
 from mlxtune.session.inference import settings_for_use, without_adapter
 from mlxtune.text import printable
 
-log = logging.getLogger(__name__)
-
 # Losses compare only if all runs are scored as the first one is. Each keeps its own template.
 _OF_THE_FIRST_RUN = {*DataSettings.model_fields, "objective", "beta", "seed", "batch_size"}
 _OF_THE_FIRST_RUN |= OBJECTIVE_SETTINGS
@@ -40,76 +38,97 @@ _OF_THE_FIRST_RUN -= {"chat_template", "chat_template_kwargs", "system_prompt"}
 
 
 def run(arguments: argparse.Namespace, given: Config) -> None:
+    """Measure the base model and each run, print the result, and add it to the runs' reports."""
     if arguments.rows < 1 and arguments.rows != -1:
         raise InputError(f"--rows is {arguments.rows}, but should be at least 1, or -1 for all.")
     graders = find_graders(list(dict.fromkeys(arguments.metric)))
     with only_new_warnings():
-        candidates = list(_candidates(arguments.runs, given, arguments.rows))
-        graders = graders or find_graders(_usual_metrics(candidates[0]))
-        measured = [measure(each, graders, arguments.max_tokens) for each in candidates]
+        runs = _load_runs(arguments.runs, given, arguments.rows)
+        base = replace(runs[0], name="base", config=without_adapter(runs[0].config))
+        if not graders:
+            graders = find_graders(_usual_metrics(base))
+        measured = [measure(each, graders, arguments.max_tokens) for each in [base, *runs]]
     result = metrics.finite(_result(measured))
     print(json.dumps(result, indent=2) if arguments.json else printable(evaluation.as_text(result)))
-    for folder in dict.fromkeys(run_folder(Path(c.config.adapter_path)) for c in candidates[1:]):
-        _store(result, folder)
+    folders = [run_folder(Path(each.config.adapter_path)) for each in runs]
+    for folder in dict.fromkeys(folders):
+        _add_to_report(result, folder)
 
 
-def _candidates(runs: Sequence[str], given: Config, rows: int) -> Iterator[Candidate]:
-    """The base model, and then the runs."""
-    configs = [settings_for_use(run, given) for run in runs]
-    trained = [read_config(Path(config.adapter_path)) for config in configs]
-    if not (first := configs[0]).names_data:
-        raise InputError(f"{runs[0]} does not name its data. Name rows to score in --data.")
-    by_place = dict(zip(runs, trained, strict=True))
-    for name, config, own in zip(runs, configs, trained, strict=True):
-        config = config.model_copy(update={k: getattr(first, k) for k in _OF_THE_FIRST_RUN})
+def _load_runs(names: Sequence[str], given: Config, rows: int) -> list[Candidate]:
+    """Read each run's settings, and encode the first run's held-out rows for it."""
+    configs = [settings_for_use(name, given) for name in names]
+    as_trained = {
+        name: read_config(Path(config.adapter_path))
+        for name, config in zip(names, configs, strict=True)
+    }
+    if not configs[0].names_data:
+        raise InputError(f"{names[0]} does not name its data. Name rows to score in --data.")
+    shared = {key: getattr(configs[0], key) for key in _OF_THE_FIRST_RUN}
+    runs: list[Candidate] = []
+    for name, config in zip(names, configs, strict=True):
+        config = config.model_copy(update=shared)
         files = ModelFiles.of(config)
-        data = load_held_out(config, files, by_place, rows)
-        if own is trained[0]:
-            yield (base := Candidate("base", without_adapter(config), files, data))
-        elif _origins(data) != _origins(base.data):
-            raise InputError(
-                f"{name} cannot score the same rows as {runs[0]}, because its tokenizer or template"
-                " leaves out others. Raise --max-seq-length, or evaluate the two separately."
-            )
-        elif not same_place(files.name, base.files.name):
-            log.warning(
-                "%s has another base model, %s. Losses compare only under the same tokenizer.",
-                name,
-                files.name,
-            )
-        yield replace(base, name=name, config=config, files=files, data=data)
+        candidate = Candidate(name, config, files, load_held_out(config, files, as_trained, rows))
+        if runs:
+            _check_is_comparable(candidate, runs[0])
+        runs.append(candidate)
+    return runs
+
+
+def _check_is_comparable(later: Candidate, first: Candidate) -> None:
+    if _origins(later.data) != _origins(first.data):
+        raise InputError(
+            f"{later.name} cannot score the same rows as {first.name}, because its tokenizer or"
+            " template leaves out others. Raise --max-seq-length, or evaluate the two separately."
+        )
+    if not same_place(later.files.name, first.files.name):
+        notices.warn(
+            "base-differs",
+            f"{later.name} has another base model, {later.files.name}. Losses compare only under"
+            " the same tokenizer.",
+        )
 
 
 def _origins(data: Splits) -> list[str]:
-    return [among.origin(index) for among, index in data.test.drawn]
+    return [rows.origin(index) for rows, index in data.test.drawn]
 
 
 def _usual_metrics(base: Candidate) -> list[str]:
-    """Plain texts and preference pairs have no one right answer."""
+    """Choose metrics for the rows. Plain texts and preference pairs have no one right answer."""
     if base.config.method.has_rewards:
-        if not (rewards := base.config.rewards) or any(map(is_code, rewards)):
+        rewards = base.config.rewards
+        if not rewards or any(map(is_code, rewards)):
             raise InputError(
                 "The run's rewards are code, which runs only if you name it. If you trust it, pass"
                 f" --metric {shlex.join(rewards or ['FILE.py:FUNCTION'])}."
             )
         return list(dict.fromkeys(rewards))
     cases = cases_at(base.data.test.drawn)
-    if base.data.encoder.objective.pairs or all(c.is_halved or c.expected is None for c in cases):
+    has_no_answers = all(case.is_halved or case.expected is None for case in cases)
+    if base.data.encoder.objective.pairs or has_no_answers:
         return []
-    return ["exact", *["tool_call"] * any(case.calls for case in cases)]
+    if any(case.calls for case in cases):
+        return ["exact", "tool_call"]
+    return ["exact"]
 
 
 def _result(measured: Sequence[Measured]) -> dict[str, Any]:
-    """docs/formats.md describes it."""
-    base, test = measured[0], measured[0].candidate.data.test
+    """Gather what `--json` prints, which docs/formats.md describes. The base model comes first."""
+    base = measured[0]
+    test = base.candidate.data.test
     answers = [
-        {"row": case.origin, "prompt": case.shown, "expected": case.expected}
-        | {"answers": [each.samples[number].text for each in measured]}
+        {
+            "row": case.origin,
+            "prompt": case.shown,
+            "expected": case.expected,
+            "answers": [each.samples[number].text for each in measured],
+        }
         for number, case in enumerate(base.cases)
     ]
     return {
         "format_version": evaluation.FORMAT_VERSION,
-        "data": _described(base.candidate.data),
+        "data": _describe_rows(base.candidate.data),
         "rows": len(test.drawn),
         "rows_available": sum(map(len, test.sets)),
         "results": [_entry(each, measured[:number]) for number, each in enumerate(measured)],
@@ -117,41 +136,50 @@ def _result(measured: Sequence[Measured]) -> dict[str, Any]:
     }
 
 
-def _described(data: Splits) -> str:
-    """Where the scored rows come from."""
+def _describe_rows(data: Splits) -> str:
+    """Say where the scored rows come from."""
     names = []
     for rows in data.test.sets:
-        kind = "" if rows.chosen is None else "the rows held out of "
-        kind = "the training rows in " if data.was_trained else kind
+        if data.was_trained:
+            kind = "the training rows in "
+        elif rows.chosen is not None:
+            kind = "the rows held out of "
+        else:
+            kind = ""
         names += [kind + part.name for part in rows.store.parts]
     return format_list(names)
 
 
 def _entry(own: Measured, earlier: Sequence[Measured]) -> dict[str, Any]:
+    """Describe one model, and compare it with the base and the first run if they came `earlier`."""
     means = {name: column.mean for name, column in own.columns.items()}
+    loss = means.pop("loss")
+    entry: dict[str, Any] = {
+        "name": own.candidate.name,
+        "model": own.candidate.files.name,
+        "loss": loss,
+        "metrics": means,
+    }
+    for key, other in zip(("against_base", "against_first"), earlier, strict=False):
+        entry[key] = {
+            name: difference(column, other.columns[name]) for name, column in own.columns.items()
+        }
     by_row = own.losses.sums["loss"] / own.losses.counts
     worst = np.argsort(-np.nan_to_num(by_row, nan=np.inf), kind="stable")[:SHOWN_ROWS]
-    entry = {"name": own.candidate.name, "model": own.candidate.files.name}
-    return entry | {
-        "loss": means.pop("loss"),
-        "metrics": means,
-        **{
-            key: {name: difference(own.columns[name], other.columns[name]) for name in own.columns}
-            for key, other in zip(("against_base", "against_first"), earlier, strict=False)
-        },
-        "worst": [{"row": own.losses.origins[n], "loss": float(by_row[n])} for n in worst],
-    }
+    entry["worst"] = [{"row": own.losses.origins[row], "loss": float(by_row[row])} for row in worst]
+    return entry
 
 
-def _store(result: dict[str, Any], folder: Path) -> None:
-    """Only a folder of mlxtune's own has a report to put it in."""
+def _add_to_report(result: dict[str, Any], folder: Path) -> None:
+    """Store the result with a run, unless its folder is not mlxtune's own and has no report."""
     if not (folder / metrics.FILE).exists():
         return
-    steps = (e["iter"] for e in metrics.read(folder / metrics.FILE) if e.get("event") == "step")
+    events = metrics.read(folder / metrics.FILE)
+    steps = (event["iter"] for event in events if event.get("event") == "step")
     try:
         if not os.access(folder, os.W_OK):
             raise MlxtuneError(f"{folder} cannot be written to.")
         write_json(folder / EVALUATION_FILE, result | {"iter": max(steps, default=0)})
-        log.info("This is now in %s too.", write_report(folder))
+        notices.inform("report-written", f"This is now in {write_report(folder)} too.")
     except MlxtuneError as error:
-        log.warning("The result is not in the run's report. %s", error)
+        notices.warn("report-not-written", f"The result is not in the run's report. {error}")

@@ -1,11 +1,11 @@
 """What one model makes of the rows: its losses, its answers, and their grades."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from mlxtune import notices
 from mlxtune.commands.eval.uncertainty import Column
 from mlxtune.config import Config
 from mlxtune.data.cases import Case, cases_at
@@ -18,13 +18,15 @@ from mlxtune.graders.builtin import BUILT_IN
 from mlxtune.model.files import ModelFiles
 from mlxtune.output.progress_bar import ProgressBar
 from mlxtune.session.inference import inference_session
+from mlxtune.session.session import Session
 from mlxtune.text import count
 from mlxtune.training.scoring import RowLosses, row_losses
 
-log = logging.getLogger(__name__)
-
 SHOWN_ROWS = 5
 _PROMPTS_AT_ONCE = 32
+
+Scores = list[float | None]
+"""A grader's score for each row, or None where it does not apply."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,10 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Measured:
-    """`columns` has the loss, the objective's other figures, and each grader's scores."""
+    """What a model has made of the rows.
+
+    `columns` has the loss, the objective's other figures, and each grader's scores.
+    """
 
     candidate: Candidate
     losses: RowLosses
@@ -49,38 +54,62 @@ class Measured:
 
 
 def measure(candidate: Candidate, graders: Sequence[Grader], max_tokens: int) -> Measured:
-    """Without graders, it answers only the few rows that are shown."""
-    name, data, greedy = candidate.name, candidate.data, Sampling(max_tokens, 0, 1, 0, 0)
-    cases = cases_at(data.test.drawn[: None if graders else SHOWN_ROWS])
+    """Load a model, and score its losses and its answers.
+
+    Without graders, it answers only the few rows that are shown.
+    """
+    greedy = Sampling(max_tokens, temperature=0, top_p=1, top_k=0, seed=0)
+    drawn = candidate.data.test.drawn
+    cases = cases_at(drawn if graders else drawn[:SHOWN_ROWS])
     _check_some_apply(graders, cases)
-    samples, scores = list[Sample](), [list[float | None]() for _ in graders]
-    with inference_session(candidate.config, candidate.files, data) as session:
-        losses = (
-            None if candidate.config.method.has_rewards else row_losses(session, f"Scoring {name}")
-        )
-        with ProgressBar(f"Answering with {name}", "rows", len(cases)) as bar:
-            for start in range(0, len(cases), _PROMPTS_AT_ONCE):
-                some = cases[start : start + _PROMPTS_AT_ONCE]
-                samples += session.sample([case.tokens for case in some], greedy)
-                for grader, own in zip(graders, scores, strict=True):
-                    own += grader.score(some, samples[start:])
-                bar.update(len(samples))
+    losses = None
+    with inference_session(candidate.config, candidate.files, candidate.data) as session:
+        if not candidate.config.method.has_rewards:
+            losses = row_losses(session, f"Scoring {candidate.name}")
+        samples, scores = _answer(session, candidate.name, cases, graders, greedy)
     if graders:
-        _tell_of_unfinished(name, samples, max_tokens)
-    if not losses:  # Prompts have no loss of their own, so it is minus the sum of their scores.
-        totals = 0 - np.nansum(np.array(scores, float), axis=0)
+        _note_unfinished_answers(candidate.name, samples, max_tokens)
+    if losses is None:  # Prompts have no loss of their own, so it is minus the sum of their scores.
+        totals = 0 - np.nansum(np.array(scores, float), axis=0)  # A bare minus would give -0.
         losses = RowLosses([case.origin for case in cases], {"loss": totals}, np.ones(len(cases)))
+    return Measured(candidate, losses, _columns(losses, graders, scores), cases, samples)
+
+
+def _answer(
+    session: Session, name: str, cases: list[Case], graders: Sequence[Grader], sampling: Sampling
+) -> tuple[list[Sample], list[Scores]]:
+    """Return the model's answers, and each grader's scores for them."""
+    samples: list[Sample] = []
+    scores: list[Scores] = [[] for _ in graders]
+    with ProgressBar(f"Answering with {name}", "rows", len(cases)) as bar:
+        for start in range(0, len(cases), _PROMPTS_AT_ONCE):
+            batch = cases[start : start + _PROMPTS_AT_ONCE]
+            answers = session.sample([case.tokens for case in batch], sampling)
+            samples.extend(answers)
+            for grader, own in zip(graders, scores, strict=True):
+                own.extend(grader.score(batch, answers))
+            bar.update(len(samples))
+    return samples, scores
+
+
+def _columns(
+    losses: RowLosses, graders: Sequence[Grader], scores: Sequence[Scores]
+) -> dict[str, Column]:
     columns = {name: Column(sums, losses.counts) for name, sums in losses.sums.items()}
     for grader, own in zip(graders, scores, strict=True):
         heading = f"{grader.name}_metric" if grader.name in losses.sums else grader.name
         columns[heading] = Column.of(own)
-        if missing := own.count(None):
-            log.warning("%s does not apply to %d of the %d rows.", grader.name, missing, len(own))
-    return Measured(candidate, losses, columns, cases, samples)
+        missing = own.count(None)
+        if missing:
+            notices.warn(
+                "metric-does-not-apply",
+                f"{grader.name} does not apply to {missing} of the {len(own)} rows.",
+            )
+    return columns
 
 
 def _check_some_apply(graders: Sequence[Grader], cases: Sequence[Case]) -> None:
-    """Refuses built-in metrics that have nothing to compare with, before any model is loaded."""
+    """Refuse built-in metrics that have nothing to compare with, before any model is loaded."""
     if not graders or not all(grader.is_built_in for grader in graders):
         return
     names = [grader.name for grader in graders]
@@ -91,15 +120,18 @@ def _check_some_apply(graders: Sequence[Grader], cases: Sequence[Case]) -> None:
         )
 
 
-def _tell_of_unfinished(name: str, samples: Sequence[Sample], max_tokens: int) -> None:
+def _note_unfinished_answers(name: str, samples: Sequence[Sample], max_tokens: int) -> None:
     cut = [sample for sample in samples if sample.finish_reason == "length"]
     if cut:
         is_max_tokens = all(sample.weights.sum() == max_tokens for sample in cut)
         limits = "--max-tokens" if is_max_tokens else "--max-tokens and --max-seq-length"
-        log.warning("%s did not finish %s within %s.", name, count(len(cut), "answer"), limits)
-    if thinking := sum(sample.reply().is_thinking for sample in samples):
-        log.warning(
-            "%s was still thinking at the end of %s. An unfinished thought has no answer.",
-            name,
-            count(thinking, "row"),
+        notices.warn(
+            "answer-cut", f"{name} did not finish {count(len(cut), 'answer')} within {limits}."
+        )
+    thinking = sum(sample.reply().is_thinking for sample in samples)
+    if thinking:
+        notices.warn(
+            "thought-unfinished",
+            f"{name} was still thinking at the end of {count(thinking, 'row')}. An unfinished"
+            " thought has no answer.",
         )

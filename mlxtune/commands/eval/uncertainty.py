@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-_Z = 1.96
+_Z = 1.96  # The 97.5% point of the normal distribution.
 _EXACT_T = {1: 12.71, 2: 4.30, 3: 3.18}  # By degrees of freedom, where the series is too rough.
 
 
@@ -20,6 +20,7 @@ class Column:
 
     @classmethod
     def of(cls, scores: list[float | None]) -> "Column":
+        """Make a column of one score for each row, with None for a row that was not judged."""
         counts = np.array([score is not None for score in scores], float)
         return cls(np.array([score or 0.0 for score in scores]), counts)
 
@@ -34,36 +35,39 @@ class Column:
 
 
 def difference(after: Column, before: Column) -> dict[str, float]:
-    """Returns the `mean` difference over the same rows, and the `margin` of its 95% interval.
+    """Return the `mean` difference over the same rows, and the `margin` of its 95% interval.
 
     An accuracy's interval is not symmetric, so it also gets its `low` and `high` ends. Its margin
     is the distance to the end that lies towards 0.
     """
-    change, rows = after.mean - before.mean, np.count_nonzero(after.counts + before.counts)
+    change = after.mean - before.mean
+    rows = int(np.count_nonzero(after.counts + before.counts))
     if rows < 2 or np.isnan(change):
         return {"mean": change, "margin": np.nan}
     with np.errstate(invalid="ignore"):
         variance = np.square(after.influence - before.influence).sum() * rows / (rows - 1)
     if not _are_accuracies(after, before):
-        return {"mean": change, "margin": float(_student(int(rows) - 1) * np.sqrt(variance))}
+        return {"mean": change, "margin": float(_t_quantile(rows - 1) * np.sqrt(variance))}
     if np.array_equal(after.counts, before.counts):
-        low, high = _bonett_price(after.values - before.values, int(rows))
+        low, high = _bonett_price(after.values - before.values, rows)
     else:  # The rows are not all pairs. Two imagined ones keep a doubt where all agree.
-        margin = _student(int(rows) - 1) * np.sqrt(variance + 2 / (rows + 2) ** 2)
+        margin = _t_quantile(rows - 1) * np.sqrt(variance + 2 / (rows + 2) ** 2)
         low, high = change - margin, change + margin
-    low, high = max(-1.0, float(low)), min(1.0, float(high))
+    low = max(-1.0, float(low))
+    high = min(1.0, float(high))
     margin = change - low if change >= 0 else high - change
     return {"mean": change, "margin": margin, "low": low, "high": high}
 
 
 def _are_accuracies(after: Column, before: Column) -> bool:
-    """Tells whether all rows score 0 or 1. As GRPO's loss, such a score is 0 or -1."""
+    """Tell whether all rows score 0 or 1. As GRPO's loss, such a score is 0 or -1."""
     values = {*after.values, *before.values}
-    return {*after.counts, *before.counts} <= {0, 1} and (values <= {0, 1} or values <= {0, -1})
+    counts = {*after.counts, *before.counts}
+    return counts <= {0, 1} and (values <= {0, 1} or values <= {0, -1})
 
 
 def _bonett_price(changes: np.ndarray, rows: int) -> tuple[float, float]:
-    """Returns the interval of a difference between paired shares, after Bonett and Price.
+    """Return the interval of a difference between paired shares, after Bonett and Price.
 
     They add one imagined gain and one loss, or a few rows that all agree would leave no doubt.
     """
@@ -74,7 +78,8 @@ def _bonett_price(changes: np.ndarray, rows: int) -> tuple[float, float]:
     return centre - margin, centre + margin
 
 
-def _student(freedom: int) -> float:
-    """The 97.5% point of Student's t distribution, by Fisher's series."""
-    first, second = (_Z**3 + _Z) / 4, (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / 96
+def _t_quantile(freedom: int) -> float:
+    """Return the 97.5% point of Student's t distribution, by Fisher's series."""
+    first = (_Z**3 + _Z) / 4
+    second = (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / 96
     return _EXACT_T.get(freedom, _Z + first / freedom + second / freedom**2)

@@ -17,21 +17,26 @@ class Draft:
         self._chosen: dict[str, tuple[Any, str]] = {}
 
     def is_given(self, key: str) -> bool:
+        """Tell whether the user has set this key, or another that decides the same thing."""
         return bool(self._given.keys() & {key, RIVALS.get(key)})
 
     def choose(self, key: str, value: Any, reason: str) -> None:
-        """It has no effect on a setting that is given."""
+        """Choose a setting's value, unless it is given."""
         if not self.is_given(key):
             self._chosen[key] = value, reason
 
-    def config(self, **changes: Any) -> Config:
-        """As a run would read it. `changes` stand in for what is neither given nor chosen."""
+    def config(self, **defaults: Any) -> Config:
+        """Read the draft as a run would. `defaults` stand in for what is not given or chosen."""
         chosen = {key: value for key, (value, _) in self._chosen.items()}
-        return remembered(load_config(load_config(changes | chosen | self._given)))
+        config = load_config(defaults | chosen | self._given)
+        return remembered(load_config(config))
 
     def text(self) -> str:
+        """Return the config file: the given settings, and then the chosen ones with reasons."""
         lines = ["# mlxtune lora --help explains every setting. Paths start where you run it."]
-        lines += (yaml_line(key, value) for key, value in self._given.items())
+        for key, value in self._given.items():
+            lines.append(yaml_line(key, value))
         lines.append("")
-        lines += (f"{yaml_line(k, value):<23} # {why}" for k, (value, why) in self._chosen.items())
+        for key, (value, reason) in self._chosen.items():
+            lines.append(f"{yaml_line(key, value):<23} # {reason}")
         return "\n".join(lines) + "\n"

@@ -1,6 +1,5 @@
 """Read a whole training set, and say what its columns hold."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,24 +14,29 @@ from mlxtune.data.read.files import read_file
 from mlxtune.data.read.sources import Part, find_sources
 from mlxtune.data.read.text import Records
 
-_MOST_COLUMNS, _MOST_VALUES, _LONGEST_CLASS = 200, 200, 80
+_MOST_COLUMNS = 200
+_MOST_VALUES = 200
+_LONGEST_CLASS = 80  # In characters.
 
 
 @dataclass
-class Column:
-    """`values` has its first distinct ones, and `rows` counts those in which it is filled."""
+class ColumnSurvey:
+    """What one column holds: its first distinct `values`, and how many `rows` fill it."""
 
-    name: str = ""
+    name: str
     rows: int = 0
-    values: dict[str, None] = field(default_factory=dict)
+    values: set[str] = field(default_factory=set)
     has_messages: bool = False
 
-    def add(self, name: str, value: Any) -> None:
-        self.name, self.rows = self.name or name, self.rows + 1
+    def add(self, value: Any) -> None:
+        self.rows += 1
         self.has_messages = self.has_messages or holds_messages(value)
-        if len(self.values) <= _MOST_VALUES:
-            is_plain = isinstance(value, str | int | float)
-            self.values[str(value)[: _LONGEST_CLASS + 1] if is_plain else f"row {self.rows}"] = None
+        if len(self.values) > _MOST_VALUES:
+            return
+        if isinstance(value, str | int | float):
+            self.values.add(str(value)[: _LONGEST_CLASS + 1])
+        else:  # Lists and the like all count as different.
+            self.values.add(f"row {self.rows}")
 
     @property
     def is_verdict(self) -> bool:
@@ -55,29 +59,29 @@ class Survey:
     """The set's `columns`, by their names in lower case."""
 
     name: str
-    columns: dict[str, Column]
+    columns: dict[str, ColumnSurvey]
 
     @classmethod
     def of(cls, config: Config) -> "Survey":
         sources = find_sources(config, {})
         parts = [part for source in sources for part in source.parts.get("train", [])]
-        columns = defaultdict[str, Column](Column)
+        columns: dict[str, ColumnSurvey] = {}
         for record in _records(parts):
             for key, value in record.items():
                 name = str(key).strip()
                 has_room = name.lower() in columns or len(columns) < _MOST_COLUMNS
                 if has_room and not is_blank(value):
-                    columns[name.lower()].add(name, value)
-        return cls(parts[0].name if parts else "", dict(columns))
+                    columns.setdefault(name.lower(), ColumnSurvey(name)).add(value)
+        return cls(parts[0].name if parts else "", columns)
 
     def __contains__(self, name: str) -> bool:
         return name.lower() in self.columns
 
-    def __getitem__(self, name: str) -> Column:
+    def __getitem__(self, name: str) -> ColumnSurvey:
         return self.columns[name.lower()]
 
     def named(self, names: tuple[str, ...]) -> list[str]:
-        """The columns that have one of these names, as the file spells them."""
+        """Return the columns that have one of these names, as the file spells them."""
         return [column.name for key, column in self.columns.items() if key in names]
 
 
@@ -87,7 +91,7 @@ def _records(parts: list[Part]) -> Iterator[Mapping[Any, Any]]:
 
 
 def _read(part: Part) -> Records:
-    """A table's header is also recognized by names that no setting has yet."""
+    """Read a part's records. A header is also recognized by names that no setting has yet."""
     if Path(part.name).is_file():
         names = (*PROMPT_NAMES, *ANSWER_NAMES)
         return read_file(Path(part.name), part.features, plain_opener, names)

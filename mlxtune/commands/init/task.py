@@ -3,7 +3,7 @@
 import shlex
 
 from mlxtune.commands.init.draft import Draft
-from mlxtune.commands.init.survey import Survey
+from mlxtune.commands.init.survey import ColumnSurvey, Survey
 from mlxtune.config import Config
 from mlxtune.data.encode.forms import SIDES
 from mlxtune.data.encode.marks import MARKS, VERDICTS
@@ -15,7 +15,7 @@ _MOST_CHOICES = 6
 
 
 def choose_task(draft: Draft, survey: Survey) -> bool:
-    """Choose the objective and the columns to read. Returns whether the rows need a template."""
+    """Choose the objective and the columns to read. Return whether the rows need a template."""
     config = draft.config()
     if all(side in survey for side in SIDES) and not _has_own_answers(config, survey):
         draft.choose("objective", "dpo", "The rows are preference pairs.")
@@ -24,26 +24,28 @@ def choose_task(draft: Draft, survey: Survey) -> bool:
         _choose_prompt(draft, survey)
     elif not _has_answers(config, survey):
         _choose_prompt_and_answer(draft, survey)
-    if _has_answers(config := draft.config(), survey):
+    if _has_answers(draft.config(), survey):
         _choose_verdicts(draft, survey)
-    if (config := draft.config()).method.has_rewards and not config.rewards:
+    config = draft.config()
+    if config.method.has_rewards and not config.rewards:
         raise InputError(
             "--objective grpo needs rewards. Pass --rewards exact if the model should write just"
             " the expected answer, --rewards number if it should end with the right number, or"
             " --rewards FILE.py:FUNCTION for your own."
         )
-    has_chats = any(column.has_messages for column in survey.columns.values())
-    has_chats = has_chats or "instruction" in survey or "system" in survey
-    return _has_answers(config, survey) if config.method.rows == "examples" else has_chats
+    if config.method.rows == "examples":
+        return _has_answers(config, survey)
+    has_messages = any(column.has_messages for column in survey.columns.values())
+    return has_messages or "instruction" in survey or "system" in survey
 
 
 def _has_own_answers(config: Config, survey: Survey) -> bool:
-    """Whether the user has named a column that is to be imitated."""
+    """Tell whether the user has named a column that is to be imitated."""
     return "completion_feature" in config.model_fields_set and config.completion_feature in survey
 
 
 def _has_answers(config: Config, survey: Survey) -> bool:
-    """Whether the rows are in a form that has a prompt and its answer."""
+    """Tell whether the rows are in a form that has a prompt and its answer."""
     if config.text_feature != "text":
         return False
     has_strings = config.prompt_feature in survey and config.completion_feature in survey
@@ -52,22 +54,25 @@ def _has_answers(config: Config, survey: Survey) -> bool:
 
 
 def _choose_prompt(draft: Draft, survey: Survey) -> None:
+    """Choose the column of prompts, for rows that need no column of answers."""
     config = draft.config()
     known = (config.prompt_feature, config.chat_feature, "conversations", "instruction")
     if draft.is_given("prompt_feature") or any(name in survey for name in known):
         return
-    if len(prompts := survey.named(PROMPT_NAMES)) > 1:
+    prompts = survey.named(PROMPT_NAMES)
+    if len(prompts) > 1:
         raise _ambiguous(survey, "which column holds the prompts", _flags("prompt", prompts))
     if prompts:
         draft.choose("prompt_feature", prompts[0], "This column holds the prompts.")
 
 
 def _choose_prompt_and_answer(draft: Draft, survey: Survey) -> None:
-    """For a table. If it has only a text to learn, nothing is chosen."""
+    """Choose a table's columns of prompts and answers, unless it has only a text to learn."""
     config = draft.config()
     if draft.is_given("text_feature") or "input_ids" in survey or "tokens" in survey:
         return
-    prompts, answers = survey.named(PROMPT_NAMES), survey.named(ANSWER_NAMES)
+    prompts = survey.named(PROMPT_NAMES)
+    answers = survey.named(ANSWER_NAMES)
     if draft.is_given("prompt_feature") or "prompt" in survey:
         prompts = [config.prompt_feature]
     if draft.is_given("completion_feature") or "completion" in survey:
@@ -75,14 +80,23 @@ def _choose_prompt_and_answer(draft: Draft, survey: Survey) -> None:
     if not all(name in survey for name in (*prompts, *answers)):
         return  # Reading the rows will say which column is missing.
     prompts = [name for name in prompts if name.lower() not in map(str.lower, answers)]
-    if len(answers) == 2 and len(texts := [a for a in answers if not survey[a].is_verdict]) == 1:
+    texts = [name for name in answers if not survey[name].is_verdict]
+    if len(answers) == 2 and len(texts) == 1:
         answers = texts  # The other one says whether this is good.
-    if len(prompts) == len(answers) == 1:
-        if prompts[0].lower() != config.prompt_feature.lower():
-            draft.choose("prompt_feature", prompts[0], "The model is given this column,")
-        if answers[0].lower() != config.completion_feature.lower():
-            draft.choose("completion_feature", answers[0], "and learns to answer with this one.")
+    if len(prompts) != 1 or len(answers) != 1:
+        _ask_what_to_learn(draft, survey, prompts, answers)
         return
+    if prompts[0].lower() != config.prompt_feature.lower():
+        draft.choose("prompt_feature", prompts[0], "The model is given this column,")
+    if answers[0].lower() != config.completion_feature.lower():
+        draft.choose("completion_feature", answers[0], "and learns to answer with this one.")
+
+
+def _ask_what_to_learn(
+    draft: Draft, survey: Survey, prompts: list[str], answers: list[str]
+) -> None:
+    """Raise an error that offers the possible pairs of columns, unless there are none."""
+    config = draft.config()
     unused = {name.lower() for name in (*prompts, *config.unused_columns, *MARKS)}
     others = [column for key, column in survey.columns.items() if key not in unused]
     answers = answers or [column.name for column in others if column.has_classes]
@@ -102,7 +116,7 @@ def _choose_prompt_and_answer(draft: Draft, survey: Survey) -> None:
 
 
 def _choose_verdicts(draft: Draft, survey: Survey) -> None:
-    """Answers that are marked as good and bad are for KTO, whose labels may have any name."""
+    """Choose KTO and its column of labels, if the answers are marked as good and bad."""
     config = draft.config()
     taken = (config.prompt_feature, config.completion_feature, *config.unused_columns, *MARKS)
     columns = [
@@ -114,21 +128,28 @@ def _choose_verdicts(draft: Draft, survey: Survey) -> None:
         return
     usual = (config.label_feature.lower(), *VERDICTS, *_NAMES_OF_VERDICTS)
     labels = [column for column in columns if column.name.lower() in usual] or columns
-    label, answers = labels[0], survey.columns.get(config.completion_feature.lower())
-    is_number = all(value.replace(".", "").isdigit() for value in label.values)
-    repeats_answer = is_number and answers is not None and len(answers.values) == 2 < answers.rows
-    is_clear = len(labels) == 1 and label.name.lower() in usual and not repeats_answer
-    if not is_clear and not (draft.is_given("objective") and len(labels) == 1):
-        names = [shlex.quote(column.name) for column in labels]
-        choices = [f"--objective kto --label-feature {name}" for name in names]
-        choices.append(f"--unused-columns {shlex.quote(','.join(c.name for c in labels))}")
-        what = (
-            f"whether {format_list([column.name for column in labels])} marks good and bad answers"
-        )
-        raise _ambiguous(survey, what, choices)
+    label = labels[0]
+    is_clear = label.name.lower() in usual and not _may_repeat_the_answer(label, config, survey)
+    if len(labels) > 1 or not (is_clear or draft.is_given("objective")):
+        raise _ambiguous_labels(survey, [column.name for column in labels])
     draft.choose("objective", "kto", "The answers are labelled as good or bad.")
     if label.name.lower() not in VERDICTS:
         draft.choose("label_feature", label.name, "This column says which are good.")
+
+
+def _may_repeat_the_answer(label: ColumnSurvey, config: Config, survey: Survey) -> bool:
+    """Tell whether a column of 0 and 1 may only number the two classes that the answers name."""
+    if config.completion_feature not in survey:
+        return False
+    answers = survey[config.completion_feature]
+    is_number = all(value.replace(".", "").isdigit() for value in label.values)
+    return is_number and len(answers.values) == 2 and answers.rows > 2
+
+
+def _ambiguous_labels(survey: Survey, names: list[str]) -> InputError:
+    choices = [f"--objective kto --label-feature {shlex.quote(name)}" for name in names]
+    choices.append(f"--unused-columns {shlex.quote(','.join(names))}")
+    return _ambiguous(survey, f"whether {format_list(names)} marks good and bad answers", choices)
 
 
 def _flags(kind: str, columns: list[str]) -> list[str]:

@@ -3,7 +3,6 @@
 import argparse
 import gc
 import json
-import logging
 import math
 import shlex
 from collections.abc import Mapping, Sequence
@@ -12,11 +11,11 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxtune import events
+from mlxtune import events, notices
 from mlxtune.atomic import replacing, write_json
 from mlxtune.commands.sweep import halving
 from mlxtune.commands.sweep.grid import Candidate, candidates, validation_set_of_started
-from mlxtune.config import ConfigSource, load_config
+from mlxtune.config import Config, ConfigSource, load_config
 from mlxtune.config.flags import read_flags
 from mlxtune.config.yaml_file import yaml_line
 from mlxtune.errors import InputError, MlxtuneError, TerminatedError, first_line
@@ -31,11 +30,11 @@ from mlxtune.session import checkpoint
 from mlxtune.text import count, printable, table
 from mlxtune.training.trainer import Trainer
 
-log = logging.getLogger(__name__)
-
 FORMAT_VERSION = 1
-_STATE_FILE, _BEST_FILE = "sweep.json", "best.yaml"
-_OF_SINGLE_RUNS = "settings-differ", "diverged", "cache-frozen-unused"
+_STATE_FILE = "sweep.json"
+_BEST_FILE = "best.yaml"
+# These notes help with a single run, and would only mislead in a sweep.
+_MUTED_NOTES = ("settings-differ", "diverged", "cache-frozen-unused")
 # These may change between the start of a sweep and its resumption.
 _OF_THE_MACHINE = {"adapter_path", "memory_budget", "cache_limit", "on_leak", "wired_limit"}
 
@@ -45,54 +44,68 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def sweep(source: ConfigSource, flags: Mapping[str, Any], grid: Sequence[str]) -> None:
-    with only_new_warnings(muted=_OF_SINGLE_RUNS):
+    """Train the grid's candidates in rounds, and write the winner's config and a comparison."""
+    with only_new_warnings(muted=_MUTED_NOTES):
         config = load_config(source, flags)
-        home, entrants = Path(config.adapter_path), candidates(source, flags, grid)
+        home = Path(config.adapter_path)
+        entrants = candidates(source, flags, grid)
         standings = _Standings(home / _STATE_FILE, entrants, config.overwrite)
         best = halving.winner(entrants, standings.loss_at)
     print(printable(f"\n{standings.as_text()}"))
     if not best:
         raise MlxtuneError("Every candidate failed or diverged. Try lower values of learning_rate.")
-    settings = best.config.model_dump(
-        mode="json", exclude_unset=True, exclude={"resume", "overwrite"}
-    )
-    with replacing(home / _BEST_FILE) as partial:
-        partial.write_text("".join(f"{yaml_line(*each)}\n" for each in settings.items()), "utf-8")
+    _write_config(best.config, home / _BEST_FILE)
     ran = [each.folder for each in entrants if (each.folder / metrics.FILE).exists()]
     page = write_comparison(ran, home / COMPARISON_FILE)
     print(printable(f"\nThe winner is {best.name}. Its config is {home / _BEST_FILE}."))
-    log.info("All runs are compared in %s.", page)
-    log.info("Judge the winner: mlxtune eval %s", shlex.quote(str(best.folder)))
+    notices.inform("report-written", f"All runs are compared in {page}.")
+    notices.inform(
+        "next-command", f"Judge the winner: mlxtune eval {shlex.quote(str(best.folder))}"
+    )
+
+
+def _write_config(config: Config, path: Path) -> None:
+    settings = config.model_dump(mode="json", exclude_unset=True, exclude={"resume", "overwrite"})
+    text = "".join(f"{yaml_line(key, value)}\n" for key, value in settings.items())
+    with replacing(path) as partial:
+        partial.write_text(text, "utf-8")
 
 
 class _Standings:
     """Each candidate's lowest validation loss at the ends of its rounds, or why it has none."""
 
     def __init__(self, path: Path, entrants: Sequence[Candidate], overwrite: bool) -> None:
-        self._path, self._entrants = path, entrants
+        self._path = path
+        self._entrants = entrants
         self._definition = [
             each.config.model_dump(mode="json", exclude_defaults=True, exclude=_OF_THE_MACHINE)
             for each in entrants
         ]
-        self._losses: dict[str, dict[str, float]] = {}
+        # By a candidate's name and then by iteration, with None where it had diverged.
+        self._losses: dict[str, dict[str, float | None]] = {}
         self._failures: dict[str, str] = {}  # Not stored, since a full disk may be mended.
         self._started: list[str] = []
         if path.exists() and not overwrite:
             self._resume()
 
     def loss_at(self, candidate: Candidate, share: float) -> float:
-        """Train the candidate up to this share of its run, unless it has come so far already."""
-        at_once = candidate.config.grad_accumulation_steps
-        until = min(candidate.iters, at_once * math.ceil(share * candidate.iters / at_once))
+        """Return a candidate's lowest validation loss up to a share of its run, or else infinity.
+
+        It is trained first, unless it has come so far already.
+        """
+        batches_per_update = candidate.config.grad_accumulation_steps
+        updates = math.ceil(share * candidate.iters / batches_per_update)
+        until = min(candidate.iters, updates * batches_per_update)
         losses = self._losses.setdefault(candidate.name, {})
         if str(until) not in losses:
             try:
-                losses[str(until)] = self._trained(candidate, until)
+                self._train(candidate, until)
+                losses[str(until)] = _lowest_loss(candidate)
             except (InputError, TerminatedError):
                 raise
             except MlxtuneError as error:
                 self._failures[candidate.name] = first_line(error)
-                log.warning("%s is dropped. %s", candidate.name, error)
+                notices.warn("candidate-dropped", f"{candidate.name} is dropped. {error}")
                 return math.inf
             self._store()
         loss = losses[str(until)]
@@ -102,15 +115,18 @@ class _Standings:
     def as_text(self) -> str:
         lines = [["Candidate", "Iterations", "Lowest validation loss"]]
         for each in self._entrants:
-            until, loss = next(reversed(self._losses.get(each.name, {}).items()), ("0", None))
-            result = "diverged" if loss is None else f"{loss:.4f}"
-            lines.append(
-                [each.name, f"{until} of {each.iters}", self._failures.get(each.name, result)]
-            )
+            losses = self._losses.get(each.name, {})
+            until = next(reversed(losses), "0")
+            loss = losses.get(until)
+            if each.name in self._failures:
+                result = self._failures[each.name]
+            else:
+                result = "diverged" if loss is None else f"{loss:.4f}"
+            lines.append([each.name, f"{until} of {each.iters}", result])
         return table(lines)
 
-    def _trained(self, candidate: Candidate, until: int) -> Any:
-        """Its lowest validation loss since the start, or None if it has diverged."""
+    def _train(self, candidate: Candidate, until: int) -> None:
+        """Start or resume a candidate's run, and stop it with a validation at iteration `until`."""
         is_started = self._can_resume(candidate)
         changes: dict[str, Any] = {"resume": is_started, "overwrite": not is_started}
         if "cache_frozen" not in candidate.config.model_fields_set:
@@ -132,17 +148,15 @@ class _Standings:
                 candidate.config.model_copy(update=changes), callbacks=[follow], quiet=True
             )
             with ProgressBar(candidate.name, "iterations", until) as bar:
-                if trainer.iter < until or not _validations(candidate, until):
+                if trainer.iter < until or not _is_validated(candidate, until):
                     trainer.fit()
         finally:
             trainer = None  # type: ignore[assignment]
             gc.collect()  # The model has to go before the next one loads.
             mx.clear_cache()
-        history = History.read(candidate.folder)
-        losses = [each["loss"] for each in history.of("validation") if each["iter"]]
-        return None if replay(history)[0].findings else min(losses)
 
     def _resume(self) -> None:
+        """Take over the stored standings, or refuse them if they are those of another sweep."""
         again = "To start again, pass --overwrite, or choose another adapter_path."
         try:
             state = json.loads(self._path.read_bytes())
@@ -150,34 +164,33 @@ class _Standings:
                 raise InputError(
                     f"{self._path} was written by a newer mlxtune. Upgrade to read it."
                 )
-            is_same = [*map(_comparable, state["candidates"])] == [
-                *map(_comparable, self._definition)
-            ]
-            self._losses, self._started = dict(state["losses"]), list(state["started"])
+            stored = [_comparable(settings) for settings in state["candidates"]]
+            self._losses = dict(state["losses"])
+            self._started = list(state["started"])
         except InputError:
             raise
         except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise InputError(f"{self._path} is damaged: {first_line(error)}. {again}") from None
-        if not is_same:
+        if stored != [_comparable(settings) for settings in self._definition]:
             raise InputError(f"{self._path.parent} holds a sweep with other settings. {again}")
         try:
             self._check_inputs()
         except InputError as error:
             raise InputError(f"Cannot resume {self._path.parent}. {error} {again}") from None
-        log.warning("Resuming the sweep in %s. %s", self._path.parent, again)
+        notices.warn("sweep-resumed", f"Resuming the sweep in {self._path.parent}. {again}")
 
     def _check_inputs(self) -> None:
-        """The stored losses compare with new ones only on the same model and rows."""
+        """Refuse a changed model or changed rows, on which new losses would not compare."""
         validation_sets = set()
         for each in self._entrants:
             if self._can_resume(each):
                 validation_sets.add(validation_set_of_started(each))
-            elif each.name in self._started:  # Its checkpoint has been deleted.
-                starts = History.read(each.folder).of("start") if each.folder.is_dir() else []
-                validation_sets |= {start["validation_set"] for start in starts[-1:]}
-                validation_sets.add(each.validation_set)
-            else:
-                validation_sets.add(each.validation_set)
+                continue
+            validation_sets.add(each.validation_set)
+            if each.name in self._started and each.folder.is_dir():  # Its checkpoint is deleted.
+                starts = History.read(each.folder).of("start")
+                if starts:
+                    validation_sets.add(starts[-1]["validation_set"])
         if len(validation_sets) > 1:
             raise InputError("Its candidates would no longer be validated on the same tokens.")
 
@@ -190,15 +203,28 @@ class _Standings:
 
 
 def _comparable(settings: dict[str, Any]) -> dict[str, Any]:
-    """Earlier releases stored two values in another way. A candidate's own run checks those."""
-    settings = {k: v for k, v in settings.items() if (k, v) != ("mask_prompt", False)}
+    """Even out two values that releases store in different ways. A run checks those itself."""
+    settings = {**settings}
+    if settings.get("mask_prompt") is False:
+        del settings["mask_prompt"]
     if settings.get("optimizer") == "adamw_torch":
         settings["optimizer"] = "adamw"
     return settings
 
 
-def _validations(candidate: Candidate, at: int) -> list[dict[str, Any]]:
-    return [each for each in History.read(candidate.folder).of("validation") if each["iter"] >= at]
+def _is_validated(candidate: Candidate, iteration: int) -> bool:
+    """Tell whether a candidate has been validated at this iteration or a later one."""
+    validations = History.read(candidate.folder).of("validation")
+    return any(validation["iter"] >= iteration for validation in validations)
+
+
+def _lowest_loss(candidate: Candidate) -> float | None:
+    """Return a candidate's lowest validation loss after any training, or None if it diverged."""
+    history = History.read(candidate.folder)
+    divergence, _, _ = replay(history)
+    if divergence.findings:
+        return None
+    return min(each["loss"] for each in history.of("validation") if each["iter"] > 0)
 
 
 def _outcome(until: int, loss: float | None) -> str:

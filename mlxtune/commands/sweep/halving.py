@@ -1,6 +1,5 @@
 """Successive halving: after each round, the best third of the candidates goes on."""
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -9,28 +8,41 @@ T = TypeVar("T")
 
 # Before a fifth of a run, high rates have not settled, and they may catch up as late as seven
 # tenths. A sweep with a single round ends it halfway, or it would save next to nothing.
-_FIRST, _LAST, _ONLY = 0.2, 0.7, 0.5
+_FIRST_ROUND_ENDS = 0.2
+_LAST_ROUND_ENDS = 0.7
+_ONLY_ROUND_ENDS = 0.5
 
 
 def shares(candidates: int) -> list[float]:
-    """How much of its run a candidate has done at the end of each round. The last finishes it."""
-    rounds = next(n for n in itertools.count() if 3**n >= candidates)
-    if rounds < 2:
-        return [_ONLY] * rounds + [1.0]
-    return [_FIRST * (_LAST / _FIRST) ** (n / (rounds - 1)) for n in range(rounds)] + [1.0]
+    """Return how much of its run a candidate has done after each round, and 1 for the finish."""
+    rounds = 0
+    while 3**rounds < candidates:
+        rounds += 1
+    if rounds == 0:
+        return [1.0]
+    if rounds == 1:
+        return [_ONLY_ROUND_ENDS, 1.0]
+    growth = _LAST_ROUND_ENDS / _FIRST_ROUND_ENDS
+    ends = [_FIRST_ROUND_ENDS * growth ** (number / (rounds - 1)) for number in range(rounds)]
+    return [*ends, 1.0]
 
 
 def winner(candidates: Sequence[T], loss_at: Callable[[T, float], float]) -> T | None:
-    """`loss_at` trains a candidate up to a share of its run, and gives infinity if it fails.
+    """Run the rounds, and return the best candidate, or None if all fail.
 
+    `loss_at` trains a candidate up to a share of its run, and gives infinity if it fails.
     A candidate that fails late gives its place to the best of those that were dropped.
     """
-    ranking, places = list(candidates), len(candidates)
-    for share in shares(places):
-        losses: list[tuple[float, T]] = []
-        while ranking and len(losses) < places:
-            if math.isfinite(loss := loss_at(candidate := ranking.pop(0), share)):
-                losses.append((loss, candidate))
-        ranking[:0] = [candidate for _, candidate in sorted(losses, key=lambda pair: pair[0])]
+    ranking = list(candidates)
+    places = len(candidates)
+    for share in shares(len(candidates)):
+        results: list[tuple[float, T]] = []
+        while ranking and len(results) < places:
+            candidate = ranking.pop(0)
+            loss = loss_at(candidate, share)
+            if math.isfinite(loss):
+                results.append((loss, candidate))
+        results.sort(key=lambda result: result[0])
+        ranking = [candidate for _, candidate in results] + ranking
         places = math.ceil(places / 3)
-    return next(iter(ranking), None)
+    return ranking[0] if ranking else None
