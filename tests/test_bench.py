@@ -13,16 +13,8 @@ def test_every_method_is_measured_and_a_misfit_is_marked(cli, tmp_path):
     model = tiny.save(tmp_path / "wide", num_hidden_layers=1, intermediate_size=50_000)
     flags = ("--seq-len", 20, 5000, "--tile-tokens", 5000, "--memory-budget", "1.5GB")
     target = tmp_path / "bench.json"
-    code, table, _ = cli(
-        "bench-checkpointing",
-        "--model",
-        model,
-        "--json",
-        target,
-        "--plot",
-        tmp_path / "a.svg",
-        *flags,
-    )
+    outputs = ("--json", target, "--plot", tmp_path / "a.svg")
+    code, table, _ = cli("bench-checkpointing", "--model", model, *flags, *outputs)
     assert code == 0
     rows = json.loads(target.read_text())["rows"]
     short = {row["method"]: row for row in rows if row["seq_len"] == 20}
@@ -42,6 +34,5 @@ def test_the_baselines_linear_attention_is_attention():
     def pull_back(attention):
         return mx.vjp(lambda *x: attention(*x, scale=0.3, mask="causal"), inputs, inputs[:1])
 
-    assert (
-        error(pull_back(linear_attention), pull_back(mx.fast.scaled_dot_product_attention)) < 1e-5
-    )
+    expected = pull_back(mx.fast.scaled_dot_product_attention)
+    assert error(pull_back(linear_attention), expected) < 1e-5

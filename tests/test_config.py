@@ -43,7 +43,8 @@ def test_flags_win_over_the_file():
     source = {"iters": 5, "grad_checkpoint": True, "lora_parameters": {"rank": 4, "scale": 3}}
     flags = ("--iters", "7", "--no-grad-checkpoint", "--lora-parameters", "{rank: 2}")
     config = from_flags(*flags, source=source)
-    assert (config.iters, config.grad_checkpoint) == (7, False)
+    assert config.iters == 7
+    assert not config.grad_checkpoint
     assert (config.lora_parameters.rank, config.lora_parameters.scale) == (2, 3)
 
 

@@ -20,7 +20,7 @@ from tests import faults
 
 @pytest.fixture
 def checks(tmp_path, monkeypatch, fresh_probes):
-    monkeypatch.setattr(run_checks, "_HEALTHY_ITERS", 30)
+    monkeypatch.setattr(run_checks, "HEALTHY_ITERS", 30)
     return command.checks(tmp_path)
 
 
@@ -31,26 +31,28 @@ def after(monkeypatch, owner, name, change):
 
 
 def one_wrong_gradient(monkeypatch):
-    after(monkeypatch, block, "backward", lambda g: g | {min(g): 1.2 * g[min(g)]})
+    def spoil(grads):
+        name = min(grads)
+        return grads | {name: 1.2 * grads[name]}
+
+    after(monkeypatch, block, "backward", spoil)
 
 
 def low_plan(monkeypatch):
-    after(
-        monkeypatch,
-        measured_costs,
-        "add_up",
-        lambda c: dataclasses.replace(c, bytes=c.bytes * 3 // 4),
-    )
+    def lower(cost):
+        return dataclasses.replace(cost, bytes=cost.bytes * 3 // 4)
+
+    after(monkeypatch, measured_costs, "add_up", lower)
 
 
 def leaking_step(monkeypatch):
     kept = []
-    after(
-        monkeypatch,
-        loss_runner.LossRunner,
-        "forward_backward",
-        lambda g: kept.append(faults.megabyte()) or g,
-    )
+
+    def leak(gradient):
+        kept.append(faults.megabyte())
+        return gradient
+
+    after(monkeypatch, loss_runner.LossRunner, "forward_backward", leak)
 
 
 def deaf_watcher(monkeypatch):
@@ -59,9 +61,12 @@ def deaf_watcher(monkeypatch):
 
 def forgotten_gradient(monkeypatch):
     restore = checkpoint.Checkpoint.restore
-    monkeypatch.setattr(
-        checkpoint.Checkpoint, "restore", lambda c, u: restore(c, u) or u.grads.clear()
-    )
+
+    def restore_and_forget(self, updater):
+        restore(self, updater)
+        updater.grads.clear()
+
+    monkeypatch.setattr(checkpoint.Checkpoint, "restore", restore_and_forget)
 
 
 def blind_footprint(monkeypatch):
@@ -69,7 +74,7 @@ def blind_footprint(monkeypatch):
 
 
 def stuck_footprint(monkeypatch):
-    monkeypatch.setattr(device_checks, "_LONGEST_LAG_SECONDS", 0.1)
+    monkeypatch.setattr(device_checks, "LONGEST_LAG_SECONDS", 0.1)
     mx.reset_peak_memory()
     monkeypatch.setattr(system, "process_bytes", mx.get_peak_memory)
 
@@ -97,18 +102,21 @@ def test_a_check_passes_and_can_fail(checks, monkeypatch, name, damage):
 @pytest.mark.parametrize(("best", "ok"), [(32, True), (128, False)])
 def test_the_fastest_tile_is_found(checks, monkeypatch, best, ok):
     """On a clock that runs by the tile, since no test may depend on real time."""
-    now, step = [0.0], Engine.step
+    now = 0.0
+    step = Engine.step
 
     def timed(engine, batch, loss, plan):
-        now[0] += 1 if plan.tile_tokens == best else 2
+        nonlocal now
+        now += 1 if plan.tile_tokens == best else 2
         return step(engine, batch, loss, plan)
 
     monkeypatch.setattr(backend, "on_cpu", lambda: True)
     monkeypatch.setattr(backend, "default_tile_tokens", lambda _: 32)
     monkeypatch.setattr(Engine, "step", timed)
-    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(time, "perf_counter", lambda: now)
     found = checks["fastest tile"]()
-    assert (found.ok, f"The fastest is {best} tokens" in found.detail) == (ok, True)
+    assert found.ok == ok
+    assert f"The fastest is {best} tokens" in found.detail
 
 
 def test_the_report_names_failures_and_nothing_private(cli, monkeypatch, tmp_path):
@@ -118,7 +126,8 @@ def test_the_report_names_failures_and_nothing_private(cli, monkeypatch, tmp_pat
     sound = {"sound": lambda: Finding(True, "All is well.")}
     monkeypatch.setattr(command, "checks", lambda _: sound)
     code, shown, _ = cli("doctor", "--json", "-")
-    assert (code, json.loads(shown)["checks"][0]["ok"]) == (0, True)
+    assert code == 0
+    assert json.loads(shown)["checks"][0]["ok"]
 
     monkeypatch.setattr(command, "checks", lambda _: {"broken": broken} | sound)
     code, shown, _ = cli("doctor", "--json", tmp_path / "doctor.json")

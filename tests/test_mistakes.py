@@ -85,7 +85,8 @@ def test_an_adapter_of_another_shape(refusal, train, tmp_path):
 
 def test_an_adapter_with_half_of_a_layer(refusal, tmp_path):
     half = {"model.layers.0.self_attn.q_proj.lora_b": mx.ones((8, 32))}
-    mx.save_safetensors(file := str(tmp_path / "half.safetensors"), half)
+    file = str(tmp_path / "half.safetensors")
+    mx.save_safetensors(file, half)
     assert "lacks model.layers.0.self_attn.q_proj.lora_a" in refusal(resume_adapter_file=file)
 
 

@@ -20,7 +20,8 @@ from mlxtune.session.optimizer import build_optimizer
 @pytest.fixture
 def read(tmp_path):
     def load(lines, *flags):
-        (path := tmp_path / "run.yaml").write_text(lines.replace("; ", "\n"))
+        path = tmp_path / "run.yaml"
+        path.write_text(lines.replace("; ", "\n"))
         return load_config(path, read_flags(parse(["lora", *flags])))
 
     return load
@@ -107,7 +108,8 @@ def test_the_flags_of_eval_are_judged_by_the_runs_objective(tmp_path):
     arguments = parse(["eval", str(tmp_path), "--teacher", "moved", "--rewards", "exact"])
     config = config_for_inference(arguments)
     assert (config.teacher, config.rewards) == ("moved", None)
-    assert (config.trains, config.test) == (False, False)
+    assert not config.trains
+    assert not config.test
 
 
 # The fields of TRL's configs that leave its loss alone, or that only tune a loss that is refused.

@@ -24,12 +24,14 @@ def test_output_to_a_full_disk(cli, config_file, monkeypatch, buffer):
     with Path("/dev/full").open("w", buffering=buffer) as full, monkeypatch.context() as patch:
         patch.setattr(sys, "stdout", full)
         code, _, said = cli("data", "-c", config_file(), "--jsonl")
-    assert (code, "No space left on device" in said) == (1, True)
+    assert code == 1
+    assert "No space left on device" in said
 
 
 def test_a_terminal_that_cannot_show_a_path(cli, config, tmp_path, monkeypatch):
     run = tmp_path / "\u65e5\u672c"
-    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "latin-1"))
+    terminal = io.TextIOWrapper(io.BytesIO(), "latin-1")
+    monkeypatch.setattr(sys, "stdout", terminal)
     assert mlxtune.train(config | {"adapter_path": run, "save_every": 2}).iters == 4
     assert cli("report", run)[0] == 0
     shown = terminal.buffer.getvalue()

@@ -44,7 +44,9 @@ def test_a_changed_base_is_refused_unless_it_is_named(
         ("lora", "-c", file, "--resume-adapter-file", run, "--adapter-path", tmp_path / "next"),
     ]:
         code, _, said = cli(*command)
-        assert (code, "has changed" in said, f"--model {model}" in said) == (2, True, True), said
+        assert code == 2, said
+        assert "has changed" in said
+        assert f"--model {model}" in said
         assert cli(*command, "--model", model)[0] == 0
     assert cli("chat", tmp_path / "next", "--prompt", "Hi", *short)[0] == 0
 
@@ -53,7 +55,8 @@ def test_a_stored_run_of_format_1_knows_its_base_by_its_checkpoint(stored_copy, 
     stored_copy("chats3")
     change_weights("model")
     code, _, said = cli("chat", "run", "--prompt", "Hi")
-    assert (code, "has changed" in said) == (2, True)
+    assert code == 2
+    assert "has changed" in said
 
 
 @pytest.fixture

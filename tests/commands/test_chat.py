@@ -8,7 +8,6 @@ import mlx.core as mx
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from mlxtune.commands import chat as command
 from mlxtune.session.session import Session
 from tests import tiny
 from tests.commands.conftest import chat
@@ -20,7 +19,9 @@ def test_the_adapter_answers_and_the_base_does_not(taught, cli):
     asking = "chat", taught["adapter_path"], "--prompt", "61 cat", "--max-tokens", 9
     assert cli(*asking) == (0, "meow\n", "")
     code, out, said = cli(*asking, "--base")
-    assert (code, "meow" in out, "cut off" in said) == (0, False, True)
+    assert code == 0
+    assert "meow" not in out
+    assert "cut off" in said
     assert all(character.isprintable() or character in "\n\t" for character in out)
 
 
@@ -28,25 +29,42 @@ def test_the_adapter_answers_and_the_base_does_not(taught, cli):
 def prompts(monkeypatch):
     """The texts that the model gets."""
 
+    sample = Session.sample
+    found = []
+
     def noting(self, tokens, *rest):
         found.append(self.data.encoder.tokenizer.decode(tokens[0]))
-        return answers(self, tokens, *rest)
+        return sample(self, tokens, *rest)
 
-    found, answers = [], Session.sample
     monkeypatch.setattr(Session, "sample", noting)
     return found
 
 
+class Screen(io.StringIO):
+    """A standard output that notes what has been shown at each flush."""
+
+    def __init__(self):
+        super().__init__()
+        self.states = []
+
+    def flush(self):
+        self.states.append(self.getvalue())
+
+
 def test_a_conversation_streams_remembers_and_is_reset(taught, cli, prompts, monkeypatch):
-    pieces = []
-    monkeypatch.setattr(command, "printable", lambda text: pieces.append(text) or text)
+    screen = Screen()
+    monkeypatch.setattr(sys, "stdout", screen)
     lines = ["3 cat", "", "4 cat", "x" * 5000, "/reset", "5 cat", "/quit", "never"]
     monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(lines)))
-    code, out, said = cli("chat", taught["adapter_path"], "--max-tokens", 9)
-    assert (code, out.startswith("meow\n"), out.endswith("\nmeow\n")) == (0, True, True)
-    assert [piece for piece in pieces if piece][:4] == list("meow")
+    code, _, said = cli("chat", taught["adapter_path"], "--max-tokens", 9)
+    out = screen.getvalue()
+    assert code == 0
+    assert out.startswith("meow\n")
+    assert out.endswith("\nmeow\n")
+    assert {"m", "me", "meo", "meow"} <= set(screen.states)
     assert ["meow" in prompt for prompt in prompts] == [False, True, False]
-    assert ("the limit is 4,096" in said, "max_seq_length" in said) == (True, False)
+    assert "the limit is 4,096" in said
+    assert "max_seq_length" not in said
 
 
 def test_a_full_context_is_not_blamed_on_a_setting(train, config, cli, tmp_path):
@@ -55,8 +73,10 @@ def test_a_full_context_is_not_blamed_on_a_setting(train, config, cli, tmp_path)
     train(model=model, train_data=[chat("a", "b")], val_batches=0, **never_stops)
     for length, exit_code in ((26, 0), (60, 2)):
         code, _, said = cli("chat", config["adapter_path"], "--prompt", "x" * length)
-        assert (code, "the model's context" in said) == (exit_code, True)
-        assert ("max_seq_length" in said, "--max-tokens" in said) == (False, False)
+        assert code == exit_code
+        assert "the model's context" in said
+        assert "max_seq_length" not in said
+        assert "--max-tokens" not in said
 
 
 def test_it_uses_the_template_and_the_system_prompt_of_training(train, config, cli, prompts):
@@ -77,7 +97,8 @@ def test_samples_are_answered_at_each_validation(taught, cli, config_file, confi
     assert [(s["iter"], s["number"]) for s in samples] == [
         (i, n) for i in (0, 3, 4) for n in (1, 2)
     ]
-    assert all((s["answer"], s["expected"] in ("meow", "purr")) == ("meow", True) for s in samples)
+    assert {sample["answer"] for sample in samples} == {"meow"}
+    assert {sample["expected"] for sample in samples} <= {"meow", "purr"}
     assert (code, out.count(f"Prompt: {samples[0]['prompt']}\n")) == (0, 3)
     assert "The run has 4 iterations, which is 0.167 epochs of 48 rows." in said
     assert "It fits, in " in said
@@ -101,4 +122,5 @@ def test_samples_neither_change_a_run_nor_repeat_after_a_resume(train, config):
 def test_a_number_of_samples_needs_a_validation_set(cli, config_file, tmp_path):
     data = tiny.write_jsonl(tmp_path / "a.jsonl", tiny.texts(4))
     code, _, said = cli("lora", "-c", config_file(data=data, sample_prompts=2))
-    assert (code, "Set valid_fraction" in said) == (2, True)
+    assert code == 2
+    assert "Set valid_fraction" in said

@@ -41,7 +41,8 @@ def by_mlx_lm(folder, adapter_path, records):
         tokens = mx.array(tokenizer.apply_chat_template(record["messages"])[:-1])
         losses = nn.losses.cross_entropy(model(tokens[None, :-1])[0], tokens[1:])
         answer = [step.token for step in mlx_lm.stream_generate(model, tokenizer, prompt, 8)]
-        answer = answer[: -1 if answer[-1] in tokenizer.eos_token_ids else None]
+        if answer[-1] in tokenizer.eos_token_ids:
+            answer.pop()
         yield np.array(losses[len(prompt) - 1 :]), tokenizer.decode(answer)
 
 
@@ -144,7 +145,8 @@ def words(completions, **_):
 
 
 def test_a_metric_of_ones_own_is_called_as_trl_would(taught, evaluated, cli, tmp_path):
-    (file := tmp_path / "own.py").write_text(OWN_METRICS)
+    file = tmp_path / "own.py"
+    file.write_text(OWN_METRICS)
     chats = tiny.write_jsonl(tmp_path / "a.jsonl", animal_chats(63)[60:])
     run = taught["adapter_path"]
     found, said = evaluated(run, "--data", chats, "--metric", f"{file}:says", f"{file}:length")
@@ -162,7 +164,9 @@ def test_a_metric_of_ones_own_is_called_as_trl_would(taught, evaluated, cli, tmp
         "exakt": "Did you mean exact?",
     }.items():
         code, out, said = cli("eval", run, "--data", chats, "--max-tokens", 2, "--metric", name)
-        assert (code, out, words in said) == (2, "", True), said
+        assert code == 2, said
+        assert out == ""
+        assert words in said
 
 
 def test_mistakes_are_explained(taught, train, config, cli, tmp_path):
@@ -177,7 +181,8 @@ def test_mistakes_are_explained(taught, train, config, cli, tmp_path):
         ([taught["adapter_path"], "--metric", "number"], "Choose another --metric"),
     ]:
         code, _, said = cli("eval", *arguments)
-        assert (code, words in said) == (2, True), said
+        assert code == 2, said
+        assert words in said
 
 
 @pytest.mark.parametrize("rows", [4, 30])
@@ -200,7 +205,9 @@ def test_an_interval_covers_the_truth_95_times_in_100(rows, kind):
             covered.append(abs(found["mean"] - 0.2) <= found["margin"])
         else:
             covered.append(found["low"] <= -0.15 <= found["high"])
-    assert 0.92 < np.mean(covered) < (0.98 if rows == 30 else 1.01)
+    assert np.mean(covered) > 0.92
+    if rows == 30:  # With very few rows, an interval may be wider than it has to be.
+        assert np.mean(covered) < 0.98
 
 
 @pytest.mark.parametrize("rows", [2, 3, 6])

@@ -24,12 +24,11 @@ WIDE = {"hidden_size": 64, "intermediate_size": 128}
 @pytest.fixture
 def init(cli, config, tmp_path):
     def run(records, *flags, model=config["model"]):
-        data = (
-            records
-            if isinstance(records, str)
-            else tiny.write_jsonl(tmp_path / "a #1.jsonl", records)
-        )
-        (output := tmp_path / "new.yaml").unlink(missing_ok=True)
+        data = records
+        if not isinstance(records, str):
+            data = tiny.write_jsonl(tmp_path / "a #1.jsonl", records)
+        output = tmp_path / "new.yaml"
+        output.unlink(missing_ok=True)
         code, _, said = cli("init", "--model", model, "--data", data, "--output", output, *flags)
         assert code == 0, said
         return yaml.safe_load(output.read_text())
@@ -45,7 +44,8 @@ def test_its_config_trains_as_it_is(init, cli, tmp_path, monkeypatch):
     assert "That is 23 iterations" in (tmp_path / "new.yaml").read_text()
     assert cli("lora", "-c", "new.yaml", "--sample-max-tokens", 2)[0] == 0
     first, *_, last = metrics("adapters", "validation")
-    assert (last["iter"], last["loss"] < first["loss"]) == (23, True)
+    assert last["iter"] == 23
+    assert last["loss"] < first["loss"]
 
 
 def test_it_goes_by_the_data(init, config):
@@ -55,7 +55,8 @@ def test_it_goes_by_the_data(init, config):
     assert (many["epochs"], many["valid_fraction"], many["max_seq_length"]) == (1, 0.05, 2560)
     assert [init(tiny.texts(rows))["epochs"] for rows in (20, 60, 100, 500)] == [5, 3, 2, 2]
     pairs = init(tiny.pairs(10))
-    assert (pairs["objective"], pairs["learning_rate"] < texts["learning_rate"]) == ("dpo", True)
+    assert pairs["objective"] == "dpo"
+    assert pairs["learning_rate"] < texts["learning_rate"]
     assert load_config(init(tiny.texts(1))).sample_prompts is None
 
 
@@ -77,8 +78,10 @@ def test_it_quantizes_only_a_model_that_needs_it(init, config, tmp_path):
 
 
 def test_mistakes_are_explained_and_overwrite_nothing(cli, config, tmp_path):
-    (mine := tmp_path / "mine.yaml").write_text("mine")
-    (bad := tmp_path / "bad.jsonl").write_text('{"text": "a"}\n{"txt": "b"}\n')
+    mine = tmp_path / "mine.yaml"
+    mine.write_text("mine")
+    bad = tmp_path / "bad.jsonl"
+    bad.write_text('{"text": "a"}\n{"txt": "b"}\n')
     model, new = ("--model", config["model"]), ("--output", tmp_path / "new.yaml")
     for arguments, words in [
         ((*model, "--data", config["data"], "--output", mine), "exists already"),
@@ -86,8 +89,10 @@ def test_mistakes_are_explained_and_overwrite_nothing(cli, config, tmp_path):
         ((*model, "--data", bad, *new), "bad.jsonl:2"),
     ]:
         code, _, said = cli("init", *arguments)
-        assert (code, words in said) == (2, True), said
-    assert (mine.read_text(), new[1].exists()) == ("mine", False)
+        assert code == 2, said
+        assert words in said
+    assert mine.read_text() == "mine"
+    assert not new[1].exists()
 
 
 TEXTS = st.text() | st.sampled_from(["1e3", "null", "a, b", "2026-01-31", "no", "x " * 200])

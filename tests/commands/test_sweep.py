@@ -10,7 +10,7 @@ import mlxtune
 from mlxtune.commands.sweep import halving
 from mlxtune.config import load_config
 from mlxtune.frozen.cache import FrozenCache
-from mlxtune.training.trainer import Trainer
+from mlxtune.session.session import Session
 from tests.runs import metrics, weights
 
 GRID = "--grid", "learning_rate=1e-6,3e-3,1e-4,1e30"
@@ -27,8 +27,14 @@ def steps_by_run(home):
 
 def test_the_winner_ends_as_if_it_had_run_alone(cli, file, config, tmp_path, monkeypatch):
     monkeypatch.setenv("MLXTUNE_CACHE", str(tmp_path / "cache"))
-    filled, fill = [], FrozenCache.fill
-    monkeypatch.setattr(FrozenCache, "fill", lambda *a: filled.append(a[0].store) or fill(*a))
+    fill = FrozenCache.fill
+    filled = []
+
+    def noting_the_store(cache, *arguments):
+        filled.append(cache.store)
+        return fill(cache, *arguments)
+
+    monkeypatch.setattr(FrozenCache, "fill", noting_the_store)
     code, out, said = cli("sweep", "-c", file, *GRID)
     home = Path(config["adapter_path"])
     assert code == 0, said
@@ -44,21 +50,24 @@ def test_the_winner_ends_as_if_it_had_run_alone(cli, file, config, tmp_path, mon
 
 
 def test_it_resumes_and_repeats_nothing(cli, file, config, monkeypatch):
-    iterate, calls = Trainer._iterate, []
+    forward_backward = Session.forward_backward
+    calls = 0
 
-    def interrupted(self, read):
-        calls.append(self.iter)
-        if len(calls) in (4, 9):
+    def interrupted(*arguments, **options):
+        nonlocal calls
+        calls += 1
+        if calls in (4, 9):
             raise KeyboardInterrupt
-        return iterate(self, read)
+        return forward_backward(*arguments, **options)
 
-    monkeypatch.setattr(Trainer, "_iterate", interrupted)
+    monkeypatch.setattr(Session, "forward_backward", interrupted)
     grid = "--grid", "learning_rate=1e-6,3e-3", "lora_parameters.rank=2"
     assert [cli("sweep", "-c", file, *grid)[0] for _ in range(4)] == [130, 130, 0, 0]
     assert list(steps_by_run(Path(config["adapter_path"])).values()) == [5, 10]
-    assert len(calls) == 15 + 2
+    assert calls == 15 + 2
     code, _, said = cli("sweep", "-c", file, *grid, "--iters", 2)
-    assert (code, "other settings" in said) == (2, True)
+    assert code == 2
+    assert "other settings" in said
     assert cli("sweep", "-c", file, *grid, "--iters", 2, "--overwrite")[0] == 0
     assert list(steps_by_run(Path(config["adapter_path"])).values()) == [1, 2]
 
@@ -86,14 +95,21 @@ def test_a_sweep_of_the_first_format_is_resumed(cli, stored_copy):
 )
 def test_a_bad_grid_is_refused_before_anything_runs(cli, file, config, arguments, words):
     code, _, said = cli("sweep", "-c", file, "--grid", *arguments)
-    assert (code, words in said) == (2, True), said
+    assert code == 2, said
+    assert words in said
     assert not Path(config["adapter_path"]).exists()
 
 
 def test_six_candidates_cost_under_half_of_the_grid():
     done = {}
-    assert halving.winner(range(6), lambda n, share: done.update({n: share}) or abs(n - 3.9)) == 4
-    assert (done[4], sum(done.values()) < 0.42 * 6) == (1, True)
+
+    def loss_at(candidate, share):
+        done[candidate] = share
+        return abs(candidate - 3.9)
+
+    assert halving.winner(range(6), loss_at) == 4
+    assert done[4] == 1
+    assert sum(done.values()) < 0.42 * 6
 
 
 def test_one_that_fails_late_gives_way_to_one_that_was_dropped():
