@@ -10,6 +10,7 @@ from transformers.training_args import OptimizerNames
 from trl.experimental.orpo import ORPOConfig
 
 from mlxtune import Config, InputError
+from mlxtune.commands.arguments import config_for_inference
 from mlxtune.commands.table import parse
 from mlxtune.config import load_config
 from mlxtune.config.flags import read_flags
@@ -19,7 +20,8 @@ from mlxtune.session.optimizer import build_optimizer
 @pytest.fixture
 def read(tmp_path):
     def load(lines, *flags):
-        (path := tmp_path / "run.yaml").write_text(lines.replace("; ", "\n"))
+        path = tmp_path / "run.yaml"
+        path.write_text(lines.replace("; ", "\n"))
         return load_config(path, read_flags(parse(["lora", *flags])))
 
     return load
@@ -103,8 +105,11 @@ def test_the_flags_of_eval_are_judged_by_the_runs_objective(tmp_path):
     (tmp_path / "adapter_config.json").write_text(
         '{"mlxtune_format_version": 1, "objective": "distill"}'
     )
-    flags = read_flags(parse(["eval", str(tmp_path), "--teacher", "moved"]))
-    assert load_config({}, flags).teacher == "moved"
+    arguments = parse(["eval", str(tmp_path), "--teacher", "moved", "--rewards", "exact"])
+    config = config_for_inference(arguments)
+    assert (config.teacher, config.rewards) == ("moved", None)
+    assert not config.trains
+    assert not config.test
 
 
 # The fields of TRL's configs that leave its loss alone, or that only tune a loss that is refused.
