@@ -11,8 +11,8 @@ from mlx.utils import tree_flatten, tree_map_with_path
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from mlxtune.config import LoraParameters
+from mlxtune.layers import freeze
 from mlxtune.model.attach import attach
-from mlxtune.model.weights import freeze
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>"]
 BOS, EOS = 1, 2

@@ -16,8 +16,8 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from mlxtune.engine import Plan, engine_for
 from mlxtune.grad import of_logprobs
+from mlxtune.layers import freeze
 from mlxtune.model.files import check_trainable
-from mlxtune.model.weights import freeze
 from tests import tiny
 from tests.oracle import branching, error, plain_step, trimmed
 

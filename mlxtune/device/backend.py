@@ -6,10 +6,13 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlxtune import blas
-from mlxtune.engine.kernels import on_gpu
-from mlxtune.engine.neftune import embedding_table
+from mlxtune.layers import embedding_table
 
 log = logging.getLogger(__name__)
+
+
+def on_gpu() -> bool:
+    return mx.default_device() == mx.gpu
 
 
 def on_cpu() -> bool:

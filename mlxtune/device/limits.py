@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from mlxtune.device import system
-from mlxtune.engine.kernels import on_gpu
+from mlxtune.device.backend import on_gpu
 from mlxtune.errors import SilentRankError
 
 _SHARE_OF_RAM = 0.9

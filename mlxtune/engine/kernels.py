@@ -9,11 +9,8 @@ import mlx.nn as nn
 from mlx_lm.models import gated_delta, rwkv7
 from mlx_lm.models.base import create_causal_mask
 
+from mlxtune.device.backend import on_gpu as on_gpu
 from mlxtune.engine.patches import swapped
-
-
-def on_gpu() -> bool:
-    return mx.default_device() == mx.gpu
 
 
 @contextmanager

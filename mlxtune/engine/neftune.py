@@ -11,6 +11,7 @@ import numpy as np
 from mlxtune.engine.batch import Batch
 from mlxtune.engine.patches import intercept, original
 from mlxtune.engine.tile import Tile
+from mlxtune.layers import embedding_table
 
 
 def with_noise(batch: Batch, alpha: float, lengths: Sequence[int]) -> Batch:
@@ -29,10 +30,3 @@ def noisy_embeddings(model: nn.Module, batch: Batch, tile: Tile) -> AbstractCont
         return found + (mx.random.uniform(-1, 1, found.shape) * scale).astype(found.dtype)
 
     return intercept([embedding_table(model)], embed)
-
-
-def embedding_table(model: nn.Module) -> nn.Module:
-    """That of the tokens, among those of positions or of gemma's inputs to each block."""
-    kinds = nn.Embedding | nn.QuantizedEmbedding
-    tables = (m for p, m in model.named_modules() if isinstance(m, kinds) and "per_layer" not in p)
-    return max(tables, key=lambda table: table.weight.shape[0])

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 import mlx.core as mx
 
-from mlxtune.engine.kernels import on_gpu
+from mlxtune.device.backend import on_gpu
 from mlxtune.engine.tile import Tile
 
 

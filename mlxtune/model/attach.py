@@ -10,8 +10,8 @@ from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 from mlxtune.config import AdapterSettings, LoraParameters
 from mlxtune.engine.modality import modality_of
 from mlxtune.errors import InputError, near_miss
+from mlxtune.layers import is_quantized, stored_bits
 from mlxtune.model import lora
-from mlxtune.model.weights import is_quantized, stored_bits
 
 _ADAPTERS: list[tuple[tuple[type, ...], dict[str, Callable[..., lora.Adapter]]]] = [
     ((nn.Linear, nn.QuantizedLinear), {"lora": lora.LoRALinear, "dora": lora.DoRALinear}),

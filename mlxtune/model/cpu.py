@@ -9,7 +9,7 @@ from mlx.utils import tree_flatten
 from mlx_lm import utils
 
 from mlxtune.device import backend
-from mlxtune.model.weights import dequantized, freeze, is_quantized
+from mlxtune.layers import dequantized, freeze, is_quantized
 
 log = logging.getLogger(__name__)
 

@@ -20,7 +20,7 @@ from mlxtune.config.record import BaseRecord
 from mlxtune.errors import InputError, first_line, naming_the_model
 from mlxtune.model.file_changes import samples
 from mlxtune.model.source import ModelSource
-from mlxtune.model.weights import hollow_model, load_model, quantized
+from mlxtune.model.weights import hollow_model, load_model, quantized, read_by
 from mlxtune.vision import require_mlx_vlm
 
 if TYPE_CHECKING:
@@ -155,14 +155,25 @@ class ModelFiles(ModelSource):
     def load(self) -> tuple[nn.Module, Path | None]:
         folder = None if self.is_hollow else self.fetch_weights()
         if self.image_registry:
-            from mlxtune.vision.loading import language_side
-
-            model = language_side(folder, self.config, self.image_registry, self.trust_remote_code)
+            model = self._load_for_images(folder, self.image_registry)
         elif folder:
             model = load_model(folder, self.trust_remote_code)
         else:
             model = hollow_model(self.config)
-        return quantized(model, self.q_bits) if self.q_bits else model, folder
+        if self.q_bits:
+            model = quantized(model, self.q_bits)
+        return model, folder
+
+    def _load_for_images(self, folder: Path | None, image_registry: "ImageRegistry") -> nn.Module:
+        from mlxtune.vision.loading import hollow_whole, language_side, load_whole
+
+        def load() -> nn.Module:
+            if not folder:
+                return hollow_whole(self.config)
+            with read_by("mlx-vlm", folder) as plain:
+                return load_whole(plain, self.trust_remote_code)
+
+        return language_side(load, self.config["model_type"], image_registry)
 
     def fetch_weights(self) -> Path:
         if self.has_weights:

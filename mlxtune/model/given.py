@@ -16,11 +16,11 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from mlxtune.config import Config
 from mlxtune.engine.trees import trainable
 from mlxtune.errors import InputError
+from mlxtune.layers import freeze
 from mlxtune.model.adapter_files import StoredWeights
 from mlxtune.model.attach import adapted_layers
 from mlxtune.model.files import check_trainable
 from mlxtune.model.source import ModelSource
-from mlxtune.model.weights import freeze
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,8 @@ from mlxtune.config import AdapterSettings, Config
 from mlxtune.engine.modality import modality_of
 from mlxtune.engine.trees import trainable
 from mlxtune.errors import format_list
-from mlxtune.model import cpu, weights
+from mlxtune.layers import is_quantized, stored_bits
+from mlxtune.model import cpu
 from mlxtune.model.attach import adapted_layers, adapter_keys, attach_all
 from mlxtune.model.lora import DoRAEmbedding, DoRALinear
 from mlxtune.model.source import ModelSource
@@ -33,7 +34,7 @@ def build_model(
     model, folder = source.load()
     if config.cpu_float32 and not streamed and cpu.float32_fits(model, room):
         model = cpu.fast_on_cpu(model)
-    elif config.cpu_float32 and folder and (streamed or weights.is_quantized(model)):
+    elif config.cpu_float32 and folder and (streamed or is_quantized(model)):
         model = cpu.float32_but_packed(model)
     loader = StreamedWeights(model, folder) if streamed else None
     if adapters:
@@ -68,8 +69,8 @@ def warn_of_limits(model: nn.Module, adapters: AdapterSettings) -> None:
 
 def _mlx_lm_loads(adapter: nn.Module) -> bool:
     if isinstance(adapter, DoRAEmbedding):
-        return not weights.stored_bits(adapter.embedding)
-    bits = weights.stored_bits(adapter.linear) if isinstance(adapter, DoRALinear) else None
+        return not stored_bits(adapter.embedding)
+    bits = stored_bits(adapter.linear) if isinstance(adapter, DoRALinear) else None
     return not bits or 32 % bits == 0
 
 

@@ -10,8 +10,8 @@ from typing import Any, cast
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlxtune.device.backend import on_gpu
 from mlxtune.engine.activations import recipe_of
-from mlxtune.engine.kernels import on_gpu
 
 
 def dense_weight(layer: nn.Module) -> mx.array:

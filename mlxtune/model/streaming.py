@@ -17,9 +17,10 @@ import mlx.nn as nn
 
 from mlxtune.engine.traversal import NotStreamableError, WeightLoader
 from mlxtune.errors import InputError, first_line, switch
+from mlxtune.layers import stored_bits
 from mlxtune.model.file_changes import WatchedFile
 from mlxtune.model.files import WEIGHTS
-from mlxtune.model.weights import sanitized, stored_bits
+from mlxtune.model.weights import sanitized
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from mlx.utils import tree_flatten
 from mlx_lm import utils
 
 from mlxtune.errors import InputError, first_line
+from mlxtune.layers import as_stored, freeze, is_quantized
 
 log = logging.getLogger(__name__)
 
@@ -74,22 +75,6 @@ def hollow_model(config: dict[str, Any]) -> nn.Module:
     return model
 
 
-def as_stored(model: nn.Module, config: dict[str, Any], within: str = "") -> None:
-    """Give a new model its config's type, and the layers `within` a path its quantization."""
-    stored = config.get("dtype") or config.get("torch_dtype")
-    model.set_dtype(mx.float32 if stored == "float32" else mx.bfloat16)
-    if found := config.get("quantization") or config.get("quantization_config"):
-        size = found.get("group_size", 64)
-
-        def wanted(path: str, layer: nn.Module) -> Any:
-            fits = hasattr(layer, "to_quantized") and layer.weight.shape[-1] % size == 0
-            return found.get(path, fits and path.startswith(within))
-
-        mode = found.get("mode", "affine")
-        nn.quantize(model, size, found.get("bits", 4), mode=mode, class_predicate=wanted)
-    freeze(model)
-
-
 def quantized(model: nn.Module, bits: int) -> nn.Module:
     """Lazily, and as `mlx_lm.convert -q` would."""
     with redirect_stdout(None):
@@ -118,11 +103,6 @@ def sanitized(model: nn.Module, stored: dict[str, mx.array]) -> dict[str, mx.arr
             module.pop("lm_head", None)
 
 
-def freeze(model: nn.Module) -> None:
-    vars(model).setdefault("_no_grad", set())  # Some of mlx-lm's models skip Module.__init__.
-    model.freeze()
-
-
 def materialize(*trees: Any, but: Iterable[mx.array] = ()) -> None:
     """One array at a time, so a conversion holds one source. The largest go while there is room."""
     lazy = set(map(id, but))
@@ -130,22 +110,3 @@ def materialize(*trees: Any, but: Iterable[mx.array] = ()) -> None:
     for leaf in sorted(leaves, key=lambda leaf: -leaf.nbytes):
         if id(leaf) not in lazy:
             mx.eval(leaf)
-
-
-def stored_bits(layer: nn.Module) -> int | None:
-    """A layer's bits in the model's files, even if it was dequantized since. None for floats."""
-    return getattr(layer, "bits", None) if "scales" in layer else vars(layer).get("_stored_bits")
-
-
-def dequantized(model: nn.Module) -> nn.Module:
-    """Its layers remember their `stored_bits`, as mlx-lm will load an adapter onto those."""
-    bits = {path: stored_bits(layer) for path, layer in model.named_modules()}
-    model = utils.dequantize_model(model)
-    for path, layer in model.named_modules():
-        if bits.get(path):
-            vars(layer)["_stored_bits"] = bits[path]
-    return model
-
-
-def is_quantized(module: nn.Module) -> bool:
-    return any("scales" in part for part in module.modules())

@@ -16,9 +16,9 @@ from mlx_vlm.models import cache as their_caches
 
 from mlxtune.engine.batch import Batch
 from mlxtune.engine.modality import ImageInputs, Modality
-from mlxtune.engine.neftune import embedding_table
 from mlxtune.errors import InputError
 from mlxtune.image_tokens import is_image
+from mlxtune.layers import embedding_table
 from mlxtune.vision.check import check_images
 from mlxtune.vision.families import PROVEN
 from mlxtune.vision.image_registry import ImageRegistry, RegisteredImage

@@ -14,10 +14,9 @@ from mlx.utils import tree_flatten
 from mlx_lm.utils import get_total_parameters
 
 from mlxtune.device import backend
-from mlxtune.engine.neftune import embedding_table
 from mlxtune.engine.patches import intercept, original
 from mlxtune.errors import InputError
-from mlxtune.model.weights import dequantized
+from mlxtune.layers import dequantized, embedding_table
 from mlxtune.vision.image_registry import ImageRegistry, RegisteredImage
 
 
