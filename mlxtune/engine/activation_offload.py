@@ -15,7 +15,7 @@ import numpy as np
 from mlxtune.errors import MlxtuneError
 
 
-class Tiles(Protocol):
+class BlockInputs(Protocol):
     """One block's input: a list of arrays, or the same on disk."""
 
     def __getitem__(self, tile: int, /) -> mx.array: ...
@@ -28,7 +28,7 @@ class ActivationOffload:
         self._end = 0
         self._writes: list[Future[None]] = []
 
-    def keep(self, tiles: list[mx.array]) -> Tiles:
+    def keep(self, tiles: list[mx.array]) -> BlockInputs:
         """Each tile's memory is free once it is written and the caller lets go of it."""
         places = []
         for tile in tiles:
@@ -56,10 +56,10 @@ class _OnDisk:
 
     def __init__(
         self,
-        offload_store: ActivationOffload,
+        offload: ActivationOffload,
         places: list[tuple[int, int, tuple[int, ...], mx.Dtype]],
     ):
-        self._spool, self._places = offload_store, places
+        self._offload, self._places = offload, places
         self._ahead: dict[int, Future[bytes]] = {}
 
     def __getitem__(self, tile: int) -> mx.array:
@@ -73,14 +73,14 @@ class _OnDisk:
 
     def _take(self, tile: int, following: int) -> mx.array:
         offset, count, shape, dtype = self._places[tile]
-        reading = self._ahead.pop(tile, None) or self._spool.read(offset, count)
+        reading = self._ahead.pop(tile, None) or self._offload.read(offset, count)
         if 0 <= following < len(self._places):
-            self._ahead = {following: self._spool.read(*self._places[following][:2])}
+            self._ahead = {following: self._offload.read(*self._places[following][:2])}
         return mx.array(np.frombuffer(reading.result(), np.uint8)).view(dtype).reshape(shape)
 
 
 @contextmanager
-def spool_in(folder: Path) -> Iterator[ActivationOffload]:
+def offload_to(folder: Path) -> Iterator[ActivationOffload]:
     """The file never has a name, so nobody else can open it and no exit can leave it behind."""
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)

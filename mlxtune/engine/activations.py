@@ -18,7 +18,7 @@ import mlx.nn as nn
 from mlx_lm.models import activations
 
 from mlxtune.engine.patches import swapped
-from mlxtune.engine.trees import watched
+from mlxtune.engine.trees import noting_cotangent
 
 Activation = Callable[..., mx.array]
 Recipe = Callable[[mx.array], mx.array]
@@ -35,7 +35,7 @@ def recipe_of(x: mx.array) -> Recipe | None:
 
 
 @dataclass
-class Seen:
+class ObservedInputs:
     """The inputs of the activation functions that a pass has called, and their cotangents."""
 
     inputs: list[mx.array] = field(default_factory=list)
@@ -59,12 +59,12 @@ class Activations:
         """They keep only their inputs, which is for a backward pass that comes much later."""
         return self._swapped(_recomputed)
 
-    def observed(self, seen: Seen) -> AbstractContextManager[None]:
+    def observed(self, seen: ObservedInputs) -> AbstractContextManager[None]:
         """For a backward pass that follows at once."""
 
         def call(function: Activation, *inputs: mx.array) -> mx.array:
             seen.inputs += inputs
-            traced = [watched(x, seen.cotangents) for x in inputs]
+            traced = [noting_cotangent(x, seen.cotangents) for x in inputs]
             return _swiglu(traced, recompute=False) if function is _SWIGLU else function(*traced)
 
         return self._swapped(call)

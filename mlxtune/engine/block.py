@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 
 import mlx.core as mx
 
-from mlxtune.engine.activation_offload import Tiles
-from mlxtune.engine.activations import Seen
+from mlxtune.engine.activation_offload import BlockInputs
+from mlxtune.engine.activations import ObservedInputs
 from mlxtune.engine.call import Call
 from mlxtune.engine.pace import Deferred, Pace
 from mlxtune.engine.state import overwritten, prefix, trimmed
@@ -50,7 +50,7 @@ def forward(
 def backward(
     calls: Sequence[Call],
     trained: Parameters,
-    inputs: Tiles,
+    inputs: BlockInputs,
     cotangents: list[mx.array],
     shared: Shared,
     pace: Pace,
@@ -66,7 +66,7 @@ def backward(
         tile = call.tile
         d_outputs = {"hidden": cotangents[tile.number], **d_states.pop(tile.number, {})}
         d_outputs |= _given_grads(call, shared)
-        with call.activations.observed(seen := Seen()):
+        with call.activations.observed(seen := ObservedInputs()):
             d_hidden, d_state, d_taken, grads = _pull_back_tile(
                 call, inputs.pop(), state, shared.values, trained, d_outputs, to_input
             )
@@ -81,7 +81,7 @@ def backward(
     return total
 
 
-def _launch_feed_forward(seen: Seen, grads: Arrays, pace: Pace) -> None:
+def _launch_feed_forward(seen: ObservedInputs, grads: Arrays, pace: Pace) -> None:
     """Run a tile up to its widest arrays, and then back through them, ahead of the rest.
 
     A launch holds most of what it allocates until it ends, so three need half the memory of one.
@@ -129,7 +129,7 @@ def _pull_back_tile(
 
 
 def _states_last_first(
-    calls: Sequence[Call], inputs: Tiles, shared: Arrays, pace: Pace
+    calls: Sequence[Call], inputs: BlockInputs, shared: Arrays, pace: Pace
 ) -> Iterator[tuple[Call, Arrays]]:
     """Rebuild the state that each tile starts from. Laziness computes nothing but that state."""
     latest: dict[int, Arrays] = {}  # By segment. Earlier keys and values are views of these.

@@ -107,8 +107,8 @@ def check(model: nn.Module, loader: WeightLoader | None = None) -> tuple[Support
             try:
                 error = _relative_error(run(support), expected)
             except Exception as failure:  # Model code may raise anything when taken apart.
-                _pass_on(failure)
-                reason = _why(failure)
+                _raise_if_unrelated(failure)
+                reason = _reason_for(failure)
             else:
                 is_strict = suspect and support is Support.TILES
                 if error <= (_FLOAT32_TOLERANCE if is_strict else tolerance):
@@ -125,7 +125,7 @@ def _stem_feeds_blocks(model: nn.Module) -> bool:
     try:
         _, calls = split.sample()
     except Exception as failure:
-        _pass_on(failure)
+        _raise_if_unrelated(failure)
         return True
     return any(call.reads_stem for call in calls)
 
@@ -136,9 +136,9 @@ def _reference(run: Callable[[], Gradient], streamed: bool) -> Gradient:
     except MlxtuneError:
         raise
     except Exception as failure:
-        _pass_on(failure)
+        _raise_if_unrelated(failure)
         if streamed:
-            raise NotStreamableError(_why(failure)) from None
+            raise NotStreamableError(_reason_for(failure)) from None
         raise InputError(
             f"MLX cannot train this model with these adapters: {first_line(failure)}. Name other"
             " layers in lora_parameters.keys, or choose another model."
@@ -148,14 +148,14 @@ def _reference(run: Callable[[], Gradient], streamed: bool) -> Gradient:
     return step
 
 
-def _pass_on(failure: Exception) -> None:
+def _raise_if_unrelated(failure: Exception) -> None:
     """A failure of the device or of a file says nothing about the model."""
     is_ours = isinstance(failure, MlxtuneError) and not isinstance(failure, NotStreamableError)
     if is_ours or failures.recognize(failure):
         raise failure
 
 
-def _why(failure: Exception) -> str:
+def _reason_for(failure: Exception) -> str:
     if isinstance(failure, UnsupportedError):
         return str(failure)
     return f"its forward pass raised {type(failure).__name__} when taken apart"

@@ -8,7 +8,14 @@ import mlx.core as mx
 from mlxtune.engine import block
 from mlxtune.engine.call import Call
 from mlxtune.engine.pace import Deferred, Stage
-from mlxtune.engine.trees import Arrays, Parameters, add, pull_back, watched, with_cotangents
+from mlxtune.engine.trees import (
+    Arrays,
+    Parameters,
+    add,
+    noting_cotangent,
+    pull_back,
+    with_cotangents,
+)
 
 
 def graph(
@@ -30,7 +37,7 @@ def graph(
         tiles, own = list(inputs.values()) or hidden, block.Shared(shared.values | taken)
         for (calls, trained), values, seen in zip(blocks, parameters, reached, strict=True):
             trained.put(values)
-            tiles = [watched(tile, seen) for tile in tiles]
+            tiles = [noting_cotangent(tile, seen) for tile in tiles]
             block.forward(calls, tiles, own, later)
             later.finish(Stage("keep", calls[0].index))
         head(cotangents := [mx.stop_gradient(tile) for tile in tiles])

@@ -13,7 +13,7 @@ import mlx.nn as nn
 import numpy as np
 
 from mlxtune.engine import layout
-from mlxtune.engine.activation_offload import ActivationOffload, spool_in
+from mlxtune.engine.activation_offload import ActivationOffload, offload_to
 from mlxtune.engine.batch import Batch
 from mlxtune.engine.head import Loss
 from mlxtune.engine.kernels import suited_kernels, training
@@ -89,8 +89,8 @@ class Engine:
             else:
                 schedule = self.schedule(plan, batch.positions)
                 traversal = self._traversal(self.tiled(batch, plan), plan.tile_tokens, seed)
-                with _on_disk() if plan.inputs_on_disk else nullcontext() as offload_store:
-                    logprobs, grads = traversal.gradients(loss, schedule, offload_store)
+                with _on_disk() if plan.inputs_on_disk else nullcontext() as offload:
+                    logprobs, grads = traversal.gradients(loss, schedule, offload)
             found = Gradient(loss(logprobs), logprobs, grads)
             mx.eval(found.loss, logprobs, grads)  # No graph leaves the engine.
         return found
@@ -189,8 +189,8 @@ def _with_its_scorer_ready(batch: Batch) -> Batch:
 @contextmanager
 def _on_disk() -> Iterator[ActivationOffload]:
     """Memory is at its scarcest here, so fewer branches of a graph advance side by side too."""
-    with mx.config.scoped_update(MLX_BFS_MAX_WIDTH=2), spool_in(cache_folder()) as offload_store:
-        yield offload_store
+    with mx.config.scoped_update(MLX_BFS_MAX_WIDTH=2), offload_to(cache_folder()) as offload:
+        yield offload
 
 
 def _is_dynamic_rope(module: nn.Module) -> bool:

@@ -6,7 +6,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlxtune.engine import block, keep
-from mlxtune.engine.activation_offload import ActivationOffload, Tiles
+from mlxtune.engine.activation_offload import ActivationOffload, BlockInputs
 from mlxtune.engine.batch import Batch
 from mlxtune.engine.call import Call
 from mlxtune.engine.head import Head, Loss
@@ -59,7 +59,7 @@ class Traversal:
     def hidden_states(self, blocks: int) -> list[mx.array]:
         """Each tile's output of the lowest `blocks`."""
         hidden = self._stem()
-        self._climb(hidden, range(self._start, blocks), self._pace)
+        self._forward(hidden, range(self._start, blocks), self._pace)
         return hidden
 
     def logprobs(self) -> mx.array:
@@ -68,13 +68,13 @@ class Traversal:
         return self._batch.by_row(self._head.scores(hidden, self._pace))
 
     def gradients(
-        self, loss: Loss, schedule: Schedule, offload_store: ActivationOffload | None
+        self, loss: Loss, schedule: Schedule, offload: ActivationOffload | None
     ) -> tuple[mx.array, Arrays]:
         hidden = self._stem()
         # What the kept blocks will fill is still free, so the blocks below them wait less often.
         every = 1 if schedule.recomputed else (len(self._blocks) - schedule.lowest_kept) // 4
         pace, lower = Pace(self._pace.observer, every), range(self._start, schedule.lowest_kept)
-        inputs = self._climb(hidden, lower, pace, schedule.stored, offload_store)
+        inputs = self._forward(hidden, lower, pace, schedule.stored, offload)
         self._loader.need(None)
         logprobs, grads = self._top(hidden, loss, schedule.lowest_kept)
         cotangents = hidden
@@ -101,32 +101,32 @@ class Traversal:
         self._pace.finish(Stage("embed"))
         return hidden
 
-    def _climb(
+    def _forward(
         self,
         hidden: list[mx.array],
         blocks: range,
         pace: Pace,
         stored: Sequence[int] = (),
-        offload_store: ActivationOffload | None = None,
-    ) -> dict[int, Tiles]:
+        offload: ActivationOffload | None = None,
+    ) -> dict[int, BlockInputs]:
         """Take `hidden` up through these blocks. Returns the inputs of those that are `stored`."""
-        inputs: dict[int, Tiles] = {}
+        inputs: dict[int, BlockInputs] = {}
         for index in blocks:
             above = self._blocks[index + 1] if index + 1 in blocks else None
             self._loader.need(self._blocks[index], above)
             if index in stored:
-                inputs[index] = offload_store.keep(hidden) if offload_store else hidden.copy()
+                inputs[index] = offload.keep(hidden) if offload else hidden.copy()
             block.forward(self._grid[index], hidden, self._shared, pace)
-            if offload_store:
+            if offload:
                 # So a slow disk holds one block's input in memory at most.
-                offload_store.finish_writing()
+                offload.finish_writing()
             pace.finish(Stage("forward", self._split.chosen[index]))
         return inputs
 
-    def _rebuild(self, lowest: Tiles, first: int, last: int) -> dict[int, Tiles]:
+    def _rebuild(self, lowest: BlockInputs, first: int, last: int) -> dict[int, BlockInputs]:
         """The inputs of the blocks from `first` to `last`, from that of the first."""
         hidden, blocks = [lowest[tile.number] for tile in self._batch.tiles], range(first, last)
-        return self._climb(hidden, blocks, self._pace, blocks) | {last: hidden}
+        return self._forward(hidden, blocks, self._pace, blocks) | {last: hidden}
 
     def _top(self, hidden: list[mx.array], loss: Loss, lowest: int) -> tuple[mx.array, Arrays]:
         """The kept blocks and the head. Turns `hidden` into the loss's gradient for it."""
@@ -146,7 +146,7 @@ class Traversal:
         [(logprobs, tail_grads)] = found
         return logprobs, tail_grads | grads
 
-    def _backward(self, index: int, inputs: Tiles, cotangents: list[mx.array]) -> Arrays:
+    def _backward(self, index: int, inputs: BlockInputs, cotangents: list[mx.array]) -> Arrays:
         calls, trained = self._grid[index], self._split.by_block[index]
         to_input = self._has_gradient_below(index)
         grads = block.backward(

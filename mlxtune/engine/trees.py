@@ -98,7 +98,7 @@ def with_cotangents(values: list[mx.array], cotangents: list[mx.array]) -> mx.ar
     return cast(mx.array, stand_in(*values))
 
 
-def watched(x: mx.array, seen: list[mx.array]) -> mx.array:
+def noting_cotangent(x: mx.array, seen: list[mx.array]) -> mx.array:
     """`x` itself. If the backward pass comes by, its cotangent is added to `seen`."""
 
     @mx.custom_function

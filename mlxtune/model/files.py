@@ -67,13 +67,17 @@ class ModelFiles(ModelSource):
         if config.revision not in (None, "main") and Path(config.model).is_dir():
             raise InputError(f"revision is for the Hub, and {config.model} is a folder. Remove it.")
         files = cls.find(config.model, config.trust_remote_code, known.commit or config.revision)
-        if not known.weights or not files.has_weights or not (change := files._change(known)):
+        if (
+            not known.weights
+            or not files.has_weights
+            or not (change := files._changed_files(known))
+        ):
             return files
         if files.commit:  # A run of format 1 has no commit, but the Hub's cache may have its files.
             for folder in sorted(files.folder.parent.iterdir()):
                 earlier = replace(files, folder=folder, commit=folder.name)
                 is_whole = earlier.has_weights and (folder / "config.json").exists()
-                if is_whole and not earlier._change(known):
+                if is_whole and not earlier._changed_files(known):
                     return cls.find(config.model, config.trust_remote_code, earlier.commit)
         if config.allow_changed_base:
             log.warning("The %s of %s changed since the run was trained.", change, files.name)
@@ -91,7 +95,7 @@ class ModelFiles(ModelSource):
     ) -> "ModelFiles":
         patterns = [pattern for pattern in utils.DEFAULT_ALLOW_PATTERNS if pattern != WEIGHTS]
         with disable_progress_bars():
-            folder = _folder(name, patterns, revision)
+            folder = _find_folder(name, patterns, revision)
         try:
             config = utils.load_config(folder)
             check_trainable(config.get("model_type"))
@@ -178,7 +182,7 @@ class ModelFiles(ModelSource):
     def fetch_weights(self) -> Path:
         if self.has_weights:
             return self.folder
-        folder = _folder(self.name, utils.DEFAULT_ALLOW_PATTERNS, self.commit)
+        folder = _find_folder(self.name, utils.DEFAULT_ALLOW_PATTERNS, self.commit)
         if not any(folder.glob(WEIGHTS)):
             raise InputError(f"{self.name} has no {WEIGHTS}. Use a model that mlx-lm loads.")
         return folder
@@ -210,7 +214,7 @@ class ModelFiles(ModelSource):
         weights = self.identity()["model"]
         return BaseRecord(commit=self.commit, weights=weights, vocabulary=digest.hexdigest())
 
-    def _change(self, known: BaseRecord) -> str | None:
+    def _changed_files(self, known: BaseRecord) -> str | None:
         """Names the files that differ from those that a run knows, if any do."""
         now = self.record()
         if now.weights != known.weights:
@@ -265,7 +269,7 @@ def _is_for_mlx_vlm(config: dict[str, Any]) -> bool:
     return False
 
 
-def _folder(name: str, patterns: list[str], revision: str | None) -> Path:
+def _find_folder(name: str, patterns: list[str], revision: str | None) -> Path:
     if not name:
         raise InputError(
             "No model is named, as in a run that was handed its model in Python. Name its folder"

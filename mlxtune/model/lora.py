@@ -38,10 +38,10 @@ class Adapter(nn.Module):
         """What merging adds to the base layer's weight, in float32."""
         raise NotImplementedError
 
-    def _updated(self, y: mx.array, x: mx.array, down: mx.array, up: mx.array) -> mx.array:
+    def _add_update(self, y: mx.array, x: mx.array, down: mx.array, up: mx.array) -> mx.array:
         # Scaling the narrow middle saves a pass over the output, and `addmm` another.
-        middle = self.scale * _narrowed(mx.matmul, self.dropout(x), _like(x, down))
-        up = _like(x, up)
+        middle = self.scale * _project_down(mx.matmul, self.dropout(x), _cast_like(x, down))
+        up = _cast_like(x, up)
         if y.dtype == middle.dtype:
             return mx.addmm(y, middle, up)
         return y + (middle @ up).astype(y.dtype)
@@ -56,7 +56,7 @@ class LoRALinear(Adapter):
         self.linear = linear
 
     def __call__(self, x: mx.array) -> mx.array:
-        return self._updated(self.linear(x), x, self.lora_a, self.lora_b)
+        return self._add_update(self.linear(x), x, self.lora_a, self.lora_b)
 
     def update(self) -> mx.array:
         return (self.scale * self.lora_b.T) @ self.lora_a.T
@@ -73,7 +73,7 @@ class DoRALinear(LoRALinear):
     def __call__(self, x: mx.array) -> mx.array:
         down, up = mx.stop_gradient(self.lora_a), mx.stop_gradient(self.scale * self.lora_b)
         norms = _adapted_norms(self._squared_norms, self._project(down.T.astype(x.dtype)), down, up)
-        y = self._updated(self._project(x), x, self.lora_a, self.lora_b)
+        y = self._add_update(self._project(x), x, self.lora_a, self.lora_b)
         y = (self.m / norms).astype(x.dtype) * y
         return y + self.linear.bias if "bias" in self.linear else y
 
@@ -102,7 +102,7 @@ class LoRAEmbedding(Adapter):
         return y + self.dropout((self.scale * self.lora_a[tokens]) @ self.lora_b).astype(y.dtype)
 
     def as_linear(self, x: mx.array) -> mx.array:
-        return self._updated(self.embedding.as_linear(x), x, self.lora_b.T, self.lora_a.T)
+        return self._add_update(self.embedding.as_linear(x), x, self.lora_b.T, self.lora_a.T)
 
     def update(self) -> mx.array:
         return self.lora_a @ (self.scale * self.lora_b)
@@ -147,15 +147,15 @@ class LoRASwitchLinear(Adapter):
 
         down, up = self.lora_a, self.lora_b
         if on_gpu():  # The CPU gathers products only in float32.
-            down, up = _like(x, down), _like(x, up)
-        update = product(self.scale * _narrowed(product, self.dropout(x), down), up)
+            down, up = _cast_like(x, down), _cast_like(x, up)
+        update = product(self.scale * _project_down(product, self.dropout(x), down), up)
         return self.linear(x, indices, sorted_indices=sorted_indices) + update.astype(x.dtype)
 
     def update(self) -> mx.array:
         return (self.scale * self.lora_b) @ self.lora_a
 
 
-def _like(x: mx.array, weight: mx.array) -> mx.array:
+def _cast_like(x: mx.array, weight: mx.array) -> mx.array:
     """In bfloat16 if `x` is, which otherwise would be copied to float32 for each adapter.
 
     Float16 has to pay that price: a young `lora_b` and its gradients are too small for its range.
@@ -163,7 +163,7 @@ def _like(x: mx.array, weight: mx.array) -> mx.array:
     return weight.astype(x.dtype) if x.dtype == mx.bfloat16 else weight
 
 
-def _narrowed(
+def _project_down(
     product: Callable[[mx.array, mx.array], mx.array], x: mx.array, down: mx.array
 ) -> mx.array:
     """`product(x, down)`, whose backward pass keeps no copy of `x`, nor `x` if it has a recipe."""

@@ -25,7 +25,7 @@ _UNDERSTOOD |= {"visual_pos_masks", "deepstack_visual_embeds"}
 def check_images(ours: nn.Module) -> None:
     """This reads weights of its `whole` model, so `ours` should be a copy that is let go."""
     try:
-        reason = _objection(ours)
+        reason = _find_mismatch(ours)
     except Exception as failure:  # Model code may raise anything when taken apart.
         if failures.recognize(failure):
             raise
@@ -37,7 +37,7 @@ def check_images(ours: nn.Module) -> None:
         )
 
 
-def _objection(ours: nn.Module) -> str | None:
+def _find_mismatch(ours: nn.Module) -> str | None:
     whole, image_registry = ours.whole, ours.tower.image_registry
     processor, image = (
         image_registry.processor,

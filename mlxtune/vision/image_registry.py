@@ -16,7 +16,7 @@ from PIL import Image
 from mlxtune.errors import InputError, MlxtuneError
 from mlxtune.image_tokens import is_image, token_for
 from mlxtune.vision import images
-from mlxtune.vision.processor import Layout, Processor
+from mlxtune.vision.processor import ImageLayout, Processor
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +24,7 @@ class RegisteredImage:
     """`place` is its file. For one that came inside the data, it is a range of the album's file."""
 
     token: int
-    layout: Layout
+    layout: ImageLayout
     has_frames: bool
     place: Path | range
 

@@ -19,7 +19,7 @@ _CLOSING = ("vision_end_token_id", "image_end_token_id")
 
 
 @dataclass(frozen=True)
-class Layout:
+class ImageLayout:
     """What an image of some size becomes: a `text` with `count` placeholders, and pixels.
 
     Where positions have three dimensions, `grid` counts its patches in each.
@@ -56,7 +56,7 @@ class Processor:
         ends = [[config[key] for key in keys if config.get(key)] for keys in (_OPENING, _CLOSING)]
         self.delimiters = [*ends[0], *ends[1]]
         self.delimited = self.marker.join(map(self.tokenizer.decode, ends))
-        self._layouts: dict[tuple[int, int], Layout] = {}
+        self._layouts: dict[tuple[int, int], ImageLayout] = {}
         self._lock = threading.Lock()  # A stream is read in a thread of its own.
 
     def __call__(self, image: Image.Image, text: str) -> dict[str, Any]:
@@ -72,12 +72,12 @@ class Processor:
         found.pop("attention_mask", None)
         return found
 
-    def layout(self, size: tuple[int, int]) -> Layout:
+    def layout(self, size: tuple[int, int]) -> ImageLayout:
         if size not in self._layouts:
             found = self(Image.new("RGB", size, "grey"), self.marker)
             ids, grid = np.array(found["input_ids"])[0].tolist(), found.get("image_grid_thw")
             ids = ids[ids[0] == self.tokenizer.bos_token_id :]  # Some processors always add it.
-            self._layouts[size] = Layout(
+            self._layouts[size] = ImageLayout(
                 sys.intern(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)),
                 ids.count(self.placeholder),
                 np.shape(found["pixel_values"]),

@@ -95,7 +95,7 @@ class Tower:
             whole = dequantized(whole)
             whole.set_dtype(mx.float32)
         for picture in pictures:
-            arrays = [x.astype(self.dtype).flatten() for x in self._computed(whole, picture)]
+            arrays = [x.astype(self.dtype).flatten() for x in self._compute_levels(whole, picture)]
             if [x.size for x in arrays] != self._sizes(picture):
                 raise InputError(
                     "The model's processor and its vision tower disagree about an image's tokens."
@@ -154,7 +154,7 @@ class Tower:
             return 1, int(picture.layout.grid.prod()), width
         return prod(shape[:-3]), prod(shape[-2:]) // self._settings.patch_size**2, width
 
-    def _computed(self, whole: nn.Module, picture: RegisteredImage) -> list[mx.array]:
+    def _compute_levels(self, whole: nn.Module, picture: RegisteredImage) -> list[mx.array]:
         processor, (width, dtype) = self.image_registry.processor, self._embedding
         inputs = processor(self.image_registry.image(picture), processor.delimited)
         at = mx.array(np.flatnonzero(np.array(inputs["input_ids"]) == processor.placeholder))

@@ -23,11 +23,11 @@ def own_cache(tmp_path, monkeypatch):
 @pytest.fixture
 def tower_runs(monkeypatch):
     """The token of each image that goes through a tower."""
-    tokens, compute = [], Tower._computed
+    tokens, compute = [], Tower._compute_levels
 
     def counted(tower, whole, picture):
         tokens.append(picture.token)
         return compute(tower, whole, picture)
 
-    monkeypatch.setattr(Tower, "_computed", counted)
+    monkeypatch.setattr(Tower, "_compute_levels", counted)
     return tokens
