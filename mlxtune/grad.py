@@ -24,7 +24,7 @@ def value_and_grad(
     tile_tokens: int | None = None,
     loss: TokenLoss | None = None,
 ) -> Step:
-    """A stand-in for `nn.value_and_grad` of a loss on an mlx-lm model's log-probabilities.
+    """Stand in for `nn.value_and_grad` of a loss on an mlx-lm model's log-probabilities.
 
     Returns `step(tokens, weights=None)`. Both have shape (rows, length), padded on the right.
     `weights[r, t]` is how much predicting `tokens[r, t]` counts: 1 by default, 0 for padding.
@@ -45,6 +45,7 @@ def value_and_grad(
 
 
 def planned_step(model: nn.Module, plan: Plan, loss: TokenLoss | None = None) -> Step:
+    """Return the step of `value_and_grad`, under any `plan`."""
     engine = engine_for(model)
 
     def step(tokens: Any, weights: Any = None) -> tuple[mx.array, dict[str, Any]]:
@@ -52,7 +53,8 @@ def planned_step(model: nn.Module, plan: Plan, loss: TokenLoss | None = None) ->
         if weights is None:
             weights = np.ones(tokens.shape)
         weights = np.asarray(mx.array(weights).astype(mx.float32))
-        if tokens.ndim != 2 or weights.shape != tokens.shape or not (loss or weights[:, 1:].any()):
+        have_one_shape = tokens.ndim == 2 and weights.shape == tokens.shape
+        if not have_one_shape or not (loss or weights[:, 1:].any()):
             raise InputError(
                 f"tokens {tokens.shape} and weights {weights.shape} should both have the shape"
                 " (rows, length), with a weight that is not 0 after the first token."
@@ -60,8 +62,9 @@ def planned_step(model: nn.Module, plan: Plan, loss: TokenLoss | None = None) ->
         if not np.isfinite(weights).all():
             raise InputError("weights holds NaN or infinity. Give every token a finite weight.")
         ends = [np.flatnonzero(line).max(initial=0) + 1 for line in weights]  # Less the padding.
-        lines = [[line[:end] for line, end in zip(x, ends, strict=True)] for x in (tokens, weights)]
-        batch = engine.arrange(lines[0], lines[1], backend.tile_cost())
+        token_rows = [line[:end] for line, end in zip(tokens, ends, strict=True)]
+        weight_rows = [line[:end] for line, end in zip(weights, ends, strict=True)]
+        batch = engine.arrange(token_rows, weight_rows, backend.tile_cost())
         engine.split.find_parameters()
         with training(model):
             found = engine.step(batch, of_logprobs(weights, loss), plan)
@@ -71,13 +74,14 @@ def planned_step(model: nn.Module, plan: Plan, loss: TokenLoss | None = None) ->
 
 
 def of_logprobs(weights: np.ndarray, loss: TokenLoss | None = None) -> Loss:
-    """A loss for the engine, whose log-probabilities end where the batch's last tile does."""
-    total, width = 1 if loss else _total(weights[:, 1:]), weights.shape[1] - 1
+    """Make a loss for the engine, whose log-probabilities end where the batch's last tile does."""
+    total = 1 if loss else _total(weights[:, 1:])
+    width = weights.shape[1] - 1
 
     def scalar(logprobs: mx.array) -> mx.array:
         logprobs = mx.pad(logprobs[:, :width], [(0, 0), (0, max(0, width - logprobs.shape[1]))])
-        own = mx.array(weights[:, 1:], mx.float32)
-        value = loss(logprobs, own) if loss else -(own * logprobs).sum() / total
+        of_targets = mx.array(weights[:, 1:], mx.float32)
+        value = loss(logprobs, of_targets) if loss else -(of_targets * logprobs).sum() / total
         if not isinstance(value, mx.array) or value.ndim:
             raise InputError("loss should return an MLX scalar. End it with a sum or a mean.")
         return value
@@ -86,8 +90,9 @@ def of_logprobs(weights: np.ndarray, loss: TokenLoss | None = None) -> Loss:
 
 
 def _total(weights: np.ndarray) -> float:
-    """What the weighted mean is divided by."""
-    total, size = float(weights.sum(dtype=float)), float(np.abs(weights).sum(dtype=float))
+    """Return what the weighted mean is divided by."""
+    total = float(weights.sum(dtype=float))
+    size = float(np.abs(weights).sum(dtype=float))
     if total <= 1e-6 * size:  # Weights that cancel leave their rounding errors.
         raise InputError(
             f"The weights after each row's first token sum to {total:.3g}, and a weighted mean"

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import mlx.core as mx
 import numpy as np
@@ -22,44 +22,61 @@ class BlockInputs(Protocol):
     def pop(self) -> mx.array: ...
 
 
+class _Place(NamedTuple):
+    """Where a tile lies in the file, and how to read it as an array."""
+
+    offset: int
+    nbytes: int
+    shape: tuple[int, ...]
+    dtype: mx.Dtype
+
+
 class ActivationOffload:
+    """An open file that takes the block inputs of one step."""
+
     def __init__(self, descriptor: int, worker: ThreadPoolExecutor) -> None:
-        self._file, self._worker = descriptor, worker
+        self._file = descriptor
+        self._worker = worker
         self._end = 0
         self._writes: list[Future[None]] = []
 
     def keep(self, tiles: list[mx.array]) -> BlockInputs:
-        """Each tile's memory is free once it is written and the caller lets go of it."""
+        """Start writing the tiles, and return what reads them back.
+
+        Each tile's memory is free once it is written and the caller lets go of it.
+        """
         places = []
         for tile in tiles:
             raw = np.asarray(mx.contiguous(tile).view(mx.uint8)).reshape(-1)
             self._writes.append(self._worker.submit(self._write, raw, self._end))
-            places.append((self._end, tile.nbytes, tile.shape, tile.dtype))
+            places.append(_Place(self._end, tile.nbytes, tile.shape, tile.dtype))
             self._end += tile.nbytes
         return _OnDisk(self, places)
 
-    def read(self, offset: int, count: int) -> Future[bytes]:
-        return self._worker.submit(os.pread, self._file, count, offset)
+    def read(self, place: _Place) -> Future[bytes]:
+        """Start reading one tile."""
+        return self._worker.submit(os.pread, self._file, place.nbytes, place.offset)
+
+    def finish_writing(self) -> None:
+        """Wait for all writes, and raise the error of one that failed."""
+        while self._writes:
+            self._writes.pop().result()
 
     def _write(self, raw: np.ndarray, offset: int) -> None:
         written = 0
         while written < len(raw):
             written += os.pwrite(self._file, raw[written:].data, offset + written)
 
-    def finish_writing(self) -> None:
-        while self._writes:
-            self._writes.pop().result()
-
 
 class _OnDisk:
-    """Reads one tile ahead: upwards when indexed, and downwards when popped."""
+    """One block's input in the file.
 
-    def __init__(
-        self,
-        offload: ActivationOffload,
-        places: list[tuple[int, int, tuple[int, ...], mx.Dtype]],
-    ):
-        self._offload, self._places = offload, places
+    It reads one tile ahead: upwards when it is indexed, and downwards when it is popped.
+    """
+
+    def __init__(self, offload: ActivationOffload, places: list[_Place]) -> None:
+        self._offload = offload
+        self._places = places
         self._ahead: dict[int, Future[bytes]] = {}
 
     def __getitem__(self, tile: int) -> mx.array:
@@ -72,16 +89,20 @@ class _OnDisk:
         return found
 
     def _take(self, tile: int, following: int) -> mx.array:
-        offset, count, shape, dtype = self._places[tile]
-        reading = self._ahead.pop(tile, None) or self._offload.read(offset, count)
+        place = self._places[tile]
+        reading = self._ahead.pop(tile, None) or self._offload.read(place)
         if 0 <= following < len(self._places):
-            self._ahead = {following: self._offload.read(*self._places[following][:2])}
-        return mx.array(np.frombuffer(reading.result(), np.uint8)).view(dtype).reshape(shape)
+            self._ahead = {following: self._offload.read(self._places[following])}
+        raw = np.frombuffer(reading.result(), np.uint8)
+        return mx.array(raw).view(place.dtype).reshape(place.shape)
 
 
 @contextmanager
 def offload_to(folder: Path) -> Iterator[ActivationOffload]:
-    """The file never has a name, so nobody else can open it and no exit can leave it behind."""
+    """Open a scratch file for block inputs in `folder`.
+
+    The file never has a name, so nobody else can open it and no exit can leave it behind.
+    """
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder) as file, ThreadPoolExecutor(1) as worker:

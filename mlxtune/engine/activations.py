@@ -30,7 +30,10 @@ _recipes: dict[int, Recipe] = {}  # By the `id` of an array, for as long as that
 
 
 def recipe_of(x: mx.array) -> Recipe | None:
-    """For an activation's output, how the next layer's backward pass can do without keeping it."""
+    """Return how to compute `x` again, if it is an activation function's output.
+
+    With that, the next layer's backward pass can do without keeping `x`.
+    """
     return _recipes.get(id(x))
 
 
@@ -46,21 +49,22 @@ class Activations:
     """The places where a model's code looks these functions up, in order to swap them."""
 
     def __init__(self, model: nn.Module) -> None:
-        homes = {sys.modules.get(type(module).__module__) for module in model.modules()}
-        known = set(map(id, _KNOWN))
-        self._places = [
-            (home, name, value if id(value) in known else _SWIGLU)
-            for home in {*homes, nn} - {None}
-            for name, value in vars(home).items()
-            if id(value) in known or _is_mlx_vlms_swiglu(value)
-        ]
+        namespaces = {sys.modules.get(type(module).__module__) for module in model.modules()}
+        known = {id(function) for function in _KNOWN}
+        self._places: list[tuple[object, str, Activation]] = []
+        for namespace in {*namespaces, nn} - {None}:
+            for name, value in vars(namespace).items():
+                if id(value) in known:
+                    self._places.append((namespace, name, value))
+                elif _is_mlx_vlms_swiglu(value):
+                    self._places.append((namespace, name, _SWIGLU))
 
     def recomputed(self) -> AbstractContextManager[None]:
-        """They keep only their inputs, which is for a backward pass that comes much later."""
+        """Make the functions keep only their inputs, for a backward pass that comes much later."""
         return self._swapped(_recomputed)
 
     def observed(self, seen: ObservedInputs) -> AbstractContextManager[None]:
-        """For a backward pass that follows at once."""
+        """Note the functions' inputs in `seen`, for a backward pass that follows at once."""
 
         def call(function: Activation, *inputs: mx.array) -> mx.array:
             seen.inputs += inputs
@@ -78,19 +82,19 @@ class Activations:
             return handler(function, *inputs) if is_usual else function(*inputs)
 
         with ExitStack() as stack:
-            for home, name, function in self._places:
-                stack.enter_context(swapped(home, name, partial(call, function)))
+            for namespace, name, function in self._places:
+                stack.enter_context(swapped(namespace, name, partial(call, function)))
             yield
 
 
 def _is_mlx_vlms_swiglu(value: object) -> bool:
-    """It is a copy of mlx-lm's."""
-    home = sys.modules.get("mlx_vlm.models.activations")
-    return home is not None and value is home.swiglu
+    """Tell whether this is mlx-vlm's copy of mlx-lm's `swiglu`."""
+    theirs = sys.modules.get("mlx_vlm.models.activations")
+    return theirs is not None and value is theirs.swiglu
 
 
 def _swiglu(inputs: Sequence[mx.array], recompute: bool) -> mx.array:
-    """`silu(gate) * up`, with a gradient that takes fewer passes over memory than autodiff's."""
+    """Compute `silu(gate) * up`, with a gradient that reads memory less often than autodiff's."""
     gate, up = inputs
     shared: list[mx.array] = []  # The sigmoid and the SiLU, for whoever asks next.
 
@@ -118,7 +122,7 @@ def _swiglu(inputs: Sequence[mx.array], recompute: bool) -> mx.array:
 
 
 def _recomputed(function: Activation, *inputs: mx.array) -> mx.array:
-    """Like `mx.checkpoint`, except that computing again waits for the cotangent."""
+    """Call `function` as `mx.checkpoint` would, but let the second call wait for the cotangent."""
     if function is _SWIGLU:
         return _swiglu(inputs, recompute=True)
     opaque = mx.custom_function(lambda *arrays: function(*arrays))

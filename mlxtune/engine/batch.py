@@ -13,8 +13,6 @@ from mlxtune.engine.scorer import Scorer
 from mlxtune.engine.tile import MIN_WIDTH, Tile
 from mlxtune.image_tokens import is_tied_to_previous
 
-_BY_POSITION = ("inputs", "targets", "wanted", "needed")
-
 
 @dataclass(frozen=True, eq=False)
 class Batch:
@@ -36,7 +34,7 @@ class Batch:
 
     @classmethod
     def pad(cls, tokens: Sequence[np.ndarray], weights: Sequence[np.ndarray]) -> Self:
-        """One rectangle. `layout.arrange` finds cheaper ways."""
+        """Lay the rows out as one padded rectangle. `layout.arrange` finds cheaper ways."""
         return cls([Tile.of(tokens, weights, range(len(tokens)))], len(tokens))
 
     def by_row(self, by_tile: Sequence[mx.array]) -> mx.array:
@@ -47,7 +45,8 @@ class Batch:
 
     @cached_property
     def _places(self) -> np.ndarray:
-        places, start = np.zeros((self.rows, self.width), np.int32), 1
+        places = np.zeros((self.rows, self.width), np.int32)
+        start = 1
         for tile in self.tiles:
             own = start + np.arange(tile.inputs.size).reshape(tile.inputs.shape)
             places[tile.owners, tile.offset : tile.end] = np.where(tile.wanted, own, 0)
@@ -60,12 +59,12 @@ class Batch:
 
     @property
     def positions(self) -> int:
-        """How many run through the blocks."""
+        """The number of positions that run through the blocks."""
         return sum(tile.inputs.size for tile in self.tiles)
 
     @property
     def targets(self) -> int:
-        """How many run through the head."""
+        """The number of positions that run through the head."""
         return sum(int(tile.needed.sum()) for tile in self.tiles)
 
     def cut(self, tile_tokens: int) -> Self:
@@ -74,14 +73,17 @@ class Batch:
         last_pieces: list[Tile] = []
         for tile in self.tiles:
             parent = last_pieces[tile.parent.number] if tile.parent else None
-            for a, b in pairwise(tile_edges(tile.inputs, tile_tokens)):
+            for start, stop in pairwise(tile_edges(tile.inputs, tile_tokens)):
                 parent = replace(
                     tile,
-                    **{name: getattr(tile, name)[:, a:b] for name in _BY_POSITION},
+                    inputs=tile.inputs[:, start:stop],
+                    targets=tile.targets[:, start:stop],
+                    wanted=tile.wanted[:, start:stop],
+                    needed=tile.needed[:, start:stop],
                     number=len(pieces),
                     parent=parent,
-                    offset=tile.offset + a,
-                    is_continued=tile.is_continued or b < tile.width,
+                    offset=tile.offset + start,
+                    is_continued=tile.is_continued or stop < tile.width,
                 )
                 pieces.append(parent)
             last_pieces.append(pieces[-1])
@@ -89,11 +91,13 @@ class Batch:
 
 
 def tile_edges(inputs: np.ndarray, tile_tokens: int) -> list[int]:
-    """A tile spans all lines, and a remainder too short to run joins the last.
+    """Return the columns at which to cut `inputs` into tiles, with both ends.
 
-    An edge that would divide an indivisible image goes before it, or failing that after it.
+    A tile spans all lines, and a remainder too short to run joins the last. An edge that would
+    divide an indivisible image goes before it, or failing that after it.
     """
-    (lines, width), edges = inputs.shape, [0]
+    lines, width = inputs.shape
+    edges = [0]
     stride = max(MIN_WIDTH, tile_tokens // lines)
     allowed = np.flatnonzero(~is_tied_to_previous(inputs).any(axis=0))
     while edges[-1] + stride <= width - MIN_WIDTH:

@@ -31,6 +31,41 @@ class Shared:
     grads: Arrays = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class TrainedBlock:
+    """A block that the backward pass goes through, with its call for each tile.
+
+    It `needs_input_gradient` if anything below it trains.
+    """
+
+    calls: Sequence[Call]
+    parameters: Parameters
+    needs_input_gradient: bool
+
+    @property
+    def index(self) -> int:
+        """Its place among all of the model's blocks."""
+        return self.calls[0].index
+
+    def pull_back_tile(
+        self, call: Call, hidden: mx.array, state: Arrays, shared: Arrays, cotangents: Arrays
+    ) -> list[Arrays]:
+        """Recompute one tile, and return four groups of lazy gradients.
+
+        They are for its input, its state, what it takes from `shared`, and the parameters.
+        """
+
+        def run(traced: Arrays, state: Arrays, taken: Arrays, parameters: Arrays) -> Arrays:
+            self.parameters.put(parameters)
+            output, state, given = call(traced.get("hidden", hidden), state, shared | taken)
+            return {"hidden": output, **trimmed(state), **given}
+
+        traced = {"hidden": hidden} if self.needs_input_gradient else {}
+        taken = differentiable({name: shared[name] for name in call.taken()})
+        with self.parameters.restored() as parameters:
+            return pull_back(run, [traced, state, taken, parameters], cotangents)
+
+
 def forward(
     calls: Sequence[Call], hidden: list[mx.array], shared: Shared, pace: Pace | Deferred
 ) -> None:
@@ -48,32 +83,34 @@ def forward(
 
 
 def backward(
-    calls: Sequence[Call],
-    trained: Parameters,
+    block: TrainedBlock,
     inputs: BlockInputs,
     cotangents: list[mx.array],
     shared: Shared,
     pace: Pace,
-    to_input: bool,
 ) -> Arrays:
-    """The float32 gradients of the block's `trained` parameters.
+    """Return the float32 gradients of the block's parameters, and consume its `inputs`.
 
-    Consumes `inputs`. If `to_input`, `cotangents` turn from the output's into the input's.
+    If the block needs its input's gradient, `cotangents` turn from the output's into the input's.
     """
     total: Arrays = {}
     d_states: dict[int | None, Arrays] = {}  # By the tile that left the state.
-    for call, state in _states_last_first(calls, inputs, shared.values, pace):
+    for call, state in _states_last_first(block.calls, inputs, shared.values, pace):
         tile = call.tile
         d_outputs = {"hidden": cotangents[tile.number], **d_states.pop(tile.number, {})}
         d_outputs |= _given_grads(call, shared)
-        with call.activations.observed(seen := ObservedInputs()):
-            d_hidden, d_state, d_taken, grads = _pull_back_tile(
-                call, inputs.pop(), state, shared.values, trained, d_outputs, to_input
+        seen = ObservedInputs()
+        with call.activations.observed(seen):
+            d_hidden, d_state, d_taken, grads = block.pull_back_tile(
+                call, inputs.pop(), state, shared.values, d_outputs
             )
         cotangents[tile.number] = d_hidden.get("hidden", cotangents[tile.number])
         siblings = d_states.pop(_parent(tile), {})
-        d_states[_parent(tile)] = d_state | {k: v + d_state[k] for k, v in siblings.items()}
-        total, shared.grads = add(total, grads), add(shared.grads, d_taken)
+        d_states[_parent(tile)] = d_state | {
+            name: grad + d_state[name] for name, grad in siblings.items()
+        }
+        total = add(total, grads)
+        shared.grads = add(shared.grads, d_taken)
         del grads, state, d_outputs, d_taken, d_state, siblings
         _launch_feed_forward(seen, total, pace)
         # Frees the recomputed activations and the input.
@@ -87,15 +124,15 @@ def _launch_feed_forward(seen: ObservedInputs, grads: Arrays, pace: Pace) -> Non
     A launch holds most of what it allocates until it ends, so three need half the memory of one.
     """
     if seen.cotangents and sum(x.nbytes for x in seen.inputs) >= WORTH_A_WAIT_BYTES:
-        inputs, cotangents = seen.inputs, seen.cotangents
-        pace.launch(inputs)
-        inputs.clear()
-        pace.launch(cotangents, [grads[name] for name in grads if _FEED_FORWARD.search(name)])
+        pace.launch(seen.inputs)
+        seen.inputs.clear()
+        pace.launch(seen.cotangents, [grads[name] for name in grads if _FEED_FORWARD.search(name)])
     seen.inputs.clear()
     seen.cotangents.clear()
 
 
 def differentiable(arrays: Arrays) -> Arrays:
+    """Return the arrays that have a floating-point type."""
     return {name: x for name, x in arrays.items() if mx.issubdtype(x.dtype, mx.floating)}
 
 
@@ -104,28 +141,9 @@ def _parent(tile: Tile) -> int | None:
 
 
 def _given_grads(call: Call, shared: Shared) -> Arrays:
+    """Take out the gradients that later blocks have left for what this call gave them."""
     names = (name for name in call.given() if name in shared.grads)
     return {name: shared.grads.pop(name).astype(shared.values[name].dtype) for name in names}
-
-
-def _pull_back_tile(
-    call: Call,
-    hidden: mx.array,
-    state: Arrays,
-    shared: Arrays,
-    trained: Parameters,
-    cotangents: Arrays,
-    to_input: bool,
-) -> list[Arrays]:
-    def run(traced: Arrays, state: Arrays, taken: Arrays, parameters: Arrays) -> Arrays:
-        trained.put(parameters)
-        output, state, given = call(traced.get("hidden", hidden), state, shared | taken)
-        return {"hidden": output, **trimmed(state), **given}
-
-    taken = differentiable({name: shared[name] for name in call.taken()})
-    primals = [{"hidden": hidden} if to_input else {}, state, taken]
-    with trained.restored() as parameters:
-        return pull_back(run, [*primals, parameters], cotangents)
 
 
 def _states_last_first(
@@ -141,7 +159,8 @@ def _states_last_first(
         return prefix(latest[tile.parent.segment], tile.offset) | snapshots[tile.parent.number]
 
     for call in calls:
-        if (tile := call.tile).is_continued:
+        tile = call.tile
+        if tile.is_continued:
             latest[tile.segment] = call(inputs[tile.number], start(tile), shared)[1]
             pace.launch(latest[tile.segment])  # Frees the shorter keys and values.
             snapshots[tile.number] = overwritten(latest[tile.segment])

@@ -22,7 +22,7 @@ HIDDEN = object()  # Marks the place of the hidden state among a block's argumen
 
 @dataclass(frozen=True)
 class Link:
-    """Stands for a further output of one block that later ones take, such as shared keys.
+    """A stand-in for a further output of one block that later ones take, such as shared keys.
 
     It is stored as one piece for each tile. If it `is_history`, the block returned its cache's
     keys or values, so a tile's value is made of the earlier pieces within `window` too.
@@ -76,29 +76,35 @@ class Call:
             outputs[0] = self.images.add(self.index, outputs[0])
         if self.is_last and not self.tile.needed.any():
             outputs[0] = mx.zeros(hidden.shape, hidden.dtype)  # Laziness leaves only the state.
-        carried = [carrier.carried(slot) for slot, carrier in enumerate(carriers)]
+        carried: Arrays = {}
+        for slot, carrier in enumerate(carriers):
+            carried |= carrier.carried(slot)
         given = {link.name(self.tile.number): self._piece(link, outputs) for link in self.gives}
-        return outputs[0], {name: value for part in carried for name, value in part.items()}, given
+        return outputs[0], carried, given
 
     @property
     def reads_stem(self) -> bool:
-        """Whether it may take more from the embedding than the hidden state, as gemma4's do."""
+        """Whether the block may take more of the embedding than the hidden state, as in gemma4."""
         if self.images:  # Then its other arguments follow from the positions.
             return False
         arrays = (leaf for _, leaf in tree_flatten(self.arguments) if isinstance(leaf, mx.array))
         return any(mx.issubdtype(array.dtype, mx.floating) for array in arrays)
 
     def taken(self) -> list[str]:
-        """The pieces of `shared` that it reads."""
+        """Return the names of the pieces of `shared` that the call reads."""
         return [link.name(tile) for link in self.takes for tile in self._tiles(link)]
 
     def given(self) -> list[str]:
+        """Return the names of the pieces that the call adds to `shared`."""
         return [link.name(self.tile.number) for link in self.gives]
 
     def _tiles(self, link: Link) -> list[int]:
-        tile = self.tile
-        start = tile.offset - (visible(tile.offset, link.window) if link.is_history else 0)
-        return [t.number for t in takewhile(lambda t: t.end > start, tile.lineage())][::-1]
+        """Return the numbers of the tiles whose pieces make up the link's value, in order."""
+        start = self.tile.offset
+        if link.is_history:
+            start -= visible(self.tile.offset, link.window)
+        latest_first = takewhile(lambda tile: tile.end > start, self.tile.lineage())
+        return [tile.number for tile in latest_first][::-1]
 
     def _join(self, link: Link, shared: Arrays) -> mx.array:
         pieces = [shared[link.name(tile)] for tile in self._tiles(link)]

@@ -1,6 +1,5 @@
 """Find out how finely a model can be cut, by comparing a tiny step with plain autodiff."""
 
-import logging
 from collections.abc import Callable
 from functools import partial
 
@@ -9,6 +8,7 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
 
+from mlxtune import notices
 from mlxtune.device import failures
 from mlxtune.engine.kernels import training
 from mlxtune.engine.layout import arrange
@@ -22,23 +22,38 @@ from mlxtune.engine.traversal import NotStreamableError, WeightLoader
 from mlxtune.engine.trees import trainable
 from mlxtune.errors import InputError, MlxtuneError, first_line
 
-log = logging.getLogger(__name__)
-
 # Modules of mlx_lm.models that the tests prove across every window and tile boundary.
 PROVEN = frozenset(
     {
-        *("llama", "ministral3", "mistral3", "phi3", "gpt2", "gpt_oss", "deepseek_v3", "glm4_moe"),
-        *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_5", "qwen3_5_moe"),
-        *(
-            "gemma2",
-            "gemma3",
-            "gemma3_text",
-            "gemma4",
-            "gemma4_text",
-            "granite",
-            "granitemoehybrid",
-        ),
-        *("lfm2", "mamba2", "nemotron_h", "qwen2_vl", "qwen3_vl", "qwen3_vl_moe", "pixtral"),
+        "deepseek_v3",
+        "gemma2",
+        "gemma3",
+        "gemma3_text",
+        "gemma4",
+        "gemma4_text",
+        "glm4_moe",
+        "gpt2",
+        "gpt_oss",
+        "granite",
+        "granitemoehybrid",
+        "lfm2",
+        "llama",
+        "mamba2",
+        "ministral3",
+        "mistral3",
+        "nemotron_h",
+        "phi3",
+        "pixtral",
+        "qwen2",
+        "qwen2_moe",
+        "qwen2_vl",
+        "qwen3",
+        "qwen3_5",
+        "qwen3_5_moe",
+        "qwen3_moe",
+        "qwen3_next",
+        "qwen3_vl",
+        "qwen3_vl_moe",
     }
 )
 
@@ -56,16 +71,16 @@ _CONSEQUENCE = {
 
 
 def engine_for(model: nn.Module, loader: WeightLoader | None = None, quiet: bool = False) -> Engine:
-    """The leanest engine that gives this model's exact gradients. Attach adapters first."""
+    """Make the leanest engine that gives this model's exact gradients. Attach adapters first."""
     support, reason = support_of(model, loader)
     if support is not Support.TILES and not quiet:
         name = modality_of(model).family
-        log.warning("%s cannot run in tiles: %s. %s", name, reason, _CONSEQUENCE[support])
+        notices.warn("no-tiles", f"{name} cannot run in tiles: {reason}. {_CONSEQUENCE[support]}")
     return Engine(model, support, loader)
 
 
 def support_of(model: nn.Module, loader: WeightLoader | None) -> tuple[Support, str]:
-    """Like `check`, which a proven model is spared."""
+    """Return what `check` would, without running it for a model that the tests prove."""
     is_proven = modality_of(model).prove(PROVEN)
     if _stem_feeds_blocks(model):
         if loader:
@@ -76,7 +91,7 @@ def support_of(model: nn.Module, loader: WeightLoader | None) -> tuple[Support, 
 
 
 def check(model: nn.Module, loader: WeightLoader | None = None) -> tuple[Support, str]:
-    """The finest support that matches plain autodiff, and why the next finer one does not.
+    """Return the finest support that matches plain autodiff, and why a finer one does not.
 
     Plain autodiff would load all weights that a `loader` streams, so whole blocks stand in for it.
     """
@@ -85,17 +100,18 @@ def check(model: nn.Module, loader: WeightLoader | None = None) -> tuple[Support
     tokens[1, : 2 * MIN_WIDTH + 1] = tokens[0, : 2 * MIN_WIDTH + 1]
     trained = [np.arange(tokens.shape[1]) % 3 == 2] * 2
     parameters = tree_flatten(model.parameters())
-    tolerance = max(_TOLERANCES.get(p.dtype, _FLOAT32_TOLERANCE) for _, p in parameters)
-    suspect = type(model).__module__.rpartition(".")[2] in _SLIGHTLY_WRONG_IN_TILES
+    tolerance = max(_TOLERANCES.get(value.dtype, _FLOAT32_TOLERANCE) for _, value in parameters)
+    is_suspect = type(model).__module__.rpartition(".")[2] in _SLIGHTLY_WRONG_IN_TILES
     plainest = Support.BLOCKS if loader else Support.WHOLE
 
     def run(support: Support) -> Gradient:
         engine = Engine(model, support, loader)
-        batch = arrange(list(tokens), trained, 0, share=support is Support.TILES)
+        batch = arrange(list(tokens), trained, tile_cost=0, share=support is Support.TILES)
         if not trainable(model):
             scores = engine.score(batch, MIN_WIDTH)
             return Gradient(scores.sum(), scores, {"sums": scores.sum(axis=1)})
-        step = engine.step(batch, lambda scores: -scores.sum() / 2, Plan(True, MIN_WIDTH))
+        plan = Plan(recompute=True, tile_tokens=MIN_WIDTH)
+        step = engine.step(batch, lambda scores: -scores.sum() / 2, plan)
         mx.synchronize()  # So that a failure is raised here, and does not pass for a difference.
         return step
 
@@ -110,7 +126,7 @@ def check(model: nn.Module, loader: WeightLoader | None = None) -> tuple[Support
                 _raise_if_unrelated(failure)
                 reason = _reason_for(failure)
             else:
-                is_strict = suspect and support is Support.TILES
+                is_strict = is_suspect and support is Support.TILES
                 if error <= (_FLOAT32_TOLERANCE if is_strict else tolerance):
                     return support, reason
                 reason = "its gradients then differ from those of plain autodiff"
@@ -118,7 +134,7 @@ def check(model: nn.Module, loader: WeightLoader | None = None) -> tuple[Support
 
 
 def _stem_feeds_blocks(model: nn.Module) -> bool:
-    """Whether a gradient may reach trained outer layers past the hidden state, as in gemma4."""
+    """Tell whether a gradient may reach outer layers past the hidden state, as in gemma4."""
     split = Split(model)
     if not split.outer:
         return False
@@ -131,6 +147,7 @@ def _stem_feeds_blocks(model: nn.Module) -> bool:
 
 
 def _reference(run: Callable[[], Gradient], streamed: bool) -> Gradient:
+    """Run the step that the others are compared with. If that fails, the model is refused."""
     try:
         step = run()
     except MlxtuneError:
@@ -149,7 +166,7 @@ def _reference(run: Callable[[], Gradient], streamed: bool) -> Gradient:
 
 
 def _raise_if_unrelated(failure: Exception) -> None:
-    """A failure of the device or of a file says nothing about the model."""
+    """Raise a failure of the device or of a file, which says nothing about the model."""
     is_ours = isinstance(failure, MlxtuneError) and not isinstance(failure, NotStreamableError)
     if is_ours or failures.recognize(failure):
         raise failure
@@ -162,8 +179,11 @@ def _reason_for(failure: Exception) -> str:
 
 
 def _relative_error(found: Gradient, expected: Gradient) -> float:
-    """NaN, which passes no comparison, if the expected gradient is zero or not finite."""
-    pairs = [(found.grads[name], grad) for name, grad in expected.grads.items()]
-    difference = mx.stack([mx.square(a - b).sum() for a, b in pairs]).sum()
-    size = mx.stack([mx.square(b).sum() for _, b in pairs]).sum()
+    """Return the relative error of the gradient or of the loss, whichever is larger.
+
+    It is NaN, which passes no comparison, if the expected gradient is zero or not finite.
+    """
+    differences = (found.grads[name] - grad for name, grad in expected.grads.items())
+    difference = mx.stack([mx.square(each).sum() for each in differences]).sum()
+    size = mx.stack([mx.square(grad).sum() for grad in expected.grads.values()]).sum()
     return float(mx.maximum(mx.sqrt(difference / size), mx.abs(found.loss / expected.loss - 1)))

@@ -32,7 +32,7 @@ class Head:
     seed: int
 
     def scores(self, hidden: list[mx.array], pace: Pace | Deferred) -> list[mx.array]:
-        """The log-probabilities of each tile."""
+        """Return the log-probabilities of each tile."""
         scores = [mx.zeros(tile.inputs.shape) for tile in self.batch.tiles]
         for number, tile in enumerate(self.batch.tiles):
             for piece in self._pieces(tile):
@@ -45,7 +45,7 @@ class Head:
     def backward(
         self, hidden: list[mx.array], loss: Loss, pace: Pace | Deferred
     ) -> tuple[mx.array, Arrays]:
-        """The rows' log-probabilities, and the loss's gradient for the tail's parameters.
+        """Return the rows' log-probabilities, and the loss's gradient for the tail's parameters.
 
         Replaces each of `hidden` with the loss's gradient for it.
 
@@ -53,40 +53,44 @@ class Head:
         parameter's gradient mixes the positions, so it needs the scales first, from one more pass.
         """
         scales_of = mx.grad(lambda scores: -loss(self.batch.by_row(scores)))
-        known = scales_of(self.scores(hidden, pace)) if self.split.outer else None
-        scores, grads = [mx.zeros(tile.inputs.shape) for tile in self.batch.tiles], Arrays()
+        early_scales = scales_of(self.scores(hidden, pace)) if self.split.outer else None
+        scores = [mx.zeros(tile.inputs.shape) for tile in self.batch.tiles]
+        grads: Arrays = {}
         for number, tile in enumerate(self.batch.tiles):
             cotangent = mx.zeros_like(hidden[number])
             for piece in self._pieces(tile):
                 at = piece.at
-                scale = known[number][at] if known else None
-                found, d_picked, more = self._differentiate(hidden[number][at], piece, scale)
-                scores[number], grads = scores[number].at[at].add(found), add(grads, more)
+                scale = early_scales[number][at] if early_scales else None
+                found, d_picked, d_tail = self._differentiate(hidden[number][at], piece, scale)
+                scores[number] = scores[number].at[at].add(found)
+                grads = add(grads, d_tail)
                 cotangent = cotangent.at[at].add(d_picked)
-                del found, d_picked, more
+                del found, d_picked, d_tail
                 pace.launch(scores[number], cotangent, grads)  # Frees the logits and the gradient.
             hidden[number] = cotangent
-        pace.launch(late := [] if known else scales_of(scores))  # So no later stage sees the loss.
-        for number, scales in enumerate(late):
+        late_scales = [] if early_scales else scales_of(scores)
+        pace.launch(late_scales)  # So that no later stage sees the loss.
+        for number, scales in enumerate(late_scales):
             scales = mx.expand_dims(scales, list(range(2, hidden[number].ndim)))
             hidden[number] = (hidden[number] * scales).astype(hidden[number].dtype)
         pace.finish(Stage("head"))
         return self.batch.by_row(scores), grads
 
     def _pieces(self, tile: Tile) -> Iterator[Piece]:
-        """A few wanted positions at a time."""
+        """Yield the tile's wanted positions, a few at a time."""
         lines, columns = np.nonzero(tile.wanted.reshape(-1, *tile.inputs.shape).any(axis=0))
         size = min(self.tile_tokens, self.scorer.positions)
         for start in range(0, len(lines), size):
             at = lines[start : start + size], columns[start : start + size]
-            mx.random.seed(
-                derive_seed(self.seed, -2, tile.number, start)
-            )  # Both passes, same dropout.
+            # Both passes over the head draw the same dropout masks.
+            mx.random.seed(derive_seed(self.seed, -2, tile.number, start))
             yield Piece(tile.number, (mx.array(at[0]), mx.array(at[1])), mx.array(tile.targets[at]))
 
     def _differentiate(
         self, picked: mx.array, piece: Piece, scale: mx.array | None
     ) -> tuple[mx.array, mx.array, Arrays]:
+        """Return a piece's scores, and the gradients for `picked` and the tail's parameters."""
+
         def total(picked: mx.array, parameters: Arrays) -> tuple[mx.array, mx.array]:
             self.split.outer.put(parameters)
             logits = self.split.tail(picked)

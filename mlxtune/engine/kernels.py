@@ -15,7 +15,9 @@ from mlxtune.engine.patches import swapped
 
 @contextmanager
 def suited_kernels() -> Iterator[None]:
-    attention, loop = mx.fast.scaled_dot_product_attention, gated_delta.gated_delta_ops
+    """Swap attention and the scans for forms that have a gradient on every back end."""
+    attention = mx.fast.scaled_dot_product_attention
+    loop = gated_delta.gated_delta_ops
 
     def attend(q: mx.array, k: mx.array, v: mx.array, **options: Any) -> mx.array:
         # Metal's fused backward raises on sinks. An array mask takes the path that has one.
@@ -26,7 +28,8 @@ def suited_kernels() -> Iterator[None]:
     def scan(*arrays: Any) -> Any:
         # mlx-lm trains through a Python loop over tokens. MLX's operation has a fused backward on
         # Metal for the usual head sizes, and is the same loop elsewhere.
-        return tuple(mx.fast.gated_delta_update(*arrays)) if arrays[6] is None else loop(*arrays)
+        mask = arrays[6]
+        return tuple(mx.fast.gated_delta_update(*arrays)) if mask is None else loop(*arrays)
 
     with ExitStack() as stack:
         stack.enter_context(swapped(mx.fast, "scaled_dot_product_attention", attend))
@@ -55,7 +58,7 @@ def training(model: nn.Module, dropout: bool | None = None) -> Iterator[None]:
 
 
 def _wkv7_by_token(*arrays: mx.array) -> tuple[mx.array, mx.array]:
-    """RWKV 7's scan in plain operations. On Metal, mlx-lm takes its kernel even in training."""
+    """Run RWKV 7's scan in plain operations. On Metal, mlx-lm takes its kernel even to train."""
     *sequences, state = arrays
     outputs = []
     for token in range(sequences[0].shape[1]):

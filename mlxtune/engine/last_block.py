@@ -20,15 +20,19 @@ _WORTH_IT_BELOW = 0.9  # Above this share of trained positions, gathering costs 
 
 @contextmanager
 def only_at(block: nn.Module, needed: np.ndarray) -> Iterator[None]:
-    """`needed` has the shape (lines, width)."""
+    """Have `block` compute its output only where it is `needed`, of shape (lines, width)."""
     with ExitStack() as stack:
         if 0 < needed.mean() < _WORTH_IT_BELOW:
             attention = block.get("self_attn")
             if not isinstance(attention, nn.Module):  # longcat_flash has a list of them.
                 attention = nn.Module()
-            layers = [block.get("mlp"), block.get("feed_forward")]
-            layers += [attention.get("q_proj"), attention.get("o_proj")]
-            layers = [layer for layer in layers if isinstance(layer, nn.Module)]
+            candidates = [
+                block.get("mlp"),
+                block.get("feed_forward"),
+                attention.get("q_proj"),
+                attention.get("o_proj"),
+            ]
+            layers = [layer for layer in candidates if isinstance(layer, nn.Module)]
             stack.enter_context(intercept(layers, _gathering(needed)))
             if "o_proj" in attention:
                 late = _late_queries(needed, mx.fast.scaled_dot_product_attention)
@@ -37,6 +41,7 @@ def only_at(block: nn.Module, needed: np.ndarray) -> Iterator[None]:
 
 
 def _gathering(needed: np.ndarray) -> Any:
+    """Return a handler for `intercept` that runs a layer on the `needed` positions alone."""
     chosen = mx.array(np.flatnonzero(needed))
     sources = mx.array(np.maximum(0, needed.cumsum() - 1).reshape(needed.shape))
 
@@ -51,7 +56,10 @@ def _gathering(needed: np.ndarray) -> Any:
 
 
 def _late_queries(needed: np.ndarray, attention: Any) -> Any:
-    """A causal mask is aligned at the last query, so earlier ones can simply be left out."""
+    """Wrap `attention` so that it leaves out the queries before the first needed one.
+
+    That is exact, because a causal mask is aligned at the last query.
+    """
     width = needed.shape[1]
     first = min(int(needed.any(axis=0).argmax()), width - MIN_WIDTH)
 

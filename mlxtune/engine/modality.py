@@ -17,7 +17,7 @@ Features = Callable[[], mx.array]
 
 @dataclass(frozen=True)
 class ImageInputs:
-    """A tile as such a model reads it.
+    """A tile as a vision model reads it.
 
     `tokens` have the model's own placeholder where `is_image`. The `embedded` features take the
     place of its embedding, and `added[n]` are added to the output of block n. `shift`, of shape
@@ -32,16 +32,18 @@ class ImageInputs:
 
     @classmethod
     def of_texts(cls, lines: Sequence["ImageInputs"]) -> "ImageInputs":
-        """Lines without an image, side by side."""
+        """Put lines without an image side by side."""
         tokens = np.concatenate([line.tokens for line in lines])
         shift = np.concatenate([line.shift for line in lines], axis=1)
         return cls(tokens, np.zeros(tokens.shape, bool), shift)
 
     @property
     def places(self) -> tuple[mx.array, ...]:
+        """The lines and the columns of the image positions."""
         return tuple(map(mx.array, np.nonzero(self.is_image)))
 
     def add(self, block: int, hidden: mx.array) -> mx.array:
+        """Add the image features that belong to this block, if any do, to its output."""
         if block >= len(self.added):
             return hidden
         return hidden.at[self.places].add(self.added[block]())
@@ -53,13 +55,20 @@ class Modality:
     library = "mlx-lm"
     """The library that loads the model, and its adapters."""
 
+    loads_tuned_embedding = True
+    loads_full_fine_tune = True
+    loads_any_quantized_dora = False
+    """What that library can load as an adapter."""
+
     prefills_prompts_apart = False
+    """Whether sampling has to read each prompt in a call of its own."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
 
     @property
     def family(self) -> str:
+        """The name of the model's architecture."""
         return type(self.model).__module__.rpartition(".")[2]
 
     @property
@@ -82,7 +91,7 @@ class Modality:
         return [None] * len(batch.tiles)
 
     def inputs_at(self, tiles: Iterable[tuple[np.ndarray, int]]) -> list[ImageInputs]:
-        """Do the same for sampling. A tile is its lines from their start, and its width."""
+        """Return those inputs for sampling. A tile is its lines from their start, and its width."""
         return []
 
     def take_projector(self) -> tuple[str, nn.Module]:
@@ -97,12 +106,14 @@ class Modality:
 
 
 def modality_of(model: nn.Module) -> Modality:
+    """Return the model's own modality, or else that of a text model."""
     return getattr(model, "modality", None) or Modality(model)
 
 
 def forward(
     model: nn.Module, tokens: np.ndarray, cache: Any, images: ImageInputs | None
 ) -> mx.array:
+    """Call the model on a tile's tokens, or on its `images` if it has such inputs."""
     if images:
         return model(mx.array(images.tokens), cache=cache, images=images)
     return model(mx.array(tokens), cache=cache)

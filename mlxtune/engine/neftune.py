@@ -15,11 +15,12 @@ from mlxtune.layers import embedding_table
 
 
 def with_noise(batch: Batch, alpha: float, lengths: Sequence[int]) -> Batch:
-    """Noise within alpha / sqrt(a row's length x the embedding's width)."""
+    """Give the batch noise within alpha / sqrt(a row's length x the embedding's width)."""
     return replace(batch, noise=alpha / np.sqrt(lengths)) if alpha else batch
 
 
 def noisy_embeddings(model: nn.Module, batch: Batch, tile: Tile) -> AbstractContextManager[None]:
+    """Have the model's embedding add the batch's noise, if it has any, to this tile."""
     if batch.noise is None:
         return nullcontext()
     bounds = batch.noise[tile.owners].reshape(-1, tile.lines).mean(axis=0)

@@ -10,7 +10,6 @@ A low `mx.set_memory_limit` would hold the encoder back too, but it also empties
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import cycle
 from typing import Any, Literal
 
 import mlx.core as mx
@@ -40,15 +39,18 @@ class Pace:
 
     def __init__(self, observer: Observer | None, every: int = 1) -> None:
         self.observer = observer
-        self._waits = cycle([True] + [False] * (every - 1))
+        self._every = max(1, every)
+        self._launches = 0
 
     def launch(self, *trees: Any) -> None:
-        """Like `mx.eval`, but Python builds the next graph while the device works on this one."""
-        if next(self._waits):
+        """Start evaluating the trees. Python builds the next graph while the device works."""
+        if self._launches % self._every == 0:
             mx.synchronize()
+        self._launches += 1
         mx.async_eval(*trees)
 
     def finish(self, stage: Stage) -> None:
+        """Tell the observer that all of this stage has been launched."""
         if self.observer:
             self.observer(stage)
 
@@ -66,7 +68,10 @@ class Deferred:
         self._waiting.append(stage)
 
     def catch_up(self, pace: Pace) -> None:
-        """Do it all, in order, once the transform has returned."""
+        """Hand all that is waiting to `pace`, in order, once the transform has returned."""
         while self._waiting:
             item = self._waiting.popleft()
-            pace.finish(item) if isinstance(item, Stage) else pace.launch(*item)
+            if isinstance(item, Stage):
+                pace.finish(item)
+            else:
+                pace.launch(*item)

@@ -10,6 +10,7 @@ import mlx.nn as nn
 
 @contextmanager
 def swapped(owner: object, name: str, value: object) -> Iterator[None]:
+    """Set an attribute of `owner`, and put the old value back afterwards."""
     original = getattr(owner, name)
     try:
         setattr(owner, name, value)
@@ -38,7 +39,7 @@ def intercept(modules: Sequence[nn.Module], handler: Callable[..., Any]) -> Iter
 
 
 def original(module: Any, *args: Any, **kwargs: Any) -> Any:
-    """What an intercepted module would have returned."""
+    """Call an intercepted module as if it were not intercepted."""
     return module.__class__.__base__.__call__(module, *args, **kwargs)
 
 

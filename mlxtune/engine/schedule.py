@@ -26,8 +26,9 @@ class Plan:
 
 @dataclass(frozen=True)
 class Schedule:
-    """Blocks below `first` are frozen, and those from `lowest_kept` up keep their activations.
+    """What one step does with each block.
 
+    Blocks below `first` are frozen, and those from `lowest_kept` up keep their activations.
     The blocks between are recomputed from their inputs. The peak comes at the top, when all of
     those inputs wait in memory. To lower it, `rebuilt` blocks above the first do not store theirs.
     They are computed again late in the backward pass, when the memory is free again.
@@ -39,7 +40,7 @@ class Schedule:
 
     @classmethod
     def of(cls, plan: Plan, first: int, depth: int, positions: int) -> "Schedule":
-        """For a batch of so many `positions`."""
+        """Apply `plan` to a model of `depth` blocks, and a batch of so many `positions`."""
         if not plan.recompute:
             return cls(first, first)
         if plan.keep_blocks or plan.inputs_on_disk:
@@ -48,7 +49,7 @@ class Schedule:
 
     @classmethod
     def lean(cls, first: int, depth: int, tiles: float) -> "Schedule":
-        """Recomputes all trained blocks, for a batch of so many `tiles`.
+        """Recompute all trained blocks, for a batch of so many `tiles`.
 
         Fewer than a third of the inputs are rebuilt, which adds up to a tenth to the arithmetic.
         """

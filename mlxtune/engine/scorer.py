@@ -20,9 +20,10 @@ class Piece(NamedTuple):
 
 
 def piece_positions() -> int:
-    """How many positions are scored at once. The vocabulary is wide, so few keep a device busy.
+    """Return how many positions are scored at once.
 
-    Either number makes about a kilobyte for each word of the vocabulary.
+    The vocabulary is wide, so few keep a device busy. Either number makes about a kilobyte for each
+    word of the vocabulary.
     """
     return 256 if on_gpu() else 128
 
@@ -35,28 +36,29 @@ class Scorer:
 
     @property
     def positions(self) -> int:
-        """The most in a piece. Dividing by a temperature takes a float32 copy of the logits."""
+        """The most positions in a piece. A temperature takes a float32 copy of the logits."""
         return piece_positions() // (1 if self.temperature == 1 else 2)
 
     def for_tiles(self, tiles: Sequence[Tile]) -> Self:
-        """Is called before a pass over these tiles begins."""
+        """Return the scorer for a pass over these tiles, before that pass begins."""
         return self
 
     def scores(self, logits: mx.array, piece: Piece) -> mx.array:
-        """Float32 scores (n,) under `logits` (n, vocabulary)."""
+        """Return float32 scores (n,) under `logits` (n, vocabulary)."""
         return log_probs(self.tempered(logits), piece.targets)
 
     def with_gradient(self, logits: mx.array, piece: Piece) -> tuple[mx.array, mx.array]:
-        """`scores`, and minus the gradient of each, in the type of the logits."""
+        """Return the `scores`, and minus the gradient of each in the type of the logits."""
         scores, descent = log_probs_with_gradient(self.tempered(logits), piece.targets)
         return scores, self.tempered(descent).astype(logits.dtype)
 
     def tempered(self, logits: mx.array) -> mx.array:
+        """Divide by the temperature, in float32 unless it is 1."""
         return logits if self.temperature == 1 else logits.astype(mx.float32) / self.temperature
 
 
 def log_probs(logits: mx.array, targets: mx.array) -> mx.array:
-    """Float32 log-probabilities (n,) of `targets` (n,) under `logits` (n, vocabulary)."""
+    """Return float32 log-probabilities (n,) of `targets` (n,) under `logits` (n, vocabulary)."""
     if on_gpu():  # Its kernel sums in float32 without a copy. The CPU's sums in the logits' type.
         return -mx.fast.cross_entropy(logits, targets)
     picked = mx.take_along_axis(logits, targets[:, None], axis=-1)[:, 0]
@@ -64,7 +66,7 @@ def log_probs(logits: mx.array, targets: mx.array) -> mx.array:
 
 
 def log_probs_with_gradient(logits: mx.array, targets: mx.array) -> tuple[mx.array, mx.array]:
-    """`log_probs`, and minus the gradient of each.
+    """Return the `log_probs`, and minus the gradient of each.
 
     Without a fused kernel, autodiff would take every exponential twice, and keep the softmax, a
     dense one-hot gradient and their sum side by side.
@@ -77,7 +79,8 @@ def log_probs_with_gradient(logits: mx.array, targets: mx.array) -> tuple[mx.arr
     descent = mx.softmax(logits.astype(mx.float32), axis=-1).at[each, targets].subtract(1)
     # Reading the softmax before that would cost a copy of it. So a target that is not likely
     # is measured against its best rival, whose probability cannot underflow.
-    rivals, miss = descent.argmax(axis=-1), descent[each, targets]
+    rivals = descent.argmax(axis=-1)
+    miss = descent[each, targets]
     gap = logits[each, targets].astype(mx.float32) - logits[each, rivals]
     scores = mx.where(miss > -0.5, mx.log1p(miss), gap + mx.log(descent[each, rivals]))
     return scores, descent.astype(logits.dtype)

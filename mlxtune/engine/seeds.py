@@ -5,7 +5,7 @@ _WORD = 2**64
 
 
 def derive_seed(*numbers: int) -> int:
-    """A seed for MLX from a few integers.
+    """Derive a seed for MLX from a few integers.
 
     Each goes through a round of xxHash64. Stored runs depend on the exact values, which equal
     `hash(numbers) % 2**63` in a 64-bit CPython 3.11.
@@ -20,7 +20,7 @@ def derive_seed(*numbers: int) -> int:
 
 
 def _reduced(number: int) -> int:
-    """The number modulo 2**61 - 1, with its sign. -1 becomes -2."""
+    """Reduce the number modulo 2**61 - 1, keeping its sign. -1 becomes -2."""
     size = abs(number) % (2**61 - 1)
     if number >= 0:
         return size

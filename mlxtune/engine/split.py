@@ -51,16 +51,19 @@ class Split:
         self.find_parameters()
 
     def find_parameters(self) -> None:
-        """Call again when other parameters have been frozen or unfrozen."""
+        """Look up what the model trains. Call it again after freezing or unfreezing anything."""
         self._choose(Parameters(self.model))
 
     def is_current(self) -> bool:
-        """Whether the model still trains the parameters that were found in it."""
-        known, now = self.parameters.get(), trainable(self.model)
-        return known.keys() == now.keys() and all(now[name] is known[name] for name in now)
+        """Tell whether the model still trains the parameters that were found in it."""
+        known = self.parameters.get()
+        current = trainable(self.model)
+        return known.keys() == current.keys() and all(
+            current[name] is known[name] for name in known
+        )
 
     def only(self, indices: Sequence[int]) -> "Split":
-        """The model with just these blocks, and those whose keys they share."""
+        """Return a split with just these blocks, and those whose keys they share."""
         sources = (link.block for i in indices for link in self._takes[i])
         part = copy.copy(self)
         part.chosen = sorted({*indices, *sources})
@@ -82,13 +85,16 @@ class Split:
 
     @property
     def first_trained(self) -> int:
-        """The backward pass ends at this block."""
+        """The block at which the backward pass ends."""
         if self.outer:
             return 0
-        return next((i for i, found in enumerate(self.by_block) if found), len(self.chosen))
+        for index, parameters in enumerate(self.by_block):
+            if parameters:
+                return index
+        return len(self.chosen)
 
     def trace(self, batch: Batch, seed: int) -> tuple[list[mx.array], list[Sequence[Call]]]:
-        """The first block's lazy input for each tile, and the calls by block, then by tile."""
+        """Return the first block's lazy input for each tile, and the calls by block and tile."""
         tiles = zip(batch.tiles, modality_of(self.model).inputs_of(batch), strict=True)
         traces = [self._stem(batch, tile, images, seed) for tile, images in tiles]
         grid: list[Sequence[Call]] = list(zip(*(calls for _, calls in traces), strict=True))
@@ -97,9 +103,10 @@ class Split:
         return [hidden for hidden, _ in traces], grid
 
     def sample(self) -> tuple[mx.array, list[Call]]:
-        """The lazy stem of one row of `MIN_WIDTH` tokens, to look at."""
+        """Trace one row of `MIN_WIDTH` tokens, whose lazy input and calls are only looked at."""
         batch = Batch.pad([np.ones(1)], [np.ones(1)])
-        return self._stem(batch, batch.tiles[0], modality_of(self.model).inputs_of(batch)[0], 0)
+        [images] = modality_of(self.model).inputs_of(batch)
+        return self._stem(batch, batch.tiles[0], images, seed=0)
 
     @cached_property
     def _takes(self) -> list[tuple[Link, ...]]:
@@ -108,13 +115,14 @@ class Split:
     def _stem(
         self, batch: Batch, tile: Tile, images: ImageInputs | None, seed: int
     ) -> tuple[mx.array, list[Call]]:
+        """Run the model on one tile, and record the calls of its blocks in place of making them."""
         tokens = tile.inputs
         calls: list[Call] = []
         inputs: list[mx.array] = []
         outputs = self._outputs(carry=not tile.is_alone)
         self._outputs(carry=False)  # For the tail, which must not disturb a seeded stream then.
         carriers = None if tile.is_alone else blank_carriers(self.model, tile.offset)
-        attention = [c for _, c in tree_flatten(carriers) if isinstance(c, KeysValues)]
+        attention = _attention_caches(carriers)
 
         def record(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
             index = len(calls)
@@ -122,24 +130,31 @@ class Split:
                 raise UnsupportedError(_OUT_OF_ORDER)
             hidden = inputs[-1] if inputs else _first_hidden([*args, *kwargs.values()], tokens)
             arguments = _mark((args, kwargs), hidden, attention)
-            gives = tuple(link for link in _links(outputs[index]) if link.block == index)
-            own_seed = derive_seed(seed, tile.number, index)
-            links = _links(arguments), gives
-            calls.append(
-                Call(block, index, arguments, *links, tile, own_seed, self.activations, images)
+            call = Call(
+                block=block,
+                index=index,
+                arguments=arguments,
+                takes=_links(arguments),
+                gives=tuple(link for link in _links(outputs[index]) if link.block == index),
+                tile=tile,
+                seed=derive_seed(seed, tile.number, index),
+                activations=self.activations,
+                images=images,
             )
+            calls.append(call)
             if not inputs:
                 # NaN, so that any use of a block's output that bypasses us fails the check.
                 inputs.extend([hidden, mx.full(hidden.shape, mx.nan, hidden.dtype)])
             return _returning(outputs[index], inputs[-1])
 
         # Features for later blocks are added by their calls, and a given input needs none.
-        bare = images and replace(
-            images, added=(), embedded=None if batch.hidden else images.embedded
-        )
+        stem_images = None
+        if images:
+            embedded = None if batch.hidden else images.embedded
+            stem_images = replace(images, added=(), embedded=embedded)
         mx.random.seed(derive_seed(seed, tile.number))
         with intercept(self._layers, record), noisy_embeddings(self.model, batch, tile):
-            forward(self.model, tokens, carriers, bare)
+            forward(self.model, tokens, carriers, stem_images)
         if len(calls) < len(self._layers):
             raise UnsupportedError(_OUT_OF_ORDER)
         for carrier in attention:
@@ -147,13 +162,13 @@ class Split:
         return inputs[0], [calls[index] for index in self.chosen]
 
     def tail(self, hidden: mx.array) -> mx.array:
-        """Logits (n, vocabulary) from the last block's output at any n positions."""
+        """Return logits (n, vocabulary) from the last block's output at any n positions."""
         outputs = iter(self._outputs(carry=False))
         with intercept(self._layers, lambda *_, **__: _returning(next(outputs), hidden[None])):
             return self.model(mx.zeros((1, hidden.shape[0]), mx.int32)).squeeze(0)
 
     def _outputs(self, carry: bool) -> list[Any]:
-        """The shape of what each block returns, from one real forward that is never evaluated."""
+        """Return the pattern of each block's outputs, from a forward that is never evaluated."""
         if carry not in self._known_outputs:
             carriers = blank_carriers(self.model, 0) if carry else None
             traffic: list[tuple[Any, Any]] = []
@@ -171,18 +186,26 @@ class Split:
         return self._known_outputs[carry]
 
 
+def _attention_caches(carriers: Any) -> list[KeysValues]:
+    return [leaf for _, leaf in tree_flatten(carriers) if isinstance(leaf, KeysValues)]
+
+
 def _patterns(traffic: list[tuple[Any, Any]], carriers: Any) -> list[Any]:
-    """Each block's outputs, with `HIDDEN` first and a `Link` for what a later block takes."""
+    """Describe each block's outputs: `HIDDEN` first, and a `Link` for what later blocks take."""
     taken = {id(leaf) for arguments, _ in traffic for _, leaf in tree_flatten(arguments)}
-    attention = (c for _, c in tree_flatten(carriers) if isinstance(c, KeysValues))
-    windows = {id(array): c.window for c in attention for array in (c.keys, c.values)}
+    windows = {
+        id(array): cache.window
+        for cache in _attention_caches(carriers)
+        for array in (cache.keys, cache.values)
+    }
     links: dict[int, Link] = {}
 
     def pattern(block: int, output: Any) -> Any:
         numbers = itertools.count()
 
         def describe(leaf: Any) -> Any:
-            if not (number := next(numbers)):
+            number = next(numbers)
+            if number == 0:
                 return HIDDEN
             if not isinstance(leaf, mx.array):
                 return leaf
@@ -210,7 +233,10 @@ def _first_hidden(arguments: list[Any], tokens: np.ndarray) -> mx.array:
 
 
 def _mark(arguments: Any, hidden: mx.array, attention: list[KeysValues]) -> Any:
-    """A mask gives way to its recipe: those of all tiles would add up to the length squared."""
+    """Put `HIDDEN` in place of the hidden state, and its recipe in place of each mask.
+
+    Kept as arrays, the masks of all tiles would add up to the length squared.
+    """
     recipes = {id(mask): recipe for carrier in attention for mask, recipe in carrier.masks}
     found = []
 

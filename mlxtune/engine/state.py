@@ -22,7 +22,7 @@ class UnsupportedError(Exception):
 
 
 def visible(offset: int, window: int | None) -> int:
-    """How many earlier tokens the token at `offset` can attend to."""
+    """Count the earlier tokens that the token at `offset` can attend to."""
     return min(offset, window - 1) if window else offset
 
 
@@ -42,12 +42,15 @@ class KeysValues:
     def make_mask(
         self, width: int, return_array: bool = False, window_size: int | None = None
     ) -> mx.array | str:
-        window, earlier = window_size or self.window, visible(self.offset, self.window)
-        if not return_array and not (window and earlier + width > window):
+        window = window_size or self.window
+        earlier = visible(self.offset, self.window)
+        passes_window = window and earlier + width > window
+        if not return_array and not passes_window:
             return "causal"  # An array would take Metal off its fused attention.
         recipe = partial(create_causal_mask, width, earlier, window_size=window)
-        self.masks.append((recipe(), recipe))
-        return self.masks[-1][0]
+        mask = recipe()
+        self.masks.append((mask, recipe))
+        return mask
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
         length = visible(self.offset, self.window) + keys.shape[-2]
@@ -61,17 +64,23 @@ class KeysValues:
         return keys[..., -length:, :], values[..., -length:, :]
 
     def resume(self, state: Arrays, slot: int) -> "KeysValues":
+        """Return a copy that holds what `state` has for the block's cache number `slot`."""
+        keys_name, values_name = self._names(slot)
         carrier = copy.copy(self)
-        carrier.keys, carrier.values = map(state.get, self._names(slot))
+        carrier.keys = state.get(keys_name)
+        carrier.values = state.get(values_name)
         return carrier
 
     def carried(self, slot: int) -> Arrays:
+        """Return what it holds, as the state for the next tile."""
         if self.keys is None or self.values is None:
             return {}
-        return dict(zip(self._names(slot), (self.keys, self.values), strict=True))
+        keys_name, values_name = self._names(slot)
+        return {keys_name: self.keys, values_name: self.values}
 
-    def _names(self, slot: int) -> list[str]:
-        return [f"kv.{self.window or 0}.{slot}.{part}" for part in "kv"]
+    def _names(self, slot: int) -> tuple[str, str]:
+        stem = f"kv.{self.window or 0}.{slot}"
+        return f"{stem}.k", f"{stem}.v"
 
 
 class Recurrent(caches.ArraysCache):
@@ -95,7 +104,7 @@ Carrier = KeysValues | Recurrent
 
 
 def blank_carriers(model: nn.Module, offset: int) -> list[Any]:
-    """The model's `cache` argument for a tile that starts at `offset`, holding no arrays yet."""
+    """Make the model's `cache` argument for a tile that starts at `offset`, with no arrays yet."""
 
     def stand_in(cache: Any) -> Any:
         match type(cache):
@@ -113,22 +122,22 @@ def blank_carriers(model: nn.Module, offset: int) -> list[Any]:
 
 
 def for_lines(value: mx.array, lines: int) -> mx.array:
-    """What a shared line left behind, for each line that continues it. Their gradients add up."""
+    """Repeat what a shared line left for each line that continues it. Their gradients add up."""
     return mx.broadcast_to(value, (lines, *value.shape[1:])) if value.shape[:1] == (1,) else value
 
 
 def overwritten(state: Arrays) -> Arrays:
-    """The part of a state that later tiles replace. Keys and values only grow."""
+    """Return the part of a state that later tiles replace. Keys and values only grow."""
     return {name: value for name, value in state.items() if not name.startswith("kv.")}
 
 
 def prefix(state: Arrays, tokens: int) -> Arrays:
-    """Views of the first `tokens` keys and values of a later state that was never trimmed."""
+    """Return views of the first `tokens` keys and values of a state that was never trimmed."""
     return {name: value[..., :tokens, :] for name, value in state.items() if name.startswith("kv.")}
 
 
 def trimmed(state: Arrays) -> Arrays:
-    """Without the keys and values that have left their sliding window."""
+    """Drop the keys and values that have left their sliding window."""
 
     def trim(name: str, value: mx.array) -> mx.array:
         window = int(name.split(".")[1]) if name.startswith("kv.") else 0

@@ -25,7 +25,7 @@ from mlxtune.engine.scorer import Piece
 from mlxtune.engine.seeds import derive_seed
 from mlxtune.engine.split import Split
 from mlxtune.engine.state import blank_carriers
-from mlxtune.engine.traversal import Traversal, WeightLoader
+from mlxtune.engine.traversal import TiledBatch, Traversal, WeightLoader
 from mlxtune.engine.trees import Arrays, add
 from mlxtune.places import cache_folder
 
@@ -62,18 +62,20 @@ class Engine:
     ) -> None:
         self.model = model
         self.support = support
-        self.loader = self.whole_loader = loader or WeightLoader()
+        self.loader = loader or WeightLoader()
+        self.whole_loader = self.loader
         self.boundary = 0
         self.split = Split(model, skips=support is Support.TILES)
         self._observer: Observer | None = None
         # Past its trained length a dynamic RoPE depends on the row's length, which no tile knows.
+        ropes = [module for module in model.modules() if _is_dynamic_rope(module)]
         self.max_tiled_width = min(
-            (m.max_position_embeddings for m in model.modules() if _is_dynamic_rope(m)),
+            (rope.max_position_embeddings for rope in ropes),
             default=sys.maxsize,
         )
 
     def only(self, blocks: Sequence[int], observer: Observer) -> "Engine":
-        """Leaves out all other blocks, so that the `observer` can measure each stage of these."""
+        """Return an engine for these `blocks` alone, whose stages the `observer` can measure."""
         part = copy.copy(self)
         part._observer = observer
         if self.support is not Support.WHOLE:
@@ -81,7 +83,7 @@ class Engine:
         return part
 
     def step(self, batch: Batch, loss: Loss, plan: Plan) -> Gradient:
-        """The loss and its gradient, in whichever mode the model was left."""
+        """Compute the loss and its gradient, in whichever mode the model was left."""
         mode = nullcontext() if self.model.training else training(self.model)
         with mode, self._running() as seed:
             if self.support is Support.WHOLE:
@@ -96,32 +98,32 @@ class Engine:
         return found
 
     def score(self, batch: Batch, tile_tokens: int) -> mx.array:
-        """Log-probabilities of shape (rows, width), holding one block's input at a time."""
+        """Compute log-probabilities (rows, width), holding one block's input at a time."""
         with self._running() as seed:
             if self.support is Support.WHOLE:
                 logprobs = self._plain_logprobs(_with_its_scorer_ready(batch))
             else:
-                logprobs = self._traversal(
-                    self.cut(batch, tile_tokens), tile_tokens, seed
-                ).logprobs()
+                tiles = self.cut(batch, tile_tokens)
+                logprobs = self._traversal(tiles, tile_tokens, seed).logprobs()
             mx.eval(logprobs)
         return logprobs
 
     def hidden_states(self, batch: Batch) -> list[mx.array]:
-        """Each tile's hidden state at the boundary. It stays in tiles as they are given."""
+        """Compute each tile's hidden state at the boundary. The tiles are not cut further."""
         try:
             with suited_kernels():
-                traversal = Traversal(
-                    self.split, self.whole_loader, batch, batch.positions, 0, Pace(None)
-                )
-                mx.eval(hidden := traversal.hidden_states(self.boundary))
+                tiled = TiledBatch(batch, tile_tokens=batch.positions, seed=0)
+                traversal = Traversal(self.split, self.whole_loader, tiled, Pace(None))
+                hidden = traversal.hidden_states(self.boundary)
+                mx.eval(hidden)
         finally:
             self.whole_loader.release()
         return hidden
 
     def schedule(self, plan: Plan, positions: int) -> Schedule:
-        """For a batch of so many `positions`."""
-        first, chosen = self.split.first_trained, self.split.chosen
+        """Decide what a step does with each block, for a batch of so many `positions`."""
+        first = self.split.first_trained
+        chosen = self.split.chosen
         if not self._observer:
             return Schedule.of(plan, first, len(chosen), positions)
         # A part of a model keeps the blocks that the whole would, and rebuilds nothing.
@@ -131,22 +133,27 @@ class Engine:
     def arrange(
         self, tokens: Sequence[np.ndarray], weights: Sequence[np.ndarray], tile_cost: int
     ) -> Batch:
-        """The cheapest layout that this model allows."""
+        """Lay the rows out in the cheapest way that this model allows."""
         if max(map(len, tokens)) - 1 > self.max_tiled_width:
             return Batch.pad(tokens, weights)
         return layout.arrange(tokens, weights, tile_cost, share=self.support is Support.TILES)
 
     def cut(self, batch: Batch, tile_tokens: int) -> Batch:
-        can = self.support is Support.TILES and batch.width <= self.max_tiled_width
-        return batch.cut(tile_tokens) if can else batch
+        """Cut the batch into tiles of about `tile_tokens` positions, if this model allows it."""
+        if self.support is Support.TILES and batch.width <= self.max_tiled_width:
+            return batch.cut(tile_tokens)
+        return batch
 
     def tiled(self, batch: Batch, plan: Plan) -> Batch:
-        """Where all activations are kept, tiles would save nothing."""
+        """Cut the batch as a step does. Where all activations are kept, tiles save nothing."""
         return self.cut(batch, plan.tile_tokens) if plan.recompute else batch
 
     @contextmanager
     def _running(self) -> Iterator[int]:
-        """Yields a seed. The step reseeds freely; the caller's stream moves on by one draw."""
+        """Set up a pass, and yield its seed.
+
+        The pass reseeds freely, and the caller's random stream moves on by one draw.
+        """
         seed = int(mx.random.randint(0, 2**31 - 1))
         try:
             with suited_kernels():
@@ -157,10 +164,13 @@ class Engine:
 
     def _traversal(self, batch: Batch, tile_tokens: int, seed: int) -> Traversal:
         assert bool(batch.hidden) == bool(self.boundary)
-        pace, start = Pace(self._observer), bisect_left(self.split.chosen, self.boundary)
-        return Traversal(self.split, self.loader, batch, tile_tokens, seed, pace, start)
+        tiled = TiledBatch(batch, tile_tokens, seed)
+        start = bisect_left(self.split.chosen, self.boundary)
+        return Traversal(self.split, self.loader, tiled, Pace(self._observer), start)
 
     def _plain(self, batch: Batch, loss: Loss) -> tuple[mx.array, Arrays]:
+        """Return the log-probabilities and the gradients by plain autodiff of the whole model."""
+
         def run(parameters: Arrays) -> tuple[mx.array, mx.array]:
             self.split.parameters.put(parameters)
             logprobs = self._plain_logprobs(batch)
@@ -171,14 +181,15 @@ class Engine:
         return logprobs, add({}, grads)
 
     def _plain_logprobs(self, batch: Batch) -> mx.array:
-        model, scorer, scores = self.model, batch.scorer, []
+        model = self.model
+        scores = []
         for tile, images in zip(batch.tiles, modality_of(model).inputs_of(batch), strict=True):
             cache = blank_carriers(model, 0) if type(model).__module__ == _NEEDS_A_CACHE else None
             with noisy_embeddings(model, batch, tile):
                 logits = forward(model, tile.inputs, cache, images).flatten(0, 1)
             lines, columns = map(mx.array, np.indices(tile.inputs.shape).reshape(2, -1))
             piece = Piece(tile.number, (lines, columns), mx.array(tile.targets).flatten())
-            scores.append(scorer.scores(logits, piece))
+            scores.append(batch.scorer.scores(logits, piece))
         return batch.by_row(scores)
 
 
@@ -188,7 +199,10 @@ def _with_its_scorer_ready(batch: Batch) -> Batch:
 
 @contextmanager
 def _on_disk() -> Iterator[ActivationOffload]:
-    """Memory is at its scarcest here, so fewer branches of a graph advance side by side too."""
+    """Offload block inputs to the cache's folder.
+
+    Memory is at its scarcest then, so fewer branches of a graph advance side by side too.
+    """
     with mx.config.scoped_update(MLX_BFS_MAX_WIDTH=2), offload_to(cache_folder()) as offload:
         yield offload
 

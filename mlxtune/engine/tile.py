@@ -39,8 +39,9 @@ class Tile:
     ) -> Self:
         """Join lines of any lengths. Padding is on the right, so a causal model needs no mask."""
         length = max(MIN_WIDTH + 1, *map(len, tokens))
-        ids, wanted = as_tokens(padded(tokens, length, np.int64)), padded(weights, length, bool)
-        targets, wanted = np.where(is_image(ids), 0, ids).astype(np.int32)[:, 1:], wanted[:, 1:]
+        ids = as_tokens(padded(tokens, length, np.int64))
+        targets = np.where(is_image(ids), 0, ids).astype(np.int32)[:, 1:]
+        wanted = padded(weights, length, bool)[:, 1:]
         needed = wanted.reshape(-1, len(ids), length - 1).max(axis=0)
         return cls(ids[:, :-1], targets, wanted, needed, np.array(owners))
 
@@ -58,22 +59,24 @@ class Tile:
 
     @property
     def is_alone(self) -> bool:
+        """Whether the tile holds whole rows, so that no state goes in or out."""
         return not self.parent and not self.is_continued
 
     def lineage(self) -> Iterator["Tile"]:
-        """Itself, its parent, and so on."""
+        """Yield the tile, its parent, and so on."""
         tile: Tile | None = self
         while tile:
             yield tile
             tile = tile.parent
 
     def history(self) -> np.ndarray:
-        """The inputs of each line, from the start of its row to the end of this tile."""
-        parts = [np.broadcast_to(t.inputs, (self.lines, t.width)) for t in self.lineage()]
+        """Return the inputs of each line, from the start of its row to the end of this tile."""
+        parts = [np.broadcast_to(tile.inputs, (self.lines, tile.width)) for tile in self.lineage()]
         return np.concatenate(parts[::-1], axis=1)
 
 
 def padded(lines: Sequence[np.ndarray], length: int, dtype: type) -> np.ndarray:
+    """Stack the lines, with zeros on the right up to `length`."""
     table: np.ndarray = np.zeros((len(lines), length), dtype)
     for number, line in enumerate(lines):
         table[number, : len(line)] = line

@@ -1,6 +1,7 @@
 """A step, block by block: up through the blocks, through the head, and down again."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -18,6 +19,8 @@ from mlxtune.errors import InputError
 
 
 class NotStreamableError(InputError):
+    """The model cannot run with its weights left on disk."""
+
     def __init__(self, reason: str) -> None:
         super().__init__(f"This model's weights cannot be streamed from disk: {reason}.")
 
@@ -28,41 +31,53 @@ class WeightLoader:
     streamed = False
 
     def need(self, current: nn.Module | None, following: nn.Module | None = None) -> None:
-        """`current` is a block, or None for the stem and the tail."""
+        """Load the weights of `current`, start on those of `following`, and let go of the rest.
+
+        `current` is a block, or None for the stem and the tail.
+        """
 
     def release(self) -> None:
-        """None are needed for now."""
+        """Let go of the weights that were asked for."""
 
     def drop(self) -> None:
-        """Let go of those too that were read without being asked for, by a call of the model."""
+        """Let go of all weights, also of those that a plain call of the model has read."""
+
+
+@dataclass(frozen=True)
+class TiledBatch:
+    """A batch that is cut into tiles of about `tile_tokens`, and the seed of a pass over it."""
+
+    batch: Batch
+    tile_tokens: int
+    seed: int
 
 
 class Traversal:
-    """One pass over a batch that is cut into tiles already, from the block `start` up."""
+    """One pass over a batch, from the block `start` up."""
 
     def __init__(
-        self,
-        split: Split,
-        loader: WeightLoader,
-        batch: Batch,
-        tile_tokens: int,
-        seed: int,
-        pace: Pace,
-        start: int = 0,
+        self, split: Split, loader: WeightLoader, tiled: TiledBatch, pace: Pace, start: int = 0
     ) -> None:
-        self._split, self._loader, self._batch, self._seed = split, loader, batch, seed
-        self._blocks, self._pace, self._start = split.blocks, pace, start
-        self._head = Head(split, batch, batch.scorer.for_tiles(batch.tiles), tile_tokens, seed)
+        self._split = split
+        self._blocks = split.blocks
+        self._loader = loader
+        self._batch = tiled.batch
+        self._seed = tiled.seed
+        self._pace = pace
+        self._start = start
+        scorer = tiled.batch.scorer.for_tiles(tiled.batch.tiles)
+        self._head = Head(split, tiled.batch, scorer, tiled.tile_tokens, tiled.seed)
         self._shared = block.Shared()
         self._grid: list[Sequence[Call]] = []  # By block, then by tile.
 
     def hidden_states(self, blocks: int) -> list[mx.array]:
-        """Each tile's output of the lowest `blocks`."""
+        """Return each tile's output of the lowest `blocks`."""
         hidden = self._stem()
         self._forward(hidden, range(self._start, blocks), self._pace)
         return hidden
 
     def logprobs(self) -> mx.array:
+        """Return the rows' log-probabilities, and keep nothing for a backward pass."""
         hidden = self.hidden_states(len(self._blocks))
         self._loader.need(None)
         return self._batch.by_row(self._head.scores(hidden, self._pace))
@@ -70,10 +85,12 @@ class Traversal:
     def gradients(
         self, loss: Loss, schedule: Schedule, offload: ActivationOffload | None
     ) -> tuple[mx.array, Arrays]:
+        """Return the rows' log-probabilities, and the float32 gradients of their `loss`."""
         hidden = self._stem()
         # What the kept blocks will fill is still free, so the blocks below them wait less often.
         every = 1 if schedule.recomputed else (len(self._blocks) - schedule.lowest_kept) // 4
-        pace, lower = Pace(self._pace.observer, every), range(self._start, schedule.lowest_kept)
+        pace = Pace(self._pace.observer, every)
+        lower = range(self._start, schedule.lowest_kept)
         inputs = self._forward(hidden, lower, pace, schedule.stored, offload)
         self._loader.need(None)
         logprobs, grads = self._top(hidden, loss, schedule.lowest_kept)
@@ -90,14 +107,16 @@ class Traversal:
         return logprobs, grads
 
     def _stem(self) -> list[mx.array]:
-        given = self._batch.hidden and self._batch.hidden(self._batch.tiles)
+        """Trace the blocks' calls, and return each tile's input of the first block that runs."""
+        given = self._batch.hidden(self._batch.tiles) if self._batch.hidden else None
         self._loader.need(None)
         hidden, self._grid = self._split.trace(self._batch, self._seed)
         hidden = given or hidden  # The embedding is lazy, so it is not read then.
         if self._loader.streamed or self._pace.observer:
             # So that the embedding can go, and no block is charged for what all of them take.
+            grid = self._grid[self._start :]
             for number, tile in enumerate(hidden):
-                self._pace.launch(tile, [c[number].arguments for c in self._grid[self._start :]])
+                self._pace.launch(tile, [calls[number].arguments for calls in grid])
         self._pace.finish(Stage("embed"))
         return hidden
 
@@ -124,46 +143,49 @@ class Traversal:
         return inputs
 
     def _rebuild(self, lowest: BlockInputs, first: int, last: int) -> dict[int, BlockInputs]:
-        """The inputs of the blocks from `first` to `last`, from that of the first."""
-        hidden, blocks = [lowest[tile.number] for tile in self._batch.tiles], range(first, last)
-        return self._forward(hidden, blocks, self._pace, blocks) | {last: hidden}
+        """Compute the inputs of the blocks from `first` to `last` again, from that of the first."""
+        hidden = [lowest[tile.number] for tile in self._batch.tiles]
+        blocks = range(first, last)
+        return self._forward(hidden, blocks, self._pace, stored=blocks) | {last: hidden}
 
     def _top(self, hidden: list[mx.array], loss: Loss, lowest: int) -> tuple[mx.array, Arrays]:
-        """The kept blocks and the head. Turns `hidden` into the loss's gradient for it."""
+        """Run the kept blocks and the head, and turn `hidden` into the loss's gradient for it."""
         if lowest == len(self._blocks):
             return self._head.backward(hidden, loss, self._pace)
-        later, found = Deferred(), []
+        later = Deferred()
+        head_results = []
+
+        def head(output: list[mx.array]) -> None:
+            head_results.append(self._head.backward(output, loss, later))
+
+        kept = [self._trained_block(index) for index in range(lowest, len(self._blocks))]
         with self._split.activations.recomputed():
-            grads = keep.graph(
-                list(zip(self._grid, self._split.by_block, strict=True))[lowest:],
-                hidden,
-                self._shared,
-                lambda output: found.append(self._head.backward(output, loss, later)),
-                later,
-                self._has_gradient_below(lowest),
-            )
+            grads = keep.graph(kept, hidden, self._shared, head, later)
         later.catch_up(self._pace)
-        [(logprobs, tail_grads)] = found
+        [(logprobs, tail_grads)] = head_results
         return logprobs, tail_grads | grads
 
     def _backward(self, index: int, inputs: BlockInputs, cotangents: list[mx.array]) -> Arrays:
-        calls, trained = self._grid[index], self._split.by_block[index]
-        to_input = self._has_gradient_below(index)
-        grads = block.backward(
-            calls, trained, inputs, cotangents, self._shared, self._pace, to_input
-        )
+        trained = self._trained_block(index)
+        grads = block.backward(trained, inputs, cotangents, self._shared, self._pace)
         self._pace.finish(Stage("backward", self._split.chosen[index]))
         return grads
 
-    def _has_gradient_below(self, index: int) -> bool:
-        return index > self._split.first_trained or bool(self._split.outer)
+    def _trained_block(self, index: int) -> block.TrainedBlock:
+        trains_below = index > self._split.first_trained or bool(self._split.outer)
+        return block.TrainedBlock(self._grid[index], self._split.by_block[index], trains_below)
 
     def _stem_backward(self, cotangents: list[mx.array]) -> Arrays:
+        """Return the gradients that reach the outer parameters through the embedding."""
         split = self._split
+
+        def by_number(tiles: list[mx.array]) -> Arrays:
+            return {str(number): tile for number, tile in enumerate(tiles)}
 
         def stem(parameters: Arrays) -> Arrays:
             split.outer.put(parameters)
-            return {str(i): x for i, x in enumerate(split.trace(self._batch, self._seed)[0])}
+            hidden, _ = split.trace(self._batch, self._seed)
+            return by_number(hidden)
 
         with split.outer.restored() as outer:
-            return pull_back(stem, [outer], {str(i): c for i, c in enumerate(cotangents)})[0]
+            return pull_back(stem, [outer], by_number(cotangents))[0]

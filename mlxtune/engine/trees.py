@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import reduce
 from typing import Any, Self, cast
 
 import mlx.core as mx
@@ -14,11 +13,12 @@ Arrays = dict[str, mx.array]
 
 
 def trainable(module: nn.Module) -> Arrays:
+    """Return a module's trainable parameters by their paths."""
     return dict(tree_flatten(module.trainable_parameters()))
 
 
 def nested(arrays: Arrays, like: dict[str, Any]) -> dict[str, Any]:
-    """`arrays` in the shape of a module's parameter tree."""
+    """Put `arrays` into the shape of a module's parameter tree."""
     return tree_map_with_path(lambda path, _: arrays[path], like)
 
 
@@ -32,16 +32,19 @@ class Parameters:
         self._places: dict[str, tuple[Any, Any]] = {}
         for name in trainable(model):
             *path, leaf = name.split(".")
-            owner = reduce(lambda node, part: node[key(node, part)], path, model)
+            owner = model
+            for part in path:
+                owner = owner[key(owner, part)]
             self._places[name] = owner, key(owner, leaf)
 
     def __len__(self) -> int:
         return len(self._places)
 
     def where(self, test: Callable[[str], bool]) -> Self:
-        some = copy.copy(self)
-        some._places = {name: place for name, place in self._places.items() if test(name)}
-        return some
+        """Select the parameters whose names pass the `test`."""
+        chosen = copy.copy(self)
+        chosen._places = {name: place for name, place in self._places.items() if test(name)}
+        return chosen
 
     def get(self) -> Arrays:
         return {name: owner[key] for name, (owner, key) in self._places.items()}
@@ -53,7 +56,7 @@ class Parameters:
 
     @contextmanager
     def restored(self) -> Iterator[Arrays]:
-        """Yields them, and puts them back: a tracer left in a module would keep its graph."""
+        """Yield the values, and put them back: a tracer left in a module would keep its graph."""
         values = self.get()
         try:
             yield values
@@ -71,7 +74,7 @@ def add(total: Arrays, more: Arrays) -> Arrays:
 
 
 def in_groups(arrays: Arrays, group_bytes: int) -> list[list[str]]:
-    """Their sorted names. Working on a group at a time bounds the temporaries."""
+    """Divide the sorted names into groups of about `group_bytes`, which bounds temporaries."""
     groups: list[list[str]] = []
     size = group_bytes
     for name in sorted(arrays):
@@ -84,7 +87,7 @@ def in_groups(arrays: Arrays, group_bytes: int) -> list[list[str]]:
 
 
 def with_cotangents(values: list[mx.array], cotangents: list[mx.array]) -> mx.array:
-    """A scalar to differentiate, whose gradient for `values` is `cotangents` without a copy."""
+    """Make a scalar to differentiate, whose gradient for `values` is `cotangents` uncopied."""
 
     @mx.custom_function
     def stand_in(*_: mx.array) -> mx.array:
@@ -99,7 +102,7 @@ def with_cotangents(values: list[mx.array], cotangents: list[mx.array]) -> mx.ar
 
 
 def noting_cotangent(x: mx.array, seen: list[mx.array]) -> mx.array:
-    """`x` itself. If the backward pass comes by, its cotangent is added to `seen`."""
+    """Return `x` itself. If the backward pass comes by, its cotangent is added to `seen`."""
 
     @mx.custom_function
     def same(x: mx.array) -> mx.array:
@@ -116,7 +119,7 @@ def noting_cotangent(x: mx.array, seen: list[mx.array]) -> mx.array:
 def pull_back(
     function: Callable[..., Arrays], primals: list[Arrays], cotangents: Arrays
 ) -> list[Arrays]:
-    """`mx.vjp` for named arrays. Outputs without a cotangent are never computed."""
+    """Run `mx.vjp` on named arrays. Outputs without a cotangent are never computed."""
 
     def regroup(flat: list[mx.array]) -> list[Arrays]:
         values = iter(flat)
