@@ -8,9 +8,12 @@ from mlx_lm import utils
 
 
 def embedding_table(model: nn.Module) -> nn.Module:
-    """That of the tokens, among those of positions or of gemma's inputs to each block."""
-    kinds = nn.Embedding | nn.QuantizedEmbedding
-    tables = (m for p, m in model.named_modules() if isinstance(m, kinds) and "per_layer" not in p)
+    """Find the tokens' embedding, among those of positions or of gemma's inputs to each block."""
+    tables = [
+        module
+        for path, module in model.named_modules()
+        if isinstance(module, nn.Embedding | nn.QuantizedEmbedding) and "per_layer" not in path
+    ]
     return max(tables, key=lambda table: table.weight.shape[0])
 
 
@@ -21,17 +24,18 @@ def freeze(model: nn.Module) -> None:
 
 def as_stored(model: nn.Module, config: dict[str, Any], within: str = "") -> None:
     """Give a new model its config's type, and the layers `within` a path its quantization."""
-    stored = config.get("dtype") or config.get("torch_dtype")
-    model.set_dtype(mx.float32 if stored == "float32" else mx.bfloat16)
-    if found := config.get("quantization") or config.get("quantization_config"):
-        size = found.get("group_size", 64)
+    stored_type = config.get("dtype") or config.get("torch_dtype")
+    model.set_dtype(mx.float32 if stored_type == "float32" else mx.bfloat16)
+    if quantization := config.get("quantization") or config.get("quantization_config"):
+        group_size = quantization.get("group_size", 64)
+        bits = quantization.get("bits", 4)
+        mode = quantization.get("mode", "affine")
 
         def wanted(path: str, layer: nn.Module) -> Any:
-            fits = hasattr(layer, "to_quantized") and layer.weight.shape[-1] % size == 0
-            return found.get(path, fits and path.startswith(within))
+            fits = hasattr(layer, "to_quantized") and layer.weight.shape[-1] % group_size == 0
+            return quantization.get(path, fits and path.startswith(within))
 
-        mode = found.get("mode", "affine")
-        nn.quantize(model, size, found.get("bits", 4), mode=mode, class_predicate=wanted)
+        nn.quantize(model, group_size, bits, mode=mode, class_predicate=wanted)
     freeze(model)
 
 
@@ -40,12 +44,18 @@ def is_quantized(module: nn.Module) -> bool:
 
 
 def stored_bits(layer: nn.Module) -> int | None:
-    """A layer's bits in the model's files, even if it was dequantized since. None for floats."""
+    """Return a layer's bits in the model's files, or None for floats.
+
+    A layer that has been `dequantized` still knows them.
+    """
     return getattr(layer, "bits", None) if "scales" in layer else vars(layer).get("_stored_bits")
 
 
 def dequantized(model: nn.Module) -> nn.Module:
-    """Its layers remember their `stored_bits`, as mlx-lm will load an adapter onto those."""
+    """Dequantize a model. Its layers remember their `stored_bits`.
+
+    They matter because mlx-lm will load the adapter onto the quantized layers.
+    """
     bits = {path: stored_bits(layer) for path, layer in model.named_modules()}
     model = utils.dequantize_model(model)
     for path, layer in model.named_modules():

@@ -1,14 +1,10 @@
 """The little that differs between MLX's back ends."""
 
-import logging
-
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlxtune import blas
+from mlxtune import blas, notices
 from mlxtune.layers import embedding_table
-
-log = logging.getLogger(__name__)
 
 
 def on_gpu() -> bool:
@@ -20,7 +16,7 @@ def on_cpu() -> bool:
 
 
 def default_tile_tokens(model: nn.Module) -> int:
-    """The smallest tile that keeps the device busy.
+    """Choose the smallest tile that keeps the device busy.
 
     A GPU needs about 512 tokens for a block of an 8B model, more for a smaller block, and more
     again for experts, which each see a fraction of the tokens.
@@ -31,14 +27,24 @@ def default_tile_tokens(model: nn.Module) -> int:
     if any(hasattr(module, "num_experts") for module in model.layers[-1].modules()):
         return 2048
     width = embedding_table(model)(mx.array([0])).shape[-1]
-    return 512 if width >= 3072 else 1024 if width >= 1536 else 2048
+    if width >= 3072:
+        return 512
+    if width >= 1536:
+        return 1024
+    return 2048
 
 
 def tile_cost() -> int:
-    """What one more pass over the weights costs, in positions: a GPU idles on small products."""
+    """Return what one more pass over the weights costs, in positions.
+
+    It is more on a GPU, which idles on small products.
+    """
     return 24 if on_cpu() else 256
 
 
 def warn_if_slow() -> None:
+    """Tell the user if MLX runs on the CPU without a fast BLAS."""
     if on_cpu() and blas.REMEDY:
-        log.warning("Matrix products will be about 20 times too slow: %s.", blas.REMEDY)
+        notices.warn(
+            "slow-blas", f"Matrix products will be about 20 times too slow: {blas.REMEDY}."
+        )

@@ -61,11 +61,13 @@ _KNOWN: dict[str, tuple[Kind, str, str]] = {
 
 
 def recognize(error: BaseException) -> Failure | None:
-    """None for an error that would only come again, such as a bug."""
+    """Explain a failure of the device. An error that would only come again, as a bug, gets None."""
     if isinstance(error, MemoryError):
         return Failure("memory", "the system refused more memory", _LESS)
+    if not isinstance(error, RuntimeError):
+        return None
     for pattern, (kind, what, remedy) in _KNOWN.items():
-        if isinstance(error, RuntimeError) and (match := re.search(pattern, str(error))):
-            parts = (size(int(part)) if part.isdigit() else part for part in match.groups())
-            return Failure(kind, what.format(*parts), remedy)
+        if match := re.search(pattern, str(error)):
+            details = [size(int(part)) if part.isdigit() else part for part in match.groups()]
+            return Failure(kind, what.format(*details), remedy)
     return None

@@ -28,7 +28,7 @@ def lowest_bytes(enough: int) -> int:
 
 
 def settled_bytes() -> int:
-    """The host's bytes. This waits only while they read well above what is usual."""
+    """Measure the host's bytes. This waits only while they read well above what is usual."""
     if not _usual:  # At most what MLX has ever held can still be counted.
         now = meter.read(trim=True)
         _usual.append(min(now.host_bytes, now.process_bytes - now.peak_bytes))
@@ -46,13 +46,16 @@ class Lag:
     """
 
     def __init__(self) -> None:
-        self._settled = self._record = 0
+        self._settled = 0
+        self._record = 0
         self._trusted_until = 0.0
 
     def freed_bytes(self, reading: meter.Reading) -> int:
+        """Return how much of the reading's host memory is free already, but still counted."""
         host = reading.host_bytes
         if host > self._record or time.monotonic() > self._trusted_until:
-            self._settled, self._record = settled_bytes(), max(self._record, host)
+            self._settled = settled_bytes()
+            self._record = max(self._record, host)
             self._trusted_until = time.monotonic() + _TRUSTED_SECONDS
         self._settled = min(self._settled, host)
         return host - self._settled

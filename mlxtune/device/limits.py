@@ -28,15 +28,17 @@ class Budget:
 
     @classmethod
     def of(cls, memory_budget: int | None) -> "Budget":
+        """Take the user's `memory_budget` if the machine has that much, and else the default."""
         ceiling = system.ceiling_bytes()
         if memory_budget and memory_budget <= ceiling:
-            return cls(memory_budget, memory_budget, False)
-        target = int(_SHARE_OF_RAM * ceiling)
-        return cls(min(target, recommended_bytes() or target), ceiling, True)
+            return cls(target=memory_budget, limit=memory_budget, is_default=False)
+        share = int(_SHARE_OF_RAM * ceiling)
+        target = min(share, recommended_bytes() or share)
+        return cls(target=target, limit=ceiling, is_default=True)
 
 
 def wired_bytes(setting: str | int) -> int:
-    """Only a size wires memory.
+    """Return how much memory to wire, which is none unless the `setting` is a size.
 
     MLX fills the quota from all buffers and not only the weights, and wiring short-lived ones has
     caused kernel panics.
@@ -52,11 +54,13 @@ def bound_cache(cache_bytes: int, step_bytes: int, peak_bytes: int) -> None:
     """
     if on_gpu():
         mx.set_memory_limit(peak_bytes + cache_bytes)
-    mx.set_cache_limit(cache_bytes + step_bytes * on_gpu())
+        mx.set_cache_limit(cache_bytes + step_bytes)
+    else:
+        mx.set_cache_limit(cache_bytes)
 
 
 def buffer_limit() -> int | None:
-    """How many live buffers the device allows."""
+    """Return how many live buffers the device allows, if it has a limit."""
     return _device_figure("resource_limit")
 
 
@@ -72,7 +76,7 @@ def holding(set_limit: Callable[[int], int], value: int) -> Iterator[None]:
 
 
 def recommended_bytes() -> int | None:
-    """Metal's recommended working set."""
+    """Return Metal's recommended working set, or None on another back end."""
     return _device_figure("max_recommended_working_set_size")
 
 

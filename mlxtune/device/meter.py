@@ -12,6 +12,8 @@ from mlxtune.device import system
 
 @dataclass(frozen=True)
 class Reading:
+    """MLX's three counters and the process's footprint, at one moment."""
+
     peak_bytes: int
     active_bytes: int
     cache_bytes: int
@@ -24,13 +26,16 @@ class Reading:
 
 
 def active_bytes() -> int:
-    """Raises if any work so far has failed, which Metal may not have reported yet."""
+    """Wait for the device, and return the bytes of MLX's live arrays.
+
+    This raises if any work so far has failed, which Metal may not have reported yet.
+    """
     mx.synchronize()  # Metal releases a buffer a moment after the evaluation that used it.
     return mx.get_active_memory()
 
 
 def read(trim: bool = False) -> Reading:
-    """The peak is that since `mx.reset_peak_memory`.
+    """Take a reading, whose peak is that since `mx.reset_peak_memory`.
 
     `trim` first has `malloc` give freed memory back, so that the footprint counts only what
     is in use. The next step pays to fetch it again.
@@ -43,12 +48,12 @@ def read(trim: bool = False) -> Reading:
 
 
 def recover() -> None:
-    """After a failure: let the work that was behind it fail too, and free what it had."""
+    """Let the work that was queued behind a failure fail too, and free what it had."""
     with suppress(RuntimeError):
         mx.synchronize()
     mx.clear_cache()
 
 
 def tree_bytes(tree: Any) -> int:
-    """The size of the arrays in a tree, whether or not they are evaluated."""
+    """Sum the sizes of the arrays in a tree, whether or not they are evaluated."""
     return sum(leaf.nbytes for _, leaf in tree_flatten(tree) if isinstance(leaf, mx.array))

@@ -12,7 +12,9 @@ from mlxtune.errors import OutOfMemoryError, WatchdogError
 
 PAUSE_SECONDS = 0.5  # For a GPU that is being reset. It grows with each further try.
 _TRIES = {"memory": 2, "watchdog": 5, "gpu": 5}
-_STRIKES, _WITHIN_ITERS = 3, 100
+# A run that can restart does so once the watchdog has struck so often within so many iterations.
+_STRIKES = 3
+_WITHIN_ITERS = 100
 
 
 class RetryPolicy:
@@ -28,19 +30,21 @@ class RetryPolicy:
         self._strikes: list[int] = []
 
     def note(self, failure: Failure, done: int) -> None:
-        """Returns if the work that follows iteration `done` is worth another try."""
+        """Count a failure after iteration `done`, and raise unless another try is worthwhile."""
         self._tries[failure.kind, done] += 1
         tries = self._tries[failure.kind, done]
         if failure.kind == "watchdog":
-            self._strikes = [*(at for at in self._strikes if at > done - _WITHIN_ITERS), done]
-        if tries >= _TRIES[failure.kind] or (self.can_restart and len(self._strikes) >= _STRIKES):
+            self._strikes = [strike for strike in self._strikes if strike > done - _WITHIN_ITERS]
+            self._strikes.append(done)
+        should_restart = self.can_restart and len(self._strikes) >= _STRIKES
+        if tries >= _TRIES[failure.kind] or should_restart:
             raise stop_for(failure, done, ", again and again") from None
         time.sleep(PAUSE_SECONDS * (tries - 1))
 
 
 @contextmanager
 def explained(done: int) -> Iterator[None]:
-    """For work that cannot be tried again: a failure becomes an error that is meant for users."""
+    """Turn a failure of the device into an error for users, in work that is not tried again."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -50,5 +54,6 @@ def explained(done: int) -> Iterator[None]:
 
 
 def stop_for(failure: Failure, done: int, detail: str = "") -> OutOfMemoryError:
+    """Make the error with which a run stops after iteration `done`."""
     kind = WatchdogError if failure.kind == "watchdog" else OutOfMemoryError
     return kind(f"Stopped after iteration {done:,}: {failure.what}{detail}. {failure.remedy}")

@@ -12,7 +12,11 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Signals:
-    """The first signal raises at once, or at the end of `held`. Later ones wait for the save."""
+    """Handles the signals while it is open.
+
+    The first one raises at once, or at the end of `held`. Later ones are ignored, so that the run
+    can be saved.
+    """
 
     def __init__(self) -> None:
         self._previous: dict[int, Any] = {}
@@ -20,11 +24,14 @@ class Signals:
         self._holds = 0
 
     def __enter__(self) -> Self:
-        self._previous, self._received, self._holds = {}, None, 0
+        self._previous = {}
+        self._received = None
+        self._holds = 0
         if threading.current_thread() is threading.main_thread():
-            # Leave alone what is ignored, as under nohup, or handled outside Python.
-            wanted = (n for n in _SIGNALS if signal.getsignal(n) not in (signal.SIG_IGN, None))
-            self._previous = {number: signal.signal(number, self._handle) for number in wanted}
+            for number in _SIGNALS:
+                # Leave alone what is ignored, as under nohup, or handled outside Python.
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    self._previous[number] = signal.signal(number, self._handle)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -33,7 +40,7 @@ class Signals:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """For work that must not be left half done."""
+        """Put off a signal until the end of work that must not be left half done."""
         self._holds += 1
         try:
             yield
@@ -42,7 +49,7 @@ class Signals:
         self._raise_if_due()
 
     def ignore(self) -> None:
-        """From now on no signal raises. For a run that is being saved on its way out."""
+        """Let no further signal raise, for a run that is being saved on its way out."""
         self._holds += 1
 
     def _handle(self, number: int, _: object) -> None:

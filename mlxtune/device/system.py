@@ -18,13 +18,14 @@ _RUSAGE_INFO_V4 = 4
 _RUSAGE_WORDS = 37  # struct rusage_info_v4 is 296 bytes,
 _PHYS_FOOTPRINT = 9  # ri_phys_footprint is at byte 72,
 _HIGHEST_FOOTPRINT = 30  # and ri_lifetime_max_phys_footprint at byte 240.
-_NORMAL_PRESSURE, _CRITICAL_PRESSURE = 1, 4
+_NORMAL_PRESSURE = 1
+_CRITICAL_PRESSURE = 4
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUP = Path("/proc/self/cgroup")
 
 
 def process_bytes() -> int:
-    """What this process is charged for: on macOS, the figure that Activity Monitor shows.
+    """Return what this process is charged for: on macOS, the figure that Activity Monitor shows.
 
     The resident size will not do there, as it leaves out compressed pages and Metal's buffers.
     """
@@ -32,18 +33,19 @@ def process_bytes() -> int:
 
 
 def highest_process_bytes() -> int:
-    """The system's own high-water mark of `process_bytes`."""
+    """Return the system's own high-water mark of `process_bytes`."""
     highest_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return _darwin_usage(_HIGHEST_FOOTPRINT) or 1024 * highest_kib
 
 
 def available_bytes() -> int:
-    """What other programs have left.
+    """Return how much memory other programs have left.
 
     macOS keeps little memory free, and makes room by compressing and by dropping caches. So there
     its own verdict counts, which is the colour of Activity Monitor's memory pressure.
     """
-    memory, pressure = psutil.virtual_memory(), _darwin_figure("memorystatus_vm_pressure_level")
+    memory = psutil.virtual_memory()
+    pressure = _darwin_figure("memorystatus_vm_pressure_level")
     if not pressure:
         return int(memory.available)
     if pressure == _NORMAL_PRESSURE:
@@ -53,13 +55,14 @@ def available_bytes() -> int:
 
 
 def ceiling_bytes() -> int:
-    """The most that this process can have: the RAM, or less under a cgroup or `ulimit`."""
+    """Return the most that this process can have: the RAM, or less under a cgroup or `ulimit`."""
     limits = [int(psutil.virtual_memory().total)]
     if sys.platform == "linux":
         limits += _cgroup_limits()
         used = _process().memory_info()
         for kind, mapped in ((resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, used.data)):
-            if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            limit, _ = resource.getrlimit(kind)
+            if limit != resource.RLIM_INFINITY:
                 limits.append(limit - mapped + used.rss)
     return min(limits)
 
@@ -75,7 +78,8 @@ def trim() -> None:
 @contextmanager
 def awake() -> Iterator[None]:
     """Keep a Mac from sleeping. The helper also ends by itself if this process is killed."""
-    if not (caffeinate := shutil.which("caffeinate")):
+    caffeinate = shutil.which("caffeinate")
+    if not caffeinate:
         yield
         return
     with subprocess.Popen([caffeinate, "-i", "-w", str(os.getpid())]) as helper:
@@ -86,6 +90,7 @@ def awake() -> Iterator[None]:
 
 
 def _darwin_usage(word: int) -> int | None:
+    """Read one word of this process's `rusage_info_v4`, or None on another system."""
     usage = (ctypes.c_uint64 * _RUSAGE_WORDS)()
     if sys.platform == "darwin":
         _libc().proc_pid_rusage(os.getpid(), _RUSAGE_INFO_V4, usage)
@@ -93,19 +98,21 @@ def _darwin_usage(word: int) -> int | None:
 
 
 def _darwin_figure(name: str) -> int:
-    """One of the kernel's integers, or 0 on another system."""
-    value, length = ctypes.c_int(), ctypes.c_size_t(ctypes.sizeof(ctypes.c_int))
+    """Read one of the kernel's integers, or 0 on another system."""
+    value = ctypes.c_int()
+    length = ctypes.c_size_t(ctypes.sizeof(value))
     if sys.platform == "darwin":
-        places = ctypes.pointer(value), ctypes.pointer(length)
-        _libc().sysctlbyname(f"kern.{name}".encode(), *places, None, 0)
+        key = f"kern.{name}".encode()
+        _libc().sysctlbyname(key, ctypes.pointer(value), ctypes.pointer(length), None, 0)
     return value.value
 
 
 def _cgroup_limits() -> list[int]:
-    """Those of this process's group and its ancestors, in version 2 or 1."""
+    """Read the memory limits of this process's cgroup and its ancestors, in version 2 or 1."""
     lines = _OWN_CGROUP.read_text().splitlines() if _OWN_CGROUP.exists() else []
     limits = []
-    for controller, path in (line.split(":", 2)[1:] for line in lines):
+    for line in lines:
+        _, controller, path = line.split(":", 2)
         group = Path(path.lstrip("/"))
         name = "memory.limit_in_bytes" if controller else "memory.max"
         for folder in (group, *group.parents):
@@ -115,10 +122,10 @@ def _cgroup_limits() -> list[int]:
 
 
 def _process() -> Any:
-    return _handle(os.getpid())
+    return _process_with_id(os.getpid())
 
 
-_handle = cache(psutil.Process)
+_process_with_id = cache(psutil.Process)
 
 
 @cache

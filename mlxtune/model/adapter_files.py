@@ -1,23 +1,21 @@
 """mlx-lm's adapter format: `adapters.safetensors` and `adapter_config.json`."""
 
 import json
-import logging
 from dataclasses import dataclass
 from pathlib import Path
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_flatten
 
+from mlxtune import notices
 from mlxtune.atomic import replacing
 from mlxtune.config import Config
 from mlxtune.config.remembered import Reader, stored_config
 from mlxtune.config.stored import FORMAT_VERSION, SHORT_KEYS, read_stored, settings_file
 from mlxtune.engine.modality import modality_of
+from mlxtune.engine.trees import trainable
 from mlxtune.errors import InputError, first_line
 from mlxtune.model.attach import adapted_layers, adapter_keys
-
-log = logging.getLogger(__name__)
 
 WEIGHTS_FILE = "adapters.safetensors"
 METADATA = {"format": "mlx", "mlxtune_format_version": "1"}
@@ -33,6 +31,7 @@ class StoredWeights:
 
     @classmethod
     def open(cls, path: Path) -> "StoredWeights":
+        """Open an adapter file, or the one in a folder."""
         path = path / WEIGHTS_FILE if path.is_dir() else path
         if not path.is_file():
             raise InputError(f"There is no adapter file {path}. Check the path.")
@@ -46,8 +45,8 @@ class StoredWeights:
         return cls(path, tensors)
 
     def check_shapes(self, model: nn.Module) -> None:
-        """Unlike mlx-lm, refuse tensors that the model has no place for."""
-        wanted = dict(tree_flatten(model.trainable_parameters()))
+        """Refuse tensors that the model has no place for, which mlx-lm would pass over."""
+        wanted = trainable(model)
         if not self.tensors:
             raise InputError(f"{self.path} holds no tensors. Use another save.")
         for name, tensor in self.tensors.items():
@@ -69,15 +68,22 @@ class StoredWeights:
                 )
 
     def load_into(self, model: nn.Module) -> None:
-        wanted = dict(tree_flatten(model.trainable_parameters()))
-        if missing := len(wanted) - len(self.tensors):
-            log.warning("%s lacks %d of the trained tensors; they start anew.", self.path, missing)
-        converted = [(name, t.astype(wanted[name].dtype)) for name, t in self.tensors.items()]
+        """Set the model's trainable parameters to these tensors, in the types that it has."""
+        wanted = trainable(model)
+        missing = len(wanted) - len(self.tensors)
+        if missing:
+            notices.warn(
+                "adapter-lacks-tensors",
+                f"{self.path} lacks {missing} of the trained tensors; they start anew.",
+            )
+        converted = [
+            (name, tensor.astype(wanted[name].dtype)) for name, tensor in self.tensors.items()
+        ]
         model.load_weights(converted, strict=False)
 
 
 def save_weights(tensors: dict[str, mx.array], path: Path) -> None:
-    """The file replaces an earlier one only once the device has confirmed all its work."""
+    """Write an adapter file. It replaces an earlier one only once the device has finished."""
     with replacing(path) as partial:
         mx.save_safetensors(str(partial), tensors, METADATA)
         mx.synchronize()
@@ -88,7 +94,8 @@ def settings_text(config: Config, model: nn.Module) -> str:
 
     mlx-vlm reads only the whole paths of those layers, and mlx-lm reads those too.
     """
-    keys, paths = adapter_keys(model), modality_of(model).adapter_paths([*adapted_layers(model)])
+    keys = adapter_keys(model)
+    paths = modality_of(model).adapter_paths(list(adapted_layers(model)))
     stored = config.model_dump(mode="json")
     del stored["run_record"]["prompt_format"]["template"]  # It has a file of its own.
     del stored["allow_changed_base"]
@@ -103,7 +110,7 @@ def settings_text(config: Config, model: nn.Module) -> str:
 
 
 def read_config(place: Path, read: Reader = read_stored) -> Config:
-    """The settings that the adapter at `place` was trained with, by mlxtune or by mlx-lm."""
+    """Read the settings that the adapter at `place` was trained with, by mlxtune or mlx-lm."""
     if config := stored_config(place, read):
         return config
     raise InputError(

@@ -27,14 +27,14 @@ _NOT_CALLED = ("altup.prediction_coefs", "altup.correction_coefs", "_res_proj")
 
 
 def attach_all(model: nn.Module, shape: AdapterSettings) -> None:
-    """All that the settings ask to train."""
+    """Make all that the settings ask for trainable: blocks, and perhaps the projector."""
     attach(model, shape.fine_tune_type, shape.num_layers, shape.lora_parameters)
     if shape.train_projector:
         _attach_to_projector(model, shape.fine_tune_type, shape.lora_parameters)
 
 
 def attach(model: nn.Module, kind: str, num_layers: int, settings: LoraParameters) -> None:
-    """Make a frozen model trainable."""
+    """Put adapters of a `kind` on a frozen model's last blocks, or for "full" unfreeze them."""
     blocks = model.layers[-max(num_layers, 0) :]
     if kind == "full":
         _unfreeze(blocks)
@@ -47,7 +47,11 @@ def attach(model: nn.Module, kind: str, num_layers: int, settings: LoraParameter
         keys = {found for key in settings.keys for found in _resolve(key, inner, paths)}
     for parent in [*blocks, model]:
         layers = _adaptable(parent)
-        adapters = [(k, _adapter(k, layers[k], kind, settings)) for k in layers if k in keys]
+        adapters = [
+            (key, _adapter(key, layer, kind, settings))
+            for key, layer in layers.items()
+            if key in keys
+        ]
         for key, adapter in adapters:
             vars(adapter)["_key"] = key
         if adapters:
@@ -60,26 +64,29 @@ def attach(model: nn.Module, kind: str, num_layers: int, settings: LoraParameter
 
 
 def adapted_layers(module: nn.Module) -> dict[str, nn.Module]:
-    """The adapters in a model or a block, ours or mlx-lm's, by their paths."""
+    """Return the adapters in a model or a block, ours or mlx-lm's, by their paths."""
     return {path: layer for path, layer in module.named_modules() if "lora_a" in layer}
 
 
 def adapter_keys(model: nn.Module) -> list[str]:
-    """The `keys` that tell mlx-lm which layers `attach` gave adapters."""
+    """Return the `keys` that tell mlx-lm which layers `attach` gave adapters."""
     keys = (vars(layer).get("_key") for layer in adapted_layers(model).values())
     return sorted({key for key in keys if key})
 
 
 def switched_off(model: nn.Module) -> dict[str, mx.array]:
-    """Values for the adapters' parameters with which they change nothing."""
-    layers = adapted_layers(model).items()
-    values = {f"{path}.lora_b": mx.zeros_like(layer.lora_b) for path, layer in layers}
+    """Return values for the adapters' parameters with which they change nothing."""
+    layers = adapted_layers(model)
+    values = {f"{path}.lora_b": mx.zeros_like(layer.lora_b) for path, layer in layers.items()}
     values |= vars(model).get("_first_projector", {})
-    return values | {f"{path}.m": mx.sqrt(x._squared_norms) for path, x in layers if "m" in x}
+    for path, layer in layers.items():
+        if "m" in layer:
+            values[f"{path}.m"] = mx.sqrt(layer._squared_norms)
+    return values
 
 
 def _attach_to_projector(model: nn.Module, kind: str, settings: LoraParameters) -> None:
-    """Its linear layers get adapters. If it has none, as in Gemma 3, its own weights train."""
+    """Adapt the projector's linear layers. If it has none, as in Gemma 3, unfreeze it."""
     path, projector = modality_of(model).take_projector()
     if kind == "full":
         _unfreeze([projector])
@@ -93,7 +100,8 @@ def _attach_to_projector(model: nn.Module, kind: str, settings: LoraParameters) 
 
 
 def _unfreeze(blocks: list[nn.Module]) -> None:
-    if any(is_quantized(b) or any(map(stored_bits, b.modules())) for b in blocks):
+    was_quantized = any(stored_bits(layer) for block in blocks for layer in block.modules())
+    if was_quantized or any(is_quantized(block) for block in blocks):
         raise InputError(
             "fine_tune_type: full cannot train quantized weights. Use lora or dora, or a model"
             " that is not quantized. mlx_lm.convert --dequantize makes one from this model."
@@ -108,17 +116,22 @@ def _adaptable(parent: nn.Module) -> dict[str, nn.Module]:
 
 
 def _resolve(key: str, inner: set[str], paths: set[str]) -> Iterable[str]:
-    """A key is a path within a block or from the model's root, or the end of the former."""
+    """Find the layers that a key names.
+
+    It is one of the `inner` paths within a block, the end of some of those, or one of the `paths`
+    from the model's root.
+    """
     if key in inner or key in paths:
         return [key]
     if matches := sorted(path for path in inner if path.endswith(f".{key}")):
         return matches
-    outer = {path for path in paths if not path.endswith(tuple(f".{k}" for k in inner))}
+    inner_ends = tuple(f".{path}" for path in inner)
+    outer = {path for path in paths if not path.endswith(inner_ends)}
     meant = near_miss(key, inner | outer)
+    hint = f" Did you mean {meant}?" if meant else ""
     raise InputError(
-        f"lora_parameters.keys: the model has no layer {key}."
-        + (f" Did you mean {meant}?" if meant else "")
-        + f" Its layers are {', '.join(sorted(inner) + sorted(outer))}."
+        f"lora_parameters.keys: the model has no layer {key}.{hint}"
+        f" Its layers are {', '.join(sorted(inner) + sorted(outer))}."
     )
 
 

@@ -1,6 +1,5 @@
 """Speed on the CPU back end, where only float32 matrix products have a fast BLAS."""
 
-import logging
 from typing import Any, cast
 
 import mlx.core as mx
@@ -8,25 +7,26 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm import utils
 
+from mlxtune import notices
 from mlxtune.device import backend
 from mlxtune.layers import dequantized, freeze, is_quantized
-
-log = logging.getLogger(__name__)
 
 _WEIGHTS_AT_ONCE = 2**21
 _FEW_TOKENS = 8  # Up to here, unpacking costs more than it saves.
 
 
 def float32_fits(model: nn.Module, room: int) -> bool:
-    """Whether that leaves some of `room` to train in."""
+    """Tell whether the model in float32 leaves some of `room` to train in."""
     return 4 * utils.get_total_parameters(model) <= 0.8 * room
 
 
 def fast_on_cpu(model: nn.Module) -> nn.Module:
-    """On the CPU, the model in float32."""
+    """Convert the model to float32, if it runs on the CPU and would be slow otherwise."""
     if not _is_slow(model):
         return model
-    log.info("Weights are converted to float32 for speed on the CPU (cpu_float32).")
+    notices.inform(
+        "cpu-float32", "Weights are converted to float32 for speed on the CPU (cpu_float32)."
+    )
     model = dequantized(model)
     model.set_dtype(mx.float32)
     freeze(model)
@@ -49,17 +49,20 @@ def _is_slow(model: nn.Module) -> bool:
 
 
 class _UnpackingLinear(nn.QuantizedLinear):
+    """A quantized layer that multiplies by dense pieces of its weight, one after another."""
+
     def __call__(self, x: mx.array) -> mx.array:
         if x.size <= _FEW_TOKENS * x.shape[-1]:
             return super().__call__(x)
-        packed = [self.weight, self.scales, *([self.biases] if "biases" in self else [])]
+        packed = [self[name] for name in ("weight", "scales", "biases") if name in self]
         step = max(1, _WEIGHTS_AT_ONCE // x.shape[-1])
         pieces = [slice(start, start + step) for start in range(0, self.weight.shape[0], step)]
 
         def unpack(rows: slice, after: mx.array) -> mx.array:
             parts: Any = mx.depends([part[rows] for part in packed], [after])
-            options = {"group_size": self.group_size, "bits": self.bits, "mode": self.mode}
-            return mx.dequantize(*parts, **options).astype(after.dtype)
+            return mx.dequantize(
+                *parts, group_size=self.group_size, bits=self.bits, mode=self.mode
+            ).astype(after.dtype)
 
         @mx.custom_function
         def product(x: mx.array) -> mx.array:

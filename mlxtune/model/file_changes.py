@@ -5,14 +5,16 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-_SAMPLES, _SAMPLE_BYTES = 1024, 4096
+_SAMPLES = 1024
+_SAMPLE_BYTES = 4096
 
 
 class WatchedFile:
     """A file as it was when this object was made. Asking about it costs one `stat`."""
 
     def __init__(self, path: Path) -> None:
-        self.name, self._path = str(path), path.absolute()
+        self.name = str(path)
+        self._path = path.absolute()
         self._stamp, self._ctime = self._stat()
         self._sample = self._digest()
 
@@ -39,7 +41,7 @@ class WatchedFile:
 
 
 def samples(path: Path) -> Iterator[bytes]:
-    """About 4 MB from all over a file, or the whole of a smaller one."""
+    """Yield about 4 MB from all over a file, or the whole of a smaller one."""
     size = path.stat().st_size
     with path.open("rb") as file:
         for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import re
 from dataclasses import dataclass, replace
 from importlib.metadata import version
@@ -14,6 +13,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.utils import disable_progress_bars
 from mlx_lm import utils
 
+from mlxtune import notices
 from mlxtune.atomic import is_sidecar
 from mlxtune.config import Config, ModelSettings
 from mlxtune.config.record import BaseRecord
@@ -26,7 +26,6 @@ from mlxtune.vision import require_mlx_vlm
 if TYPE_CHECKING:
     from mlxtune.vision.image_registry import ImageRegistry
 
-log = logging.getLogger(__name__)
 
 _UNTRAINABLE = {
     "bitnet": "its layers are a Metal kernel that has no gradient",
@@ -57,30 +56,28 @@ class ModelFiles(ModelSource):
 
     @classmethod
     def of(cls, config: Config) -> "ModelFiles":
-        """The base model of a run, in the form that its settings ask for."""
+        """Find the base model of a run, in the form that its settings ask for."""
         return cls.base_of(config).in_bits(config.q_bits).as_asked(config)
 
     @classmethod
     def base_of(cls, config: Config) -> "ModelFiles":
-        """The files that a stored run was trained on, or that a new one names."""
+        """Find the files that a stored run was trained on, or that a new one names."""
         known = config.run_record.base
         if config.revision not in (None, "main") and Path(config.model).is_dir():
             raise InputError(f"revision is for the Hub, and {config.model} is a folder. Remove it.")
         files = cls.find(config.model, config.trust_remote_code, known.commit or config.revision)
-        if (
-            not known.weights
-            or not files.has_weights
-            or not (change := files._changed_files(known))
-        ):
+        if not known.weights or not files.has_weights:
             return files
-        if files.commit:  # A run of format 1 has no commit, but the Hub's cache may have its files.
-            for folder in sorted(files.folder.parent.iterdir()):
-                earlier = replace(files, folder=folder, commit=folder.name)
-                is_whole = earlier.has_weights and (folder / "config.json").exists()
-                if is_whole and not earlier._changed_files(known):
-                    return cls.find(config.model, config.trust_remote_code, earlier.commit)
+        change = files._changed_files(known)
+        if not change:
+            return files
+        # A run of format 1 has no commit, but the Hub's cache may have its files.
+        if commit := files._cached_commit(known):
+            return cls.find(config.model, config.trust_remote_code, commit)
         if config.allow_changed_base:
-            log.warning("The %s of %s changed since the run was trained.", change, files.name)
+            notices.warn(
+                "base-changed", f"The {change} of {files.name} changed since the run was trained."
+            )
             return files
         remedy = "Name the run's commit in revision" if files.commit else "Put the original back"
         raise InputError(
@@ -93,6 +90,7 @@ class ModelFiles(ModelSource):
     def find(
         cls, name: str, trust_remote_code: bool = False, revision: str | None = None
     ) -> "ModelFiles":
+        """Find a model in a folder or on the Hub, and fetch all of it but its weights."""
         patterns = [pattern for pattern in utils.DEFAULT_ALLOW_PATTERNS if pattern != WEIGHTS]
         with disable_progress_bars():
             folder = _find_folder(name, patterns, revision)
@@ -118,7 +116,7 @@ class ModelFiles(ModelSource):
 
     @property
     def quantization(self) -> dict[str, Any] | None:
-        """That of the files."""
+        """How the weights in the files are quantized, if they are."""
         return self.config.get("quantization") or self.setting("quantization_config")
 
     @property
@@ -126,9 +124,11 @@ class ModelFiles(ModelSource):
         return bool(self.config.get("vision_config"))
 
     def as_asked(self, settings: ModelSettings) -> "ModelFiles":
-        """For images if `vision` is true, or if only mlx-vlm can load it."""
+        """Have the model take images if `vision` is true, or if only mlx-vlm can load it."""
         is_only_way = settings.vision == "auto" and _is_for_mlx_vlm(self.config)
-        return self.for_images(settings) if settings.vision is True or is_only_way else self
+        if settings.vision is True or is_only_way:
+            return self.for_images(settings)
+        return self
 
     def for_images(
         self, settings: ModelSettings, image_registry: "ImageRegistry | None" = None
@@ -139,14 +139,15 @@ class ModelFiles(ModelSource):
         from mlxtune.vision.image_registry import ImageRegistry
         from mlxtune.vision.processor import Processor
 
-        options = settings.image_processor_kwargs, self.trust_remote_code
-        return replace(
-            self,
-            image_registry=image_registry
-            or ImageRegistry(Processor(self.folder, self.config, *options)),
-        )
+        if not image_registry:
+            processor = Processor(
+                self.folder, self.config, settings.image_processor_kwargs, self.trust_remote_code
+            )
+            image_registry = ImageRegistry(processor)
+        return replace(self, image_registry=image_registry)
 
     def in_bits(self, bits: int | None) -> "ModelFiles":
+        """Have the model quantized to `bits` as it loads, unless its files are so already."""
         if not bits or not self.quantization:
             return replace(self, q_bits=bits)
         if self.quantization.get("bits") != bits:
@@ -180,6 +181,7 @@ class ModelFiles(ModelSource):
         return language_side(load, self.config["model_type"], image_registry)
 
     def fetch_weights(self) -> Path:
+        """Download the weights if they are not here yet, and return their folder."""
         if self.has_weights:
             return self.folder
         folder = _find_folder(self.name, utils.DEFAULT_ALLOW_PATTERNS, self.commit)
@@ -189,7 +191,7 @@ class ModelFiles(ModelSource):
 
     @property
     def has_weights(self) -> bool:
-        """Whether all of them are on this machine already."""
+        """Whether all of the weights are on this machine already."""
         names = [file.name for file in self.folder.glob(WEIGHTS)]
         shards = (re.search(r"-of-(\d+)", name) for name in names)
         return len(names) >= max((int(match[1]) for match in shards if match), default=1)
@@ -199,7 +201,7 @@ class ModelFiles(ModelSource):
         return any(self.folder.glob("tokenizer*"))
 
     def identity(self) -> dict[str, str]:
-        """Tells models apart, wherever they lie, by their config and samples of their weights."""
+        """Hash the config and samples of the weights, which tell models apart wherever they lie."""
         digest = hashlib.sha256((self.folder / "config.json").read_bytes())
         for path in sorted(self.fetch_weights().glob(WEIGHTS)):
             for sample in samples(path):
@@ -214,22 +216,33 @@ class ModelFiles(ModelSource):
         weights = self.identity()["model"]
         return BaseRecord(commit=self.commit, weights=weights, vocabulary=digest.hexdigest())
 
+    def _cached_commit(self, known: BaseRecord) -> str | None:
+        """Look in the Hub's cache for a commit of this model with the files that a run knows."""
+        if not self.commit:
+            return None
+        for folder in sorted(self.folder.parent.iterdir()):
+            earlier = replace(self, folder=folder, commit=folder.name)
+            is_whole = earlier.has_weights and (folder / "config.json").exists()
+            if is_whole and not earlier._changed_files(known):
+                return earlier.commit
+        return None
+
     def _changed_files(self, known: BaseRecord) -> str | None:
-        """Names the files that differ from those that a run knows, if any do."""
+        """Name the files that differ from those that a run knows, if any do."""
         now = self.record()
         if now.weights != known.weights:
             return "weights or config.json"
         return None if known.vocabulary in (None, now.vocabulary) else "tokenizer files"
 
     def version(self) -> str:
-        """Changes with any write to the files that the model is built from."""
+        """Return a text that changes with any write to the files that the model is built from."""
         paths = [*self.folder.glob(WEIGHTS), *self.folder.glob("*.py"), self.folder / "config.json"]
-        found = (path.stat() for path in sorted(paths))
-        stamps = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in found]
+        stats = [path.stat() for path in sorted(paths)]
+        stamps = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
         facts: list[Any] = [self.config if self.is_hollow else self.identity(), stamps, self.q_bits]
         if self.image_registry:
             facts += [self.image_registry.processor.options, self.tokenizer_fingerprint()]
-            facts += map(version, ("mlx-vlm", "pillow", "transformers"))
+            facts += [version(package) for package in ("mlx-vlm", "pillow", "transformers")]
         return repr(facts)
 
     def tokenizer_fingerprint(self) -> str:
@@ -242,9 +255,10 @@ class ModelFiles(ModelSource):
 
     def tokenizer(self) -> Any:
         options: dict[str, Any] = {"trust_remote_code": self.trust_remote_code}
+        template_file = self.folder / "chat_template.json"
         try:
-            if self.image_registry and (file := self.folder / "chat_template.json").exists():
-                options["chat_template"] = json.loads(file.read_bytes())["chat_template"]
+            if self.image_registry and template_file.exists():
+                options["chat_template"] = json.loads(template_file.read_bytes())["chat_template"]
             return utils.load_tokenizer(self.folder, options, self.config.get("eos_token_id"))
         except Exception as error:  # Each kind of tokenizer fails in its own way.
             raise InputError(
@@ -254,12 +268,13 @@ class ModelFiles(ModelSource):
 
 
 def check_trainable(model_type: Any) -> None:
+    """Refuse an architecture that is known to have no gradient."""
     if reason := _UNTRAINABLE.get(model_type):
         raise InputError(f"{model_type} models cannot be trained: {reason}. Choose another.")
 
 
 def _is_for_mlx_vlm(config: dict[str, Any]) -> bool:
-    """Whether it is a vision model of which mlx-lm does not know even the language side."""
+    """Tell whether it is a vision model of which mlx-lm does not know even the language side."""
     if not config.get("vision_config") or "model_file" in config:
         return False
     try:
@@ -270,6 +285,7 @@ def _is_for_mlx_vlm(config: dict[str, Any]) -> bool:
 
 
 def _find_folder(name: str, patterns: list[str], revision: str | None) -> Path:
+    """Return the model's folder. From the Hub, the files that match `patterns` are fetched."""
     if not name:
         raise InputError(
             "No model is named, as in a run that was handed its model in Python. Name its folder"

@@ -1,11 +1,10 @@
 """Build the model that a run trains or tests. Nothing here reads weights: arrays stay lazy."""
 
-import logging
-
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.utils import get_total_parameters
 
+from mlxtune import notices
 from mlxtune.config import AdapterSettings, Config
 from mlxtune.engine.modality import modality_of
 from mlxtune.engine.trees import trainable
@@ -17,7 +16,7 @@ from mlxtune.model.lora import DoRAEmbedding, DoRALinear
 from mlxtune.model.source import ModelSource
 from mlxtune.model.streaming import StreamedWeights
 
-log = logging.getLogger(__name__)
+_TITLES = {"lora": "LoRA", "dora": "DoRA", "full": "Full fine-tuning"}
 
 
 def build_model(
@@ -27,7 +26,7 @@ def build_model(
     room: int,
     streamed: bool,
 ) -> tuple[nn.Module, StreamedWeights | None]:
-    """The model with new `adapters`, and what streams its weights if they are `streamed`.
+    """Return the model with new `adapters`, and the loader of its weights if they are `streamed`.
 
     `room` is what the weights and a step may take together.
     """
@@ -46,44 +45,62 @@ def build_model(
 
 
 def warn_of_limits(model: nn.Module, adapters: AdapterSettings) -> None:
-    """At the start of a run, say what it cannot do as asked, and who cannot load its result."""
-    blocks, layers = len(model.layers), adapted_layers(model).values()
+    """Say what a run cannot do as asked, and whether the model's library can load its result."""
+    blocks = len(model.layers)
     if adapters.num_layers > blocks and "num_layers" in adapters.model_fields_set:
-        log.warning("num_layers is %d, but the model has %d blocks.", adapters.num_layers, blocks)
-    if modality_of(model).library == "mlx-vlm":
-        has_table = any("embedding" in layer for layer in layers)
-        if has_table or adapters.fine_tune_type == "full":
-            log.warning(
-                "mlx-vlm cannot load %s as an adapter. mlxtune export --format merged makes a model"
-                " that it loads.",
-                "a tuned embedding" if has_table else "a full fine-tune of some blocks",
-            )
-    elif unloadable := {layer._key for layer in layers if not _mlx_lm_loads(layer)}:
-        log.warning(
-            "mlx-lm cannot load this adapter, because its DoRA does not support a quantized"
-            " embedding or a layer of 3, 5 or 6 bits (here %s). Use fine_tune_type: lora, or"
-            " turn the run into a model that mlx-lm loads with mlxtune export --format merged.",
-            format_list(sorted(unloadable)),
+        notices.warn(
+            "too-many-layers",
+            f"num_layers is {adapters.num_layers}, but the model has {blocks} blocks.",
+        )
+    _warn_if_unloadable(model, adapters)
+
+
+def _warn_if_unloadable(model: nn.Module, adapters: AdapterSettings) -> None:
+    modality = modality_of(model)
+    library = modality.library
+    layers = adapted_layers(model).values()
+    unloadable = None
+    if any("embedding" in layer for layer in layers) and not modality.loads_tuned_embedding:
+        unloadable = "a tuned embedding"
+    elif adapters.fine_tune_type == "full" and not modality.loads_full_fine_tune:
+        unloadable = "a full fine-tune of some blocks"
+    if unloadable:
+        notices.warn(
+            "unloadable-adapter",
+            f"{library} cannot load {unloadable} as an adapter. mlxtune export --format merged"
+            " makes a model that it loads.",
+        )
+    if modality.loads_any_quantized_dora:
+        return
+    if keys := {layer._key for layer in layers if _is_unusual_dora(layer)}:
+        notices.warn(
+            "unloadable-adapter",
+            f"{library} cannot load this adapter, because its DoRA does not support a quantized"
+            f" embedding or a layer of 3, 5 or 6 bits (here {format_list(sorted(keys))}). Use"
+            f" fine_tune_type: lora, or turn the run into a model that {library} loads with"
+            " mlxtune export --format merged.",
         )
 
 
-def _mlx_lm_loads(adapter: nn.Module) -> bool:
+def _is_unusual_dora(adapter: nn.Module) -> bool:
+    """Tell whether it is DoRA on a quantized embedding, or on bits that do not divide a word."""
     if isinstance(adapter, DoRAEmbedding):
-        return not stored_bits(adapter.embedding)
-    bits = stored_bits(adapter.linear) if isinstance(adapter, DoRALinear) else None
-    return not bits or 32 % bits == 0
+        return bool(stored_bits(adapter.embedding))
+    if isinstance(adapter, DoRALinear):
+        bits = stored_bits(adapter.linear)
+        return 32 % bits != 0 if bits else False
+    return False
 
 
 def announce(model: nn.Module, adapters: AdapterSettings) -> None:
     """Say what trains."""
-    blocks, trained = model.layers, sum(value.size for value in trainable(model).values())
-    log.info(
-        "%s on %s in %d of %d blocks%s: %s parameters, %.3f%% of the model.",
-        {"lora": "LoRA", "dora": "DoRA", "full": "Full fine-tuning"}[adapters.fine_tune_type],
-        ", ".join(adapter_keys(model)) or "all layers",
-        sum(1 for block in blocks if trainable(block)),
-        len(blocks),
-        ", and the projector" * adapters.train_projector,
-        f"{trained:,}",
-        100 * trained / get_total_parameters(model),
+    layers = ", ".join(adapter_keys(model)) or "all layers"
+    trained_blocks = sum(1 for block in model.layers if trainable(block))
+    projector = ", and the projector" if adapters.train_projector else ""
+    parameters = sum(value.size for value in trainable(model).values())
+    percent = 100 * parameters / get_total_parameters(model)
+    notices.inform(
+        "what-trains",
+        f"{_TITLES[adapters.fine_tune_type]} on {layers} in {trained_blocks} of {len(model.layers)}"
+        f" blocks{projector}: {parameters:,} parameters, {percent:.3f}% of the model.",
     )

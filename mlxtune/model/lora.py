@@ -15,30 +15,38 @@ from mlxtune.engine.activations import recipe_of
 
 
 def dense_weight(layer: nn.Module) -> mx.array:
-    """A layer's weight, dequantized if need be. Lazy, so asking for its shape costs nothing."""
+    """Return a layer's weight, dequantized if need be. It is lazy, so its shape costs nothing."""
     if "scales" not in layer:
         return layer.weight
-    packed = layer.weight, layer.scales, layer.get("biases")
-    return mx.dequantize(*packed, layer.group_size, layer.bits, layer.mode)
+    return mx.dequantize(
+        layer.weight, layer.scales, layer.get("biases"), layer.group_size, layer.bits, layer.mode
+    )
 
 
 class Adapter(nn.Module):
     """What all adapters share."""
 
     def __init__(
-        self, a: tuple[int, ...], b: tuple[int, ...], fan_in: int, scale: float, dropout: float
+        self,
+        a_shape: tuple[int, ...],
+        b_shape: tuple[int, ...],
+        fan_in: int,
+        scale: float,
+        dropout: float,
     ) -> None:
         super().__init__()
-        self.lora_a = mx.random.uniform(-(fan_in**-0.5), fan_in**-0.5, a)
-        self.lora_b = mx.zeros(b)
+        bound = fan_in**-0.5
+        self.lora_a = mx.random.uniform(-bound, bound, a_shape)
+        self.lora_b = mx.zeros(b_shape)
         self.scale = scale
         self.dropout = nn.Dropout(dropout)
 
     def update(self) -> mx.array:
-        """What merging adds to the base layer's weight, in float32."""
+        """Return what merging adds to the base layer's weight, in float32."""
         raise NotImplementedError
 
     def _add_update(self, y: mx.array, x: mx.array, down: mx.array, up: mx.array) -> mx.array:
+        """Return `y + scale * x @ down @ up`, with dropout on `x`."""
         # Scaling the narrow middle saves a pass over the output, and `addmm` another.
         middle = self.scale * _project_down(mx.matmul, self.dropout(x), _cast_like(x, down))
         up = _cast_like(x, up)
@@ -71,7 +79,8 @@ class DoRALinear(LoRALinear):
         self.m = mx.sqrt(self._squared_norms)
 
     def __call__(self, x: mx.array) -> mx.array:
-        down, up = mx.stop_gradient(self.lora_a), mx.stop_gradient(self.scale * self.lora_b)
+        down = mx.stop_gradient(self.lora_a)
+        up = mx.stop_gradient(self.scale * self.lora_b)
         norms = _adapted_norms(self._squared_norms, self._project(down.T.astype(x.dtype)), down, up)
         y = self._add_update(self._project(x), x, self.lora_a, self.lora_b)
         y = (self.m / norms).astype(x.dtype) * y
@@ -81,12 +90,20 @@ class DoRALinear(LoRALinear):
         return _renormalized(dense_weight(self.linear), super().update(), self.m)
 
     def _project(self, x: mx.array) -> mx.array:
-        """The base layer without its bias."""
+        """Apply the base layer without its bias."""
         base = self.linear
         if "scales" not in base:
             return x @ base.weight.T
-        packed = base.weight, base.scales, base.get("biases")
-        return mx.quantized_matmul(x, *packed, True, base.group_size, base.bits, base.mode)
+        return mx.quantized_matmul(
+            x,
+            base.weight,
+            base.scales,
+            base.get("biases"),
+            transpose=True,
+            group_size=base.group_size,
+            bits=base.bits,
+            mode=base.mode,
+        )
 
 
 class LoRAEmbedding(Adapter):
@@ -123,7 +140,8 @@ class DoRAEmbedding(LoRAEmbedding):
         return (self.m[tokens] / norms)[..., None].astype(y.dtype) * y
 
     def as_linear(self, x: mx.array) -> mx.array:
-        down, up = mx.stop_gradient(self.lora_b.T), mx.stop_gradient(self.scale * self.lora_a.T)
+        down = mx.stop_gradient(self.lora_b.T)
+        up = mx.stop_gradient(self.scale * self.lora_a.T)
         projected = self.embedding.as_linear(down.T.astype(x.dtype))
         norms = _adapted_norms(self._squared_norms, projected, down, up)
         return (self.m / norms).astype(x.dtype) * super().as_linear(x)
@@ -156,7 +174,7 @@ class LoRASwitchLinear(Adapter):
 
 
 def _cast_like(x: mx.array, weight: mx.array) -> mx.array:
-    """In bfloat16 if `x` is, which otherwise would be copied to float32 for each adapter.
+    """Cast `weight` to bfloat16 if `x` is so, which each adapter would else copy to float32.
 
     Float16 has to pay that price: a young `lora_b` and its gradients are too small for its range.
     """
@@ -166,7 +184,10 @@ def _cast_like(x: mx.array, weight: mx.array) -> mx.array:
 def _project_down(
     product: Callable[[mx.array, mx.array], mx.array], x: mx.array, down: mx.array
 ) -> mx.array:
-    """`product(x, down)`, whose backward pass keeps no copy of `x`, nor `x` if it has a recipe."""
+    """Return `product(x, down)`.
+
+    Its backward pass keeps no copy of `x`, nor `x` itself if that has a recipe.
+    """
     recipe = recipe_of(x)
     if not recipe and x.dtype == down.dtype:
         return product(x, down)
@@ -184,7 +205,7 @@ def _project_down(
 
 
 def _renormalized(weight: mx.array, update: mx.array, lengths: mx.array) -> mx.array:
-    """The update after which the weight's rows have these `lengths`."""
+    """Return the update after which the weight's rows have these `lengths`."""
     adapted = weight + update
     return adapted * (lengths / mx.linalg.norm(adapted, axis=1))[:, None] - weight
 
@@ -196,7 +217,9 @@ def _squared_norms(layer: nn.Module) -> mx.array:
 def _adapted_norms(
     squared_norms: mx.array, projected: mx.array, down: mx.array, up: mx.array
 ) -> mx.array:
-    """The row norms of `W + (down @ up).T`, from those of `W` and `projected = (W @ down).T`.
+    """Compute the row norms of `W + (down @ up).T` from those of `W`.
+
+    `projected` is `(W @ down).T`.
 
     Expanding the square leaves only products of rank size, so no dense weight is ever built.
     """

@@ -34,29 +34,31 @@ class ModelSource(ABC):
     def for_images(
         self, settings: ModelSettings, image_registry: "ImageRegistry | None" = None
     ) -> Self:
-        """The same model with this album, or with a new one."""
+        """Return the same model as one that takes the images in this registry, or in a new one."""
         raise InputError("vision: true needs a model in files. Name it in the config.")
 
     @abstractmethod
     def load(self) -> tuple[nn.Module, Path | None]:
-        """The frozen model without adapters, and the folder that its weights are read from."""
+        """Return the frozen model without adapters, and the folder that its weights come from."""
 
     @abstractmethod
     def identity(self) -> dict[str, str]:
-        """What a checkpoint stores in order to notice another model."""
+        """Return what a checkpoint stores in order to notice another model."""
 
     def record(self) -> BaseRecord:
-        """What a run stores in order to find its base again, and to notice a change of it."""
+        """Return what a run stores in order to find its base again, and to notice a change."""
         return BaseRecord()
 
     @abstractmethod
-    def tokenizer(self) -> Any: ...
+    def tokenizer(self) -> Any:
+        """Return the tokenizer, in mlx-lm's wrapper."""
 
     @abstractmethod
-    def tokenizer_fingerprint(self) -> str: ...
+    def tokenizer_fingerprint(self) -> str:
+        """Return a hash that changes with whatever changes the tokens of a text."""
 
     def max_tokens(self, wanted: int) -> int:
-        """Learned position embeddings end somewhere, and MLX does not check an index."""
+        """Lower `wanted` to where learned position embeddings end, as MLX checks no index."""
         return min(wanted, self.setting("n_positions") or wanted)
 
     @property
@@ -65,5 +67,5 @@ class ModelSource(ABC):
         return self.max_tokens(self.setting("max_position_embeddings") or _LONGEST_CONTEXT)
 
     def setting(self, key: str) -> Any:
-        """An entry of the text model's config, which vision models keep one level down."""
+        """Read an entry of the text model's config, which vision models keep one level down."""
         return (self.config.get("text_config") or {}).get(key, self.config.get(key))

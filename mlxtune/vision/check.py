@@ -17,13 +17,22 @@ from mlxtune.engine.patches import intercept, original
 from mlxtune.errors import InputError, first_line
 
 _BLOCKS = 4  # Only the weights of so many are read.
-_TOLERANCE, _HALF_PRECISION_TOLERANCE = 1e-3, 0.03
-_UNDERSTOOD = {"inputs_embeds", "position_ids", "rope_deltas"}
-_UNDERSTOOD |= {"visual_pos_masks", "deepstack_visual_embeds"}
+_TOLERANCE = 1e-3
+_HALF_PRECISION_TOLERANCE = 0.03
+_UNDERSTOOD = {
+    "inputs_embeds",
+    "position_ids",
+    "rope_deltas",
+    "visual_pos_masks",
+    "deepstack_visual_embeds",
+}
 
 
 def check_images(ours: nn.Module) -> None:
-    """This reads weights of its `whole` model, so `ours` should be a copy that is let go."""
+    """Refuse a model that reads an image in another way than it does under mlx-vlm.
+
+    This reads weights of its `whole` model, so `ours` should be a copy that is let go.
+    """
     try:
         reason = _find_mismatch(ours)
     except Exception as failure:  # Model code may raise anything when taken apart.
@@ -38,22 +47,17 @@ def check_images(ours: nn.Module) -> None:
 
 
 def _find_mismatch(ours: nn.Module) -> str | None:
-    whole, image_registry = ours.whole, ours.tower.image_registry
-    processor, image = (
-        image_registry.processor,
-        Image.effect_mandelbrot((168, 112), (-2, -1, 1, 1), 50),
-    )
-    picture, text = (
-        image_registry.add(image, Path()),
-        f"Look at {processor.delimited} and describe it.",
-    )
+    """Say how our path differs from mlx-vlm's on a sample image, if it does."""
+    whole = ours.whole
+    image_registry = ours.tower.image_registry
+    processor = image_registry.processor
+    picture = image_registry.add(Image.effect_mandelbrot((168, 112), (-2, -1, 1, 1), 50), Path())
+    text = f"Look at {processor.delimited} and describe it."
     inputs = processor(image_registry.image(picture), text)
+    ids = np.array(inputs["input_ids"])
     expanded = text.replace(processor.marker, picture.layout.text)
-    ids, own = (
-        np.array(inputs["input_ids"]),
-        processor.tokenizer.encode(expanded, add_special_tokens=False),
-    )
-    if ids[0].tolist() not in (own, [processor.tokenizer.bos_token_id, *own]):
+    our_ids = processor.tokenizer.encode(expanded, add_special_tokens=False)
+    if ids[0].tolist() not in (our_ids, [processor.tokenizer.bos_token_id, *our_ids]):
         return "its processor gives an image other tokens within a text than alone"
     given = whole.get_input_embeddings(**inputs).to_dict()
     if unknown := sorted({name for name in given if given[name] is not None} - _UNDERSTOOD):
@@ -61,7 +65,7 @@ def _find_mismatch(ours: nn.Module) -> str | None:
     del given
     expected = _hidden_state(whole, partial(whole, mask=None, **inputs))
     ids = np.where(ids == processor.placeholder, picture.token, ids)
-    [images] = ours.image_inputs([(ids, ids.shape[1])], False)
+    [images] = ours.image_inputs([(ids, ids.shape[1])], are_blank=False)
     found = _hidden_state(whole, partial(forward, ours, ids, None, images))
     tolerance = _TOLERANCE if found.dtype == mx.float32 else _HALF_PRECISION_TOLERANCE
     expected = expected.astype(mx.float32)
@@ -71,7 +75,7 @@ def _find_mismatch(ours: nn.Module) -> str | None:
 
 
 def _hidden_state(whole: nn.Module, run: Callable[[], object]) -> mx.array:
-    """The lazy output of one of the first blocks."""
+    """Return the lazy output of one of the first blocks, as `run` calls it."""
     outputs = []
 
     def note(block: nn.Module, *args: Any, **kwargs: Any) -> Any:

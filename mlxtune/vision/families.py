@@ -9,7 +9,7 @@ import mlx.core as mx
 
 @dataclass(frozen=True)
 class Family:
-    """The defaults are the safe ones, for a family that is not known.
+    """What is particular to a family. The defaults are the safe ones, for one that is not known.
 
     `projector` is the path of the module between the tower and the language model. `embedded` is
     what the whole model does to its output, given the image's grid. `marker` is the processor's
@@ -23,11 +23,12 @@ class Family:
 
 
 def _out_of_windows(whole: Any, features: mx.array, grid: Any) -> mx.array:
+    """Put Qwen2.5-VL's features from the order of its windows back into that of the image."""
     return features[mx.argsort(whole.vision_tower.get_window_index(mx.array(grid[None]))[0])]
 
 
 def _unscaled(whole: Any, features: mx.array, grid: Any) -> mx.array:
-    """Gemma multiplies all its embeddings by this, rounded to bfloat16."""
+    """Divide by the scale, rounded to bfloat16, with which Gemma multiplies all embeddings."""
     return features / mx.array(features.shape[-1] ** 0.5, mx.bfloat16).astype(features.dtype)
 
 

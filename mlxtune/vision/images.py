@@ -16,19 +16,21 @@ from PIL import ExifTags, Image, ImageOps
 
 from mlxtune.errors import InputError, first_line
 
-MAX_BYTES, MAX_PIXELS = 64_000_000, 64_000_000
+MAX_BYTES = 64_000_000
+MAX_PIXELS = 64_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")  # Some others start a program.
 _TOO_LARGE = f"has over {MAX_PIXELS // 10**6} megapixels. Scale it down."
+_QUARTER_TURNS = (5, 6, 7, 8)  # The EXIF orientations that swap the width and the height.
 _USUAL_WHITES = (1, 2**8 - 1, 2**16 - 1, 2**31 - 1, 2**32 - 1)
 _DARKEST_SHARE = 1 / 32  # Of white. An image that is all darker would be left with 8 levels.
 
 
 class ImageError(InputError):
-    """Its message is what follows an image's name in a sentence."""
+    """An image cannot be used. The message is what follows the image's name in a sentence."""
 
 
 def located(given: Any, folder: Path) -> Path | bytes:
-    """The image's file or its contents. A relative path starts at `folder`."""
+    """Return the image's file or its contents. A relative path starts at `folder`."""
     if isinstance(given, Mapping):  # As datasets, OpenAI and Anthropic write it.
         if given.get("type") == "base64":
             return _from_base64(str(given.get("data")))
@@ -40,8 +42,14 @@ def located(given: Any, folder: Path) -> Path | bytes:
             return file.getvalue()
     if isinstance(given, bytes):
         return given
-    if not isinstance(given, str | Path) or not (text := str(given).strip()):
+    text = str(given).strip() if isinstance(given, str | Path) else ""
+    if not text:
         raise ImageError("should be a file's path, a data URI or the bytes of an image.")
+    return _from_text(text, folder)
+
+
+def _from_text(text: str, folder: Path) -> Path | bytes:
+    """Read a data URI, a file's URL or a path."""
     if text[:5].lower() == "data:":
         return _from_base64(text.partition(",")[2])
     if text.startswith("file://"):
@@ -52,10 +60,12 @@ def located(given: Any, folder: Path) -> Path | bytes:
 
 
 def contents(source: Path | bytes) -> bytes:
+    """Return the bytes of an image, unless they are too many."""
     try:
         if isinstance(source, Path) and not source.is_file():
             raise ImageError(f"is missing: there is no file {source}. Check the path.")
-        if (len(source) if isinstance(source, bytes) else source.stat().st_size) > MAX_BYTES:
+        size = len(source) if isinstance(source, bytes) else source.stat().st_size
+        if size > MAX_BYTES:
             raise ImageError(f"is larger than {MAX_BYTES // 10**6} MB. Scale it down.")
         return source if isinstance(source, bytes) else source.read_bytes()
     except OSError as error:
@@ -63,26 +73,32 @@ def contents(source: Path | bytes) -> bytes:
 
 
 def inspected(content: bytes) -> tuple[tuple[int, int], bool]:
-    """Its upright size, and whether it has further frames. It is decoded, to see that it can be."""
+    """Return the image's upright size, and whether it has further frames.
+
+    It is decoded too, to see that it can be.
+    """
     with _decoding():
         image = _opened(content)
-        size, has_frames = image.size, getattr(image, "is_animated", False)
-        is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        # A TIFF turns itself, and a phone's JPEG may have a depth map as its second frame.
-        size = (size[1], size[0]) if is_turned and image.format != "TIFF" else size
-        has_frames = has_frames and image.format != "MPO"
+        width, height = image.size
+        # A phone's JPEG may have a depth map as its second frame.
+        has_frames = getattr(image, "is_animated", False) and image.format != "MPO"
+        is_turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+        if is_turned and image.format != "TIFF":  # A TIFF turns itself.
+            width, height = height, width
         image.draft(None, (1, 1))  # A JPEG is then decoded at an eighth of its size.
         image.load()
-    return size, has_frames
+    return (width, height), has_frames
 
 
 def decoded(content: bytes) -> Image.Image:
+    """Decode an image to upright RGB."""
     with _decoding():
         return _upright(_opened(content))
 
 
 def _opened(content: bytes) -> Image.Image:
-    _check_size(image := Image.open(io.BytesIO(content), formats=_FORMATS))
+    image = Image.open(io.BytesIO(content), formats=_FORMATS)
+    _check_size(image)
     return image
 
 
@@ -92,7 +108,7 @@ def _check_size(image: Image.Image) -> None:
 
 
 def _upright(image: Image.Image) -> Image.Image:
-    """What is transparent becomes white."""
+    """Turn an image upright and into RGB. What is transparent becomes white."""
     tags = getattr(image, "tag_v2", None)
     is_unsigned = tags is not None and tags.get(ExifTags.Base.SampleFormat, (1,)) == (1,)
     image = ImageOps.exif_transpose(image)
@@ -117,7 +133,8 @@ def _in_8_bits(levels: np.ndarray) -> np.ndarray:
     levels = levels.astype(np.float32)
     finite = levels[np.isfinite(levels)]
     lowest, highest = (finite.min(), finite.max()) if finite.size else (0, 0)
-    black, white = 0, next((usual for usual in _USUAL_WHITES if highest <= usual), highest)
+    black = 0
+    white = next((usual for usual in _USUAL_WHITES if highest <= usual), highest)
     if lowest < highest and (lowest < 0 or highest < white * _DARKEST_SHARE):
         black, white = lowest, highest
     shares = np.nan_to_num((levels - black) / (white - black)).clip(0, 1)
@@ -133,6 +150,7 @@ def _from_base64(text: str) -> bytes:
 
 @contextmanager
 def _decoding() -> Iterator[None]:
+    """Turn any failure of Pillow's into an `ImageError`, and silence its warnings."""
     try:
         with warnings.catch_warnings(action="ignore"):
             yield

@@ -44,7 +44,8 @@ class VisionModel(nn.Module):
         super().__init__()
         # As an entry, its tower would be read with our weights.
         self.__dict__["whole"] = whole
-        self.language_model, self._load = whole.language_model, load
+        self.language_model = whole.language_model
+        self._load = load
         self.model_type = whole.config.model_type
         self.tower = Tower(whole, load, image_registry)
         self._has_scans = _use_mlx_lms_scans(self.layers, whole.config.text_config)
@@ -63,7 +64,8 @@ class VisionModel(nn.Module):
     def __call__(
         self, tokens: mx.array, cache: Any = None, images: ImageInputs | None = None
     ) -> mx.array:
-        embedded, options = module_at(self, self._table)(tokens), dict[str, Any]()
+        embedded = module_at(self, self._table)(tokens)
+        options: dict[str, Any] = {}
         if images and images.embedded:
             embedded[images.places] = images.embedded().astype(embedded.dtype)
         if images and images.added:
@@ -72,7 +74,8 @@ class VisionModel(nn.Module):
         if hasattr(self.language_model, "bidirectional_image_token_id"):
             options["has_image_tokens"] = bool(images and images.is_image.any())
         if hasattr(self.language_model, "get_rope_index"):
-            start = mx.array(next((c.offset for c in cache or () if hasattr(c, "offset")), 0))
+            offsets = (each.offset for each in cache or () if hasattr(each, "offset"))
+            start = mx.array(next(offsets, 0))
             positions = start.reshape(-1, 1) + mx.arange(tokens.shape[1])
             positions = positions + (mx.array(images.shift) if images else 0)
             options["position_ids"] = mx.broadcast_to(positions, (3, *tokens.shape))
@@ -81,18 +84,31 @@ class VisionModel(nn.Module):
     def image_inputs(
         self, tiles: Sequence[tuple[np.ndarray, int]], are_blank: bool
     ) -> list[ImageInputs]:
-        found, pictures = [], list[RegisteredImage]()
+        """Make each tile's inputs, and tell the tower which images they will ask for.
+
+        A tile is its lines from their start, and its width. Blank images need no tower.
+        """
+        found = []
+        pictures: list[RegisteredImage] = []
         for history, width in tiles:
-            shifts, parts = zip(*(self._read(line, width) for line in history), strict=True)
-            own, inputs = [part for line in parts for part in line], history[:, -width:]
-            levels = range(self.tower.levels if own else 0)
-            features = [partial(self._features, own, n, are_blank) for n in levels]
-            first, later = next(iter(features), None), features[1:]
-            tokens = self.tower.image_registry.with_placeholders(inputs)
-            found.append(
-                ImageInputs(tokens, is_image(inputs), np.stack(shifts, axis=1), first, later)
+            shifts = []
+            parts: list[_Part] = []
+            for line in history:
+                shift, line_parts = self._read(line, width)
+                shifts.append(shift)
+                parts += line_parts
+            levels = range(self.tower.levels if parts else 0)
+            features = [partial(self._features, parts, level, are_blank) for level in levels]
+            tokens = history[:, -width:]
+            inputs = ImageInputs(
+                tokens=self.tower.image_registry.with_placeholders(tokens),
+                is_image=is_image(tokens),
+                shift=np.stack(shifts, axis=1),
+                embedded=features[0] if features else None,
+                added=features[1:],
             )
-            pictures += (part.picture for part in own)
+            found.append(inputs)
+            pictures += [part.picture for part in parts]
         if pictures and not are_blank:
             self.tower.expect(pictures)
         return found
@@ -102,24 +118,29 @@ class VisionModel(nn.Module):
         return VisionModality(self)
 
     def check_images(self) -> None:
+        """Compare a fresh copy of the model with mlx-vlm's own path, and raise if they differ."""
         check_images(VisionModel(self._load(), self._load, self.tower.image_registry))
 
     def take_projector(self) -> tuple[str, nn.Module]:
-        if not (path := self.tower.image_registry.processor.family.projector):
+        """Move the projector from the tower into this model, and return its path and itself."""
+        path = self.tower.image_registry.processor.family.projector
+        if not path:
             raise InputError(
                 f"train_projector is not known to work for {self.model_type} models. Leave it out."
             )
+        projector = module_at(self.whole, path)
         *parents, name = path.split(".")
-        owner, projector = self, module_at(self.whole, path)
+        owner = self
         for parent in parents:
             owner = owner.setdefault(parent, nn.Module())
-        owner[name], self.tower.ends_at = projector, path
+        owner[name] = projector
+        self.tower.ends_at = path
         projector.set_dtype(self.tower.dtype)
         projector.freeze()
         return path, projector
 
     def make_cache(self) -> list[Any]:
-        """mlx-lm's kinds, which the engine and sampling know, wherever they can stand in."""
+        """Make a cache of mlx-lm's kinds, which the engine knows, wherever they can stand in."""
 
         def ours(cache: Any) -> Any:
             match type(cache):
@@ -134,57 +155,72 @@ class VisionModel(nn.Module):
         return [ours(cache) for cache in their_caches.make_prompt_cache(self.language_model)]
 
     def sanitize(self, weights: dict[str, mx.array]) -> dict[str, mx.array]:
+        """Turn the tensors of the model's files into its parameters, as mlx-vlm does."""
         # Qwen3.5 adds to its norms in place, so those get a second handle.
         weights = {name: mx.array(x) if x.ndim == 1 else x for name, x in weights.items()}
         for part in (self.whole, self.language_model):
-            weights = part.sanitize(weights) if hasattr(part, "sanitize") else weights
+            if hasattr(part, "sanitize"):
+                weights = part.sanitize(weights)
         return weights
 
     def _read(self, line: np.ndarray, width: int) -> tuple[np.ndarray, list[_Part]]:
-        """The shift of its last `width` positions, and the parts of images among them.
+        """Return the shift of a line's last `width` positions, and the parts of images among them.
 
         An image with a grid takes only as many positions as its longer side has tokens.
         """
-        shift, parts = np.zeros((3, len(line)), np.int32), []
-        for picture, own in self.tower.image_registry.within(line):
-            if (first := int(own.searchsorted(len(line) - width))) < len(own):
-                parts.append(_Part(picture, slice(first, len(own))))
-            if (grid := picture.layout.grid) is not None:
+        shift = np.zeros((3, len(line)), np.int32)
+        parts = []
+        for picture, columns in self.tower.image_registry.within(line):
+            count = len(columns)
+            first = int(columns.searchsorted(len(line) - width))
+            if first < count:
+                parts.append(_Part(picture, slice(first, count)))
+            if picture.layout.grid is not None:
                 merge = self.whole.config.vision_config.spatial_merge_size
-                sides = grid // [1, merge, merge]
-                shift[:, own] += np.indices(sides).reshape(3, -1)[:, : len(own)] - range(len(own))
-                shift[:, own[-1] + 1 :] += sides.max() - picture.layout.count
+                sides = picture.layout.grid // [1, merge, merge]
+                shift[:, columns] += np.indices(sides).reshape(3, -1)[:, :count] - range(count)
+                shift[:, columns[-1] + 1 :] += sides.max() - picture.layout.count
         return shift[:, -width:], parts
 
     def _features(self, parts: Sequence[_Part], level: int, are_blank: bool) -> mx.array:
-        tower, lines = self.tower, []
+        """Join the parts' features. A projector that trains runs here, so it gets a gradient."""
+        lines = []
         for picture, span in parts:
-            features = tower.features(picture, level, are_blank)
-            if tower.ends_at and not level:
-                features = module_at(self, tower.ends_at)(features).reshape(
-                    picture.layout.count, -1
-                )
-                features = PROVEN[self.model_type].embedded(
-                    self.whole, features, picture.layout.grid
-                )
+            features = self.tower.features(picture, level, are_blank)
+            if self.tower.ends_at and level == 0:
+                projector = module_at(self, self.tower.ends_at)
+                features = projector(features).reshape(picture.layout.count, -1)
+                family = PROVEN[self.model_type]
+                features = family.embedded(self.whole, features, picture.layout.grid)
             lines.append(features[span])
         return mx.concatenate(lines)
 
 
 def _use_mlx_lms_scans(blocks: Sequence[nn.Module], settings: Any) -> bool:
-    """mlx-vlm's gated delta rule has no fused backward pass. mlx-lm's takes the same weights."""
-    scans = [b for b in blocks if type(b.get("linear_attn")).__name__ == "Qwen3_5GatedDeltaNet"]
-    for block in scans:
-        theirs, block.linear_attn = block.linear_attn, GatedDeltaNet(settings)
+    """Swap mlx-vlm's gated delta rule for mlx-lm's, and tell whether any block had one.
+
+    They take the same weights, but only mlx-lm's has a fused backward pass.
+    """
+    with_scans = [
+        block
+        for block in blocks
+        if type(block.get("linear_attn")).__name__ == "Qwen3_5GatedDeltaNet"
+    ]
+    for block in with_scans:
+        theirs = block.linear_attn
+        block.linear_attn = GatedDeltaNet(settings)
         block.linear_attn.norm.weight = theirs.pop("norm").weight
         dict.update(block.linear_attn, theirs)
-    return bool(scans)
+    return bool(with_scans)
 
 
 class VisionModality(Modality):
     """How a `VisionModel` takes its inputs."""
 
     library = "mlx-vlm"
+    loads_tuned_embedding = False
+    loads_full_fine_tune = False
+    loads_any_quantized_dora = True
     prefills_prompts_apart = True
 
     @property

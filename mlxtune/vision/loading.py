@@ -37,10 +37,14 @@ def load_whole(folder: Path, trust_remote_code: bool) -> nn.Module:
 
 
 def hollow_whole(config: dict[str, Any]) -> nn.Module:
-    """Only its language model is quantized, as `mlx_vlm.convert` leaves it."""
-    home, settings = utils.get_model_and_args(config)[0], copy.deepcopy(config)
+    """Build mlx-vlm's whole model with only the shapes and types of its weights.
+
+    Only its language model is quantized, as `mlx_vlm.convert` leaves it.
+    """
+    package = utils.get_model_and_args(config)[0]
+    settings = copy.deepcopy(config)
     settings.setdefault("text_config", {})
-    shape = home.ModelConfig.from_dict(settings)
-    whole = home.Model(utils.update_module_configs(shape, home, settings, ["text", "vision"]))
+    shape = package.ModelConfig.from_dict(settings)
+    whole = package.Model(utils.update_module_configs(shape, package, settings, ["text", "vision"]))
     as_stored(whole, config, within="language_model.")
     return whole

@@ -32,7 +32,10 @@ class ImageLayout:
 
 
 class Processor:
-    """A chat template writes the `marker` for an image, perhaps between some `delimiters`."""
+    """mlx-vlm's processor for one model.
+
+    A chat template writes the `marker` for an image, perhaps between some `delimiters`.
+    """
 
     def __init__(
         self, folder: Path, config: dict[str, Any], options: dict[str, Any], trust_remote_code: bool
@@ -42,7 +45,8 @@ class Processor:
         try:
             utils.get_model_and_args(config)  # This registers mlx-vlm's own processor.
             self._inner = utils.load_processor(folder, False, trust_remote_code=trust_remote_code)
-            self.tokenizer, images = self._inner.tokenizer, self._inner.image_processor
+            self.tokenizer = self._inner.tokenizer
+            image_processor = self._inner.image_processor
             self.marker = str(getattr(self._inner, self.family.marker))
             self.placeholder = self.tokenizer.convert_tokens_to_ids(str(self._inner.image_token))
         except Exception as error:  # Each processor fails in its own way.
@@ -52,15 +56,17 @@ class Processor:
                 " docs/vision.md lists."
             ) from None
         if options:
-            self._inner.image_processor = _with_options(images, options)
-        ends = [[config[key] for key in keys if config.get(key)] for keys in (_OPENING, _CLOSING)]
-        self.delimiters = [*ends[0], *ends[1]]
-        self.delimited = self.marker.join(map(self.tokenizer.decode, ends))
+            self._inner.image_processor = _with_options(image_processor, options)
+        opening = [config[key] for key in _OPENING if config.get(key)]
+        closing = [config[key] for key in _CLOSING if config.get(key)]
+        self.delimiters = opening + closing
+        decode = self.tokenizer.decode
+        self.delimited = decode(opening) + self.marker + decode(closing)
         self._layouts: dict[tuple[int, int], ImageLayout] = {}
         self._lock = threading.Lock()  # A stream is read in a thread of its own.
 
     def __call__(self, image: Image.Image, text: str) -> dict[str, Any]:
-        """The model's arguments for a text with one marker."""
+        """Return the model's arguments for an image and a text with one marker."""
         try:
             with self._lock:
                 found = dict(utils.process_inputs(self._inner, [text], [image], padding=False))
@@ -73,30 +79,31 @@ class Processor:
         return found
 
     def layout(self, size: tuple[int, int]) -> ImageLayout:
+        """Find out what an image of this size becomes, by processing a blank one."""
         if size not in self._layouts:
             found = self(Image.new("RGB", size, "grey"), self.marker)
-            ids, grid = np.array(found["input_ids"])[0].tolist(), found.get("image_grid_thw")
-            ids = ids[ids[0] == self.tokenizer.bos_token_id :]  # Some processors always add it.
+            ids = np.array(found["input_ids"])[0].tolist()
+            if ids[0] == self.tokenizer.bos_token_id:  # Some processors always add it.
+                ids = ids[1:]
+            grid = found.get("image_grid_thw")
             self._layouts[size] = ImageLayout(
-                sys.intern(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)),
-                ids.count(self.placeholder),
-                np.shape(found["pixel_values"]),
-                None if grid is None else np.array(grid)[0],
+                text=sys.intern(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)),
+                count=ids.count(self.placeholder),
+                pixel_shape=np.shape(found["pixel_values"]),
+                grid=None if grid is None else np.array(grid)[0],
             )
         return self._layouts[size]
 
 
 def _with_options(processor: Any, options: dict[str, Any]) -> Any:
+    """Return a copy of an image processor with the user's `image_processor_kwargs`."""
     settings = processor.to_dict()
-    for name in options.keys() - settings.keys():
-        meant = near_miss(name, settings)
+    unknown = [name for name in options if name not in settings]
+    if unknown:
+        meant = near_miss(unknown[0], settings)
+        hint = f"Did you mean {meant}?" if meant else f"It has {format_list(sorted(settings), 30)}."
         raise InputError(
-            f"image_processor_kwargs: this model's processor has no setting {name}."
-            + (
-                f" Did you mean {meant}?"
-                if meant
-                else f" It has {format_list(sorted(settings), 30)}."
-            )
+            f"image_processor_kwargs: this model's processor has no setting {unknown[0]}. {hint}"
         )
     for name, value in options.items():
         if isinstance(settings[name], bool) and not isinstance(value, bool):

@@ -21,7 +21,7 @@ from mlxtune.vision.image_registry import ImageRegistry, RegisteredImage
 
 
 class FeatureStore(Protocol):
-    """The frozen cache."""
+    """What the tower needs of the frozen cache's store."""
 
     is_full: bool
 
@@ -32,16 +32,19 @@ class FeatureStore(Protocol):
 
 
 class Tower:
-    """An image's features come in `levels`: its embedding, and any that later blocks add.
+    """Computes the features of images, and keeps them in its `store` if it has one.
 
-    If the projector trains, the first level is instead the input of the module at `ends_at`.
+    An image's features come in `levels`: its embedding, and any that later blocks add. If the
+    projector trains, the first level is instead the input of the module at `ends_at`.
     `whole` is mlx-vlm's model, which is only looked at. `load` gives another, to compute with.
     """
 
     def __init__(
         self, whole: nn.Module, load: Callable[[], nn.Module], image_registry: ImageRegistry
     ) -> None:
-        self.image_registry, self._whole, self._load = image_registry, whole, load
+        self.image_registry = image_registry
+        self._whole = whole
+        self._load = load
         self._settings = whole.config.vision_config
         is_deep = hasattr(whole.language_model.get("model"), "_deepstack_process")
         self.levels = 1 + (len(self._settings.deepstack_visual_indexes) if is_deep else 0)
@@ -56,40 +59,53 @@ class Tower:
         return self._embedding[1]
 
     def expect(self, pictures: Iterable[RegisteredImage]) -> None:
-        """Those of one batch. What the store has no room for is kept until the next."""
+        """Note the images of one batch. What the store has no room for is kept until the next."""
         self._expected = {picture.token: picture for picture in pictures}
-        self._unstored = {k: v for k, v in self._unstored.items() if k in self._expected}
+        self._unstored = {
+            token: levels for token, levels in self._unstored.items() if token in self._expected
+        }
 
     def features(self, picture: RegisteredImage, level: int, is_blank: bool = False) -> mx.array:
-        shape, dtype = self._shape(picture, level), self.dtype
+        """Return one level of an image's features. The tower runs only if they are not at hand."""
+        shape = self._shape(picture, level)
         if is_blank:
-            return mx.ones(shape, dtype)
-        found: Any = self.store and self.store.read(_key(picture, level), prod(shape) * dtype.size)
-        if not found and picture.token not in self._unstored:
-            others = [
-                other for other in self.missing(self._expected.values()) if other is not picture
-            ]
-            for each, levels in self.run([picture, *others]):
-                if each is picture or self.missing([each]):
-                    self._unstored[each.token] = levels
-        values = np.frombuffer(found, np.uint8) if found else self._unstored[picture.token][level]
-        return mx.array(values).view(dtype).reshape(shape)
+            return mx.ones(shape, self.dtype)
+        stored = None
+        if self.store:
+            stored = self.store.read(_key(picture, level), prod(shape) * self.dtype.size)
+        if stored:
+            values = np.frombuffer(stored, np.uint8)
+        else:
+            if picture.token not in self._unstored:
+                self._run_with_its_batch(picture)
+            values = self._unstored[picture.token][level]
+        return mx.array(values).view(self.dtype).reshape(shape)
+
+    def _run_with_its_batch(self, picture: RegisteredImage) -> None:
+        """Compute this image, and while the tower is loaded, the batch's other missing ones."""
+        others = [other for other in self.missing(self._expected.values()) if other is not picture]
+        for each, levels in self.run([picture, *others]):
+            if each is picture or not self._is_known(each):
+                self._unstored[each.token] = levels
 
     def missing(self, pictures: Iterable[RegisteredImage]) -> list[RegisteredImage]:
-        """The others count as just used, so that they are evicted last."""
+        """Return the images whose features have to be computed.
 
-        def is_known(picture: RegisteredImage) -> bool:
-            keys = (_key(picture, level) for level in range(self.levels))
-            return picture.token in self._unstored or bool(
-                self.store and all(map(self.store.touch, keys))
-            )
+        The others count as just used, so that they are evicted last.
+        """
+        return [picture for picture in pictures if not self._is_known(picture)]
 
-        return [picture for picture in pictures if not is_known(picture)]
+    def _is_known(self, picture: RegisteredImage) -> bool:
+        if picture.token in self._unstored:
+            return True
+        if not self.store:
+            return False
+        return all(self.store.touch(_key(picture, level)) for level in range(self.levels))
 
     def run(
         self, pictures: Sequence[RegisteredImage]
     ) -> Iterator[tuple[RegisteredImage, list[np.ndarray]]]:
-        """Computes and stores each one's levels, as bytes. An image always runs alone."""
+        """Compute, store and yield each image's levels, as bytes. An image always runs alone."""
         whole = self._load()
         if self._is_converted():
             whole = dequantized(whole)
@@ -110,10 +126,11 @@ class Tower:
             yield picture, levels
 
     def stored_bytes(self, picture: RegisteredImage) -> int:
+        """Return the size of all levels of an image's features."""
         return sum(self._sizes(picture)) * self.dtype.size
 
     def peak_bytes(self, picture: RegisteredImage) -> int:
-        """An estimate for `run`, from shapes: the weights, the pixels, and one block at work."""
+        """Estimate what `run` needs from shapes: the weights, the pixels and one block at work."""
         parts = [part for name, part in self._whole.children().items() if name != "language_model"]
         sizes = [x.nbytes for _, x in tree_flatten([part.parameters() for part in parts if part])]
         weights = sum(sizes)
@@ -125,17 +142,19 @@ class Tower:
             self._settings, "num_heads", getattr(self._settings, "num_attention_heads", 16)
         )
         # Some towers keep every block's output. Only the CPU builds attention's scores.
-        each = (8 + len(_blocks(self._whole))) * width + 4 * inner
-        each += 2 * heads * patches * backend.on_cpu()
+        values_per_patch = (8 + len(_blocks(self._whole))) * width + 4 * inner
+        if backend.on_cpu():
+            values_per_patch += 2 * heads * patches
         pixels = 3 * 4 * prod(picture.layout.pixel_shape)
-        return weights + pixels + crops * patches * each * self.dtype.size
+        return weights + pixels + crops * patches * values_per_patch * self.dtype.size
 
     def _is_converted(self) -> bool:
+        """Tell whether the tower is converted to float32, as the language model has been."""
         return backend.on_cpu() and self.dtype == mx.float32
 
     @cached_property
     def _embedding(self) -> tuple[int, mx.Dtype]:
-        """Its width and type. They are first asked for once the model has been converted."""
+        """The embedding's width and type, first asked for once the model has been converted."""
         sample = embedding_table(self._whole.language_model)(mx.array([0]))
         return sample.shape[-1], sample.dtype
 
@@ -148,14 +167,17 @@ class Tower:
         return [prod(self._shape(picture, level)) for level in range(self.levels)]
 
     def _patches(self, picture: RegisteredImage) -> tuple[int, int, int]:
-        """The shape of the tower's hidden state: crops, the patches of each, and its width."""
-        shape, width = picture.layout.pixel_shape, self._settings.hidden_size
+        """Return the shape of the tower's hidden state: crops, the patches of each, its width."""
+        shape = picture.layout.pixel_shape
+        width = self._settings.hidden_size
         if picture.layout.grid is not None:
             return 1, int(picture.layout.grid.prod()), width
         return prod(shape[:-3]), prod(shape[-2:]) // self._settings.patch_size**2, width
 
     def _compute_levels(self, whole: nn.Module, picture: RegisteredImage) -> list[mx.array]:
-        processor, (width, dtype) = self.image_registry.processor, self._embedding
+        """Run the tower of `whole` on one image, a block at a time."""
+        processor = self.image_registry.processor
+        width, dtype = self._embedding
         inputs = processor(self.image_registry.image(picture), processor.delimited)
         at = mx.array(np.flatnonzero(np.array(inputs["input_ids"]) == processor.placeholder))
         taken: list[mx.array] = []
@@ -164,7 +186,8 @@ class Tower:
             return mx.zeros((*tokens.shape, width), dtype)
 
         def finish(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            mx.eval(output := original(block, *args, **kwargs))  # Frees the block's arrays.
+            output = original(block, *args, **kwargs)
+            mx.eval(output)  # Frees the block's arrays.
             return output
 
         def take(projector: nn.Module, x: mx.array) -> mx.array:
@@ -182,6 +205,7 @@ class Tower:
 
 
 def module_at(root: nn.Module, path: str) -> nn.Module:
+    """Return the module at a dotted path."""
     return reduce(getitem, path.split("."), root)
 
 
@@ -190,7 +214,10 @@ def _key(picture: RegisteredImage, level: int) -> str:
 
 
 def _blocks(whole: nn.Module) -> list[nn.Module]:
-    """The tower's: the longest list of modules outside the language model."""
-    parts = (m for path, m in whole.named_modules() if not path.startswith("language_model"))
-    lists = (value for part in parts for value in part.values() if isinstance(value, list))
-    return max((x for x in lists if x and isinstance(x[0], nn.Module)), key=len, default=[])
+    """Find the tower's blocks: the longest list of modules outside the language model."""
+    lists = []
+    for path, module in whole.named_modules():
+        if not path.startswith("language_model"):
+            lists += [value for value in module.values() if isinstance(value, list)]
+    of_modules = [items for items in lists if items and isinstance(items[0], nn.Module)]
+    return max(of_modules, key=len, default=[])
