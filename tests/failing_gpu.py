@@ -37,15 +37,20 @@ ERRORS = {
 
 
 class FailingGpu:
-    """Once it is armed, it counts evaluations and synchronizations. Those that `fails` picks do.
+    """A device that counts evaluations and synchronizations once it is armed.
 
-    A `late` evaluation returns as usual with NaN in its results, and the next `synchronize` raises.
+    `fails` is given each count, and says whether that call fails. A `late` evaluation returns as
+    usual with NaN in its results, and the next `synchronize` raises.
     """
 
     def __init__(self, monkeypatch, fails, message, late=False, names=None):
-        self.calls = self.failures = 0
-        self.is_armed = self._is_due = False
-        self._fails, self._message, self._late = fails, message, late
+        self.calls = 0
+        self.failures = 0
+        self.is_armed = False
+        self._is_due = False
+        self._fails = fails
+        self._message = message
+        self._late = late
         for name in names or ("eval", "async_eval", "synchronize"):
             monkeypatch.setattr(mx, name, self._failing(getattr(mx, name), name == "synchronize"))
 
@@ -53,15 +58,18 @@ class FailingGpu:
         """A callback that arms it."""
 
         def arm(event):
-            self.is_armed |= event.event == "step" and event.iter == iteration
+            if event.event == "step" and event.iter == iteration:
+                self.is_armed = True
 
         return arm
 
     def _failing(self, real, synchronizes):
         def call(*trees):
-            self.calls += self.is_armed
+            if self.is_armed:
+                self.calls += 1
             fails = self.is_armed and self._fails(self.calls)
-            self.failures += fails
+            if fails:
+                self.failures += 1
             if fails and self._late and not synchronizes:
                 results = [leaf for _, leaf in tree_flatten(trees) if _is_computed(leaf)]
                 real(*trees)
@@ -80,5 +88,6 @@ class FailingGpu:
 def _is_computed(leaf):
     if not isinstance(leaf, mx.array) or leaf.dtype != mx.float32:
         return False
-    mx.export_to_dot(graph := io.StringIO(), leaf)
+    graph = io.StringIO()
+    mx.export_to_dot(graph, leaf)
     return "rectangle" in graph.getvalue()

@@ -29,9 +29,11 @@ def branching(lengths=(52, 44, 30, 21), shared=(32, 32, 15, 0), masked=True):
 
 
 def trimmed(tokens, weights):
-    """As lists of rows, without the padding."""
+    """Turn both into lists of rows, without the padding."""
     ends = [np.flatnonzero(line)[-1] + 1 for line in weights]
-    return [[line[:end] for line, end in zip(x, ends, strict=True)] for x in (tokens, weights)]
+    token_rows = [line[:end] for line, end in zip(tokens, ends, strict=True)]
+    weight_rows = [line[:end] for line, end in zip(weights, ends, strict=True)]
+    return [token_rows, weight_rows]
 
 
 def padded(tokenizer, records):

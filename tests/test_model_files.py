@@ -13,7 +13,7 @@ import mlxtune
 from mlxtune.config import Config
 from mlxtune.engine.trees import trainable
 from mlxtune.model import adapter_files, cpu
-from mlxtune.model.attach import adapter_keys, attach
+from mlxtune.model.attach import attach
 from mlxtune.model.loading import warn_of_limits
 from mlxtune.model.weights import load_model
 from tests import tiny
@@ -61,7 +61,7 @@ def test_the_warning_comes_exactly_when_mlx_lm_fails(tmp_path, caplog, layer, qu
             model = prepare(load_model(tmp_path))
             attach(model, kind, shape.num_layers, shape.lora_parameters)
             warn_of_limits(model, shape)
-            settings = adapter_files.settings_text(shape, adapter_keys(model))
+            settings = adapter_files.settings_text(shape, model)
             (tmp_path / "adapter_config.json").write_text(settings)
             adapter_files.save_weights(trainable(model), tmp_path / adapter_files.WEIGHTS_FILE)
             assert ("mlx-lm cannot load" in caplog.text) != runs_in_mlx_lm(tmp_path), kind

@@ -1,6 +1,6 @@
 """Speed on the CPU back end, where only float32 matrix products have a fast BLAS."""
 
-from typing import Any, cast
+from typing import cast
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -59,9 +59,10 @@ class _UnpackingLinear(nn.QuantizedLinear):
         pieces = [slice(start, start + step) for start in range(0, self.weight.shape[0], step)]
 
         def unpack(rows: slice, after: mx.array) -> mx.array:
-            parts: Any = mx.depends([part[rows] for part in packed], [after])
+            weight, scales, *rest = mx.depends([part[rows] for part in packed], [after])
+            biases = rest[0] if rest else None
             return mx.dequantize(
-                *parts, group_size=self.group_size, bits=self.bits, mode=self.mode
+                weight, scales, biases, self.group_size, self.bits, self.mode
             ).astype(after.dtype)
 
         @mx.custom_function

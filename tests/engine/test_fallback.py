@@ -89,10 +89,14 @@ def test_a_faint_hidden_memory_is_found_in_each_type(dtype, strength, monkeypatc
 
 
 def test_the_check_at_load_does_not_round_to_tf32(monkeypatch):
-    seen, step = set(), Engine.step
-    monkeypatch.setattr(
-        Engine, "step", lambda *a: seen.add(mx.config.get("MLX_ENABLE_TF32", 1)) or step(*a)
-    )
+    seen = set()
+    step = Engine.step
+
+    def noting(*arguments):
+        seen.add(mx.config.get("MLX_ENABLE_TF32", 1))
+        return step(*arguments)
+
+    monkeypatch.setattr(Engine, "step", noting)
     model = tiny.adapted(tiny.model())
     object.__setattr__(model, "__class__", _Unlisted)
     with mx.config.scoped_update(MLX_ENABLE_TF32=1):

@@ -79,11 +79,15 @@ def test_a_recurrent_layer_is_bounded_by_the_tile():
 
 
 def test_array_masks_do_not_pile_up(monkeypatch):
-    model, floors = tiny.adapted(zoo.model("gemma2"), num_layers=1), []
+    model = tiny.adapted(zoo.model("gemma2"), num_layers=1)
+    floors = []
     backward = block.backward
-    monkeypatch.setattr(
-        block, "backward", lambda *a: floors.append(meter.active_bytes()) or backward(*a)
-    )
+
+    def noting(*arguments):
+        floors.append(meter.active_bytes())
+        return backward(*arguments)
+
+    monkeypatch.setattr(block, "backward", noting)
     before = meter.active_bytes()
     mlxtune.value_and_grad(model, tile_tokens=100)(*ragged([1501]))
     assert floors[0] - before < 1500**2 / 4 + 2 * 1500 * 32 * 4
@@ -93,7 +97,13 @@ def test_array_masks_do_not_pile_up(monkeypatch):
 @pytest.mark.parametrize("name", ["llama", "gpt_oss", "gemma3_text", "qwen3_5"])
 def test_the_rules_of_metals_kernels(name, recompute, monkeypatch):
     """What would raise, or have no gradient, or leave the fused path, on a Mac."""
-    seen, attend, scan = [], mx.fast.scaled_dot_product_attention, mx.fast.gated_delta_update
+    seen = []
+    attend = mx.fast.scaled_dot_product_attention
+    scan = mx.fast.gated_delta_update
+
+    def fused_scan(*arguments):
+        seen.append("scan")
+        return scan(*arguments)
 
     def attention(q, k, v, **options):
         seen.append("attention")
@@ -108,14 +118,14 @@ def test_the_rules_of_metals_kernels(name, recompute, monkeypatch):
         return gated_delta.gated_delta_update(*arguments, use_kernel=use_kernel, **options)
 
     monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", attention)
-    monkeypatch.setattr(mx.fast, "gated_delta_update", lambda *a: seen.append("scan") or scan(*a))
+    monkeypatch.setattr(mx.fast, "gated_delta_update", fused_scan)
     monkeypatch.setattr("mlx_lm.models.qwen3_5.gated_delta_update", in_training_mode)
     model = tiny.adapted(zoo.model(name))
     model.eval()
     step = mlxtune.value_and_grad(model, recompute=recompute, tile_tokens=20)
     for length in (3, 24):
         step(*ragged([length]))
-    assert set(seen) == {"attention", *["scan"] * (name == "qwen3_5")}
+    assert set(seen) == ({"attention", "scan"} if name == "qwen3_5" else {"attention"})
     assert mx.fast.scaled_dot_product_attention is attention
     assert not model.training
 

@@ -60,15 +60,17 @@ def llama(mac, tmp_path):
 @pytest.mark.parametrize("name", [LLAMA, "Qwen3-0.6B", "Qwen3-30B-A3B", "Gemma 3 4B", "Qwen3.5-9B"])
 def test_the_plan_and_the_estimate(mac, request, name):
     mac(dry=True)
-    engine, batch = engine_for(model := with_adapters(name)), batch_of(2, 1024)
-    tile, facts = backend.default_tile_tokens(model), (Shape.of(batch), Room(10**12, 10**12))
+    model = with_adapters(name)
+    engine = engine_for(model)
+    batch = batch_of(2, 1024)
+    tile = backend.default_tile_tokens(model)
+    shape, room = Shape.of(batch), Room(10**12, 10**12)
     for plan in (Plan(False, tile), Plan(True, tile), Plan(True, tile, keep_blocks=5)):
         real = peak(functools.partial(engine.step, batch, mx.sum, plan))
-        assert MeasuredCosts(engine).step(plan, *facts).bytes == pytest.approx(real, rel=0.02)
+        assert MeasuredCosts(engine).step(plan, shape, room).bytes == pytest.approx(real, rel=0.02)
         if request.config.getoption("in_flight") == 10:  # The estimate is for the worst case.
-            assert EstimatedCosts(model, 0).step(plan, *facts).bytes == pytest.approx(
-                real, rel=0.15
-            )
+            estimated = EstimatedCosts(model, 0).step(plan, shape, room).bytes
+            assert estimated == pytest.approx(real, rel=0.15)
 
 
 def test_keeping_activations_takes_half_of_mlx_lms_memory_and_no_more_arithmetic(mac):
@@ -113,12 +115,16 @@ def test_the_frozen_cache_comes_before_streaming_and_is_advised(llama, train, mo
         reads.append(block)
         need(loader, block, *following)
 
-    reads, need = [], StreamedWeights.need
+    def forget_reads_at_the_start(event):
+        if event.event == "start":
+            reads.clear()
+
+    reads = []
+    need = StreamedWeights.need
     monkeypatch.setattr(StreamedWeights, "need", noting)
     settings = llama | {"memory_budget": "4GB", "iters": 1, "val_batches": 0}
     assert "cache_frozen: auto" in preview(load_config(settings | {"offload": "none"})).changes
-    start = [lambda event: event.event == "start" and reads.clear()]
-    events = train(start, **settings | {"cache_frozen": "auto"})
+    events = train([forget_reads_at_the_start], **settings | {"cache_frozen": "auto"})
     [plan], [step] = of_kind(events, "plan"), of_kind(events, "step")
     assert (plan.cached_blocks, plan.weights_on_disk, reads) == (16, False, [])
     assert step.peak_bytes == pytest.approx(plan.peak_bytes, rel=0.01)
@@ -144,16 +150,20 @@ def test_the_plans_time_leaves_out_a_cold_start(llama, train, monkeypatch):
 
 @pytest.mark.worst_case
 def test_a_plan_with_room_to_spare_costs_a_fraction_of_a_step(llama, train):
+    def note(event):
+        if event.event in ("plan", "step"):
+            flops.append(twin.counts()["flops"])
+
     flops = [twin.counts()["flops"]]
-    note = [lambda event: event.event in ("plan", "step") and flops.append(twin.counts()["flops"])]
-    train(note, **llama, iters=1, val_batches=0)
+    train([note], **llama, iters=1, val_batches=0)
     planning, step = np.diff(flops)
     assert planning < step / 4
 
 
 @pytest.mark.worst_case
-@pytest.mark.parametrize(("gibibytes", "longest"), [(16, 150), (16, 2048), (32, 2048)])
-def test_a_lagging_footprint_changes_nothing(mac, llama, train, monkeypatch, gibibytes, longest):
+@pytest.mark.parametrize("case", [(16, 150), (16, 2048), (32, 2048)], ids=str)
+def test_a_lagging_footprint_changes_nothing(mac, llama, train, monkeypatch, case):
+    gibibytes, longest = case
     monkeypatch.setattr(footprint, "LAG_SECONDS", 6)
     settings = llama | {"data": None, "batch_size": 4, "iters": 4, "steps_per_eval": 2}
     settings |= {

@@ -131,9 +131,9 @@ def plain_scan(q, k, v):
 
 
 def fused_scan(q, k, v):
-    return mx.fast.gated_delta_update(q, k, v, mx.full((1, 3, 16), 0.9), mx.full((1, 3, 16), 0.5))[
-        0
-    ]
+    decay = mx.full((1, 3, 16), 0.9)
+    strength = mx.full((1, 3, 16), 0.5)
+    return mx.fast.gated_delta_update(q, k, v, decay, strength)[0]
 
 
 HEADS = 1, 2, 12, 64

@@ -9,8 +9,9 @@ import pytest
 from tests.programs import missing
 from twin import native
 
-OF_PEAKS_AND_PLANS = ["tests/engine/test_memory.py", "tests/memory/test_plan.py"]
-OF_PEAKS_AND_PLANS += [
+OF_PEAKS_AND_PLANS = [
+    "tests/engine/test_memory.py",
+    "tests/memory/test_plan.py",
     "tests/metal/rules.py",
     "tests/metal/real_size.py",
     "tests/metal/branches.py",
@@ -27,7 +28,8 @@ def test_under_the_twin(in_flight):
         missing(str(reason))
     options = ["-q", "-p", "no:cacheprovider", "-p", "twin.plugin", f"--in-flight={in_flight}"]
     command = [sys.executable, "-m", "pytest", *options, *OF_PEAKS_AND_PLANS]
-    command += ["-m", "not worst_case"] * (in_flight == 1)
+    if in_flight == 1:
+        command += ["-m", "not worst_case"]
     found = subprocess.run(command, capture_output=True, text=True)
     assert found.returncode == 0, found.stdout + found.stderr
 

@@ -23,11 +23,13 @@ def own_cache(tmp_path, monkeypatch):
 @pytest.fixture
 def tower_runs(monkeypatch):
     """The token of each image that goes through a tower."""
-    tokens, compute = [], Tower._compute_levels
+    tokens = []
+    run = Tower.run
 
-    def counted(tower, whole, picture):
-        tokens.append(picture.token)
-        return compute(tower, whole, picture)
+    def counted(tower, pictures):
+        for picture, levels in run(tower, pictures):
+            tokens.append(picture.token)
+            yield picture, levels
 
-    monkeypatch.setattr(Tower, "_compute_levels", counted)
+    monkeypatch.setattr(Tower, "run", counted)
     return tokens

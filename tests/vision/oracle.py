@@ -28,12 +28,13 @@ class Oracle:
 
     def logprobs(self, messages, to_the_end=False):
         """Those of the last answer's tokens, through the one that ends it."""
-        inputs, start = self.inputs(messages), self.inputs(messages[:-1], True)["input_ids"].size
-        end = inputs["input_ids"].size - (not to_the_end)
-        logits, targets = (
-            self.logits(inputs)[start - 1 : end - 1],
-            inputs["input_ids"][0, start:end],
-        )
+        inputs = self.inputs(messages)
+        start = self.inputs(messages[:-1], as_prompt=True)["input_ids"].size
+        end = inputs["input_ids"].size
+        if not to_the_end:
+            end -= 1  # The newline after the end of the turn.
+        logits = self.logits(inputs)[start - 1 : end - 1]
+        targets = inputs["input_ids"][0, start:end]
         return -nn.losses.cross_entropy(logits.astype(mx.float32), targets)
 
     def loss_and_gradients(self, loss, also=None):

@@ -26,6 +26,7 @@ from mlxtune.engine.layout import arrange
 from mlxtune.engine.tile import MIN_WIDTH
 from mlxtune.image_tokens import as_tokens, images_in, is_image, token_for
 from mlxtune.model.files import ModelFiles
+from mlxtune.rows import sequences
 from mlxtune.vision import images
 from tests.tiny import write_jsonl
 from tests.vision.oracle import Oracle
@@ -114,6 +115,19 @@ def test_the_tokens_are_the_processors_and_no_image_is_trained(read, vision_mode
     assert trained.replace("<|im_start|>", "|").replace("</s>\n", "") == (
         "|user\nA  and|assistant\nPets.|user\n|assistant\nThe first."
     )
+
+
+def test_rows_share_a_prefix_only_as_far_as_their_images_are_the_same(read):
+    def positions(*seeds):
+        records = []
+        for number, seed in enumerate(seeds):
+            picture(seed, (64, 64)).save(read.folder / f"{seed}.png")
+            records.append({"image": f"{seed}.png", "prompt": f"{number}?", "completion": "."})
+        tokens, weights = sequences(read(records, train_on="assistant"))
+        return arrange(tokens, weights, tile_cost=0).positions
+
+    assert positions(0, 1, 2, 3) == 4 * positions(0)
+    assert positions(0, 0, 0, 0) <= 4 * positions(0) - 3 * 64
 
 
 def test_a_size_in_an_image_part_is_named(read, caplog):
@@ -227,22 +241,16 @@ def test_text_needs_no_mlx_vlm_and_images_say_what_to_install(read, monkeypatch,
 def test_a_stream_finds_its_images_and_a_misspelled_setting_is_refused(read, vision_model):
     data = write_jsonl(read.folder / "train.jsonl", [PLAIN, PLAIN | {"image": "cat.png"}])
     config = load_config({"model": vision_model(), "data": data, "streaming": True})
-    assert (
-        len(load_splits(config, ModelFiles.of(config)).encoder.model.image_registry.pictures) == 1
-    )
+    splits = load_splits(config, ModelFiles.of(config))
+    assert len(splits.encoder.model.image_registry.pictures) == 1
     with pytest.raises(InputError, match=r"no setting max_pixel\. Did you mean max_pixels"):
         read(Path(data), image_processor_kwargs={"max_pixel": 256})
 
 
 def test_the_data_command_shows_what_images_cost(read, vision_model, cli):
     records = [PLAIN | {"image": name} for name in ("cat.png", "dog.png", "cat.png", None)]
-    flags = (
-        "data",
-        "--model",
-        vision_model(),
-        "--data",
-        write_jsonl(read.folder / "a.jsonl", records),
-    )
+    data = write_jsonl(read.folder / "a.jsonl", records)
+    flags = ["data", "--model", vision_model(), "--data", data]
     out = cli(*flags)[1]
     assert "Images: 2 different ones in 3 rows, of 20 to 21 tokens each. They are 31% of" in out
     assert "<|vision_start|>[20 image tokens]<|vision_end|>" in out
@@ -261,7 +269,5 @@ def test_no_tile_ends_inside_an_image_that_attends_both_ways(rows, tile_tokens):
     for tile in batch.tiles:
         assert tile.width >= MIN_WIDTH
         assert (is_image(tile.inputs).sum(axis=1) % 17 == 0).all()
-        assert (
-            tile.inputs.size
-            < max(tile_tokens, tile.lines * MIN_WIDTH) + 17 + 2 * tile.lines * MIN_WIDTH
-        )
+        smallest = tile.lines * MIN_WIDTH
+        assert tile.inputs.size < max(tile_tokens, smallest) + 17 + 2 * smallest

@@ -63,7 +63,7 @@ def test_a_step_has_the_gradient_of_plain_autodiff(vision_model, tmp_path, famil
     is_whole = family == "gemma3" and "train_projector" in settings
     expected_loss, expected = oracle.loss_and_gradients(
         lambda: -mx.concatenate([oracle.logprobs(messages) for messages in ROWS]).mean(),
-        also="multi_modal_projector" * is_whole,
+        also="multi_modal_projector" if is_whole else None,
     )
     assert loss == pytest.approx(expected_loss, rel=1e-5)
     assert_close(grads, expected)

@@ -12,9 +12,7 @@ from PIL import Image
 
 import mlxtune
 from mlxtune.config import load_config
-from mlxtune.engine.layout import arrange
 from mlxtune.frozen.store import HiddenStateStore
-from mlxtune.rows import sequences
 from mlxtune.session.preview import preview
 from mlxtune.text import printable
 from tests.runs import metrics, of_kind, weights
@@ -64,26 +62,13 @@ def test_the_tower_runs_once_for_an_image_and_leaves_memory(config, train, tower
 @pytest.mark.parametrize("without", [{"cache_frozen": False}, {}])
 def test_features_that_cannot_be_stored_give_the_same_run(train, tower_runs, tmp_path, without):
     settings = {"num_layers": -1, "iters": 3, "val_batches": 0, "tile_tokens": 11}
-    with mock.patch.object(
-        HiddenStateStore, "_allowed", lambda *_: 12_000
-    ):  # Room for one and a half.
+    room = 12_000  # For the features of one image and a half.
+    with mock.patch.object(HiddenStateStore, "_allowed", lambda *_: room):
         train(adapter_path=str(tmp_path / "unstored"), grad_checkpoint=True, **settings | without)
     assert 3 < len(tower_runs) <= 3 + 3 * 2  # At most once in a step, and not for each tile.
     train(grad_checkpoint=True, **settings)
     first, second = weights(tmp_path / "unstored"), weights(tmp_path / "run")
     assert all(mx.array_equal(first[name], second[name]) for name in first)
-
-
-def test_rows_share_a_prefix_only_as_far_as_their_images_are_the_same(config):
-    reader = mlxtune.Trainer(config, quiet=True)._run.reader
-
-    def positions(*seeds):
-        images = [picture(seed, (64, 64)) for seed in seeds]
-        records = [{"image": x, "prompt": f"{n}?", "completion": "."} for n, x in enumerate(images)]
-        return arrange(*sequences(reader.rows(records)), 0).positions
-
-    assert positions(0, 1, 2, 3) == 4 * positions(0)
-    assert positions(0, 0, 0, 0) <= 4 * positions(0) - 3 * 64
 
 
 @pytest.mark.parametrize("settings", [{"cache_frozen": True}, {"train_projector": True}])
@@ -121,6 +106,18 @@ def test_the_plan_covers_the_tower_without_running_it(config, tower_runs):
     list(tower.run([large]))
     assert 1 <= tower.peak_bytes(large) / (mx.get_peak_memory() - before) < 2
     assert mx.get_active_memory() < before + 100  # The key of the random stream is new.
+
+
+@pytest.mark.parametrize(
+    ("settings", "part"),
+    [
+        ({"fine_tune_type": "full"}, "a full fine-tune of some blocks"),
+        ({"lora_parameters": {"keys": ["language_model.model.embed_tokens"]}}, "a tuned embedding"),
+    ],
+)
+def test_an_adapter_that_mlx_vlm_cannot_load_is_announced(config, caplog, settings, part):
+    mlxtune.train(config | settings | {"iters": 1, "val_batches": 0}, quiet=True)
+    assert f"mlx-vlm cannot load {part} as an adapter" in caplog.text
 
 
 def test_rewards_train_on_prompts_with_images(config):
@@ -162,18 +159,21 @@ def test_samples_eval_and_chat_answer_as_mlx_vlm_does(taught, pets, cli):
     asking = "chat", run, "--prompt", "Who?", "--max-tokens", 6, "--image"
     assert cli(*asking, pets / "y.png")[:2] == (0, printable(answers[1]) + "\n")
     code, _, said = cli(*asking, "gone.png")
-    assert (code, "--image: the image gone.png is missing" in said) == (2, True)
+    assert code == 2
+    assert "--image: the image gone.png is missing" in said
 
 
 def test_the_export_sees_images_as_in_training_and_other_formats_are_refused(taught, cli, tmp_path):
     run, answers = taught
     code, _, said = cli("export", run, "--format", "merged", "--output", tmp_path / "merged")
-    assert (code, "keeps 100% of the adapter's improvement" in said) == (0, True)
+    assert code == 0
+    assert "keeps 100% of the adapter's improvement" in said
     merged = Oracle(tmp_path / "merged")
     assert merged.processor.image_processor.max_pixels == 1024
     assert answer_of(merged, 1) == answers[1]
     code, _, said = cli("export", run, "--format", "peft", "--output", tmp_path / "peft")
-    assert (code, "--format merged" in said) == (2, True)
+    assert code == 2
+    assert "--format merged" in said
 
 
 @pytest.mark.parametrize(
@@ -191,8 +191,9 @@ def test_a_merged_model_has_the_adapters_logits(
     train(model=model, iters=2, learning_rate=0.01, train_projector=True, val_batches=0)
     flags = "--format", "merged", "--output", tmp_path / "merged", *flags
     assert cli("export", tmp_path / "run", *flags)[0] == 0
-    places = [model], [model, tmp_path / "run"], [tmp_path / "merged"]
-    base, adapted, merged = (np.array(Oracle(*place).logprobs(row)) for place in places)
+    base = np.array(Oracle(model).logprobs(row))
+    adapted = np.array(Oracle(model, tmp_path / "run").logprobs(row))
+    merged = np.array(Oracle(tmp_path / "merged").logprobs(row))
     assert np.abs(merged - adapted).max() < tolerance < np.abs(base - adapted).max() / 5
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from itertools import cycle
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -146,9 +147,8 @@ def chat(*said):
         kind = "text" if isinstance(value, str) and not value.endswith(".png") else "image"
         return {"type": kind, kind: value}
 
-    return [
-        {"role": ("user", "assistant")[n % 2], "content": [*map(part, turn)]}
-        if isinstance(turn, list)
-        else {"role": ("user", "assistant")[n % 2], "content": turn}
-        for n, turn in enumerate(said)
-    ]
+    messages = []
+    for role, turn in zip(cycle(["user", "assistant"]), said):
+        content = [part(value) for value in turn] if isinstance(turn, list) else turn
+        messages.append({"role": role, "content": content})
+    return messages
