@@ -10,8 +10,8 @@ from functools import partial
 from mlxtune import notices
 from mlxtune.config import Config
 from mlxtune.data.columns import with_strings_as_trained
-from mlxtune.data.encode.errors import RecordError
-from mlxtune.data.given import BatchReader
+from mlxtune.data.encode.errors import RecordError, TooLongError
+from mlxtune.data.given import BatchReader, EntryError
 from mlxtune.data.splits import without_rows
 from mlxtune.errors import InputError, OutOfMemoryError
 from mlxtune.generation.replies import Reply, parse_reply, settled
@@ -90,10 +90,7 @@ class _Conversation:
         try:
             self._take_turn(prompt)
         except InputError as error:
-            # Here max_seq_length is the model's whole context already.
-            reason = str(error).removeprefix("prompts[0]: ")
-            reason = reason.replace(", or raise max_seq_length", " to fit the model's context")
-            raise InputError(f"There is no answer: {reason}") from None
+            raise InputError(f"There is no answer: {_reason_for(error)}") from None
 
     def _take_turn(self, prompt: str) -> None:
         if not self._messages:
@@ -162,6 +159,17 @@ class _Screen:
         if self._answer != reply.answer:  # A late tag has shown that this was not the answer.
             print("\n" + printable(reply.answer), end="")
         print(flush=True)
+
+
+def _reason_for(error: InputError) -> str:
+    """Word an error for a conversation, which has no numbered prompts and no max_seq_length."""
+    reason = error.reason if isinstance(error, EntryError) else error
+    if isinstance(reason, TooLongError):
+        return (
+            f"it needs {reason.length:,} tokens, but the limit is {reason.limit:,}. Shorten it to"
+            " fit the model's context."
+        )
+    return str(reason)
 
 
 def _lines() -> Iterator[str]:

@@ -16,7 +16,10 @@ from mlxtune.commands.arguments import (
     parse_arguments,
 )
 
-_RUN = "A run's folder, its best, a numbered save, or an adapter of mlx-lm's, with its settings."
+_RUN = (
+    "The run's folder, which has the last adapter, or its folder best if validation was best"
+    " earlier. A numbered save works too, as does an adapter of mlx-lm's."
+)
 _JSON_FILE = "Also write the results here; - for standard output alone."
 _FOR_INFERENCE = ("model", "trust_remote_code", "memory_budget", "system_prompt")
 
@@ -218,7 +221,7 @@ COMMANDS = {
         module="export",
         summary="Write the result for other tools.",
         usage="RUN --format FORMAT --output PATH [flags]",
-        flags=[Flag("run", metavar="RUN", help="An adapter's folder, or one save in it.")],
+        flags=[Flag("run", metavar="RUN", help=_RUN)],
         flag_groups={
             "what to write": [
                 Flag(

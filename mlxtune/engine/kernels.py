@@ -9,7 +9,6 @@ import mlx.nn as nn
 from mlx_lm.models import gated_delta, rwkv7
 from mlx_lm.models.base import create_causal_mask
 
-from mlxtune.device.backend import on_gpu as on_gpu
 from mlxtune.engine.patches import swapped
 
 

@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import numpy as np
-
 from mlxtune import notices
 from mlxtune.config import Config
 from mlxtune.data.read.sources import evaluation_parts, training_sources
@@ -12,11 +10,10 @@ from mlxtune.errors import MlxtuneError
 from mlxtune.exporting.trained import Trained
 from mlxtune.model.files import ModelFiles
 from mlxtune.objectives import objective_of
-from mlxtune.output.progress_bar import ProgressBar
 from mlxtune.output.terminal import only_new_warnings
-from mlxtune.session.batch_source import BatchSource
 from mlxtune.session.inference import inference_session, settings_for_use, without_adapter
 from mlxtune.text import count
+from mlxtune.training.scoring import row_losses
 
 _MOST_ROWS = 100
 _WELL_KEPT = 0.9
@@ -78,14 +75,5 @@ def _compare_losses(trained: Trained, merged: Path, remedy: str) -> list[str]:
 
 def _mean_loss(name: str, config: Config, files: ModelFiles, data: Splits) -> float:
     """Load a model, and return its loss on the test rows."""
-    losses: list[float] = []
-    counts: list[float] = []
-    with (
-        inference_session(config, files, data) as session,
-        ProgressBar(f"Scoring {name}", "rows", len(data.test.places)) as bar,
-    ):
-        for batch in BatchSource(session).held_out(data.test):
-            losses += [metrics["loss"] for metrics in session.evaluate(batch.rows)]
-            counts += map(session.objective.count, batch.rows)
-            bar.update(len(losses))
-    return float(np.sum(losses) / np.sum(counts))
+    with inference_session(config, files, data) as session:
+        return row_losses(session, f"Scoring {name}").mean

@@ -15,8 +15,9 @@ from mlxtune.exporting import layout
 from mlxtune.exporting.layout import Tensor
 from mlxtune.exporting.precision import Precision
 from mlxtune.exporting.trained import Trained, adapter_layers
+from mlxtune.layers import is_quantized
 from mlxtune.model.lora import dense_weight
-from mlxtune.model.weights import is_quantized, sanitized
+from mlxtune.model.weights import sanitized
 
 _MLX_LM_NAMES = re.compile(r"switch_mlp|^language_model\.|^model\.h\.")
 

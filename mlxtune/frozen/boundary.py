@@ -8,9 +8,9 @@ from mlx_lm.utils import get_total_parameters
 
 from mlxtune.engine import Engine, Support, WeightLoader
 from mlxtune.engine.check import support_of
-from mlxtune.engine.neftune import embedding_table
 from mlxtune.engine.split import Split
 from mlxtune.engine.traversal import NotStreamableError
+from mlxtune.layers import embedding_table
 from mlxtune.model.lora import dense_weight
 
 NO_TILES = "the model does not run in tiles"

@@ -11,15 +11,15 @@ import numpy as np
 from mlxtune.config import Config
 from mlxtune.data.workload import Workload
 from mlxtune.engine import Engine, Support
-from mlxtune.engine.neftune import embedding_table
 from mlxtune.engine.state import UnsupportedError
 from mlxtune.engine.tile import Tile
 from mlxtune.errors import InputError
 from mlxtune.frozen.boundary import NO_TILES, ObstacleError, engine_above, is_tied
 from mlxtune.frozen.cache import FrozenCache
 from mlxtune.frozen.store import disk_limit
+from mlxtune.layers import embedding_table
 from mlxtune.model import cpu
-from mlxtune.model.files import ModelFiles
+from mlxtune.model.files import ModelFiles, ModelNotFoundError
 from mlxtune.model.lora import dense_weight
 from mlxtune.model.source import ModelSource
 from mlxtune.model.streaming import StreamedWeights
@@ -40,7 +40,8 @@ def find_teacher(config: Config, student: ModelSource) -> ModelFiles:
     try:
         files = ModelFiles.find(name, config.trust_remote_code, config.run_record.teacher_commit)
     except InputError as error:
-        raise InputError(f"teacher: {str(error).removeprefix('model: ')}") from None
+        reason = error.reason if isinstance(error, ModelNotFoundError) else error
+        raise InputError(f"teacher: {reason}") from None
     if getattr(student, "has_tokenizer", True):
         _check_vocabulary(files, student)
     most = files.max_tokens(sys.maxsize)

@@ -284,6 +284,14 @@ def _is_for_mlx_vlm(config: dict[str, Any]) -> bool:
     return False
 
 
+class ModelNotFoundError(InputError):
+    """A name is of no model. The `reason` holds for any setting in which the name may stand."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"model: {reason}")
+        self.reason = reason
+
+
 def _find_folder(name: str, patterns: list[str], revision: str | None) -> Path:
     """Return the model's folder. From the Hub, the files that match `patterns` are fetched."""
     if not name:
@@ -295,13 +303,13 @@ def _find_folder(name: str, patterns: list[str], revision: str | None) -> Path:
     if path.is_dir():
         return path
     if path.exists():
-        raise InputError(f"model: {name} is a file. Name the folder that holds config.json.")
+        raise ModelNotFoundError(f"{name} is a file. Name the folder that holds config.json.")
     if name.startswith((".", "/")) or len(path.parts) > 2:
-        raise InputError(f"model: there is no folder {name}. Check the path.")
+        raise ModelNotFoundError(f"there is no folder {name}. Check the path.")
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     except Exception as error:  # The Hub's client passes on errors of its HTTP library.
-        raise InputError(
-            f"model: {name} is not a folder, and the Hub did not serve it ({first_line(error)})."
+        raise ModelNotFoundError(
+            f"{name} is not a folder, and the Hub did not serve it ({first_line(error)})."
             " Check the name and the network; for a gated model, run `hf auth login`."
         ) from None

@@ -11,8 +11,8 @@ from mlx.utils import tree_flatten
 from mlx_lm.models import gated_delta, ssm
 
 from mlxtune import notices
+from mlxtune.device.backend import on_gpu
 from mlxtune.engine.activations import Activations, recipe_of
-from mlxtune.engine.kernels import on_gpu
 from mlxtune.engine.patches import intercept, original, swapped
 from mlxtune.engine.state import KeysValues, Recurrent, UnsupportedError, blank_carriers
 from mlxtune.engine.trees import trainable

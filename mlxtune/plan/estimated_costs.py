@@ -1,20 +1,20 @@
 """What a step will need, by arithmetic on shapes, for a model that is not loaded.
 
 What waits for the backward pass is counted. What a launch holds beside that is a multiple of it,
-fitted to the measurements of `python -m benchmarks.metal`.
+fitted to the measurements of `python -m benchmarks metal steps`.
 """
 
 from dataclasses import dataclass
 
 import mlx.nn as nn
 
+from mlxtune.device.backend import on_gpu
 from mlxtune.engine import Plan
-from mlxtune.engine.kernels import on_gpu
-from mlxtune.engine.neftune import embedding_table
 from mlxtune.engine.pace import Stage
 from mlxtune.engine.schedule import Schedule
 from mlxtune.engine.scorer import piece_positions
 from mlxtune.engine.split import Split
+from mlxtune.layers import embedding_table
 from mlxtune.model.lora import dense_weight
 from mlxtune.plan.block_sizes import BlockSizes, block_sizes_of
 from mlxtune.plan.extrapolation import Cost, Room, Shape

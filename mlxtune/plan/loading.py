@@ -20,10 +20,11 @@ from mlxtune.engine.traversal import NotStreamableError
 from mlxtune.engine.trees import trainable
 from mlxtune.frozen.boundary import NO_TILES, ObstacleError, engine_above
 from mlxtune.frozen.teacher import LoadedTeacher
+from mlxtune.layers import is_quantized
 from mlxtune.model.attach import adapted_layers
 from mlxtune.model.files import ModelFiles
 from mlxtune.model.streaming import StreamedWeights
-from mlxtune.model.weights import is_quantized, materialize, warn_of_wildcards
+from mlxtune.model.weights import materialize, warn_of_wildcards
 from mlxtune.objectives import Objective
 from mlxtune.plan import phases
 from mlxtune.plan.advice import changes_that_fit

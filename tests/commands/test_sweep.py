@@ -11,6 +11,7 @@ from mlxtune.commands.sweep import halving
 from mlxtune.config import load_config
 from mlxtune.frozen.cache import FrozenCache
 from mlxtune.session.session import Session
+from tests import tiny
 from tests.runs import metrics, weights
 
 GRID = "--grid", "learning_rate=1e-6,3e-3,1e-4,1e30"
@@ -115,3 +116,15 @@ def test_six_candidates_cost_under_half_of_the_grid():
 def test_one_that_fails_late_gives_way_to_one_that_was_dropped():
     assert halving.winner(range(4), lambda n, share: math.inf if n < 2 and share > 0.9 else n) == 2
     assert halving.winner(range(3), lambda *_: math.inf) is None
+
+
+def test_the_winners_best_adapter_is_named_if_it_is_not_the_last(cli, config_file, tmp_path):
+    """It learns one letter and is validated on another, so after a first gain it gets worse."""
+    for split, letter in {"train": "a", "valid": "b"}.items():
+        tiny.write_jsonl(tmp_path / "rows" / f"{split}.jsonl", [{"text": f"xxxx{letter * 2}"}] * 2)
+    file = config_file(data=str(tmp_path / "rows"), iters=60, steps_per_eval=5)
+    code, _, said = cli("sweep", "-c", file, "--grid", "learning_rate=1e-7,3e-3")
+    named = Path(said.partition("mlxtune eval ")[2].strip())
+    assert (code, named.name) == (0, "best")
+    losses = [event["loss"] for event in metrics(named.parent, "validation")]
+    assert min(losses) < losses[-1]

@@ -1,6 +1,6 @@
 """The architectures that skip the check at load, and one of each other outcome.
 
-`python -m benchmarks.zoo` runs all the rest.
+`python -m benchmarks exactness architectures` runs all the rest.
 """
 
 import json

@@ -248,7 +248,7 @@ def test_a_reward_that_looks_for_a_thoughts_tags_is_told_where_they_are(config, 
 def test_the_manuals_commands_and_function_work(cli, model_folder, tmp_path, monkeypatch):
     """With a tiny model, and a few of the example's rows."""
     pages = "".join(
-        Path(f"docs/{name}.md").read_text("utf-8") for name in ("rewards", "evaluating")
+        Path(f"docs/{name}.md").read_text("utf-8") for name in ("objectives", "evaluating")
     )
     training, scoring = re.search(r"```sh\n(.*?)```", pages, re.DOTALL)[1].splitlines()
     small = ["--model", model_folder, "--iters", 1, "--warmup-steps", 0, "--val-batches", 0]

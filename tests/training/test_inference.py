@@ -9,9 +9,9 @@ import pytest
 from mlx_lm.generate import generate_step
 
 import mlxtune
-from mlxtune.engine.neftune import embedding_table
 from mlxtune.engine.patches import intercept, original
 from mlxtune.generation.sampler import BatchLimits, Sampling, SequenceCost
+from mlxtune.layers import embedding_table
 from mlxtune.plan import guard
 from tests import tiny
 from tests.failing_gpu import NO_MEMORY, WATCHDOG, FailingGpu

@@ -12,8 +12,9 @@ from mlx_lm.models import llama
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from mlxtune.config import LoraParameters
+from mlxtune.layers import freeze
 from mlxtune.model.attach import attach
-from mlxtune.model.weights import freeze, materialize
+from mlxtune.model.weights import materialize
 
 VOCABULARY = 512
 # Heads of 64 take Metal's fused attention, as those of real models do.
