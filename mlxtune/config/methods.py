@@ -16,7 +16,7 @@ _LIKE_A_METHOD_KEY = re.compile(r"(^|_)(method|mode|type|stage|task|algo|algorit
 _SYNONYMS = {"pt": "sft", "distillation": "distill"}
 _OTHER_METHODS = re.compile(
     "ppo|rm|reward|rlhf.*|reinforce.*|rloo|gspo|gdpo|dapo|dr_grpo"
-    "|ipo|cpo|simpo|bco|xpo|online_dpo|nash_md|gkd|kd|seq_cls"
+    "|ipo|cpo|bco|xpo|online_dpo|nash_md|gkd|kd|seq_cls"
 )
 
 # Whoever sets one of these wants the objective that reads it, whichever is named.

@@ -149,7 +149,8 @@ REFUSED: dict[str, str] = _each(
             "Remove it to train on the cross-entropy, or write the loss as an Objective in Python."
         ),
         "router_aux_loss_coef moe_aux_loss_coef": "Remove it. No loss balances the experts.",
-        "pref_loss": "Write sigmoid for DPO, or orpo. There are no other losses for pairs.",
+        "pref_loss": "Write sigmoid for DPO, orpo or simpo. There are no other losses for pairs.",
+        "cpo_alpha": "Remove it for SimPO as in its paper, which has no supervised term.",
         "rpo_alpha pref_ftx": (
             "Remove it for plain DPO, or write objective: orpo, which has a supervised term."
         ),

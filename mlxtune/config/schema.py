@@ -246,13 +246,14 @@ class TrainingSettings(Settings):
     train: bool | None = setting(None, "Train. Implied unless `test` is set.")
     objective: ObjectiveName = setting(
         "sft",
-        "Learn each next token; or with `dpo` or `orpo` from preference pairs, with `kto` from good"
-        " and bad answers, with `grpo` from rewards, or with `distill` from a teacher.",
+        "Learn each next token; or with `dpo`, `orpo` or `simpo` from preference pairs, with `kto`"
+        " from good and bad answers, with `grpo` from rewards, or with `distill` from a teacher.",
     )
     beta: Annotated[Number, Field(ge=0)] = setting(
         0.1,
         "With `dpo`, `kto` and `grpo`, higher values keep the model closer to the one it started"
         " from; for `grpo` it is 0 unless set. With `orpo`, the weight of the odds ratio. With"
+        " `simpo`, the scale of the rewards, which is 2 unless set. With"
         " `distill`, 0 is the forward KL (usual) and 1 the reverse KL (usual with `on_policy`).",
     )
     iters: Count = setting(1000, "Batches to train on.")
@@ -293,7 +294,7 @@ class TrainingSettings(Settings):
     neftune_alpha: Number = setting(0.0, "Add NEFTune's noise to the embeddings; 5 is usual.", ge=0)
     disable_dropout: bool | None = setting(
         None,
-        "Train without dropout. It is the default with `dpo`, `orpo`, `kto`, `grpo` and"
+        "Train without dropout. It is the default with `dpo`, `orpo`, `simpo`, `kto`, `grpo` and"
         " `on_policy`.",
     )
     early_stopping_patience: Count | None = setting(

@@ -27,7 +27,7 @@ SIDES = ("chosen", "rejected")
 _OPTIONAL = ("input", "context", "history", "system", "tools", "chat_template_kwargs")
 _OTHER_FIELDS = ("conversations", "instruction", "output", "response", *_OPTIONAL)
 _CHAT_FIELDS = ("conversations", "instruction", "system", "tools", "chat_template_kwargs")
-_IS_A_PAIR = "this row is a preference pair. It needs objective: dpo or objective: orpo."
+_IS_A_PAIR = "this row is a preference pair. It needs objective: dpo, orpo or simpo."
 _NO_SYSTEM_PROMPT = RowNotice("system_prompt is only for chats, so it is left out of {rows}.")
 _SYSTEM_ROLES = ("system", "developer")
 
