@@ -63,7 +63,7 @@ def test_keys_that_are_honoured(read, written, meant):
 @pytest.mark.parametrize(
     ("written", "message"),
     [
-        ("seed: 1; stage: ppo", "run.yaml:2: stage: ppo is not supported.*dpo, orpo, kto"),
+        ("seed: 1; stage: ppo", "run.yaml:2: stage: ppo is not supported.*dpo, orpo, simpo, kto"),
         ("rlhf_type: cpo", "rlhf_type: cpo is not supported"),
         ("rl: simpo; cpo_alpha: 1", "run.yaml:2: cpo_alpha: 1 is not supported"),
         ("rl: ipo", "rl: ipo is not supported"),
@@ -83,7 +83,7 @@ def test_keys_that_are_honoured(read, written, meant):
         ("seed: 1; rewards: number", "run.yaml:2: rewards .* Write objective: grpo"),
         ("objective: dpo; teacher: big", "Write objective: distill"),
         ("undesirable_weight: 2", "Write objective: kto"),
-        ("beta: 0.1", "Write objective: dpo, orpo, kto"),
+        ("beta: 0.1", "Write objective: dpo, orpo, simpo, kto"),
         ("training_args: {loss_type: ipo}", "training_args.*loss_type.*without indentation"),
         ("task_type: seq_cls", "task_type: seq_cls is not supported"),
         ("lora_parameters: {use_rslora: true}", "use_rslora, without indentation"),

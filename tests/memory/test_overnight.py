@@ -1,4 +1,4 @@
-"""The story of docs/overnight.md: one leaking run, under each answer to a leak."""
+"""One leaking run, under each answer to a leak."""
 
 import subprocess
 import sys
