@@ -46,12 +46,12 @@ class SilentRankError(MlxtuneError):
     """Another rank does not answer. One of MLX's streams is left waiting for it."""
 
 
-def switch(name: str) -> str:
+def as_option(name: str) -> str:
     """Return what turns a setting on: a flag on the command line, or a keyword in Python."""
     return "--" + name.replace("_", "-") if on_command_line else f"{name}=True"
 
 
-def naming_the_model(name: str) -> str:
+def how_to_name_model(name: str) -> str:
     """Return what makes a run use this model, whichever one it was trained on."""
     return f"--model {shlex.quote(name)}" if on_command_line else "allow_changed_base=True"
 

@@ -9,12 +9,12 @@ from functools import partial
 
 from mlxtune import notices
 from mlxtune.config import Config
+from mlxtune.data.batch_reader import BatchReader, EntryError
 from mlxtune.data.columns import with_strings_as_trained
 from mlxtune.data.encode.errors import RecordError, TooLongError
-from mlxtune.data.given import BatchReader, EntryError
 from mlxtune.data.splits import without_rows
 from mlxtune.errors import InputError, OutOfMemoryError
-from mlxtune.generation.replies import Reply, parse_reply, settled
+from mlxtune.generation.replies import Reply, parse_reply, without_unfinished_tag
 from mlxtune.generation.sampler import Sample, Sampling, opening_of
 from mlxtune.model.files import ModelFiles
 from mlxtune.output.terminal import only_new_warnings
@@ -114,7 +114,7 @@ class _Conversation:
         """Show the answer so far. The start of a stop, of a tag or of a character has to wait."""
         waiting = max(map(len, self._encoder.stops), default=1)
         text = self._encoder.tokenizer.decode(answers[0][:-waiting]).rstrip("\ufffd")
-        screen.extend(parse_reply(settled(opening + text), is_cut=True))
+        screen.extend(parse_reply(without_unfinished_tag(opening + text), is_cut=True))
 
     def _explain_ending(self, sample: Sample, reply: Reply) -> None:
         if sample.finish_reason == "stop":

@@ -19,11 +19,11 @@ from mlxtune.exporting.merged import merged_writer
 from mlxtune.exporting.modelfile import modelfile
 from mlxtune.exporting.peft_adapter import peft_writer
 from mlxtune.exporting.precision import Precision
-from mlxtune.exporting.rounding import Survival
+from mlxtune.exporting.rounding import UpdateRetention
 from mlxtune.exporting.staging import staged
 from mlxtune.exporting.trained import Trained
 
-Writer = Callable[[Path], Survival | None]
+Writer = Callable[[Path], UpdateRetention | None]
 """Writes weights to a path. A merge returns how much of the tuning has survived rounding."""
 
 
@@ -94,7 +94,7 @@ def _export_gguf(trained: Trained, output: Path, base_gguf: str) -> list[Path]:
     return places
 
 
-def _write_weights(write: Writer, draft: Path) -> Survival | None:
+def _write_weights(write: Writer, draft: Path) -> UpdateRetention | None:
     with limits.holding(mx.set_cache_limit, 0):
         survival = write(draft)
         mx.synchronize()  # Metal may report a failure only now.
@@ -134,7 +134,11 @@ def _what_is_at(place: Path, trained: Trained) -> str:
 
 
 def _judge(
-    trained: Trained, merged: Path, survival: Survival, precision: Precision, skips_loss: bool
+    trained: Trained,
+    merged: Path,
+    survival: UpdateRetention,
+    precision: Precision,
+    skips_loss: bool,
 ) -> list[str]:
     """Say what is left of the tuning: by the loss if possible, and else by the weights alone."""
     by_loss = None if skips_loss else held_out.findings(trained, merged, precision.remedy)

@@ -19,7 +19,7 @@ from mlxtune.config.stored import (
     same_place,
     settings_file,
 )
-from mlxtune.errors import InputError, switch
+from mlxtune.errors import InputError, as_option
 from mlxtune.text import one_line
 
 Reader = Callable[[Path], dict[str, Any] | None]
@@ -70,7 +70,7 @@ def _with_run(config: Config, run: Config) -> Config:
     # Anyone may have written the file, so it cannot give permission to run code.
     was_trusted = stored.pop("trust_remote_code", False)
     if was_trusted and "trust_remote_code" not in given:
-        allowing = switch("trust_remote_code")
+        allowing = as_option("trust_remote_code")
         notices.warn(
             "trust-not-inherited",
             f"The run trusted the model's own code. Pass {allowing} to allow that.",

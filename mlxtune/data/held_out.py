@@ -11,7 +11,7 @@ from mlxtune import notices
 from mlxtune.config import Config
 from mlxtune.config.stored import run_folder, same_place, settings_file
 from mlxtune.data.ledger import Ledger, divide
-from mlxtune.data.order import Evaluation
+from mlxtune.data.order import EvaluationBatches
 from mlxtune.data.read.files import SPLIT_NAMES
 from mlxtune.data.read.sources import Part, Source, training_sources
 from mlxtune.data.sets import RowSet
@@ -135,7 +135,7 @@ class RunRows:
         if not known:
             return
         size = config.batch_size
-        validated = Evaluation(held, size, size * config.val_batches, config.seed)
+        validated = EvaluationBatches(held, size, size * config.val_batches, config.seed)
         if validated.fingerprint() != known:
             raise InputError(
                 f"{names} has changed since {settings_file(Path(self.place)).parent} was trained,"

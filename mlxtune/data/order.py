@@ -61,7 +61,7 @@ class Epochs:
         return f"{self.rows.store.fingerprint} {len(self.rows)}"
 
 
-class Training:
+class TrainingBatches:
     """The batches of a run. Several feeds take turns, as evenly as their weights allow."""
 
     def __init__(
@@ -140,7 +140,7 @@ class Training:
         return periods * self._shares[feed] + int(self._turns_before[feed][position])
 
 
-class Evaluation:
+class EvaluationBatches:
     """The batches of a validation or a test, which are the same each time.
 
     They have at most `limit` rows, or all if that is negative. `drawn` has each row's set and index

@@ -27,7 +27,7 @@ from mlxtune.data.held_out import (
     without_trained,
 )
 from mlxtune.data.ledger import Ledger
-from mlxtune.data.order import Epochs, Evaluation, Training
+from mlxtune.data.order import Epochs, EvaluationBatches, TrainingBatches
 from mlxtune.data.read.sources import GivenData, Part, Source, evaluation_parts, find_sources
 from mlxtune.data.sets import RowSet
 from mlxtune.data.stream import Stream, nothing_to_learn
@@ -52,9 +52,9 @@ class Splits:
 
     encoder: Encoder
     sources: list[Source]
-    train: Training
-    valid: Evaluation
-    test: Evaluation
+    train: TrainingBatches
+    valid: EvaluationBatches
+    test: EvaluationBatches
     held_out: Sequence[RowSet] = ()
     earlier: Ledger | None = None
     was_trained: bool = False
@@ -226,14 +226,14 @@ def _splits(
         )
 
     size = config.batch_size
-    validation = Evaluation(valid, size, size * config.val_batches, config.seed)
-    testing = Evaluation(test, size, size * config.test_batches, config.seed)
+    validation = EvaluationBatches(valid, size, size * config.val_batches, config.seed)
+    testing = EvaluationBatches(test, size, size * config.test_batches, config.seed)
     return Splits(encoder, sources, train, validation, testing, held_out, ledger)
 
 
 def _training(
     config: Config, sources: list[Source], earlier: Ledger | None, encoder: Encoder
-) -> tuple[Training, list[RowSet]]:
+) -> tuple[TrainingBatches, list[RowSet]]:
     """Return the training batches, and the sets that `valid_fraction` holds out of them."""
     group = 1
     # The sets of a mixture take turns within a batch, so sorting each would not help.
@@ -263,7 +263,7 @@ def _training(
                 held_out.append(held)
             feeds.append(Epochs(rows, config.seed, group))
     weights = [source.weight for source in sources]
-    return Training(feeds, weights, config.batch_size), held_out
+    return TrainingBatches(feeds, weights, config.batch_size), held_out
 
 
 def _test_without_training(
@@ -319,7 +319,7 @@ def _held_out(config: Config, runs: Mapping[str, Config], most: int, encoder: En
         else:
             warn_of_overlap(sets, run.ledger, run.place)
             was_trained = True
-    test = Evaluation(sets, config.batch_size, most, config.seed)
+    test = EvaluationBatches(sets, config.batch_size, most, config.seed)
     return replace(_empty(config, encoder), test=test, was_trained=was_trained)
 
 
@@ -329,8 +329,10 @@ def without_rows(config: Config, model: ModelSource) -> Splits:
 
 
 def _empty(config: Config, encoder: Encoder) -> Splits:
-    no_rows = Evaluation([], size=1, limit=0, seed=0)
-    return Splits(encoder, [], Training([], [], config.batch_size), valid=no_rows, test=no_rows)
+    no_rows = EvaluationBatches([], size=1, limit=0, seed=0)
+    return Splits(
+        encoder, [], TrainingBatches([], [], config.batch_size), valid=no_rows, test=no_rows
+    )
 
 
 def _stored_sets(encoder: Encoder, sources: list[Source], split: str) -> list[RowSet]:

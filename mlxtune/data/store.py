@@ -20,7 +20,7 @@ import numpy as np
 from mlxtune.data.pipeline import Place
 from mlxtune.data.read.sources import Part
 from mlxtune.data.summary import Summary
-from mlxtune.errors import MlxtuneError, switch
+from mlxtune.errors import MlxtuneError, as_option
 from mlxtune.rows import Row
 
 # A file is the rows' tokens, an entry for each row, a JSON trailer, the trailer's length, and a
@@ -53,7 +53,7 @@ class DamagedStoreError(MlxtuneError):
     def __init__(self) -> None:
         super().__init__(
             "The token cache was damaged while it was in use. Start again, with"
-            f" {switch('resume')} if it was training, and the cache is rebuilt. If this recurs,"
+            f" {as_option('resume')} if it was training, and the cache is rebuilt. If this recurs,"
             " check the disk."
         )
 

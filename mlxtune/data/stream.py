@@ -17,7 +17,7 @@ from mlxtune.data.read.sources import Part
 from mlxtune.data.read.text import Records
 from mlxtune.data.sets import held_out_numbers
 from mlxtune.data.summary import Summary
-from mlxtune.errors import InputError, switch
+from mlxtune.errors import InputError, as_option
 from mlxtune.model.file_changes import WatchedFile
 from mlxtune.rows import Row
 
@@ -132,7 +132,7 @@ def _of_one_version(part: Part) -> Part:
         if watched and watched.has_changed():
             raise InputError(
                 f"{part.name} changed while the run was streaming it. No row of the new version"
-                f" was trained on. Put the old version back and use {switch('resume')}. The new one"
+                f" was trained on. Put the old version back and use {as_option('resume')}. The new one"
                 " resumes too, if it differs only after the rows that were read."
             )
 

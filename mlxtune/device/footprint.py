@@ -39,7 +39,7 @@ def settled_bytes() -> int:
     return host
 
 
-class Lag:
+class FootprintLag:
     """Tells a run that is near its limit how much of a reading is freed memory, and seldom waits.
 
     A reading that has once settled is taken to settle again. So only a new record is waited for.

@@ -13,7 +13,7 @@ from mlxtune.engine.trees import Arrays
 from mlxtune.exporting.layout import Tensor
 from mlxtune.exporting.precision import Precision
 from mlxtune.exporting.prompting import dump_json, write_stop_tokens, write_template
-from mlxtune.exporting.rounding import Survival, stored
+from mlxtune.exporting.rounding import UpdateRetention, stored
 from mlxtune.exporting.tensors import merged_tensors
 from mlxtune.exporting.trained import Trained
 
@@ -24,14 +24,14 @@ _COMPANIONS = (".json", ".jinja", ".model", ".txt", ".tiktoken", ".py")
 _NOT_COMPANIONS = ("config.json", "hf_quant_config.json", "adapter_config.json")
 
 
-def merged_writer(trained: Trained, precision: Precision) -> Callable[[Path], Survival]:
+def merged_writer(trained: Trained, precision: Precision) -> Callable[[Path], UpdateRetention]:
     """Check that the adapter can be merged, and return a function that writes the folder."""
     tensors, metadata = merged_tensors(trained, precision)
     config = _config(trained, precision, tensors)
 
-    def write(folder: Path) -> Survival:
+    def write(folder: Path) -> UpdateRetention:
         folder.mkdir()
-        survival = Survival()
+        survival = UpdateRetention()
         _write_shards(folder, _shards(tensors, precision, survival), metadata)
         dump_json(folder / "config.json", config)
         _copy_tokenizer(trained, folder)
@@ -41,7 +41,9 @@ def merged_writer(trained: Trained, precision: Precision) -> Callable[[Path], Su
     return write
 
 
-def _shards(tensors: list[Tensor], precision: Precision, survival: Survival) -> Iterator[Arrays]:
+def _shards(
+    tensors: list[Tensor], precision: Precision, survival: UpdateRetention
+) -> Iterator[Arrays]:
     """Yield the arrays of each file in turn.
 
     It empties `tensors`, since an array that has been read stays in memory while anything holds it.

@@ -14,7 +14,7 @@ _WEIGHTS_AT_ONCE = 2**20
 _WELL_KEPT = 0.9
 
 
-class Survival:
+class UpdateRetention:
     """How much of the update is in the change that is stored, over all updated weights."""
 
     def __init__(self) -> None:
@@ -34,7 +34,7 @@ class Survival:
             yield f"{self._along / self._meant:.1%} of the update survives rounding."
 
 
-def stored(tensor: Tensor, precision: Precision, survival: Survival) -> Arrays:
+def stored(tensor: Tensor, precision: Precision, survival: UpdateRetention) -> Arrays:
     """Return the evaluated arrays that go into the file for `tensor`."""
     dtype = getattr(mx, precision.dtype) if precision.dtype else tensor.base.dtype
     if tensor.update is None and (tensor.packed or not tensor.quantization):
@@ -59,7 +59,9 @@ def stored(tensor: Tensor, precision: Precision, survival: Survival) -> Arrays:
     return arrays
 
 
-def _rounded(tensor: Tensor, rows: slice, dtype: mx.Dtype, survival: Survival) -> list[mx.array]:
+def _rounded(
+    tensor: Tensor, rows: slice, dtype: mx.Dtype, survival: UpdateRetention
+) -> list[mx.array]:
     """Merge and round some rows. Return their weights and, if quantized, scales and biases."""
     base = tensor.base[rows].astype(mx.float32)
     wanted = base if tensor.update is None else base + tensor.update[rows]
@@ -70,7 +72,7 @@ def _rounded(tensor: Tensor, rows: slice, dtype: mx.Dtype, survival: Survival) -
         arrays = list(mx.quantize(merged, **quantization))
         merged = mx.dequantize(*arrays, **quantization)  # type: ignore[arg-type]
         if tensor.packed and tensor.update is not None and quantization["mode"] == "affine":
-            nearest = Survival()
+            nearest = UpdateRetention()
             nearest.add(merged - base, tensor.update[rows])
             if nearest.is_poor:
                 grid = [array[rows] for array in tensor.packed.values()]

@@ -91,7 +91,7 @@ def opening(prompt: str) -> str:
     return ""
 
 
-def settled(text: str) -> str:
+def without_unfinished_tag(text: str) -> str:
     """Return a text that is still growing without the end that may yet become a tag or header."""
     for start in range(max(0, len(text) - _LONGEST_TAG), len(text)):
         if text[start:] in _TAG_STARTS:

@@ -17,7 +17,7 @@ from mlxtune import notices
 from mlxtune.atomic import is_sidecar
 from mlxtune.config import Config, ModelSettings
 from mlxtune.config.record import BaseRecord
-from mlxtune.errors import InputError, first_line, naming_the_model
+from mlxtune.errors import InputError, first_line, how_to_name_model
 from mlxtune.model.file_changes import samples
 from mlxtune.model.source import ModelSource
 from mlxtune.model.weights import hollow_model, load_model, quantized, read_by
@@ -83,7 +83,7 @@ class ModelFiles(ModelSource):
         raise InputError(
             f"The base model has changed since the run was trained: {files.name} has other {change}"
             f" now, and an adapter fits only the model that it learned on. {remedy}, or pass"
-            f" {naming_the_model(files.name)} to use the model as it is now."
+            f" {how_to_name_model(files.name)} to use the model as it is now."
         )
 
     @classmethod

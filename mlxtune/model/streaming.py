@@ -17,7 +17,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlxtune.engine.traversal import NotStreamableError, WeightLoader
-from mlxtune.errors import InputError, first_line, switch
+from mlxtune.errors import InputError, as_option, first_line
 from mlxtune.layers import stored_bits
 from mlxtune.model.file_changes import WatchedFile
 from mlxtune.model.files import WEIGHTS
@@ -144,7 +144,7 @@ class StreamedWeights(WeightLoader):
                 raise InputError(
                     f"{file.name} was changed or removed while the run was reading weights from"
                     " it. Nothing was trained on the new contents. Put the original back, and"
-                    f" use {switch('resume')}."
+                    f" use {as_option('resume')}."
                 ) from None
 
     def _release(self, groups: set[int]) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from mlxtune import notices
 from mlxtune.config import Config
-from mlxtune.data.order import Epochs, Evaluation, Training
+from mlxtune.data.order import Epochs, EvaluationBatches, TrainingBatches
 from mlxtune.data.sets import RowSet
 from mlxtune.data.splits import Splits
 from mlxtune.data.stream import Stream
@@ -272,7 +272,7 @@ def _of_evaluation(workload: Workload, config: Config) -> tuple[Shape | None, fl
     return (Shape.covering(valid + test) if valid or test else None), positions
 
 
-def _evaluation_shapes(batches: Evaluation, share: Share) -> list[Shape]:
+def _evaluation_shapes(batches: EvaluationBatches, share: Share) -> list[Shape]:
     """List shapes that cover every batch: the longest as laid out, and a rectangle for the rest."""
     longest = itertools.islice(batches.stored(), _BATCHES_LAID_OUT + 1)
     shapes = [shape_of(_own_rows(share, batch)) for batch in longest]
@@ -283,11 +283,11 @@ def _mean_positions(shapes: Sequence[Shape]) -> float:
     return sum(shape.positions for shape in shapes) / max(1, len(shapes))
 
 
-def _streams(train: Training) -> list[Stream]:
+def _streams(train: TrainingBatches) -> list[Stream]:
     return [feed for feed in train.feeds if isinstance(feed, Stream)]
 
 
-def _first_lengths(train: Training) -> list[tuple[int, str]]:
+def _first_lengths(train: TrainingBatches) -> list[tuple[int, str]]:
     """List the length and the origin of each row that the streams have brought so far."""
     return [(row.length, row.origin) for stream in _streams(train) for row in stream.first_rows()]
 

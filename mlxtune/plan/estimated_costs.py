@@ -17,7 +17,7 @@ from mlxtune.engine.split import Split
 from mlxtune.layers import embedding_table
 from mlxtune.model.lora import dense_weight
 from mlxtune.plan.block_sizes import BlockSizes, block_sizes_of
-from mlxtune.plan.extrapolation import Cost, Room, Shape
+from mlxtune.plan.extrapolation import Cost, ProbeRoom, Shape
 from mlxtune.plan.stages import StageCost, add_up, stages
 
 _SCAN_CHUNK = 256  # Of mlx-lm's Mamba-2.
@@ -45,18 +45,18 @@ class EstimatedCosts:
         self._itemsize = table.itemsize
         self._input_bytes = hidden_size * table.itemsize  # For one position.
 
-    def step(self, plan: Plan, shape: Shape, room: Room) -> Cost:
+    def step(self, plan: Plan, shape: Shape, room: ProbeRoom) -> Cost:
         schedule = Schedule.of(plan, self._first_trained, len(self._blocks), shape.positions)
         costs = {stage: self._cost(stage, plan, shape) for stage in stages(schedule, self._running)}
         return add_up(costs, schedule, shape.positions * self._input_bytes, plan.inputs_on_disk)
 
-    def score(self, tile_tokens: int, shape: Shape, room: Room) -> Cost:
+    def score(self, tile_tokens: int, shape: Shape, room: ProbeRoom) -> Cost:
         tile = min(tile_tokens, shape.positions)
         block_bytes = max(_BlockBytes(sizes, shape, tile).forward for sizes in self._blocks)
         working = max(block_bytes, self._head_bytes(tile_tokens, shape) / 2)
         return Cost(round(shape.positions * self._input_bytes + working + self._passing_bytes), 0)
 
-    def warm_seconds(self, plan: Plan, shape: Shape, room: Room) -> float:
+    def warm_seconds(self, plan: Plan, shape: Shape, room: ProbeRoom) -> float:
         """Return 0, since shapes do not say how fast a device is."""
         return 0
 

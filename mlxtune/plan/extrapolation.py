@@ -113,7 +113,7 @@ class Cost:
 
 
 @dataclass(frozen=True)
-class Room:
+class ProbeRoom:
     """The bounds on measuring.
 
     No probe may need more than `safe` bytes. Of a cost above `useful`, a rough figure will do.
@@ -132,7 +132,7 @@ class Probe:
     cost: Cost
 
 
-def cost_at(goal: Shape, measure: Callable[[Shape], Probe], room: Room, linear: bool) -> Cost:
+def cost_at(goal: Shape, measure: Callable[[Shape], Probe], room: ProbeRoom, linear: bool) -> Cost:
     """Measure ever larger shapes up to `goal`, and extrapolate once the next might not fit.
 
     Memory grows with the positions, and unless `linear` at worst with the width's square.

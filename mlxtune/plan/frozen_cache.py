@@ -152,7 +152,7 @@ class CacheChooser:
             return
         # Hidden states go first, as a step that has them needs no features.
         new_bytes = caching.missing_bytes if caching.cache else 0
-        key = store_key(files.version(), tower.ends_at, str(tower.dtype))
+        key = store_key(files.version(), tower.projector_path, str(tower.dtype))
         limit = disk_limit(self.settings, self.is_needed) - new_bytes
         tower.store = HiddenStateStore(key, f"{files.name} (images)", max(0, limit))
         if not self.settings.trains:

@@ -13,7 +13,7 @@ from mlxtune import events, notices
 from mlxtune.config import Config
 from mlxtune.device import failures, limits, meter, system
 from mlxtune.device.failures import Failure
-from mlxtune.device.footprint import Lag
+from mlxtune.device.footprint import FootprintLag
 from mlxtune.device.retries import RetryPolicy, stop_for
 from mlxtune.engine import Engine, Plan, WeightLoader
 from mlxtune.engine.patches import swapped
@@ -39,7 +39,7 @@ _FULL_WITHIN_BYTES = 2**16  # MLX's buffer cache counts as full when it is so ne
 _LEAST_WEIGHT_BYTES = 2**15  # A smaller rise between iterations is not a weight that was read.
 
 
-class Owner(Protocol):
+class GuardedProcess(Protocol):
     """The process that a guard serves: it is told of plans and alarms, and counts failures."""
 
     @property
@@ -62,7 +62,7 @@ class Guard:
         forecast: Forecast,
         config: Config,
         pending: Callable[[], Arrays],
-        owner: Owner,
+        owner: GuardedProcess,
     ) -> None:
         fits_target = forecast.process_bytes <= forecast.budget.target
         self._budget = forecast.budget.target if fits_target else forecast.budget.limit
@@ -78,7 +78,7 @@ class Guard:
         self._pending = pending
         self._emit = owner.emit
         self._retries = owner.retries
-        self._lag = Lag()
+        self._lag = FootprintLag()
         self._sequence_cost: SequenceCost | None = None
         self._done = 0
         self._seen_bytes = 0  # The most that an iteration has really needed under this plan.

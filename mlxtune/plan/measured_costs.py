@@ -22,7 +22,7 @@ from mlxtune.engine.schedule import Schedule
 from mlxtune.engine.scorer import piece_positions
 from mlxtune.engine.tile import MIN_WIDTH, Tile
 from mlxtune.engine.trees import trainable
-from mlxtune.plan.extrapolation import Cost, Probe, Room, Shape, cost_at
+from mlxtune.plan.extrapolation import Cost, Probe, ProbeRoom, Shape, cost_at
 from mlxtune.plan.stages import StageCost, add_up, stages
 
 _FEWEST_TIMED = 16  # The head takes as long for fewer positions, as it reads the same weights.
@@ -84,12 +84,12 @@ class MeasuredCosts:
         self._profiles: dict[Hashable, _Profile] = {}
         self._is_retiming = False
 
-    def step(self, plan: Plan, shape: Shape, room: Room) -> Cost:
+    def step(self, plan: Plan, shape: Shape, room: ProbeRoom) -> Cost:
         """Measure a step in training mode, even if validation or sampling has changed the mode."""
         with training(self._engine.model, dropout=True):
             return self._step(replace(plan, part_tokens=None, keep_tokens=0), shape, room)
 
-    def _step(self, plan: Plan, shape: Shape, room: Room) -> Cost:
+    def _step(self, plan: Plan, shape: Shape, room: ProbeRoom) -> Cost:
         def work(engine: Engine, batch: Batch) -> None:
             engine.step(batch, mx.sum, plan)
 
@@ -99,7 +99,7 @@ class MeasuredCosts:
         is_tiled = plan.recompute and not plan.keep_blocks and support is Support.TILES
         return cost_at(shape, partial(self._probe_by_stage, plan), room, linear=is_tiled)
 
-    def score(self, tile_tokens: int, shape: Shape, room: Room) -> Cost:
+    def score(self, tile_tokens: int, shape: Shape, room: ProbeRoom) -> Cost:
         """Measure a forward pass through one block of each kind, and through the last block."""
 
         def work(engine: Engine, batch: Batch) -> None:
@@ -111,7 +111,7 @@ class MeasuredCosts:
         measure = partial(self._probe_whole, tile_tokens, list(blocks.values()), work)
         return cost_at(shape, measure, room, linear=self._engine.support is Support.TILES)
 
-    def warm_seconds(self, plan: Plan, shape: Shape, room: Room) -> float:
+    def warm_seconds(self, plan: Plan, shape: Shape, room: ProbeRoom) -> float:
         """Time a step twice, so that the second finds its kernels compiled and buffers cached."""
         self._is_retiming = True
         try:

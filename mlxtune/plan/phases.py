@@ -13,7 +13,7 @@ from mlxtune.frozen.teacher import LoadedTeacher
 from mlxtune.generation.sampler import SequenceCost
 from mlxtune.plan.demand import Demand
 from mlxtune.plan.estimated_costs import EstimatedCosts
-from mlxtune.plan.extrapolation import Room, Shape
+from mlxtune.plan.extrapolation import ProbeRoom, Shape
 from mlxtune.plan.planner import Planner, with_margin
 from mlxtune.text import count, size
 
@@ -63,7 +63,7 @@ def teacher_phase(teacher: LoadedTeacher, planner: Planner) -> Phase:
     cache = teacher.cache
     two_rows = Shape(rows=2, width=max(cache.tile_tokens, planner.widest), targets=1)
     estimate = EstimatedCosts(teacher.model, teacher.loader.largest_bytes())
-    cost = estimate.score(2 * cache.tile_tokens, two_rows, Room(0, 0))
+    cost = estimate.score(2 * cache.tile_tokens, two_rows, ProbeRoom(0, 0))
     positions = max(shape.positions for shape in planner.shapes)
     hidden_bytes = (GROUP_TOKENS + positions) * cache.bytes_for_a_token
     needed = with_margin(cost.bytes) + hidden_bytes + planner.pending_bytes

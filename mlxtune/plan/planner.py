@@ -14,7 +14,7 @@ from mlxtune.device import failures, meter
 from mlxtune.engine import Plan, Support
 from mlxtune.engine.tile import MIN_WIDTH
 from mlxtune.engine.trees import trainable
-from mlxtune.plan.extrapolation import Cost, Room, Shape
+from mlxtune.plan.extrapolation import Cost, ProbeRoom, Shape
 
 # The optimizer evaluates this much of its parameters at a time.
 UPDATE_GROUP_BYTES = 32 * 2**20
@@ -27,13 +27,13 @@ _UNREACHABLE = Cost(2**62, 0)  # Of a step for which even a probe runs out of me
 class Costs(Protocol):
     """Says what work needs above what is live between steps, by measuring or by estimating."""
 
-    def step(self, plan: Plan, shape: Shape, room: Room) -> Cost:
+    def step(self, plan: Plan, shape: Shape, room: ProbeRoom) -> Cost:
         """Return the cost of a forward and backward pass."""
 
-    def score(self, tile_tokens: int, shape: Shape, room: Room) -> Cost:
+    def score(self, tile_tokens: int, shape: Shape, room: ProbeRoom) -> Cost:
         """Return the cost of a forward pass alone."""
 
-    def warm_seconds(self, plan: Plan, shape: Shape, room: Room) -> float:
+    def warm_seconds(self, plan: Plan, shape: Shape, room: ProbeRoom) -> float:
         """Return a step's time in a run that is under way, or 0 if that is not known."""
 
 
@@ -261,7 +261,7 @@ class Planner:
             return replace(need, step=_UNREACHABLE)
         return need
 
-    def _training_need(self, shape: Shape, plan: Plan, probe_room: Room) -> Need:
+    def _training_need(self, shape: Shape, plan: Plan, probe_room: ProbeRoom) -> Need:
         part = self._largest_part(shape, plan)
         parts = shape.rows / part.rows
         gradient_sums = self.pending_bytes
@@ -284,7 +284,7 @@ class Planner:
             kept_bytes=kept_bytes,
         )
 
-    def _score_bytes(self, shape: Shape, plan: Plan, probe_room: Room) -> int:
+    def _score_bytes(self, shape: Shape, plan: Plan, probe_room: ProbeRoom) -> int:
         part = self._largest_part(shape, plan)
         costs = (
             self.costs.score(plan.tile_tokens, each, probe_room) for each in part.extremes or [part]
@@ -297,10 +297,10 @@ class Planner:
         cost = self.costs.score(fill.rows * fill.tile_tokens, shape, self._probe_room(room))
         return with_margin(cost.bytes) + fill.bytes + self.pending_bytes
 
-    def _probe_room(self, room: int, only_if_it_fits: bool = False) -> Room:
+    def _probe_room(self, room: int, only_if_it_fits: bool = False) -> ProbeRoom:
         safe = int(0.9 * (room - self.pending_bytes))
         useful = safe - int(0.9 * _MARGIN_BYTES) if only_if_it_fits else safe
-        return Room(safe, useful)
+        return ProbeRoom(safe, useful)
 
     def _keeping_blocks(self, need: Need, room: int) -> Need:
         """Find the most blocks that can keep their activations, in the smallest free parts."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mlxtune import notices
-from mlxtune.errors import InputError, switch
+from mlxtune.errors import InputError, as_option
 from mlxtune.session.progress import Progress
 from mlxtune.text import count
 
@@ -101,7 +101,7 @@ class RewardChecks:
         raise InputError(
             f"The run has learned nothing. For {idle[cause]:,} of its"
             f" {count(sum(idle.values()), 'prompt')}, {explanation} Then start again with"
-            f" {switch('overwrite')}."
+            f" {as_option('overwrite')}."
         )
 
     def note_thoughts(self, scores_by_name: dict[str, np.ndarray]) -> None:

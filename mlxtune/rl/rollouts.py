@@ -14,7 +14,7 @@ import numpy as np
 
 from mlxtune.config import Config
 from mlxtune.data.cases import Case
-from mlxtune.data.order import Evaluation
+from mlxtune.data.order import EvaluationBatches
 from mlxtune.data.splits import Splits
 from mlxtune.engine.seeds import derive_seed
 from mlxtune.errors import InputError
@@ -109,7 +109,7 @@ class Rollouts(BatchSource):
             raise InputError("step samples anew each time, so num_iterations needs fit.")
         return self._sample_round(rows, done, batch_count=1, is_last=False)[0]
 
-    def held_out(self, evaluation: Evaluation) -> Iterator[TrainingBatch]:
+    def held_out(self, evaluation: EvaluationBatches) -> Iterator[TrainingBatch]:
         """Yield batches with one completion of each prompt.
 
         With rewards, the completions are the likeliest ones, and the loss is minus their mean

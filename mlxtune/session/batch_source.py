@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mlxtune.data.order import Evaluation
+from mlxtune.data.order import EvaluationBatches
 from mlxtune.rows import Row
 from mlxtune.session.session import Session
 
@@ -58,7 +58,7 @@ class BatchSource:
         """Make a batch of the rows that a program has passed to `Trainer.step`."""
         return self._prepared(rows)
 
-    def held_out(self, evaluation: Evaluation) -> Iterator[TrainingBatch]:
+    def held_out(self, evaluation: EvaluationBatches) -> Iterator[TrainingBatch]:
         """Yield the batches of a validation set or a test set."""
         return map(self._prepared, evaluation)
 

@@ -18,7 +18,7 @@ from mlxtune import notices
 from mlxtune.config import Config
 from mlxtune.engine import Plan
 from mlxtune.engine.trees import Arrays, trainable
-from mlxtune.errors import InputError, first_line, switch
+from mlxtune.errors import InputError, as_option, first_line
 from mlxtune.model.adapter_files import StoredWeights
 from mlxtune.output.divergence import Divergence
 from mlxtune.places import CHECKPOINT_FILE
@@ -105,7 +105,7 @@ class Checkpoint:
                 return found
         except (OSError, RuntimeError, ValueError, KeyError, TypeError) as error:
             raise InputError(
-                f"{path} is damaged ({first_line(error)}). Start again with {switch('overwrite')},"
+                f"{path} is damaged ({first_line(error)}). Start again with {as_option('overwrite')},"
                 " and with resume_adapter_file to keep what a saved adapter has learned."
             ) from None
         raise InputError(f"{path} was written by a newer mlxtune. Upgrade to read it.")
@@ -198,7 +198,7 @@ class Checkpoint:
     def _refusal(self, reason: str) -> str:
         return (
             f"Cannot resume {self.path.parent}: {reason}. Undo that, or start a new run, with"
-            f" another adapter_path or with {switch('overwrite')}. To keep what this one has"
+            f" another adapter_path or with {as_option('overwrite')}. To keep what this one has"
             f" learned, give the new run resume_adapter_file: {self.path.parent}."
         )
 

@@ -15,7 +15,7 @@ import numpy as np
 from mlxtune.config.stored import run_folder
 from mlxtune.engine import Engine
 from mlxtune.engine.trees import Arrays, Parameters
-from mlxtune.errors import InputError, first_line, switch
+from mlxtune.errors import InputError, as_option, first_line
 from mlxtune.model.adapter_files import METADATA, StoredWeights
 from mlxtune.rows import Example, Row
 from mlxtune.session import checksums
@@ -97,7 +97,7 @@ class Reference:
             reason = "its header cannot be read" if is_unreadable else first_line(error)
             raise InputError(
                 f"{path}, which holds the reference, is damaged ({reason})."
-                f" Restore it, or start a new run with {switch('overwrite')}."
+                f" Restore it, or start a new run with {as_option('overwrite')}."
             ) from None
 
 
@@ -124,7 +124,7 @@ def reference_for(
         elif trains:
             raise InputError(
                 f"Cannot resume {folder}: {WEIGHTS_FILE} is missing. Restore it, or start a new run"
-                f" with {switch('overwrite')}."
+                f" with {as_option('overwrite')}."
             )
     reference = Reference(
         parameters, weights if parameters else None, home / TABLE_FILE, ranks, is_new

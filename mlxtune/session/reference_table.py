@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from mlxtune import notices
-from mlxtune.errors import MlxtuneError, first_line, switch
+from mlxtune.errors import MlxtuneError, as_option, first_line
 
 T = TypeVar("T")
 
@@ -65,7 +65,7 @@ class ReferenceTable:
         except (sqlite3.Error, OSError) as error:
             raise MlxtuneError(
                 f"{self._path}: {first_line(error)}. Make room on the disk, or delete the file and"
-                f" use {switch('resume')}; its rows are then scored again."
+                f" use {as_option('resume')}; its rows are then scored again."
             ) from None
 
     def _transact(self, work: Callable[[sqlite3.Connection], T]) -> T:
@@ -74,7 +74,7 @@ class ReferenceTable:
             if version > FORMAT_VERSION:
                 raise MlxtuneError(
                     f"{self._path} was written by a newer mlxtune. Upgrade, or delete the file and"
-                    f" use {switch('resume')}; its rows are then scored again."
+                    f" use {as_option('resume')}; its rows are then scored again."
                 )
             if version == 1:
                 notices.inform(

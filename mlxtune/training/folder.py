@@ -22,7 +22,7 @@ from mlxtune.config.stored import run_folder
 from mlxtune.data.ledger import Ledger
 from mlxtune.engine import Plan
 from mlxtune.engine.trees import Arrays
-from mlxtune.errors import InputError, MlxtuneError, switch
+from mlxtune.errors import InputError, MlxtuneError, as_option
 from mlxtune.events import Event
 from mlxtune.model import adapter_files
 from mlxtune.output import metrics
@@ -296,7 +296,7 @@ class RunFolder:
         if found.is_unfinished:
             raise InputError(
                 f"{self.path} holds an unfinished run, saved at iteration {found.done:,}. Continue"
-                f" it with {switch('resume')}, or start again with {switch('overwrite')}."
+                f" it with {as_option('resume')}, or start again with {as_option('overwrite')}."
             )
 
     def _is_origin_of(self, copy: Path) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from mlxtune import events
-from mlxtune.data.given import BatchReader
+from mlxtune.data.batch_reader import BatchReader
 from mlxtune.generation.sampler import Sampling
 from mlxtune.rl.rollouts import batch_source_for, data_fingerprint
 from mlxtune.session.batch_source import TrainingBatch

@@ -5,8 +5,8 @@ from typing import Any
 
 from mlxtune import events, notices
 from mlxtune.config import EvaluationSettings
+from mlxtune.data.batch_reader import BatchReader
 from mlxtune.data.cases import Case, cases_at
-from mlxtune.data.given import BatchReader
 from mlxtune.data.splits import Splits
 from mlxtune.errors import InputError, OutOfMemoryError
 from mlxtune.generation.sampler import Sample

@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxtune import events
-from mlxtune.data.order import Evaluation
+from mlxtune.data.order import EvaluationBatches
 from mlxtune.output.progress_bar import ProgressBar
 from mlxtune.rl.rollouts import batch_source_for
 from mlxtune.session.batch_source import BatchSource
@@ -30,7 +30,7 @@ class RowLosses:
 
 
 def mean_loss(
-    kind: type[events.Validation], done: int, rows: Evaluation, source: BatchSource
+    kind: type[events.Validation], done: int, rows: EvaluationBatches, source: BatchSource
 ) -> events.Validation:
     """Score a set. Each rank takes a share of every batch, and all get the means of all rows."""
     session = source.session

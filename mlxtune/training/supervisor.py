@@ -8,7 +8,13 @@ from mlxtune import events, notices
 from mlxtune.config import Config
 from mlxtune.device import failures, meter
 from mlxtune.device.retries import RetryPolicy, stop_for
-from mlxtune.errors import InputError, MlxtuneError, SilentRankError, TerminatedError, switch
+from mlxtune.errors import (
+    InputError,
+    MlxtuneError,
+    SilentRankError,
+    TerminatedError,
+    as_option,
+)
 from mlxtune.session.process import Process
 from mlxtune.session.progress import Progress
 from mlxtune.session.ranks import Ranks
@@ -135,7 +141,7 @@ class Supervisor:
 
     def _say_how_to_go_on(self, saved_at: int) -> None:
         reference = self.run.session.runner.reference
-        resume = switch("resume")
+        resume = as_option("resume")
         if reference and reference.is_lost:
             notices.warn(
                 "saved",
@@ -151,7 +157,7 @@ class Supervisor:
 
 def _state_lost() -> MlxtuneError:
     return MlxtuneError(
-        f"This trainer's state was lost in a failure. Make a new one with {switch('resume')} to go"
+        f"This trainer's state was lost in a failure. Make a new one with {as_option('resume')} to go"
         " on from the last save."
     )
 

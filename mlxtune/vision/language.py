@@ -134,7 +134,7 @@ class VisionModel(nn.Module):
         for parent in parents:
             owner = owner.setdefault(parent, nn.Module())
         owner[name] = projector
-        self.tower.ends_at = path
+        self.tower.projector_path = path
         projector.set_dtype(self.tower.dtype)
         projector.freeze()
         return path, projector
@@ -187,8 +187,8 @@ class VisionModel(nn.Module):
         lines = []
         for picture, span in parts:
             features = self.tower.features(picture, level, are_blank)
-            if self.tower.ends_at and level == 0:
-                projector = module_at(self, self.tower.ends_at)
+            if self.tower.projector_path and level == 0:
+                projector = module_at(self, self.tower.projector_path)
                 features = projector(features).reshape(picture.layout.count, -1)
                 family = PROVEN[self.model_type]
                 features = family.embedded(self.whole, features, picture.layout.grid)

@@ -35,7 +35,7 @@ class Tower:
     """Computes the features of images, and keeps them in its `store` if it has one.
 
     An image's features come in `levels`: its embedding, and any that later blocks add. If the
-    projector trains, the first level is instead the input of the module at `ends_at`.
+    projector trains, the first level is instead the input of the module at `projector_path`.
     `whole` is mlx-vlm's model, which is only looked at. `load` gives another, to compute with.
     """
 
@@ -48,7 +48,7 @@ class Tower:
         self._settings = whole.config.vision_config
         is_deep = hasattr(whole.language_model.get("model"), "_deepstack_process")
         self.levels = 1 + (len(self._settings.deepstack_visual_indexes) if is_deep else 0)
-        self.ends_at: str | None = None
+        self.projector_path: str | None = None
         self.store: FeatureStore | None = None
         self.upcoming: list[RegisteredImage] = []  # Those that the run is known to need.
         self._expected: dict[int, RegisteredImage] = {}
@@ -159,7 +159,7 @@ class Tower:
         return sample.shape[-1], sample.dtype
 
     def _shape(self, picture: RegisteredImage, level: int) -> tuple[int, ...]:
-        if self.ends_at and not level:
+        if self.projector_path and not level:
             return self._patches(picture)
         return picture.layout.count, self._embedding[0]
 
@@ -197,8 +197,8 @@ class Tower:
         with ExitStack() as stack:
             stack.enter_context(intercept([embedding_table(whole.language_model)], blank))
             stack.enter_context(intercept(_blocks(whole), finish))
-            if self.ends_at:
-                stack.enter_context(intercept([module_at(whole, self.ends_at)], take))
+            if self.projector_path:
+                stack.enter_context(intercept([module_at(whole, self.projector_path)], take))
             found = whole.get_input_embeddings(**inputs)
         later = found.deepstack_visual_embeds if self.levels > 1 else []
         return [taken[0] if taken else found.inputs_embeds[0, at], *later]

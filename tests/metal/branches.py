@@ -9,7 +9,7 @@ import twin
 from mlxtune.engine import Batch, Engine, Plan, engine_for
 from mlxtune.generation.sampler import Sampling
 from mlxtune.grad import of_logprobs
-from mlxtune.plan.extrapolation import Room, Shape
+from mlxtune.plan.extrapolation import ProbeRoom, Shape
 from mlxtune.plan.measured_costs import MeasuredCosts
 from tests import tiny, zoo
 from tests.oracle import assert_same_step, error, padded, plain_step, ragged
@@ -114,7 +114,7 @@ def test_a_gated_delta_model_plans_again_after_inference(gated_delta, kernels, u
 
 def test_a_plan_counts_dropout_in_whatever_mode_it_is_made():
     model = tiny.adapted(tiny.model(), dropout=0.5)
-    shape, room = Shape(2, 256, 512), Room(10**10, 10**10)
+    shape, room = Shape(2, 256, 512), ProbeRoom(10**10, 10**10)
     needs = [
         MeasuredCosts(engine_for(model.train(mode))).step(Plan(False, 256), shape, room).bytes
         for mode in (True, False)

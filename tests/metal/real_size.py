@@ -20,7 +20,7 @@ from mlxtune.model.attach import attach
 from mlxtune.model.streaming import StreamedWeights
 from mlxtune.model.weights import hollow_model, materialize
 from mlxtune.plan.estimated_costs import EstimatedCosts
-from mlxtune.plan.extrapolation import Room, Shape
+from mlxtune.plan.extrapolation import ProbeRoom, Shape
 from mlxtune.plan.measured_costs import MeasuredCosts
 from mlxtune.session.preview import preview
 from tests import tiny
@@ -64,7 +64,7 @@ def test_the_plan_and_the_estimate(mac, request, name):
     engine = engine_for(model)
     batch = batch_of(2, 1024)
     tile = backend.default_tile_tokens(model)
-    shape, room = Shape.of(batch), Room(10**12, 10**12)
+    shape, room = Shape.of(batch), ProbeRoom(10**12, 10**12)
     for plan in (Plan(False, tile), Plan(True, tile), Plan(True, tile, keep_blocks=5)):
         real = peak(functools.partial(engine.step, batch, mx.sum, plan))
         assert MeasuredCosts(engine).step(plan, shape, room).bytes == pytest.approx(real, rel=0.02)

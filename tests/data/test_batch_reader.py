@@ -3,8 +3,8 @@
 import pytest
 
 from mlxtune.config import Features
+from mlxtune.data.batch_reader import BatchReader, EntryError
 from mlxtune.data.encode.errors import TooLongError
-from mlxtune.data.given import BatchReader, EntryError
 from tests import tiny
 from tests.data import marked
 
