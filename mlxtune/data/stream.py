@@ -132,8 +132,8 @@ def _of_one_version(part: Part) -> Part:
         if watched and watched.has_changed():
             raise InputError(
                 f"{part.name} changed while the run was streaming it. No row of the new version"
-                f" was trained on. Put the old version back and use {as_option('resume')}. The new one"
-                " resumes too, if it differs only after the rows that were read."
+                f" was trained on. Put the old version back and use {as_option('resume')}."
+                " The new one resumes too, if it differs only after the rows that were read."
             )
 
     def records(opener: Opener) -> Records:

@@ -105,8 +105,9 @@ class Checkpoint:
                 return found
         except (OSError, RuntimeError, ValueError, KeyError, TypeError) as error:
             raise InputError(
-                f"{path} is damaged ({first_line(error)}). Start again with {as_option('overwrite')},"
-                " and with resume_adapter_file to keep what a saved adapter has learned."
+                f"{path} is damaged ({first_line(error)}). Start again with"
+                f" {as_option('overwrite')}, and with resume_adapter_file to keep what a saved"
+                " adapter has learned."
             ) from None
         raise InputError(f"{path} was written by a newer mlxtune. Upgrade to read it.")
 

@@ -157,8 +157,8 @@ class Supervisor:
 
 def _state_lost() -> MlxtuneError:
     return MlxtuneError(
-        f"This trainer's state was lost in a failure. Make a new one with {as_option('resume')} to go"
-        " on from the last save."
+        f"This trainer's state was lost in a failure. Make a new one with {as_option('resume')}"
+        " to go on from the last save."
     )
 
 
