@@ -3,12 +3,14 @@
 import json
 
 import mlx.core as mx
+import pytest
 
 from mlxtune.commands.bench.linear_attention import linear_attention
 from tests import tiny
 from tests.oracle import error
 
 
+@pytest.mark.slow
 def test_every_method_is_measured_and_a_misfit_is_marked(cli, tmp_path):
     model = tiny.save(tmp_path / "wide", num_hidden_layers=1, intermediate_size=50_000)
     flags = ("--seq-len", 20, 5000, "--tile-tokens", 5000, "--memory-budget", "1.5GB")

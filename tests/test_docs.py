@@ -34,6 +34,7 @@ def test_python_examples(code, model_folder, tmp_path, monkeypatch):
     assert names.keys() & {"result", "loss", "watch"}
 
 
+@pytest.mark.slow
 def test_the_tutorial_runs(cli, model_folder, tmp_path, monkeypatch):
     """With a tiny model, and the first few of its rows."""
     example = Path("examples/persona/chats.jsonl")
@@ -59,6 +60,7 @@ def test_the_tutorial_runs(cli, model_folder, tmp_path, monkeypatch):
         assert Path(made).exists()
 
 
+@pytest.mark.slow
 def test_classifying_and_continuing_on_new_data(cli, model_folder, tmp_path, monkeypatch):
     """The second recipe goes on from the adapter that the first has made."""
     [classifying] = [block for block in blocks("sh", "data.md") if "reviews.csv" in block]

@@ -79,6 +79,7 @@ def stuck_footprint(monkeypatch):
     monkeypatch.setattr(system, "process_bytes", mx.get_peak_memory)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "damage"),
     [
@@ -99,6 +100,7 @@ def test_a_check_passes_and_can_fail(checks, monkeypatch, name, damage):
     assert not checks[name]().ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("best", "ok"), [(32, True), (128, False)])
 def test_the_fastest_tile_is_found(checks, monkeypatch, best, ok):
     """On a clock that runs by the tile, since no test may depend on real time."""

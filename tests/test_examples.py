@@ -29,6 +29,7 @@ def test_a_data_set_is_what_its_generator_writes(generate):
     assert len(set().union(*asked)) == sum(map(len, asked))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(Path("configs").glob("*.yaml")), ids=str)
 def test_a_shipped_config_trains_a_tiny_model(path, train, config, one_block, tmp_path):
     settings = yaml.safe_load(path.read_bytes()) | {"iters": 8, "val_batches": 1}

@@ -14,6 +14,7 @@ def run(*command, **options):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_trains_once_installed(source, tmp_path, config, config_file):
     copy, site = tmp_path / "copy", tmp_path / "site"

@@ -49,6 +49,7 @@ def runs_in_mlx_lm(folder):
     return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quantization", QUANTIZATIONS, ids=str)
 @pytest.mark.parametrize("layer", LAYERS)
 def test_the_warning_comes_exactly_when_mlx_lm_fails(tmp_path, caplog, layer, quantization):

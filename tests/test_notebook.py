@@ -1,9 +1,11 @@
 """A trainer in a real Jupyter kernel."""
 
 import nbformat
+import pytest
 from nbclient import NotebookClient
 
 
+@pytest.mark.slow
 def test_progress_shows_and_a_cell_runs_again(config):
     cell = "trainer = mlxtune.Trainer(config, model, tokenizer)\nprint(trainer.fit().train_loss)"
     start = f"""

@@ -52,6 +52,7 @@ def view(browser):
     assert not trouble
 
 
+@pytest.mark.slow
 def test_a_healthy_run_ends_with_its_report(train, config, view):
     train(steps_per_eval=2)
     page = view(config["adapter_path"])
@@ -62,6 +63,7 @@ def test_a_healthy_run_ends_with_its_report(train, config, view):
     assert {"process", "peak", "floor", "cache", "budget"} <= set(legend)
 
 
+@pytest.mark.slow
 def test_a_leak_a_stop_and_a_resume_are_told(train, cli, config, view):
     kept, seen = [], []
 
@@ -86,6 +88,7 @@ def test_a_leak_a_stop_and_a_resume_are_told(train, cli, config, view):
     assert "resumed" in marks
 
 
+@pytest.mark.slow
 def test_names_stay_text(config, view, tmp_path):
     name = "<img src=x onerror=alert(1)> $a^$ {{7*7}} &amp;"
     model = shutil.copytree(config["model"], tmp_path / f"m {name}")
@@ -114,6 +117,7 @@ def test_names_stay_text(config, view, tmp_path):
 HOSTILE = "</td></table><script>alert(1)</script><img src=x onerror=alert(2)> {{7*7}} &lt; $a^$"
 
 
+@pytest.mark.slow
 def test_samples_and_an_evaluation_lead_the_page_and_stay_text(train, cli, config, view, tmp_path):
     rows = [{"prompt": f"{n} {HOSTILE}", "completion": f"{HOSTILE}\x1b[2J"} for n in range(4)]
     data = tiny.write_jsonl(tmp_path / "<b>.jsonl", rows)
@@ -133,6 +137,7 @@ def test_samples_and_an_evaluation_lead_the_page_and_stay_text(train, cli, confi
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 
+@pytest.mark.slow
 def test_runs_share_a_page_with_the_settings_that_differ(train, cli, view, tmp_path):
     runs = [tmp_path / "_a", tmp_path / "<img src=x onerror=alert(1)>"]
     for run, rank in zip(runs, (2, 4), strict=True):
@@ -146,6 +151,7 @@ def test_runs_share_a_page_with_the_settings_that_differ(train, cli, view, tmp_p
     assert page.locator("img, script").count() == 0
 
 
+@pytest.mark.slow
 def test_overfitting_is_told_apart_from_divergence(train, config, view, caplog):
     rows = {"train_data": tiny.texts(2), "valid_data": tiny.texts(4, seed=5)}
     train(
@@ -183,6 +189,7 @@ def long_run(count):
         yield step | dict.fromkeys(("active_bytes", "cache_bytes", "process_bytes"), 10**8)
 
 
+@pytest.mark.slow
 def test_a_long_run_makes_a_small_page_that_keeps_its_spike(cli, tmp_path, view):
     tiny.write_jsonl(tmp_path / "metrics.jsonl", long_run(100_000))
     assert cli("report", tmp_path)[0] == 0

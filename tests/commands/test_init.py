@@ -48,6 +48,7 @@ def test_its_config_trains_as_it_is(init, cli, tmp_path, monkeypatch):
     assert last["loss"] < first["loss"]
 
 
+@pytest.mark.slow
 def test_it_goes_by_the_data(init, config):
     texts = init(config["data"])
     assert not texts.keys() & {"train_on", "valid_fraction", "max_seq_length", "q_bits"}

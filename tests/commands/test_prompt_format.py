@@ -154,6 +154,7 @@ def train_on_row(thinker, tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["strings", "lists", "messages", "ShareGPT", "Alpaca", "joined"])
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_every_form_of_row_has_the_same_prompt_in_training_and_in_eval(

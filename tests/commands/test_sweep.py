@@ -50,6 +50,7 @@ def test_the_winner_ends_as_if_it_had_run_alone(cli, file, config, tmp_path, mon
     assert "0.003" in (home / "comparison.html").read_text()
 
 
+@pytest.mark.slow
 def test_it_resumes_and_repeats_nothing(cli, file, config, monkeypatch):
     forward_backward = Session.forward_backward
     calls = 0

@@ -38,6 +38,7 @@ def origins(data, batches):
     return [row.origin for done in range(batches) for row in data.train.batch(done)]
 
 
+@pytest.mark.slow
 @cached_and_streamed
 @pytest.mark.parametrize("count", [200, 203])
 def test_batches_have_rows_of_like_length_and_differ_in_each_epoch(
@@ -133,6 +134,7 @@ def test_a_stream_resumes_exactly_after_a_broken_row_is_mended(train, file, tmp_
     assert error(weights(tmp_path / "run"), weights(tmp_path / "calm")) < 1e-6
 
 
+@pytest.mark.slow
 @cached_and_streamed
 def test_host_memory_does_not_grow_with_the_set(splits, file, streaming):
     def peak(count):

@@ -20,6 +20,7 @@ def assert_exact(model):
 each_type = pytest.mark.parametrize("dtype", [mx.float32, mx.float16, mx.bfloat16], ids=str)
 
 
+@pytest.mark.slow
 @each_type
 @pytest.mark.parametrize(
     ("name", "support"),

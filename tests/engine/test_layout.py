@@ -31,6 +31,7 @@ def engine_of(family):
     return engine_for(tiny.adapted(tiny.model(family)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gemma4_text", "qwen3_5", "gpt2"])
 @given(pairs=ROWS, recompute=st.booleans(), tile_tokens=st.integers(9, 60))
 def test_any_forest_has_the_gradients_of_its_rows(family, pairs, recompute, tile_tokens):

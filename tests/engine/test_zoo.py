@@ -20,6 +20,7 @@ OUTCOMES = dict.fromkeys([*sorted(PROVEN), "hunyuan"], Support.TILES)
 OUTCOMES |= {"llama4": Support.BLOCKS, "afm7": Support.WHOLE, "gemma3n": Support.WHOLE}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OUTCOMES)
 def test_the_gradients_are_those_of_plain_autodiff(name):
     support, error = zoo.verdict(name)

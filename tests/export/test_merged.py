@@ -146,6 +146,7 @@ def test_it_carries_the_template_of_training(exported, tmp_path):
         assert tokenizer.apply_chat_template(chat, tokenize=False) == "<s>[é]"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", [None, 4])
 def test_only_a_shard_is_in_memory(train, cli, config, tmp_path, monkeypatch, bits):
     sizes = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 40}

@@ -23,6 +23,7 @@ from tests import faults, tiny
 from tests.runs import metrics, of_kind
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [n for n, fault in faults.FAULTS.items() if fault.cause != "host"])
 def test_a_leak_is_named(name, train, config, one_block):
     fault = faults.FAULTS[name]
@@ -90,6 +91,7 @@ def emptied_every_fifty(kept, step):
         kept.clear()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("history", "by"), [(last_twenty, 30), (emptied_every_fifty, 50)])
 def test_the_alarm_for_a_history_is_withdrawn(config, one_block, capsys, history, by):
     kept, events = [], []
@@ -131,6 +133,7 @@ def test_memory_watch_in_anyones_loop(caplog):
     assert "1.00 MB an iteration in logging" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("leaks", [True, False])
 def test_memory_watch_in_mlx_lms_trainer(one_block, tmp_path, leaks, whole_heap):
     model, tokenizer = load(one_block)

@@ -93,6 +93,7 @@ def test_a_mac_is_judged_by_its_pressure_level(monkeypatch, pressure, percent, s
     assert system.available_bytes() == pytest.approx(share * memory.total, rel=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("on_leak", "room"), [("stop", 300_000_000), ("warn", 80_000_000)])
 def test_a_leaking_run_may_finish(train, on_leak, room):
     events = train(
@@ -134,6 +135,7 @@ def test_the_wait_has_an_end(train, monkeypatch):
     assert (len(of_kind(events, "alarm")), len(of_kind(events, "step"))) == (1, 4)
 
 
+@pytest.mark.slow
 def test_a_row_longer_than_announced_gets_a_new_plan(train):
     sampler = faults.Sampler(tiny.texts(4), lambda: None)
 

@@ -164,6 +164,7 @@ def alarm_for(leak, iters=70):
     return None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", HOLDERS, ids=lambda make: make.__name__)
 def test_the_holder_is_named(make):
     holder = alarm_for(make()).holder

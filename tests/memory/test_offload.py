@@ -109,6 +109,7 @@ def test_a_full_disk_ends_in_a_saved_run(train, config):
     assert metrics(config["adapter_path"], "save")[-1]["iter"] == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("base", "settings"),
     [
@@ -147,6 +148,7 @@ def test_streamed_weights_make_the_same_run(train, tmp_path, monkeypatch, base, 
     assert error(found, expected) < 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["lora", "dora"])
 def test_the_whole_model_is_never_in_memory(train, heavy, highest_bytes, kind):
     before = meter.active_bytes()
@@ -215,6 +217,7 @@ def overwrite(file, other):
         opened.write(other.read_bytes())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [

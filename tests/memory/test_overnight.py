@@ -21,11 +21,13 @@ def leaking_run(config_file):
     return run
 
 
+@pytest.mark.slow
 def test_left_alone_it_dies(leaking_run, config):
     assert leaking_run("warn").returncode != 0
     assert 15 < len(metrics(config["adapter_path"], "step")) < 60
 
 
+@pytest.mark.slow
 def test_by_default_it_stops_with_a_checkpoint(leaking_run, config, cli, config_file):
     stopped = leaking_run("stop")
     assert stopped.returncode == 75
@@ -37,6 +39,7 @@ def test_by_default_it_stops_with_a_checkpoint(leaking_run, config, cli, config_
     assert [s["iter"] for s in metrics(config["adapter_path"], "step")] == list(range(1, 61))
 
 
+@pytest.mark.slow
 def test_with_restarts_it_finishes_as_if_nothing_had_leaked(leaking_run, config, train, tmp_path):
     assert leaking_run("restart").returncode == 0
     assert len(metrics(config["adapter_path"], "start")) > 1

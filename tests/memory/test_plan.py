@@ -88,6 +88,7 @@ def test_the_peak_is_predicted_where_gradients_outweigh_rows(train, wide, optimi
     )
 
 
+@pytest.mark.slow
 def test_validation_is_covered(train, wide):
     events = train(model=wide, valid_data=tiny.texts(1, 2000, 2000), iters=1, batch_size=1)
     [step] = of_kind(events, "step")
@@ -97,6 +98,7 @@ def test_validation_is_covered(train, wide):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.losses
 def test_smaller_budgets_give_leaner_plans_and_the_same_run(train, wide, host):
     plans, losses, rows = [], [], tiny.texts(2, 300, 300)
@@ -169,6 +171,7 @@ def test_a_model_that_cannot_share_a_prefix_is_planned_without(train, tmp_path):
     assert of_kind(events, "plan")[0].peak_bytes == pytest.approx(highest_peak(events), rel=0.15)
 
 
+@pytest.mark.slow
 def test_what_cannot_fit_is_refused_and_each_suggestion_works(
     cli, config, config_file, wide, tmp_path, host
 ):
@@ -184,6 +187,7 @@ def test_what_cannot_fit_is_refused_and_each_suggestion_works(
         assert cli("plan", "-c", config_file(**settings | {key: value}))[0] == 0, key
 
 
+@pytest.mark.slow
 def test_planning_stays_within_the_budget(train, wide, host, highest_bytes):
     rows = tiny.texts(8, 2000, 2000)
     with pytest.raises(mlxtune.OutOfMemoryError, match="does not fit"):

@@ -20,6 +20,7 @@ OF_PEAKS_AND_PLANS = [
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="A Mac needs no twin.")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_flight", [1, 10])
 def test_under_the_twin(in_flight):
     try:

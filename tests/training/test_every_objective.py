@@ -25,6 +25,7 @@ def settings(request, tmp_path, one_block):
     return own | {"data": tiny.write_jsonl(tmp_path / "rows.jsonl", rows), "valid_fraction": 0.25}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("streaming", [False, True])
 def test_a_resumed_run_is_the_run_that_was_never_interrupted(
     train, config, tmp_path, settings, streaming
@@ -42,6 +43,7 @@ def test_a_resumed_run_is_the_run_that_was_never_interrupted(
     assert_same_run(config["adapter_path"], tmp_path / "calm")
 
 
+@pytest.mark.slow
 def test_offloading_and_ranks_make_the_same_run(train, config_file, tmp_path, settings):
     settings |= {"optimizer": "sgd", "learning_rate": 1e-4, "batch_size": 3}
     settings |= {"grad_accumulation_steps": 2}
@@ -57,6 +59,7 @@ def test_offloading_and_ranks_make_the_same_run(train, config_file, tmp_path, se
         assert found == pytest.approx(expected, abs=1e-4), name
 
 
+@pytest.mark.slow
 def test_the_floor_is_flat_and_a_leak_is_named(train, settings):
     def leak(event):
         if event.event == "step" and event.iter > 15:
@@ -70,6 +73,7 @@ def test_the_floor_is_flat_and_a_leak_is_named(train, settings):
     assert (alarm.cause, alarm.iter > 15, "kept" in alarm.holder) == ("arrays", True, True)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("fresh_probes")
 def test_the_plan_holds(train, tmp_path, settings):
     """The random model never stops, so its completions are as long as was planned."""

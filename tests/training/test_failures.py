@@ -56,6 +56,7 @@ def plans(events):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("message", "late"), [(WATCHDOG, False), (VICTIM, True), (NO_MEMORY, True)]
 )
@@ -78,6 +79,7 @@ def test_a_failure_anywhere_in_an_iteration(train, tmp_path, one_block, message,
                 assert error(found, expected) == 0, folder
 
 
+@pytest.mark.slow
 def test_a_failure_anywhere_in_loading_and_planning(train, tmp_path, one_block, fresh_probes):
     settings = {"model": one_block, "iters": 1, "val_batches": 0}
     settings |= {"lora_parameters": {"keys": ["q_proj"]}}
@@ -88,6 +90,7 @@ def test_a_failure_anywhere_in_loading_and_planning(train, tmp_path, one_block, 
         assert error(weights(folder), weights(calm[0])) == 0, folder
 
 
+@pytest.mark.slow
 def test_a_test_never_scores_weights_that_have_failed_to_load(train, one_block, fresh_probes):
     settings = {"model": one_block, "lora_parameters": {"keys": ["q_proj"]}, "test_batches": 1}
     train(iters=1, **settings)
@@ -100,6 +103,7 @@ def test_a_test_never_scores_weights_that_have_failed_to_load(train, one_block, 
     assert (len(losses), gpu.failures) == (1, 0)
 
 
+@pytest.mark.slow
 def test_a_reference_is_stored_only_once_it_is_confirmed(train, tmp_path, one_block):
     pairs = [{"prompt": "q", "chosen": "yes" * n, "rejected": "no" * n} for n in (2, 3)]
     settings = {"model": one_block, "objective": "dpo", "train_data": pairs, "val_batches": 0}
@@ -140,6 +144,7 @@ def test_a_failure_is_not_held_against_the_model(monkeypatch):
                 check.check(model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("message", ERRORS)
 def test_an_error_that_stays_is_explained_and_the_run_saved(train, config, monkeypatch, message):
     with monkeypatch.context() as patches:

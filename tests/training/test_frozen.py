@@ -51,6 +51,7 @@ def without_weights_below(model, blocks):
         block.apply(lambda weight: weight * mx.nan if weight.dtype == mx.float32 else weight)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*sorted(PROVEN - {"gemma4"}), "hunyuan"])
 def test_the_gradients_are_those_of_plain_autodiff(name):
     base = tiny.model(name, num_hidden_layers=6) if name == "gemma4_text" else zoo.model(name)
@@ -71,6 +72,7 @@ def test_the_gradients_are_those_of_plain_autodiff(name):
         without_weights_below(model, boundary.blocks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -182,6 +184,7 @@ def test_rows_that_were_not_filled_are_computed_when_they_come(config):
     assert found[1] == pytest.approx(found[0], rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("deleted", ["nothing", "some", "all"])
 def test_a_resumed_run_is_the_same_to_the_bit(train, config, tmp_path, own_cache, deleted):
     def stop(event):
@@ -214,6 +217,7 @@ def test_a_run_that_began_without_it_goes_on_without_it(train, tmp_path):
     assert cached_blocks(train(iters=40, resume=True)) == 2
 
 
+@pytest.mark.slow
 def test_two_ranks_make_the_run_of_one(train, config_file, config, tmp_path):
     expected = train(cache_frozen=False, iters=6, adapter_path=str(tmp_path / "one"))
     for rank in launch(2, config_file(cache_frozen=True, iters=6)):

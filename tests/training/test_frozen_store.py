@@ -122,6 +122,7 @@ def test_what_was_used_longest_ago_makes_room(train, computed):
     assert [use(seed) for seed in (1, 2, 1, 3, 1, 2)] == [True, True, False, True, False, True]
 
 
+@pytest.mark.slow
 def test_rows_that_would_pass_the_limit(train, caplog):
     settings = {"train_data": tiny.texts(20, 500, 500), "val_batches": 0, "cache_limit": "1MB"}
     caplog.set_level("INFO")
@@ -207,6 +208,7 @@ def test_an_interrupted_fill_keeps_its_finished_groups(train, computed, monkeypa
     assert len(computed) == len(stored()) == 10
 
 
+@pytest.mark.slow
 def test_two_runs_fill_at_once(run, cli, config_file, tmp_path):
     expected, files = run(iters=11), stored()
     cli("cache", "--clear")

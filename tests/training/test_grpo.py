@@ -92,6 +92,7 @@ STOPS = [tiny.EOS, 4, *range(264, 288)]
 REUSED = {"num_iterations": 2, "epsilon": 0.05}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shared", "own"),
     [
@@ -156,6 +157,7 @@ def test_the_loss_and_gradients_are_trls(
         assert step.metrics["kl"] > 1e-4
 
 
+@pytest.mark.slow
 def test_rewards_alone_teach(config):
     def digits(completions):
         return [sum(map(str.isdigit, text)) / 4 for text in completions]
@@ -245,6 +247,7 @@ def test_a_reward_that_looks_for_a_thoughts_tags_is_told_where_they_are(config, 
     assert re.findall(r"(\w+) gave 0 to all", caplog.text) == ["think_format_reward"]
 
 
+@pytest.mark.slow
 def test_the_manuals_commands_and_function_work(cli, model_folder, tmp_path, monkeypatch):
     """With a tiny model, and a few of the example's rows."""
     pages = "".join(

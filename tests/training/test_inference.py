@@ -156,6 +156,7 @@ def test_tokens_are_drawn_with_their_probabilities_at_the_temperature(top_k, top
     assert (np.abs(seen - expected) <= 4 * np.sqrt(expected) + 1).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_5"])
 @pytest.mark.parametrize("start", [[], list(range(100, 130))])
 def test_an_answer_does_not_depend_on_its_batch_and_a_prompt_is_read_once(family, start):

@@ -73,6 +73,7 @@ def raise_error():
     raise PowerCutError
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("functions", "interrupt"),
     [

@@ -76,6 +76,7 @@ def clipped_case(model):
     return examples, plain_autodiff(model, tokens, masks, loss)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "keys", "support"),
     [

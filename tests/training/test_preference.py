@@ -48,6 +48,7 @@ def config(config, tmp_path):
     return config | {"data": str(tmp_path / "pairs"), "objective": "dpo"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("objective", "form", "settings"),
     [
@@ -206,6 +207,7 @@ def test_the_reference_scores_each_row_once_also_across_a_resume(train, engine_c
     assert not calls["score"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -224,6 +226,7 @@ def test_a_run_resumes_exactly(train, tmp_path, settings):
     assert_same_run(tmp_path / "run", tmp_path / "calm")
 
 
+@pytest.mark.slow
 @both
 def test_offloading_and_ranks_make_the_same_run(train, config_file, tmp_path, objective):
     settings = {"objective": objective, "optimizer": "sgd", "learning_rate": 1e-4, "batch_size": 3}
@@ -242,6 +245,7 @@ def test_offloading_and_ranks_make_the_same_run(train, config_file, tmp_path, ob
         assert found == pytest.approx(expected, abs=1e-4), name
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.usefixtures("fresh_probes")
 def test_the_plan_holds_and_the_floor_is_flat(train, tmp_path, objective):

@@ -64,6 +64,7 @@ def assert_same_run(folder, reference):
     assert figures(folder, names, kinds) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_mlx_launch_makes_the_updates_of_one_process(train, config_file, tmp_path):
     settings = SGD | {"iters": 6, "test": True, "train": True}
     train(adapter_path=str(tmp_path / "one"), **settings)
@@ -77,6 +78,7 @@ def test_mlx_launch_makes_the_updates_of_one_process(train, config_file, tmp_pat
     assert_same_run(tmp_path / "run", tmp_path / "one")
 
 
+@pytest.mark.slow
 def test_a_run_resumes_with_other_ranks_and_only_the_first_writes(
     train, launch, config_file, tmp_path
 ):
@@ -99,6 +101,7 @@ def test_a_run_resumes_with_other_ranks_and_only_the_first_writes(
     assert not (tmp_path / "other").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rank", "number", "codes", "words"),
     [
@@ -121,6 +124,7 @@ def test_one_rank_ends_the_others_at_a_checkpoint(
     assert [s.iter for s in of_kind(train(resume=True, iters=done + 1), "step")] == [done + 1]
 
 
+@pytest.mark.slow
 def test_a_leak_on_one_rank_is_recorded_and_stops_all(launch, config_file, config):
     codes, said = finish(launch(2, config_file(**ENDLESS, memory_budget="900MB"), LEAK))
     assert codes == [75, 75]
@@ -131,6 +135,7 @@ def test_a_leak_on_one_rank_is_recorded_and_stops_all(launch, config_file, confi
     assert last["step"] == last["save"] > alarm["iter"]
 
 
+@pytest.mark.slow
 def test_ranks_that_differ_are_refused(launch, config_file, config, tmp_path):
     other = tiny.write_jsonl(tmp_path / "other.jsonl", tiny.texts(9))
     codes, said = finish(launch(2, config_file(), by_rank={1: ("--data", other, "--iters", "9")}))

@@ -63,6 +63,7 @@ def unfinished(train):
         train([fail_at(2)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -98,6 +99,7 @@ def start(file, *flags):
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
 
 
+@pytest.mark.slow
 def test_killed_at_random_moments(train, config_file, tmp_path):
     settings = INTRICATE | {"iters": 40, "steps_per_report": 1}
     train(adapter_path=str(tmp_path / "calm"), **settings)
@@ -114,6 +116,7 @@ def test_killed_at_random_moments(train, config_file, tmp_path):
     assert not list((tmp_path / "run").rglob(".partial*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGHUP, 143)]
 )

@@ -39,6 +39,7 @@ def test_tensorboard_has_every_iteration_once_across_a_resume(train, config):
     assert [point.step for point in found.Scalars("val_loss")] == [0, 4]
 
 
+@pytest.mark.slow
 def test_wandb_and_swanlab_store_the_figures(config_file, config, tmp_path):
     """In a process of its own, as they start services, and keep settings in the home folder."""
     file = config_file(report_to="wandb, swanlab", project_name="tests")

@@ -217,6 +217,7 @@ def test_half_precision_models_learn_unconverted(train, config, tmp_path, kind, 
     assert stored == {mx.bfloat16 if kind == "full" else mx.float32}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("grad_checkpoint", [True, False])
 def test_live_memory_does_not_grow(train, grad_checkpoint):
     events = train(

@@ -44,6 +44,7 @@ def second_step(config, rows):
     return losses[1], grads[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
@@ -91,6 +92,7 @@ def test_dpo_has_the_gradient_of_plain_autodiff(vision_model, tmp_path):
     assert_close(grads, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_mlx_vlm_loads_the_adapter_and_has_our_logits(vision_model, tmp_path, family):
     config = {"model": vision_model(family), "adapter_path": str(tmp_path / "run"), "vision": True}

@@ -150,6 +150,7 @@ def answer_of(oracle, number):
     return oracle.processor.tokenizer.decode(tokens).partition("</s>")[0]
 
 
+@pytest.mark.slow
 def test_samples_eval_and_chat_answer_as_mlx_vlm_does(taught, pets, cli):
     run, answers = taught
     samples = {(s["prompt"], s["expected"], s["answer"]) for s in metrics(run, "sample")[-3:]}
