@@ -49,11 +49,12 @@ def build():
     check()
     sources = sorted(SOURCES.glob("*.cpp"))
     newest = max(path.stat().st_mtime for path in [*sources, SOURCES / "twin.h"])
-    if LIBRARY.exists() and LIBRARY.stat().st_mtime > newest:
+    mlx = _mlx_folder()
+    is_new = LIBRARY.exists() and LIBRARY.stat().st_mtime > newest
+    if is_new and bytes(mlx / "lib") in LIBRARY.read_bytes():  # The checkout may have moved.
         return
     if not shutil.which("g++"):
         raise UnavailableError("The Metal twin needs g++. Run scripts/setup dev.")
-    mlx = _mlx_folder()
     options = ["-std=c++20", "-O1", "-shared", "-fPIC", "-isystem", mlx / "include"]
     libraries = ["-L", mlx / "lib", f"-Wl,-rpath,{mlx / 'lib'}", "-lmlx", "-ldl"]
     subprocess.run(["g++", *options, *sources, *libraries, "-o", LIBRARY], check=True)

@@ -147,7 +147,7 @@ def padding_to_the_longest():
     def one_rectangle(widths, _tile_cost):
         return sorted({0, len(widths)})
 
-    with mock.patch.object(layout, "_groups", one_rectangle):
+    with mock.patch.object(layout, "_cheapest_edges", one_rectangle):
         yield {"group_by_length": False}
 
 
