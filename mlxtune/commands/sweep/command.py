@@ -25,9 +25,10 @@ from mlxtune.output.report.history import History
 from mlxtune.output.report.page import write_comparison
 from mlxtune.output.report.verdict import replay
 from mlxtune.output.terminal import only_new_warnings
-from mlxtune.places import BEST_FOLDER, COMPARISON_FILE
+from mlxtune.places import COMPARISON_FILE
 from mlxtune.session import checkpoint
 from mlxtune.text import count, printable, table
+from mlxtune.training.summary import adapter_to_use
 from mlxtune.training.trainer import Trainer
 
 FORMAT_VERSION = 1
@@ -59,17 +60,14 @@ def sweep(source: ConfigSource, flags: Mapping[str, Any], grid: Sequence[str]) -
     page = write_comparison(ran, home / COMPARISON_FILE)
     print(printable(f"\nThe winner is {best.name}. Its config is {home / _BEST_FILE}."))
     notices.inform("report-written", f"All runs are compared in {page}.")
-    adapter = shlex.quote(str(_adapter_to_use(best)))
+    adapter = shlex.quote(str(_adapter_of(best)))
     notices.inform("next-command", f"Judge the winner: mlxtune eval {adapter}")
 
 
-def _adapter_to_use(candidate: Candidate) -> Path:
-    """Return the run's folder, or its `best` if the validation loss was lowest before the end."""
+def _adapter_of(candidate: Candidate) -> Path:
     validations = History.read(candidate.folder).of("validation")
     lowest = min(validations, key=lambda validation: validation["loss"])
-    if lowest["iter"] in (0, validations[-1]["iter"]):
-        return candidate.folder
-    return candidate.folder / BEST_FOLDER
+    return adapter_to_use(candidate.folder, lowest["iter"], validations[-1]["iter"])
 
 
 def _write_config(config: Config, path: Path) -> None:
