@@ -21,6 +21,8 @@ def text_config(family, hidden, inner, blocks, heads, vocabulary, tied=False, **
 
 _EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 _EXPERTS |= {"decoder_sparse_step": 1, "mlp_only_layers": [], "norm_topk_prob": True}
+_SINKS = {"num_local_experts": 32, "num_experts_per_tok": 4, "sliding_window": 128}
+_SINKS |= {"layer_types": ["sliding_attention", "full_attention"] * 12}
 _WINDOWS = {"sliding_window": 1024, "sliding_window_pattern": 6}
 _SCANS = {"full_attention_interval": 4, "linear_num_key_heads": 16, "linear_num_value_heads": 32}
 _SCANS |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
@@ -33,6 +35,7 @@ CONFIGS = {
     "Qwen3-4B": text_config("qwen3", 2560, 9728, 36, (32, 8, 128), 151936, True),
     "Qwen3-32B": text_config("qwen3", 5120, 25600, 64, (64, 8, 128), 151936),
     "Qwen3-30B-A3B": text_config("qwen3_moe", 2048, 6144, 48, (32, 4, 128), 151936, **_EXPERTS),
+    "gpt-oss-20b": text_config("gpt_oss", 2880, 2880, 24, (64, 8, 64), 201088, **_SINKS),
     "Gemma 3 4B": text_config("gemma3_text", 2560, 10240, 34, (8, 4, 256), 262208, **_WINDOWS),
     "Qwen3.5-9B": text_config("qwen3_5", 4096, 12288, 32, (16, 4, 256), 248320, **_SCANS),
 }
