@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import ceil
 from typing import TypeVar
 
 import numpy as np
@@ -21,6 +22,7 @@ from mlxtune.plan.extrapolation import Shape
 from mlxtune.rows import Example, Row, sequences
 
 _BATCHES_LAID_OUT = 64
+_TYPICAL_ROWS = 128
 _ROWS_LOOKED_AHEAD = 20_000
 _PROMPTS_COMPARED = 64
 _WORTH_JOINING = 0.9  # Of the positions that an update's batches have apart.
@@ -41,6 +43,7 @@ class Demand:
     positions: float = 0  # How many the whole run computes, in training and in evaluation.
     completions: int = 0  # How many an update samples.
     sampled_length: int = 0  # The most tokens that a completion has with its prompt.
+    batches: Sequence[Sequence[Row]] = ()  # A few that are typical of its training.
 
 
 @dataclass(frozen=True)
@@ -154,6 +157,7 @@ def _of_rollouts(rows: Sequence[Row], length: int, config: Config) -> Demand:
         score=shape,
         completions=len(rows) * config.grad_accumulation_steps,
         sampled_length=length,
+        batches=[rows],
     )
 
 
@@ -200,7 +204,9 @@ def _of_streams(workload: Workload) -> Demand:
     batches = len(workload.iterations) / workload.span
     work = batches * sum(length for length, _ in lengths) / longest / max(1, len(lengths))
     shape = rectangle(rows * encoder.objective.examples_in_a_row, longest)
-    return Demand(shape, None, longest_rows=(origin,), longest_batches=work)
+    first = _streams(train)[0].first_rows()[: max(rows, _TYPICAL_ROWS)]
+    typical = [first[start : start + rows] for start in range(0, len(first), rows)]
+    return Demand(shape, None, longest_rows=(origin,), longest_batches=work, batches=typical)
 
 
 def _of_stored(workload: Workload) -> Demand:
@@ -251,6 +257,7 @@ def _of_batches(batches: Sequence[Sequence[_StoredRow]], batches_in_the_run: flo
     sizes = {row.size - 1 for batch in batches for row in batch}
     sizes.update(positions)
     sizes.update(round(positions_per_token * total) for total in totals)
+    typical = batches[: ceil(_TYPICAL_ROWS / len(batches[0]))]
     longest_first = sorted(batches[widest], key=lambda row: -row.size)
     return Demand(
         train=largest,
@@ -258,6 +265,7 @@ def _of_batches(batches: Sequence[Sequence[_StoredRow]], batches_in_the_run: flo
         longest_rows=tuple(row.among.origin(row.index) for row in longest_first),
         longest_batches=work,
         sizes=sorted(sizes),
+        batches=[[row.among.stored(row.index) for row in batch] for batch in typical],
     )
 
 

@@ -70,13 +70,6 @@ class Shape:
     def positions(self) -> int:
         return self.shared + self.rows * (self.width - self.shared)
 
-    def repeated(self, parts: int) -> float:
-        """Count the shared positions that run again if the rows are divided into so many parts."""
-        if not self.batch:
-            return 0
-        shared = (tile for tile in self.batch.tiles if tile.is_continued)
-        return sum(tile.width * max(0, parts * len(tile.owners) / self.rows - 1) for tile in shared)
-
     def unshared(self) -> "Shape":
         """Return the full rectangle, where each row has its own copy of any shared target."""
         copies = (self.rows - 1) * min(self.shared, self.targets)

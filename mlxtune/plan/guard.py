@@ -178,16 +178,19 @@ class Guard:
             return
         shape = shape_of(rows)
         known = self._planner.train if trains else self._planner.score
+        if known and shape.width <= known.width and shape.positions <= 1.03 * known.positions:
+            return
+        plan = self.plan
+        if trains and not plan.part_tokens:
+            plan = replace(plan, part_tokens=self._planner.lean_part_size_for(rows, shape))
         if known:
-            if shape.width <= known.width and shape.positions <= 1.03 * known.positions:
-                return
             shape = Shape.covering([known, shape])
         if trains:
             self._planner = self._planner.with_batches(shape, self._planner.score)
         else:
             self._planner = self._planner.with_batches(self._planner.train, shape)
         room = self._room(self._budget)
-        need = self._planner.choose(room, self.plan)
+        need = self._planner.choose(room, plan)
         self._adopt(self._planner.keeping_some(need, room))
         self.preferred_plan = self.plan
         self._stay_within_budget()

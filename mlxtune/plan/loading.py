@@ -4,6 +4,7 @@ import gc
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from math import ceil
 
 import mlx.core as mx
@@ -33,6 +34,8 @@ from mlxtune.plan.estimated_costs import EstimatedCosts
 from mlxtune.plan.forecast import Forecast
 from mlxtune.plan.frozen_cache import CacheChooser, CacheDecision
 from mlxtune.plan.measured_costs import MeasuredCosts
+from mlxtune.plan.micro_batches import lay_out
+from mlxtune.plan.parts import PartCosts
 from mlxtune.plan.planner import Costs, Fill, Need, Planner, ResidentMemory
 
 _MIN_CACHE_BYTES = 8 * 2**20  # Of MLX's buffer cache.
@@ -246,6 +249,10 @@ class ModelLoader:
             examples_in_a_row=self.objective.examples_in_a_row,
             has_reference=self.objective.uses_reference,
             max_tiled_width=engine.max_tiled_width,
+            part_costs=PartCosts(
+                partial(lay_out, engine), backend.tile_cost(), self.demand.batches
+            ),
+            parts_read_weights=streamed or bool(self.teacher and not self.teacher.stores),
             fill=fill,
         ).with_batches(train, self.demand.score)
 

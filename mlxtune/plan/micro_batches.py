@@ -1,10 +1,12 @@
 """Divide a batch by rows into the micro-batches that a plan allows, each with its own plan."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from mlxtune.device import backend
 from mlxtune.engine import Batch, Engine, Plan
+from mlxtune.plan.parts import divide
 from mlxtune.plan.planner import RECOMPUTING_COSTS
 from mlxtune.rows import Row, sequences
 
@@ -29,43 +31,29 @@ class MicroBatch:
 
 def micro_batches(engine: Engine, rows: Sequence[Row], plan: Plan) -> list[MicroBatch]:
     """Divide rows as the plan asks. Short rows run apart without recomputing if that is faster."""
-    everything = list(range(len(rows)))
-    together = list(_halved(engine, rows, everything, plan))
+    together = _divided(engine, rows, list(range(len(rows))), plan)
     if not plan.keep_tokens:
         return together
 
     short, long = [], []
     for index, row in enumerate(rows):
-        if _lay_out(engine, [row]).positions <= plan.keep_tokens:
+        if lay_out(engine, [row]).positions <= plan.keep_tokens:
             short.append(index)
         else:
             long.append(index)
     keeping = Plan(recompute=False, tile_tokens=plan.tile_tokens, part_tokens=plan.keep_tokens)
-    apart = [*_halved(engine, rows, long, plan), *_halved(engine, rows, short, keeping)]
+    apart = _divided(engine, rows, long, plan) + _divided(engine, rows, short, keeping)
     blocks = len(engine.split.chosen) - engine.split.first_trained
     return min(together, apart, key=lambda way: sum(micro.cost(blocks) for micro in way))
 
 
-def _halved(
+def _divided(
     engine: Engine, rows: Sequence[Row], indices: list[int], plan: Plan
-) -> Iterator[MicroBatch]:
-    """Halve the rows at these `indices` until each part is within the plan's `part_tokens`."""
-    if not indices:
-        return
-    own = [rows[index] for index in indices]
-    batch = _lay_out(engine, own)
-    if len(indices) == 1 or not plan.part_tokens or batch.positions <= plan.part_tokens:
-        yield MicroBatch(indices, own, batch, plan)
-        return
-    # The layout has put rows side by side that start alike, or are alike in length.
-    last_tiles = (tile for tile in batch.tiles if not tile.is_continued)
-    examples = (example for tile in last_tiles for example in tile.owners[: tile.lines])
-    their_rows = (indices[example * len(indices) // batch.rows] for example in examples)
-    order = list(dict.fromkeys(their_rows))
-    middle = len(order) // 2
-    yield from _halved(engine, rows, order[:middle], plan)
-    yield from _halved(engine, rows, order[middle:], plan)
+) -> list[MicroBatch]:
+    parts = divide(partial(lay_out, engine), rows, indices, plan.part_tokens)
+    return [MicroBatch(own, [rows[index] for index in own], batch, plan) for own, batch in parts]
 
 
-def _lay_out(engine: Engine, rows: Sequence[Row]) -> Batch:
+def lay_out(engine: Engine, rows: Sequence[Row]) -> Batch:
+    """Lay the rows out as one batch."""
     return engine.arrange(*sequences(rows), backend.tile_cost())

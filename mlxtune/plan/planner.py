@@ -1,8 +1,9 @@
-"""Choose the fastest way to run a step in the room that there is."""
+"""Choose how to run a step: the leanest of the fastest ways that fit in the room."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import ceil, inf, prod
 from typing import Protocol
 
@@ -15,10 +16,13 @@ from mlxtune.engine import Plan, Support
 from mlxtune.engine.tile import MIN_WIDTH
 from mlxtune.engine.trees import trainable
 from mlxtune.plan.extrapolation import Cost, ProbeRoom, Shape
+from mlxtune.plan.parts import PartCosts
+from mlxtune.rows import Row
 
 # The optimizer evaluates this much of its parameters at a time.
 UPDATE_GROUP_BYTES = 32 * 2**20
 RECOMPUTING_COSTS = 1.4  # Times as long as a step that keeps its activations.
+_EQUALLY_FAST = 1.02  # Plans whose times are within this ratio differ only in their memory.
 _SMALLEST_TILE = 32
 _MARGIN_BYTES = 24 * 2**20
 _UNREACHABLE = Cost(2**62, 0)  # Of a step for which even a probe runs out of memory.
@@ -143,6 +147,8 @@ def with_margin(peak_bytes: int) -> int:
 class Planner:
     """Finds what each plan needs, and chooses the fastest that fits.
 
+    Of plans that are equally fast, only the leanest is considered.
+
     A `room` is the bytes that an iteration may take, above what is live between iterations. A part
     is a micro-batch: those rows of a batch that run at once.
     """
@@ -161,6 +167,8 @@ class Planner:
     examples_in_a_row: int  # These always run together.
     has_reference: bool
     max_tiled_width: int
+    part_costs: PartCosts
+    parts_read_weights: bool  # Whether each part reads a model from disk again.
     fill: Fill | None = None
     train: Shape | None = None  # The largest batch that training will bring.
     score: Shape | None = None  # The largest that evaluation will bring.
@@ -183,6 +191,19 @@ class Planner:
     def may_keep(self) -> bool:
         """Whether the settings allow keeping activations, in place of recomputing them."""
         return not self.always_recompute and self.offload in ("none", "auto")
+
+    @cached_property
+    def lean_part_size(self) -> int | None:
+        """The positions of the smallest parts that are as fast as whole batches, or else None."""
+        if not self.train or self.parts_read_weights:
+            return None
+        smallest_first = reversed(self._part_sizes())
+        return next(size for size in smallest_first if self._is_within(size, _EQUALLY_FAST))
+
+    def lean_part_size_for(self, rows: Sequence[Row], shape: Shape) -> int | None:
+        """Return the `lean_part_size` of one batch, which does not depend on what came before."""
+        alone = replace(self, part_costs=replace(self.part_costs, batches=[rows]))
+        return alone.with_batches(shape, None).lean_part_size
 
     def with_batches(self, train: Shape | None, score: Shape | None) -> "Planner":
         """Return a planner for these largest batches."""
@@ -303,11 +324,11 @@ class Planner:
         return ProbeRoom(safe, useful)
 
     def _keeping_blocks(self, need: Need, room: int) -> Need:
-        """Find the most blocks that can keep their activations, in the smallest free parts."""
+        """Find the most blocks that can keep their activations, in the smallest cheap parts."""
         plan = need.plan
         if plan.inputs_on_disk or plan.tile_tokens < self.tile_tokens:
             return need
-        part = min(plan.part_tokens, self._free_part_sizes()[-1], key=lambda tokens: tokens or inf)
+        part = min(plan.part_tokens, self._cheap_part_sizes()[-1], key=lambda tokens: tokens or inf)
         best = need
         low, high = 0, self.blocks
         while high - low > 1:
@@ -351,39 +372,43 @@ class Planner:
         return Shape.holding(rows, shape.width, shape.targets, positions)
 
     def _part_sizes(self) -> list[int | None]:
-        """List None for all rows at once, then the positions of half as many, down to one row."""
-        shape = self.shapes[0]
-        sizes: list[int | None] = [None]
-        examples = shape.rows
-        while examples > self.examples_in_a_row:
-            examples = self.examples_in_a_row * ceil(examples / self.examples_in_a_row / 2)
-            sizes.append(shape.resized(examples, shape.width).positions)
-        return sizes
+        """List None for all rows at once, and then the positions of ever fewer, down to one row.
 
-    def _free_part_sizes(self) -> list[int | None]:
-        """List the sizes of parts that cost little or no extra time.
-
-        Fewer rows at a time add no arithmetic while they still fill a tile. But each further part
-        runs a shared prefix again, which may cost more than recomputing.
+        These are half as many each time, and the fewest that still fill a tile in equal parts.
         """
-        assert self.train
-        most_repeated = (RECOMPUTING_COSTS - 1) * self.train.positions
-        return [
-            tokens
-            for halvings, tokens in enumerate(self._part_sizes())
-            if not tokens
-            or (tokens >= self.tile_tokens and self.train.repeated(2**halvings) < most_repeated)
-        ]
+        shape = self.shapes[0]
+        rows = ceil(shape.rows / self.examples_in_a_row)
+
+        def positions(rows: int) -> int:
+            return shape.resized(rows * self.examples_in_a_row, shape.width).positions
+
+        counts = {ceil(rows / 2**halvings) for halvings in range(rows.bit_length() + 1)}
+        fill_a_tile = 1 + bisect_left(range(1, rows), self.tile_tokens, key=positions)
+        counts.add(ceil(rows / (rows // fill_a_tile)))
+        return [None, *(positions(count) for count in sorted(counts - {rows}, reverse=True))]
+
+    def _cheap_part_sizes(self) -> list[int | None]:
+        """List the sizes of parts, from the lean one down, that cost less than recomputing."""
+        sizes = self._part_sizes()
+        sizes = sizes[sizes.index(self.lean_part_size) :]
+        return [size for size in sizes if self._is_within(size, RECOMPUTING_COSTS)]
+
+    def _is_within(self, part_size: int | None, slowdown: float) -> bool:
+        """Tell whether parts of this size fill a tile, and take at most so many times as long."""
+        if not part_size:
+            return True
+        return part_size >= self.tile_tokens and self.part_costs.slowdown(part_size) <= slowdown
 
     def _plans(self) -> Iterator[Plan]:
         """Yield the plans that the model and the settings allow, from fastest to leanest."""
         parts = self._part_sizes()
+        parts = parts[parts.index(self.lean_part_size) :]
         keeping = Plan(recompute=False, tile_tokens=self.tile_tokens)
         if self.support is Support.WHOLE:
             yield from (replace(keeping, part_tokens=part) for part in parts)
             return
         if self.train and self.may_keep:
-            yield from (replace(keeping, part_tokens=part) for part in self._free_part_sizes())
+            yield from (replace(keeping, part_tokens=part) for part in self._cheap_part_sizes())
         for on_disk in self._choices_of_disk():
             recomputing = replace(keeping, recompute=True, inputs_on_disk=on_disk)
             yield from (replace(recomputing, part_tokens=part) for part in parts)
