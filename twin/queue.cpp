@@ -31,6 +31,7 @@ struct CommandBuffer {
   std::unordered_set<const void*> touched;
   size_t kernels = 0, elements = 0;
   double seconds = 0, ends_at = 0;
+  std::unordered_set<std::uintptr_t> results; // Of the `async_eval` that it ends.
   bool is_task = false; // Only a buffer that was committed for being full counts towards the limit.
 };
 
@@ -67,6 +68,16 @@ struct Queue {
       do {
         wait_for_task();
       } while (tasks && over_limit());
+    }
+  }
+
+  // Waits for the buffers up to the last that ends with one of these arrays, and not for later ones.
+  void wait_for(const std::vector<array>& arrays) {
+    auto ends_with_one = [&](const CommandBuffer& buffer) {
+      return std::ranges::any_of(arrays, [&](auto& a) { return buffer.results.contains(a.id()); });
+    };
+    while (std::ranges::any_of(in_flight, ends_with_one)) {
+      wait_for_oldest();
     }
   }
 
@@ -223,6 +234,11 @@ void eval(std::vector<array> outputs) {
     return real(std::move(outputs));
   }
   twin::InMlx inside;
+  auto is_unscheduled = [](const array& a) { return a.status() == array::Status::unscheduled; };
+  if (std::ranges::none_of(outputs, is_unscheduled)) {
+    twin::queue().wait_for(outputs);
+    return real(std::move(outputs));
+  }
   double& dry = twin::twin_settings.dry;
   double was_dry = std::exchange(dry, dry && !twin::is_bookkeeping(outputs));
   real(std::move(outputs));
@@ -233,7 +249,14 @@ void eval(std::vector<array> outputs) {
 void async_eval(std::vector<array> outputs) {
   static auto real = twin::original<void(std::vector<array>)>(async_eval);
   twin::InMlx inside;
+  std::unordered_set<std::uintptr_t> results;
+  for (auto& output : outputs) {
+    if (output.status() == array::Status::unscheduled) {
+      results.insert(output.id());
+    }
+  }
   real(std::move(outputs));
+  twin::queue().open.results = std::move(results);
   twin::queue().commit(false);
 }
 

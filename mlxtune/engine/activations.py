@@ -6,11 +6,12 @@ compute again.
 """
 
 import sys
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
+from math import pi, sqrt
 from typing import Any, cast
 
 import mlx.core as mx
@@ -18,23 +19,16 @@ import mlx.nn as nn
 from mlx_lm.models import activations
 
 from mlxtune.engine.patches import swapped
+from mlxtune.engine.recipes import Recomputable, once
 from mlxtune.engine.trees import noting_cotangent
 
 Activation = Callable[..., mx.array]
-Recipe = Callable[[mx.array], mx.array]
-"""Computes an array again, but no sooner than the cotangent that it is given."""
 
 _SWIGLU = activations.swiglu
 _KNOWN = _SWIGLU, activations.precise_swiglu, activations.swiglu_oai, nn.gelu_approx, nn.gelu
-_recipes: dict[int, Recipe] = {}  # By the `id` of an array, for as long as that array lives.
-
-
-def recipe_of(x: mx.array) -> Recipe | None:
-    """Return how to compute `x` again, if it is an activation function's output.
-
-    With that, the next layer's backward pass can do without keeping `x`.
-    """
-    return _recipes.get(id(x))
+_GELU = nn.gelu_approx
+_GELU_LINEAR = 2 * sqrt(2 / pi)
+_GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
 
 @dataclass
@@ -118,13 +112,16 @@ def _swiglu(inputs: Sequence[mx.array], recompute: bool) -> mx.array:
     if not recompute:
         return output
     shared.clear()
-    return _with_recipe(output, lambda after: parts(after)[1] * up)
+    return Recomputable(output, lambda after: parts(after)[1] * up)
 
 
 def _recomputed(function: Activation, *inputs: mx.array) -> mx.array:
     """Call `function` as `mx.checkpoint` would, but let the second call wait for the cotangent."""
+    inputs = tuple(map(copy, inputs))  # Second handles, which no change in place reaches.
     if function is _SWIGLU:
         return _swiglu(inputs, recompute=True)
+    if function is _GELU:
+        return _gelu(*inputs)
     opaque = mx.custom_function(lambda *arrays: function(*arrays))
 
     @opaque.vjp
@@ -132,10 +129,26 @@ def _recomputed(function: Activation, *inputs: mx.array) -> mx.array:
         return mx.vjp(function, mx.depends(list(inputs), [cotangent]), [cotangent])[1]
 
     output = cast(mx.array, opaque(*inputs))
-    return _with_recipe(output, lambda after: function(*mx.depends(list(inputs), [after])))
+    return Recomputable(output, lambda after: function(*mx.depends(list(inputs), [after])))
 
 
-def _with_recipe(output: mx.array, recipe: Recipe) -> mx.array:
-    _recipes[id(output)] = recipe
-    weakref.finalize(output, _recipes.pop, id(output))
-    return output
+def _gelu(x: mx.array) -> mx.array:
+    """Call `gelu_approx`, with a gradient that reads memory less often than autodiff's.
+
+    The function equals `x * sigmoid(x * factor)`, where the factor is a parabola in `x`.
+    """
+
+    @once
+    def parts(after: mx.array) -> tuple[mx.array, mx.array, mx.array]:
+        factor = _GELU_LINEAR + _GELU_CUBIC * mx.square(mx.depends(x, after))
+        sigmoid = mx.sigmoid(x * factor)
+        return factor, sigmoid, x * sigmoid
+
+    opaque = mx.custom_function(lambda x: _GELU(x))
+
+    @opaque.vjp
+    def _(_: Any, cotangent: mx.array, __: Any) -> mx.array:
+        factor, sigmoid, gelu = parts(cotangent)
+        return cotangent * (sigmoid + gelu * (1 - sigmoid) * (3 * factor - 2 * _GELU_LINEAR))
+
+    return Recomputable(cast(mx.array, opaque(x)), lambda after: parts(after)[2])

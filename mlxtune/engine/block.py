@@ -126,9 +126,14 @@ def _launch_feed_forward(seen: ObservedInputs, grads: Arrays, pace: Pace) -> Non
     if seen.cotangents and sum(x.nbytes for x in seen.inputs) >= WORTH_A_WAIT_BYTES:
         pace.launch(seen.inputs)
         seen.inputs.clear()
-        pace.launch(seen.cotangents, [grads[name] for name in grads if _FEED_FORWARD.search(name)])
+        pace.launch(seen.cotangents, of_feed_forward(grads))
     seen.inputs.clear()
     seen.cotangents.clear()
+
+
+def of_feed_forward(grads: Arrays) -> list[mx.array]:
+    """Pick the gradients of a block's feed-forward layers."""
+    return [grads[name] for name in grads if _FEED_FORWARD.search(name)]
 
 
 def differentiable(arrays: Arrays) -> Arrays:

@@ -1,6 +1,7 @@
 """One block on one tile, as a function of arrays."""
 
 from contextlib import nullcontext
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
@@ -60,7 +61,7 @@ class Call:
 
         def fill(leaf: Any) -> Any:
             if leaf is HIDDEN:
-                return mx.array(hidden)  # A second handle: some blocks assign in place.
+                return copy(hidden)  # A second handle: some blocks assign in place.
             if isinstance(leaf, Carrier):
                 carriers.append(leaf.resume(state, len(carriers)))
                 return carriers[-1]

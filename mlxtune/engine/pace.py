@@ -2,7 +2,8 @@
 
 MLX allocates an operation's output as it encodes it, and frees the inputs only once the device
 has run it. Left alone, the encoder runs ten command buffers ahead, and holds the dead arrays of
-all of them. So a step is handed over in small launches, each after the last has finished.
+all of them. So a step is handed over in small launches. Near the peak of its memory, each
+waits until the last has finished.
 
 A low `mx.set_memory_limit` would hold the encoder back too, but it also empties the buffer cache.
 """
@@ -32,22 +33,30 @@ Observer = Callable[[Stage], None]
 
 
 class Pace:
-    """Launches work at once. The `observer` is told of each stage that has been launched whole.
+    """Launches work at once. The `observer` is told of each stage that has been launched whole."""
 
-    It waits for the device before `every` so many launches.
-    """
-
-    def __init__(self, observer: Observer | None, every: int = 1) -> None:
+    def __init__(self, observer: Observer | None) -> None:
         self.observer = observer
-        self._every = max(1, every)
-        self._launches = 0
+        self._ahead = 0
+        self._markers: deque[mx.array] = deque()  # One for each launch that may still be running.
+
+    def run_ahead(self, launches: int) -> None:
+        """From here on, queue a launch behind so many running ones, so that the device never idles.
+
+        Each holds its memory until it ends, so this is only for a step that is below its peak.
+        """
+        self._ahead = launches
 
     def launch(self, *trees: Any) -> None:
         """Start evaluating the trees. Python builds the next graph while the device works."""
-        if self._launches % self._every == 0:
-            mx.synchronize()
-        self._launches += 1
-        mx.async_eval(*trees)
+        if not self._ahead or not self._markers:  # The first launch waits for all earlier work.
+            mx.synchronize()  # Unlike a marker, this also waits until the arrays are freed.
+            self._markers.clear()
+        while len(self._markers) > self._ahead:
+            mx.eval(self._markers.popleft())
+        marker = mx.stop_gradient(mx.array(0))  # Waiting on the trees would keep them alive.
+        mx.async_eval(*trees, marker)
+        self._markers.append(marker)
 
     def finish(self, stage: Stage) -> None:
         """Tell the observer that all of this stage has been launched."""
@@ -59,19 +68,18 @@ class Deferred:
     """Stands in for a `Pace` inside a transform, where an evaluation would free nothing."""
 
     def __init__(self) -> None:
-        self._waiting: deque[Stage | tuple[Any, ...]] = deque()
+        self._waiting: deque[Callable[[Pace], None]] = deque()
+
+    def run_ahead(self, launches: int) -> None:
+        self._waiting.append(lambda pace: pace.run_ahead(launches))
 
     def launch(self, *trees: Any) -> None:
-        self._waiting.append(trees)
+        self._waiting.append(lambda pace: pace.launch(*trees))
 
     def finish(self, stage: Stage) -> None:
-        self._waiting.append(stage)
+        self._waiting.append(lambda pace: pace.finish(stage))
 
     def catch_up(self, pace: Pace) -> None:
         """Hand all that is waiting to `pace`, in order, once the transform has returned."""
         while self._waiting:
-            item = self._waiting.popleft()
-            if isinstance(item, Stage):
-                pace.finish(item)
-            else:
-                pace.launch(*item)
+            self._waiting.popleft()(pace)

@@ -1,7 +1,14 @@
 """Seeds that are the same in every Python, so that a stored run resumes anywhere."""
 
+import mlx.core as mx
+
 _PRIME_1, _PRIME_2, _PRIME_5 = 11400714785074694791, 14029467366897019727, 2870177450012600261
 _WORD = 2**64
+
+
+def draw_seed() -> int:
+    """Draw a seed from MLX's random stream. This waits for the device."""
+    return int(mx.random.randint(0, 2**31 - 1))
 
 
 def derive_seed(*numbers: int) -> int:

@@ -22,7 +22,7 @@ from mlxtune.engine.neftune import noisy_embeddings
 from mlxtune.engine.pace import Observer, Pace
 from mlxtune.engine.schedule import Plan, Schedule
 from mlxtune.engine.scorer import Piece
-from mlxtune.engine.seeds import derive_seed
+from mlxtune.engine.seeds import derive_seed, draw_seed
 from mlxtune.engine.split import Split
 from mlxtune.engine.state import blank_carriers
 from mlxtune.engine.traversal import TiledBatch, Traversal, WeightLoader
@@ -84,9 +84,16 @@ class Engine:
 
     def step(self, batch: Batch, loss: Loss, plan: Plan) -> Gradient:
         """Compute the loss and its gradient, in whichever mode the model was left."""
+        found = self.start(batch, loss, plan, draw_seed())
+        mx.synchronize()
+        return found
+
+    def start(self, batch: Batch, loss: Loss, plan: Plan, seed: int) -> Gradient:
+        """Launch a `step` without waiting for its end, so that Python can prepare the next."""
         mode = nullcontext() if self.model.training else training(self.model)
-        with mode, self._running() as seed:
+        with mode, self._running(seed):
             if self.support is Support.WHOLE:
+                mx.synchronize()
                 logprobs, grads = self._plain(_with_its_scorer_ready(batch), loss)
             else:
                 schedule = self.schedule(plan, batch.positions)
@@ -94,12 +101,13 @@ class Engine:
                 with _on_disk() if plan.inputs_on_disk else nullcontext() as offload:
                     logprobs, grads = traversal.gradients(loss, schedule, offload)
             found = Gradient(loss(logprobs), logprobs, grads)
-            mx.eval(found.loss, logprobs, grads)  # No graph leaves the engine.
+            mx.async_eval(found.loss, logprobs, grads)  # No graph leaves the engine.
         return found
 
     def score(self, batch: Batch, tile_tokens: int) -> mx.array:
         """Compute log-probabilities (rows, width), holding one block's input at a time."""
-        with self._running() as seed:
+        seed = draw_seed()
+        with self._running(seed):
             if self.support is Support.WHOLE:
                 logprobs = self._plain_logprobs(_with_its_scorer_ready(batch))
             else:
@@ -149,15 +157,11 @@ class Engine:
         return self.cut(batch, plan.tile_tokens) if plan.recompute else batch
 
     @contextmanager
-    def _running(self) -> Iterator[int]:
-        """Set up a pass, and yield its seed.
-
-        The pass reseeds freely, and the caller's random stream moves on by one draw.
-        """
-        seed = int(mx.random.randint(0, 2**31 - 1))
+    def _running(self, seed: int) -> Iterator[None]:
+        """Set up a pass, which reseeds freely. The random stream after it follows from `seed`."""
         try:
             with suited_kernels():
-                yield seed
+                yield
         finally:
             mx.random.seed(derive_seed(seed))
             self.loader.release()

@@ -12,6 +12,7 @@ from mlxtune.engine.batch import Batch
 from mlxtune.engine.call import Call
 from mlxtune.engine.head import Head, Loss
 from mlxtune.engine.pace import Deferred, Pace, Stage
+from mlxtune.engine.recipes import recipes_for_norms
 from mlxtune.engine.schedule import Schedule
 from mlxtune.engine.split import Split
 from mlxtune.engine.trees import Arrays, add, pull_back
@@ -73,7 +74,7 @@ class Traversal:
     def hidden_states(self, blocks: int) -> list[mx.array]:
         """Return each tile's output of the lowest `blocks`."""
         hidden = self._stem()
-        self._forward(hidden, range(self._start, blocks), self._pace)
+        self._forward(hidden, range(self._start, blocks))
         return hidden
 
     def logprobs(self) -> mx.array:
@@ -87,11 +88,12 @@ class Traversal:
     ) -> tuple[mx.array, Arrays]:
         """Return the rows' log-probabilities, and the float32 gradients of their `loss`."""
         hidden = self._stem()
-        # What the kept blocks will fill is still free, so the blocks below them wait less often.
-        every = 1 if schedule.recomputed else (len(self._blocks) - schedule.lowest_kept) // 4
-        pace = Pace(self._pace.observer, every)
+        if not schedule.recomputed:
+            # What the kept blocks will fill is still free, and a frozen block's launch holds about
+            # what two of them keep. The device works through these while Python builds their graph.
+            self._pace.run_ahead((len(self._blocks) - schedule.lowest_kept) // 2)
         lower = range(self._start, schedule.lowest_kept)
-        inputs = self._forward(hidden, lower, pace, schedule.stored, offload)
+        inputs = self._forward(hidden, lower, schedule.stored, offload)
         self._loader.need(None)
         logprobs, grads = self._top(hidden, loss, schedule.lowest_kept)
         cotangents = hidden
@@ -124,7 +126,6 @@ class Traversal:
         self,
         hidden: list[mx.array],
         blocks: range,
-        pace: Pace,
         stored: Sequence[int] = (),
         offload: ActivationOffload | None = None,
     ) -> dict[int, BlockInputs]:
@@ -135,18 +136,18 @@ class Traversal:
             self._loader.need(self._blocks[index], above)
             if index in stored:
                 inputs[index] = offload.keep(hidden) if offload else hidden.copy()
-            block.forward(self._grid[index], hidden, self._shared, pace)
+            block.forward(self._grid[index], hidden, self._shared, self._pace)
             if offload:
                 # So a slow disk holds one block's input in memory at most.
                 offload.finish_writing()
-            pace.finish(Stage("forward", self._split.chosen[index]))
+            self._pace.finish(Stage("forward", self._split.chosen[index]))
         return inputs
 
     def _rebuild(self, lowest: BlockInputs, first: int, last: int) -> dict[int, BlockInputs]:
         """Compute the inputs of the blocks from `first` to `last` again, from that of the first."""
         hidden = [lowest[tile.number] for tile in self._batch.tiles]
         blocks = range(first, last)
-        return self._forward(hidden, blocks, self._pace, stored=blocks) | {last: hidden}
+        return self._forward(hidden, blocks, stored=blocks) | {last: hidden}
 
     def _top(self, hidden: list[mx.array], loss: Loss, lowest: int) -> tuple[mx.array, Arrays]:
         """Run the kept blocks and the head, and turn `hidden` into the loss's gradient for it."""
@@ -159,9 +160,10 @@ class Traversal:
             head_results.append(self._head.backward(output, loss, later))
 
         kept = [self._trained_block(index) for index in range(lowest, len(self._blocks))]
-        with self._split.activations.recomputed():
+        with self._split.activations.recomputed(), recipes_for_norms():
             grads = keep.graph(kept, hidden, self._shared, head, later)
         later.catch_up(self._pace)
+        self._pace.run_ahead(0)
         [(logprobs, tail_grads)] = head_results
         return logprobs, tail_grads | grads
 

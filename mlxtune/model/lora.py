@@ -11,7 +11,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlxtune.device.backend import on_gpu
-from mlxtune.engine.activations import recipe_of
+from mlxtune.engine.recipes import recipe_of
 
 
 def dense_weight(layer: nn.Module) -> mx.array:

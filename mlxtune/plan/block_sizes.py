@@ -12,8 +12,9 @@ from mlx_lm.models import gated_delta, ssm
 
 from mlxtune import notices
 from mlxtune.device.backend import on_gpu
-from mlxtune.engine.activations import Activations, recipe_of
+from mlxtune.engine.activations import Activations
 from mlxtune.engine.patches import intercept, original, swapped
+from mlxtune.engine.recipes import recipe_of, recipes_for_norms
 from mlxtune.engine.state import KeysValues, Recurrent, UnsupportedError, blank_carriers
 from mlxtune.engine.trees import trainable
 from mlxtune.model.lora import Adapter
@@ -60,7 +61,8 @@ def block_sizes_of(model: nn.Module) -> list[BlockSizes]:
         return output
 
     def trace(tokens: mx.array) -> mx.array:
-        with intercept(model.layers, run_block), Activations(model).recomputed():
+        recomputed = Activations(model).recomputed()
+        with intercept(model.layers, run_block), recomputed, recipes_for_norms():
             model(tokens, cache=carriers)
         return tokens
 

@@ -197,7 +197,7 @@ class CacheChooser:
         wants_more_disk = lacks_room and limit < self.settings.cache_limit
 
         if self.settings.cache_frozen is True or self.was_cached:
-            return replace(used, wants_more_disk=wants_more_disk)
+            return replace(used, lacks_room=lacks_room, wants_more_disk=wants_more_disk)
         if lacks_room:
             if wants_more_disk:
                 bound = "a tenth of the free disk"

@@ -201,7 +201,7 @@ class ModelLoader:
         engine = Engine(lazy.model, Support.TILES, lazy.loader)
         passing_bytes = lazy.passing_bytes() if lazy.is_streamed else 0
         costs = EstimatedCosts(lazy.model, passing_bytes, lazy.caching.blocks)
-        planner = self._planner(engine, costs, memory, lazy.fill())
+        planner = self._planner(engine, costs, memory, lazy)
         return engine, self._forecast(lazy, planner, host_bytes)
 
     def _measured(
@@ -223,11 +223,11 @@ class ModelLoader:
             # This counts whatever else the program holds among the weights.
             memory = replace(memory, weights=meter.active_bytes() - memory.adapters)
             scorer = self.objective.head_scorer(self.teacher.on(None) if self.teacher else None)
-            planner = self._planner(engine, MeasuredCosts(engine, scorer), memory, lazy.fill())
+            planner = self._planner(engine, MeasuredCosts(engine, scorer), memory, lazy)
             return engine, self._forecast(lazy, planner, estimated_host_bytes=None)
 
     def _planner(
-        self, engine: Engine, costs: Costs, memory: ResidentMemory, fill: Fill | None
+        self, engine: Engine, costs: Costs, memory: ResidentMemory, lazy: _LazyModel
     ) -> Planner:
         settings = self.settings
         streamed = engine.loader.streamed
@@ -252,9 +252,18 @@ class ModelLoader:
             part_costs=PartCosts(
                 partial(lay_out, engine), backend.tile_cost(), self.demand.batches
             ),
-            parts_read_weights=streamed or bool(self.teacher and not self.teacher.stores),
-            fill=fill,
+            parts_read_weights=streamed or self._reads_other_weights(lazy),
+            fill=lazy.fill(),
         ).with_batches(train, self.demand.score)
+
+    def _reads_other_weights(self, lazy: _LazyModel) -> bool:
+        """Tell whether steps load frozen blocks, a teacher or a tower, for want of their output."""
+        if lazy.caching.cache and lazy.caching.lacks_room:
+            return True
+        if self.teacher and not (self.teacher.stores and self.teacher.workload):
+            return True
+        towers = [each for each in modality_of(lazy.model).towers if each.image_registry.pictures]
+        return any(not (tower.store and tower.upcoming) for tower in towers)
 
     def _forecast(
         self, lazy: _LazyModel, planner: Planner, estimated_host_bytes: int | None

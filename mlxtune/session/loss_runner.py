@@ -11,6 +11,7 @@ import numpy as np
 
 from mlxtune.engine import Engine, Plan, Scorer
 from mlxtune.engine.neftune import with_noise
+from mlxtune.engine.seeds import draw_seed
 from mlxtune.engine.tile import padded
 from mlxtune.engine.trees import Arrays, add
 from mlxtune.errors import InputError, format_list
@@ -47,16 +48,22 @@ class LossRunner:
         rows = self._with_reference(rows, plan)
         self.set_mode(training=True)
         mx.random.seed(seed)  # Only now, since scoring rows for the reference may draw numbers.
-        metrics: dict[int, Metrics] = {}
+        first_seed = draw_seed()
+        scored = []
         grads: Arrays = {}
-        for micro in self._micro_batches(rows, plan):
+        # Nothing in this loop waits for the device, so each part is built while the last one ends.
+        for number, micro in enumerate(self._micro_batches(rows, plan)):
             lengths = [len(example.tokens) for row in micro.rows for example in row.examples]
             batch = with_noise(micro.batch, self.neftune_alpha, lengths)
-            found = self.engine.step(batch, partial(self._loss, micro.rows, count), micro.plan)
-            metrics |= zip(micro.indices, self._metrics(micro.rows, found.logprobs), strict=True)
+            loss = partial(self._loss, micro.rows, count)
+            found = self.engine.start(batch, loss, micro.plan, first_seed + number)
+            scored.append((micro.indices, micro.rows, found.logprobs))
             grads = add(grads, found.grads) if grads else found.grads
             del found
-            mx.eval(grads)  # Frees this micro-batch's gradients.
+            mx.async_eval(grads)  # Frees this micro-batch's gradients.
+        metrics: dict[int, Metrics] = {}
+        for indices, own_rows, logprobs in scored:
+            metrics |= zip(indices, self._metrics(own_rows, logprobs), strict=True)
         if not rows:  # This rank has no share of the batch, but it takes part in the sum.
             parameters = self.engine.split.parameters
             grads = {name: mx.zeros(value.shape) for name, value in parameters.get().items()}
