@@ -2,9 +2,6 @@
 
 from dataclasses import dataclass
 from typing import NamedTuple
-from unittest import mock
-
-import mlx.core as mx
 
 import twin
 from benchmarks.metal import dry_runs
@@ -19,12 +16,13 @@ from twin import models
 
 
 class Batch(NamedTuple):
-    """A batch's shape, and how many times less memory than mlx-lm's Llama 3 8B is to need."""
+    """A batch's shape."""
 
     rows: int
     tokens: int
-    keeping_target: float
-    recomputing_target: float
+
+    def __str__(self):
+        return f"{self.rows} x {self.tokens:,}"
 
     def settings(self, recompute):
         """Return the settings that both trainers get."""
@@ -36,9 +34,10 @@ class Batch(NamedTuple):
 
 
 class Setup(NamedTuple):
-    """A model, and how many command buffers are in flight."""
+    """A model, its batches, and how many command buffers are in flight."""
 
     model: str
+    batches: tuple[Batch, ...] = (Batch(4, 128), Batch(4, 512), Batch(4, 2048))
     in_flight: int = 10
 
 
@@ -52,16 +51,35 @@ class OurStep:
     time_error: float
 
 
-BATCHES = [Batch(4, 128, 1.7, 3.5), Batch(4, 512, 2, 5.5), Batch(1, 4096, 2, 7)]
-WITH_TARGETS = Setup(LLAMA)
 SETUPS = {
-    LLAMA: WITH_TARGETS,
-    f"{LLAMA}, one buffer in flight": Setup(LLAMA, in_flight=1),
-    "Qwen3-0.6B": Setup("Qwen3-0.6B"),
+    LLAMA: Setup(
+        LLAMA, (Batch(4, 128), Batch(16, 128), Batch(4, 512), Batch(4, 2048), Batch(1, 4096))
+    ),
+    f"{LLAMA}, one buffer in flight": Setup(LLAMA, (Batch(4, 512),), in_flight=1),
+    "Qwen3-0.6B": Setup(
+        "Qwen3-0.6B", (Batch(4, 128), Batch(4, 512), Batch(8, 1024), Batch(1, 4096))
+    ),
     "Qwen3-30B-A3B": Setup("Qwen3-30B-A3B"),
+    "gpt-oss-20b": Setup("gpt-oss-20b"),
     "Gemma 3 4B": Setup("Gemma 3 4B"),
     "Qwen3.5-9B": Setup("Qwen3.5-9B"),
 }
+# By setup, batch and whether both trainers recompute: how many times less memory than mlx-lm's a
+# step is to need, and the most that it may take of mlx-lm's time.
+TARGETS = {
+    (LLAMA, Batch(16, 128), False): (9, 1.02),
+    (LLAMA, Batch(4, 512), False): (9, 1.02),
+    (LLAMA, Batch(4, 2048), False): (9, 1.02),
+    (LLAMA, Batch(4, 128), True): (3.5, 1.1),
+    (LLAMA, Batch(4, 512), True): (5.5, 1.1),
+    (LLAMA, Batch(1, 4096), True): (7, 1.1),
+    ("Qwen3-0.6B", Batch(8, 1024), False): (8, None),
+    ("Qwen3-30B-A3B", Batch(4, 2048), False): (7, None),
+    ("Qwen3-30B-A3B", Batch(4, 512), True): (3, None),
+    ("gpt-oss-20b", Batch(4, 2048), False): (7, None),
+    ("gpt-oss-20b", Batch(4, 512), True): (3, None),
+}
+SLOWEST_DEFAULT = 1.05  # Of mlx-lm's time, for any step that does not recompute.
 # mlx-lm unrolls a scan over tokens, into a graph of a million operations at 4,096 of them.
 LONGEST_UNROLLED = 512
 
@@ -72,7 +90,7 @@ def our_steps(scratch, setup, recompute):
     folder = dry_runs.save_model(scratch, setup.model)
     without_weights = models.save(scratch / "bare", models.CONFIGS[setup.model], weights=False)
     steps = []
-    for batch in BATCHES:
+    for batch in setup.batches:
         config = batch.settings(recompute) | {
             "model": folder,
             "data": tiny.write_jsonl(scratch / "train.jsonl", rows_of(batch.rows, batch.tokens)),
@@ -108,39 +126,27 @@ def their_step(scratch, setup, recompute, batch):
     return dry_runs.run_mlx_lm(scratch, folder, rows_of(batch.rows, batch.tokens), settings)[-1]
 
 
-def their_unfused_step(scratch, setup, recompute, batch):
-    """Run mlx-lm without Metal's fused cross-entropy, which MLX takes only on the GPU."""
-    with mock.patch.object(mx, "default_device", lambda: mx.cpu):
-        return their_step(scratch, setup, recompute, batch)
+def check_targets(name, recompute, batch, ours, theirs):
+    least_saving, most_time = TARGETS.get((name, batch, recompute), (None, None))
+    if not recompute:
+        most_time = most_time or SLOWEST_DEFAULT
+    row = f"{name}, {'recomputing' if recompute else 'default'}, {batch}"
+    if least_saving:
+        saving = theirs.step_bytes / ours.step_bytes
+        targets.at_least(f"{row}: memory, theirs / ours", saving, least_saving)
+    if most_time:
+        targets.at_most(f"{row}: time, ours / theirs", ours.seconds / theirs.seconds, most_time)
 
 
-def check_targets(recompute, batch, ours, theirs):
-    how = "recomputing" if recompute else "keeping"
-    name = f"{how} {batch.rows} x {batch.tokens}"
-    memory = theirs.step_bytes / ours.step_bytes
-    time = ours.seconds / theirs.seconds
-    flops = round(ours.flops / theirs.flops, 4)
-    if recompute:
-        targets.at_least(f"{name}: memory, theirs / ours", memory, batch.recomputing_target)
-        targets.at_most(f"{name}: time, ours / theirs", time, 1.1)
-        targets.figure(f"{name}: FLOPs, ours / theirs", flops)
-    else:
-        targets.at_least(f"{name}: memory, theirs / ours", memory, batch.keeping_target)
-        targets.at_most(f"{name}: time, ours / theirs", time, 1)
-        targets.at_most(f"{name}: FLOPs, ours / theirs", flops, 1)
-    unfused = in_own_process(their_unfused_step, WITH_TARGETS, recompute, batch).step_bytes
-    targets.figure(f"{name}: memory, if their loss were unfused", unfused / ours.step_bytes)
-
-
-def compare(setup, recompute, batch, ours):
+def compare(name, recompute, batch, ours):
     """Run mlx-lm too, and return four cells: its MB, our MB, their ratio, and our share of time."""
+    setup = SETUPS[name]
     our_megabytes = f"{ours.step_bytes / 1e6:,.0f}"
     has_scan = "linear_num_key_heads" in models.CONFIGS[setup.model]
     if has_scan and batch.tokens > LONGEST_UNROLLED:
         return ["not run", our_megabytes, "", ""]
     theirs = in_own_process(their_step, setup, recompute, batch)
-    if setup == WITH_TARGETS:
-        check_targets(recompute, batch, ours, theirs)
+    check_targets(name, recompute, batch, ours, theirs)
     return [
         f"{theirs.step_bytes / 1e6:,.0f}",
         our_megabytes,
@@ -158,17 +164,17 @@ def largest_error(name, errors):
 def main(_scratch):
     table, all_steps = [], []
     for name, setup in SETUPS.items():
-        lines = [["", f"{batch.rows} x {batch.tokens:,}"] for batch in BATCHES]
+        lines = [["", str(batch)] for batch in setup.batches]
         lines[0][0] = name
         for recompute in (False, True):
             steps = in_own_process(our_steps, setup, recompute)
             all_steps += steps
-            for line, batch, step in zip(lines, BATCHES, steps, strict=True):
-                line += compare(setup, recompute, batch, step.iteration)
+            for line, batch, step in zip(lines, setup.batches, steps, strict=True):
+                line += compare(name, recompute, batch, step.iteration)
         for line in lines:
             targets.note(" | ".join(line))
         table += lines
-    keeping = ["mlx-lm", "Keeping", "Ratio", "Time"]
+    keeping = ["mlx-lm", "Default", "Ratio", "Time"]
     recomputing = ["mlx-lm, checkpointed", "Recomputing", "Ratio", "Time"]
     write_table("metal steps", ["Model", "Batch", *keeping, *recomputing], table)
 

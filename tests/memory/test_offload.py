@@ -97,7 +97,7 @@ def test_a_full_disk_ends_in_a_saved_run(train, config):
 
     def fill_the_disk(event):
         if (event.event, event.iter) == ("step", 2):
-            resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, limits[1]))
+            resource.setrlimit(resource.RLIMIT_FSIZE, (150_000, limits[1]))
 
     handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     try:
@@ -118,7 +118,7 @@ def test_a_full_disk_ends_in_a_saved_run(train, config):
         ({"bits": 4, "dtype": mx.bfloat16}, {"num_layers": 2}),
         ({"family": "qwen2"}, {"lora_parameters": {"keys": ["model.embed_tokens", "up_proj"]}}),
         ({"family": "qwen3_moe"}, {}),
-        ({"family": "gemma4_text"}, {}),
+        ({"family": "gemma4_text"}, {"learning_rate": 1e-3}),  # Its gradients are far larger.
         ({}, {"fine_tune_type": "full", "num_layers": 1}),
         ("cohere2", {}),
     ],
@@ -131,7 +131,7 @@ def test_streamed_weights_make_the_same_run(train, tmp_path, monkeypatch, base, 
         model = save_from_zoo(tmp_path / "model", base)
     else:
         model = shard(tiny.save(tmp_path / "model", **base))
-    settings = settings | {"model": model, "iters": 6, "optimizer": "sgd", "learning_rate": 0.02}
+    settings = {"model": model, "iters": 6, "optimizer": "sgd", "learning_rate": 0.02} | settings
     train(adapter_path=str(tmp_path / "start"), **settings | {"iters": 1, "learning_rate": 1e-30})
     streamed = train(offload="all", **settings)
     resident = train(offload="none", adapter_path=str(tmp_path / "resident"), **settings)

@@ -48,14 +48,14 @@ def late_long_row(tmp_path):
 @pytest.fixture
 def step_sizes(monkeypatch):
     """The width and the positions of each batch that the engine runs, including the probes."""
-    step = Engine.step
+    step = Engine.start
     sizes = []
 
     def noting(engine, batch, *arguments):
         sizes.append((batch.width, batch.positions))
         return step(engine, batch, *arguments)
 
-    monkeypatch.setattr(Engine, "step", noting)
+    monkeypatch.setattr(Engine, "start", noting)
     return sizes
 
 
@@ -102,29 +102,29 @@ def test_validation_is_covered(train, wide):
 @pytest.mark.losses
 def test_smaller_budgets_give_leaner_plans_and_the_same_run(train, wide, host):
     plans, losses, rows = [], [], tiny.texts(2, 300, 300)
-    for room in (400e6, 100e6, 68e6, 54e6):
+    for room in (400e6, 68e6, 54e6):
         settings = {"iters": 2, "tile_tokens": 256, "memory_budget": int(host + room)}
         events = train(model=wide, train_data=rows, **settings)
         [plan] = of_kind(events, "plan")
         assert highest_peak(events) < plan.process_bytes - host < room
         plans.append((plan.recompute, plan.part_tokens, plan.keep_blocks))
         losses.append([step.loss for step in of_kind(events, "step")])
-    assert [plan[:2] for plan in plans[:3]] == [(False, None), (False, 299), (True, 299)]
-    assert plans[2][2] > plans[3][2]
+    assert [plan[:2] for plan in plans[:2]] == [(False, 299), (True, 299)]
+    assert plans[1][2] > plans[2][2]
     assert all(found == pytest.approx(losses[0], rel=1e-4) for found in losses)
 
 
 @pytest.mark.losses
 def test_only_rows_that_would_not_fit_are_recomputed(train, wide, late_long_row, host, monkeypatch):
-    ran, step = [], Engine.step
+    ran, step = [], Engine.start
 
-    def record(engine, batch, loss, plan):
+    def record(engine, batch, loss, plan, seed):
         ran.append((batch.width, plan.recompute))
-        return step(engine, batch, loss, plan)
+        return step(engine, batch, loss, plan, seed)
 
     def start(event):
         if event.event == "start":
-            monkeypatch.setattr(Engine, "step", record)
+            monkeypatch.setattr(Engine, "start", record)
 
     roomy = train(model=wide, data=late_long_row)
     events = train([start], model=wide, data=late_long_row, memory_budget=host + 75_000_000)
@@ -139,7 +139,8 @@ def test_a_shared_prefix_is_planned_for_once(train, wide):
     peaks = []
     for start in ("{}" + "tools " * 50, "tools " * 50 + "{}"):
         rows = [{"prompt": start.format(n), "completion": "ab" * (5 + n)} for n in range(4)]
-        events = train(model=wide, train_data=rows, batch_size=4, iters=1, mask_prompt=True)
+        settings = {"batch_size": 4, "iters": 1, "mask_prompt": True, "tile_tokens": 2048}
+        events = train(model=wide, train_data=rows, **settings)
         peaks.append(highest_peak(events))
         assert of_kind(events, "plan")[0].peak_bytes == pytest.approx(peaks[-1], rel=0.15)
     assert peaks[1] < peaks[0] / 2

@@ -73,20 +73,49 @@ def test_the_plan_and_the_estimate(mac, request, name):
             assert estimated == pytest.approx(real, rel=0.15)
 
 
-def test_keeping_activations_takes_half_of_mlx_lms_memory_and_no_more_arithmetic(mac):
-    def measure(step):
-        before = twin.counts()["flops"]
-        return peak(step), twin.counts()["flops"] - before
+def test_the_default_takes_a_ninth_of_mlx_lms_memory_and_no_more_arithmetic(llama, train, tmp_path):
+    def ours(rows):
+        data = tiny.write_jsonl(tmp_path / f"{rows}.jsonl", tiny.texts(rows, 513, 513))
+        flops = []
 
-    mac(dry=True)
-    engine = engine_for(with_adapters(LLAMA))
-    ours = measure(lambda: engine.step(batch_of(4, 512), mx.sum, Plan(False, 512)))
+        def count(event):
+            if event.event == "step":
+                flops.append(twin.counts()["flops"])
+
+        settings = {"data": data, "batch_size": rows, "tile_tokens": 512, "val_batches": 0}
+        step = of_kind(train([count], **llama | settings, iters=2), "step")[-1]
+        return step.peak_bytes - step.active_bytes, flops[1] - flops[0]
+
+    our_bytes, our_flops = ours(4)
+    assert ours(7)[0] == pytest.approx(our_bytes, rel=0.001)
     peer = with_adapters(
         LLAMA, lambda m: linear_to_lora_layers(m, 16, LoraParameters().model_dump())
     )
-    theirs = measure(lambda: _mlx_lm_step(peer, compiled=False)(np.ones((4, 513), np.int32)))
-    assert ours[0] < 4.5e9 < theirs[0] / 2
-    assert ours[1] == pytest.approx(theirs[1], rel=1e-4)
+    before = twin.counts()["flops"]
+    their_bytes = peak(lambda: _mlx_lm_step(peer, compiled=False)(np.ones((4, 513), np.int32)))
+    assert our_bytes < 1.05e9 < their_bytes / 9
+    assert our_flops == pytest.approx(twin.counts()["flops"] - before, rel=1e-4)
+
+
+def test_a_step_waits_for_the_device_only_near_its_peak(mac):
+    mac(dry=True)
+    engine = engine_for(with_adapters(LLAMA))
+    before = twin.counts()["waits"]
+    engine.step(batch_of(1, 512), mx.sum, Plan(False, 512))
+    assert twin.counts()["waits"] - before < 20  # It has 67 launches.
+
+
+def test_running_ahead_leaves_room_for_large_gradients(mac):
+    """In a full fine-tune, memory rises as the backward pass goes on."""
+    mac(dry=True)
+    model = hollow_model(models.CONFIGS["Qwen3-0.6B"] | {"quantization": None})
+    model.update(tree_map(mx.zeros_like, model.parameters()))
+    attach(model, "full", 16, LoraParameters())
+    model.train()
+    materialize(model)
+    engine, batch, plan = engine_for(model), batch_of(1, 256), Plan(False, 256)
+    planned = MeasuredCosts(engine).step(plan, Shape.of(batch), ProbeRoom(10**12, 10**12))
+    assert planned.bytes == pytest.approx(peak(lambda: engine.step(batch, mx.sum, plan)), rel=0.02)
 
 
 @pytest.mark.parametrize(

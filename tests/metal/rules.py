@@ -44,6 +44,20 @@ def test_large_buffers_are_whole_pages(asked, given):
     assert meter.active_bytes() - before == given >= held.nbytes
 
 
+def test_waiting_for_one_launch_leaves_later_ones_running(mac):
+    mac(dry=True)
+    matrix = evaluated(mx.ones((4096, 4096)))
+    launches = [matrix @ matrix for _ in range(3)]
+    mx.eval(matrix @ matrix)  # Compiles the kernel, and leaves no other work running.
+    started = twin.clock()
+    for launch in launches:
+        mx.async_eval(launch)
+    mx.eval(launches[0])
+    first = twin.clock() - started
+    mx.synchronize()
+    assert first < 0.5 * (twin.clock() - started)
+
+
 def test_dead_arrays_wait_for_their_command_buffers(mac):
     peaks = {}
     for in_flight in (1, 10):

@@ -70,13 +70,13 @@ def test_dropout_follows_the_objective_unless_it_is_set(trainer_with, case, sett
 
 def test_a_step_without_dropout_is_still_in_training_mode(trainer_with, monkeypatch):
     """In evaluation mode, some layers take Metal kernels that have no gradient."""
-    trainer, step, modes = trainer_with(0.5, "dpo"), Engine.step, []
+    trainer, step, modes = trainer_with(0.5, "dpo"), Engine.start, []
 
     def noting(engine, *arguments):
         modes.append(engine.model.layers[0].self_attn.training)
         return step(engine, *arguments)
 
-    monkeypatch.setattr(Engine, "step", noting)
+    monkeypatch.setattr(Engine, "start", noting)
     trainer.step(tiny.pairs(2))
     assert set(modes) == {True}
 

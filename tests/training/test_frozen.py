@@ -287,7 +287,7 @@ def test_blocks_whose_keys_the_trained_ones_take_still_run():
 
 @pytest.mark.parametrize("streaming", [False, True])
 def test_an_update_runs_its_shared_prefix_once(train, monkeypatch, streaming):
-    step = Engine.step
+    step = Engine.start
     positions = []
 
     def counting(engine, batch, *rest):
@@ -298,7 +298,7 @@ def test_an_update_runs_its_shared_prefix_once(train, monkeypatch, streaming):
         if event.event == "start":
             positions.clear()
 
-    monkeypatch.setattr(Engine, "step", counting)
+    monkeypatch.setattr(Engine, "start", counting)
     rows = [{"text": "s" * 200 + row["text"]} for row in tiny.texts(8, 20, 20)]
     settings = {"train_data": rows, "num_layers": -1, "streaming": streaming}
     found = []

@@ -181,7 +181,7 @@ def test_an_update_is_one_sampling_however_it_is_divided(train, config, grpo, tm
 def test_equal_rewards_cost_no_backward_pass_and_are_told(train, grpo, named, monkeypatch, caplog):
     def count_from_now(event):
         if event.event == "start":
-            monkeypatch.setattr(Engine, "step", lambda *_: pytest.fail("A step has run."))
+            monkeypatch.setattr(Engine, "start", lambda *_: pytest.fail("A step has run."))
 
     events, settings = [], grpo | {"rewards": named("constant"), "num_generations": 3, "iters": 5}
     train([count_from_now, events.append], **settings)
