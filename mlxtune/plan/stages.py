@@ -1,6 +1,7 @@
 """Add a step's memory and time up from those of its stages.
 
-Each stage begins only when the last has finished, so what it needs does not depend on the others.
+Near a step's peak, each stage begins only when the last has finished. So what it needs there does
+not depend on the others.
 """
 
 from collections.abc import Mapping
