@@ -3,9 +3,6 @@
 import argparse
 import dataclasses
 import json
-import signal
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterable
 from importlib.metadata import version
@@ -19,10 +16,10 @@ from rich.table import Table
 
 from mlxtune import notices
 from mlxtune.atomic import writable, write_json
-from mlxtune.commands.bench.worker import OVER_BUDGET
+from mlxtune.commands.bench import isolation
 from mlxtune.commands.bench.workload import BUILT_IN_BLOCKS, NARROW_LLAMA, Workload
-from mlxtune.device import backend, system
-from mlxtune.errors import InputError, MlxtuneError
+from mlxtune.device import backend
+from mlxtune.errors import InputError, MlxtuneError, OutOfMemoryError
 from mlxtune.model.files import ModelFiles
 from mlxtune.text import printable, size
 
@@ -95,7 +92,7 @@ def _workload(arguments: argparse.Namespace) -> Workload:
         tile_tokens=arguments.tile_tokens,
         steps=arguments.steps,
         cpu_float32=arguments.cpu_float32,
-        budget_bytes=arguments.memory_budget or int(0.8 * system.available_bytes()),
+        budget_bytes=arguments.memory_budget or isolation.default_budget(),
     )
 
 
@@ -120,14 +117,14 @@ def _run_worker(method: str, work: Workload, scratch: Path) -> list[dict[str, An
     results = scratch / method
     results.touch()
     arguments = [method, json.dumps(dataclasses.asdict(work)), str(scratch)]
-    command = [sys.executable, "-m", "mlxtune.commands.bench.worker", *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    complaints = done.stderr.strip().splitlines()
-    reason = complaints[-1] if complaints else f"exit code {done.returncode}"
-    if done.returncode == InputError.exit_code:
-        raise InputError(reason)
-    if done.returncode not in (0, OVER_BUDGET, -signal.SIGKILL):
-        raise MlxtuneError(f"Measuring {method} failed: {reason}")
+    try:
+        isolation.run_worker("mlxtune.commands.bench.worker", arguments)
+    except OutOfMemoryError:
+        pass  # The lengths before this one have their figures.
+    except InputError:
+        raise
+    except MlxtuneError as failure:
+        raise MlxtuneError(f"Measuring {method} failed: {failure}") from None
     return [json.loads(line) for line in results.read_text(encoding="utf-8").splitlines()]
 
 

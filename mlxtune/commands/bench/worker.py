@@ -1,10 +1,8 @@
 """Measure one method, in a process of its own that ends itself rather than pass the budget."""
 
 import json
-import os
 import statistics
 import sys
-import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -13,18 +11,14 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from mlxtune.commands.bench import methods
+from mlxtune.commands.bench.isolation import as_worker
 from mlxtune.commands.bench.workload import Workload, randomize_adapters
-from mlxtune.device import failures, meter, system
-from mlxtune.errors import MlxtuneError, first_line
+from mlxtune.device import meter, system
 from mlxtune.model.weights import materialize
-
-OVER_BUDGET = 75
-"""The exit code of a worker whose step did not fit."""
 
 
 def measure(method: str, work: Workload, scratch: Path) -> None:
     """Append a line for each length to `scratch / method`. Plain autodiff must run first."""
-    threading.Thread(target=_exit_when_over_budget, args=(work.budget_bytes,), daemon=True).start()
     model = work.base_model()
     make_step = methods.prepare(method, model, work)
     randomize_adapters(model)
@@ -88,27 +82,10 @@ def _gradient_error(
     return float(difference.max() / magnitude.max())
 
 
-def _exit_when_over_budget(budget_bytes: int) -> None:
-    """Watch memory, and end the process as soon as it passes the budget.
-
-    MLX counts a buffer before its pages are touched, so this acts before the machine swaps.
-    """
-    host_bytes = system.process_bytes()
-    while True:
-        # The buffer cache has no bound here, and gives way to whatever needs its memory.
-        in_use = system.process_bytes() - mx.get_cache_memory()
-        if max(host_bytes + mx.get_active_memory(), in_use) > budget_bytes:
-            os._exit(OVER_BUDGET)
-        time.sleep(0.01)
+def _main(method: str, work: Workload, scratch: Path) -> None:
+    with as_worker(work.budget_bytes):
+        measure(method, work, scratch)
 
 
 if __name__ == "__main__":
-    try:
-        measure(sys.argv[1], Workload(**json.loads(sys.argv[2])), Path(sys.argv[3]))
-    except MlxtuneError as refusal:
-        print(refusal, file=sys.stderr)
-        sys.exit(refusal.exit_code)
-    except (MemoryError, RuntimeError) as failure:
-        print(first_line(failure), file=sys.stderr)
-        known = failures.recognize(failure)
-        sys.exit(OVER_BUDGET if known and known.kind == "memory" else 1)
+    _main(sys.argv[1], Workload(**json.loads(sys.argv[2])), Path(sys.argv[3]))

@@ -4,7 +4,6 @@ import argparse
 import json
 import logging
 import platform
-import re
 import sys
 import tempfile
 from collections.abc import Callable
@@ -17,16 +16,15 @@ import mlx.core as mx
 
 from mlxtune import notices
 from mlxtune.atomic import writable, write_json
-from mlxtune.commands.doctor import device_checks
+from mlxtune.commands.doctor import device_checks, race
 from mlxtune.commands.doctor.device_checks import Finding
+from mlxtune.commands.doctor.privacy import without_paths
 from mlxtune.commands.doctor.run_checks import RunChecks
 from mlxtune.device import backend, limits, system
 from mlxtune.engine.patches import swapped
-from mlxtune.errors import first_line
-from mlxtune.text import printable, size
+from mlxtune.text import size
 
 FORMAT_VERSION = 1
-_PATH = re.compile(r"(?<!\w)~?/[^:'\"]+")  # Up to a quote or a colon, as a name may have spaces.
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -49,6 +47,8 @@ def run(arguments: argparse.Namespace) -> int:
         say(f"{key}: {value}")
     for name, finding in findings.items():
         say(_line(name, finding))
+        if isinstance(finding, race.Race):
+            say(f"\n{finding.report()}")
     say("```")
 
     results = [{"name": name, **asdict(finding)} for name, finding in findings.items()]
@@ -73,6 +73,7 @@ def checks(scratch: Path) -> dict[str, Callable[[], Finding]]:
         "resume": runs.resume,
         "footprint's lag": device_checks.footprint,
         "fastest tile": device_checks.fastest_tile,
+        "race against mlx-lm": partial(race.run, scratch / "race"),
     }
 
 
@@ -82,8 +83,7 @@ def _run_check(check: Callable[[], Finding]) -> Finding:
         with swapped(notices.logger, "handlers", [logging.NullHandler()]):
             return check()
     except Exception as error:  # Whatever goes wrong here is what the user came to learn.
-        said = printable(_PATH.sub("(a path)", first_line(error)))
-        return Finding(False, f"It raised {type(error).__name__}: {said}.")
+        return Finding(False, f"It raised {type(error).__name__}: {without_paths(error)}.")
 
 
 def _line(name: str, finding: Finding) -> str:

@@ -30,7 +30,7 @@ class RunChecks:
 
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
-        specimen.save(scratch / "model")
+        specimen.save(scratch / "model", specimen.base_model())
 
     def plan(self) -> Finding:
         """Compare a step's predicted and real peak, above what is live between steps."""

@@ -17,6 +17,7 @@ from mlxtune.model.attach import attach
 from mlxtune.model.weights import materialize
 
 VOCABULARY = 512
+_GROUP_SIZE = 64
 # Heads of 64 take Metal's fused attention, as those of real models do.
 SMALL: dict[str, Any] = {
     "model_type": "llama",
@@ -38,7 +39,7 @@ def base_model(dtype: mx.Dtype = mx.float32, bits: int | None = None, **sizes: i
     model = llama.Model(llama.ModelArgs.from_dict(SMALL | sizes))
     model.set_dtype(dtype)
     if bits:
-        nn.quantize(model, bits=bits)
+        nn.quantize(model, _GROUP_SIZE, bits)
     freeze(model)
     return model
 
@@ -64,11 +65,18 @@ def records(count: int, shortest: int, longest: int) -> list[dict[str, str]]:
     return [{"text": " ".join(map(str, row[: length - 1]))} for row, length in rows]
 
 
-def save(folder: Path) -> None:
-    """Write the small model, with a tokenizer whose words are the tokens' own numbers."""
-    folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(SMALL), encoding="utf-8")
-    weights = dict(tree_flatten(base_model().parameters()))
+def save(folder: Path, model: nn.Module, bits: int | None = None, **sizes: int) -> None:
+    """Write a `base_model` that was made with these `bits` and `sizes`.
+
+    The words of its tokenizer are the tokens' own numbers.
+    """
+    config = SMALL | sizes
+    if bits:
+        config["quantization"] = {"group_size": _GROUP_SIZE, "bits": bits}
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
+    materialize(model)
+    weights = dict(tree_flatten(model.parameters()))
     mx.save_safetensors(str(folder / "model.safetensors"), weights)
     words = {"</s>": 0} | {str(number): number for number in range(1, VOCABULARY)}
     tokenizer = Tokenizer(models.WordLevel(words, "</s>"))
