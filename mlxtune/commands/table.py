@@ -344,7 +344,7 @@ COMMANDS = {
     ),
     "doctor": Command(
         module="doctor.command",
-        summary="Check that mlxtune works right on this machine. It takes about two minutes.",
+        summary="Check mlxtune on this machine, and race it against mlx-lm, in a few minutes.",
         usage="[--json FILE]",
         flags=[Flag("--json", metavar="FILE", help=_JSON_FILE)],
     ),

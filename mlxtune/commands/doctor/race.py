@@ -1,5 +1,6 @@
 """Race mlxtune against both modes of mlx-lm's trainer, and compare their memory and speed."""
 
+import gc
 import json
 import math
 from dataclasses import asdict, dataclass
@@ -16,6 +17,7 @@ from mlxtune.commands.doctor.race_workload import RaceWorkload
 from mlxtune.errors import MlxtuneError, OutOfMemoryError
 from mlxtune.text import size, table
 
+_COLUMNS = ["Trainer", "Step memory", "Process", "Step time", "Tokens/s", "Loss"]
 _TIMEOUT_SECONDS = 300
 # How far two first losses may differ, as a share of their size.
 _FLOAT32_LOSS_ERROR = 1e-4  # An M5 multiplies float32 in a lower precision.
@@ -31,6 +33,10 @@ class Entry:
     failure: str | None = None
     out_of_memory: bool = False
 
+    def ending(self) -> str:
+        """Say in a word or three how a trainer without figures ended."""
+        return "did not fit" if self.out_of_memory else "failed"
+
 
 @dataclass(frozen=True)
 class Race(Finding):
@@ -40,16 +46,16 @@ class Race(Finding):
     trainers: list[Entry]
 
     def report(self) -> str:
-        """Return the workload and a table of the figures, and why any trainer has none."""
-        lines = [["Trainer", "Step memory", "Process", "Step time", "Tokens/s", "Loss"]]
-        failures = []
+        """Return a sentence on the workload, and a table of the figures."""
+        heading = self.workload.describe()
+        lines = [_COLUMNS]
         for entry in self.trainers:
-            if entry.figures:
-                lines.append([entry.name, *self._cells(entry.figures)])
-            else:
-                what = "did not fit" if entry.out_of_memory else "failed"
-                failures.append(f"{entry.name} {what}: {entry.failure}.")
-        return "\n".join([self.workload.describe(), table(lines), *failures])
+            cells = self._cells(entry.figures) if entry.figures else [entry.ending()]
+            blanks = [""] * (len(_COLUMNS) - 1 - len(cells))
+            lines.append([entry.name, *cells, *blanks])
+            if entry.figures and entry.figures.tile_tokens:
+                heading += f" A tile has {entry.figures.tile_tokens:,}."
+        return f"{heading}\n{table(lines)}"
 
     def _cells(self, figures: Figures) -> list[str]:
         return [
@@ -65,7 +71,8 @@ def run(folder: Path) -> Race:
     """Run the trainers one after another, with their files in the new `folder`."""
     work = race_workload.for_this_device()
     work.save(folder)
-    mx.clear_cache()  # The workers need the memory that this process has freed.
+    gc.collect()  # The workers need the memory that earlier checks have used.
+    mx.clear_cache()
     names = (MLXTUNE, MLX_LM, MLX_LM_CHECKPOINTED)
     return judge(work, [_run_trainer(name, work, folder) for name in names])
 
@@ -86,23 +93,27 @@ def judge(work: RaceWorkload, entries: list[Entry]) -> Race:
 
     One of mlx-lm's modes may be too large for the machine, which is a result and not a fault.
     """
-    our_entry, *their_entries = entries
-    ours = our_entry.figures
-    theirs = {entry.name: entry.figures for entry in their_entries if entry.figures}
+    is_compared, sentences = _compare(work, entries)
+    unfinished = [entry for entry in entries if not entry.figures]
+    sentences += [f"{entry.name} {entry.ending()}: {entry.failure}." for entry in unfinished]
+    ok = is_compared and all(entry.out_of_memory for entry in unfinished)
+    return Race(ok, " ".join(sentences), work, entries)
+
+
+def _compare(work: RaceWorkload, entries: list[Entry]) -> tuple[bool, list[str]]:
+    """Tell whether mlxtune's figures can be compared with mlx-lm's, and say how or why not."""
+    ours = entries[0].figures
+    theirs = {entry.name: entry.figures for entry in entries[1:] if entry.figures}
     if not ours or not theirs:
-        missing = MLX_LM if ours else MLXTUNE
-        return Race(False, f"{missing} did not finish, so nothing is compared.", work, entries)
+        return False, ["Nothing could be compared."]
     for name, figures in theirs.items():
         if difference := _difference_in_work(work, ours, figures):
-            return Race(False, f"mlxtune and {name} differ in {difference}.", work, entries)
-
-    comparisons = [
+            return False, [f"mlxtune and {name} differ in {difference}."]
+    return True, [
         f"{name} takes {figures.step_bytes / ours.step_bytes:.1f} times mlxtune's step memory and"
         f" {figures.seconds / ours.seconds:.2f} times its time."
         for name, figures in theirs.items()
     ]
-    ok = all(entry.figures or entry.out_of_memory for entry in their_entries)
-    return Race(ok, " ".join(comparisons), work, entries)
 
 
 def _difference_in_work(work: RaceWorkload, ours: Figures, theirs: Figures) -> str | None:

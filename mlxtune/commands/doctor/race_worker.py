@@ -27,7 +27,7 @@ from mlxtune.training.trainer import train
 
 MLXTUNE = "mlxtune"
 MLX_LM = "mlx-lm"
-MLX_LM_CHECKPOINTED = "mlx-lm, checkpointed"
+MLX_LM_CHECKPOINTED = "mlx-lm (checkpointed)"
 
 # mlx-lm compiles its step twice, since the first gives the optimizer its state.
 _COLD_ITERS = 2
@@ -41,7 +41,7 @@ class Figures:
     """What a warm iteration of one trainer takes, and the work that it did.
 
     `step_bytes` is MLX's peak above what is live between steps, and `process_bytes` is the
-    footprint after a step, with the buffer cache.
+    footprint after a step, with the buffer cache. Only mlxtune has a `tile_tokens`.
     """
 
     step_bytes: int
@@ -51,6 +51,7 @@ class Figures:
     last_loss: float
     trained_tokens: int
     trainable_parameters: int
+    tile_tokens: int | None = None
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class _Recorder:
         mx.reset_peak_memory()
         self._started = time.perf_counter()
 
-    def figures(self, trainable_parameters: int) -> Figures:
+    def figures(self, trainable_parameters: int, tile_tokens: int | None = None) -> Figures:
         """Return the most memory and the least time of the warm iterations."""
         warm = self._iterations[_COLD_ITERS:]
         return Figures(
@@ -86,6 +87,7 @@ class _Recorder:
             last_loss=self._iterations[-1].loss,
             trained_tokens=sum(step.tokens for step in self._iterations),
             trainable_parameters=trainable_parameters,
+            tile_tokens=tile_tokens,
         )
 
 
@@ -96,12 +98,10 @@ def figures_file(folder: Path, name: str) -> Path:
 
 def _run_mlxtune(work: RaceWorkload, folder: Path) -> Figures:
     recorder = _Recorder()
-    starts: list[events.Start] = []
+    seen: list[events.Event] = []
 
     def record(event: events.Event) -> None:
-        if isinstance(event, events.Start):
-            starts.append(event)
-        elif isinstance(event, events.Step):
+        if isinstance(event, events.Step):
             recorder.end_iteration(event.loss, event.tokens)
 
     config = work.batch_settings() | {
@@ -112,8 +112,10 @@ def _run_mlxtune(work: RaceWorkload, folder: Path) -> Figures:
         "iters": _ITERS,
         "cache_frozen": False,
     }
-    train(config, [record], train_data=work.records(), quiet=True)
-    return recorder.figures(starts[0].trainable_parameters)
+    train(config, [seen.append, record], train_data=work.records(), quiet=True)
+    start = next(event for event in seen if isinstance(event, events.Start))
+    plans = [event for event in seen if isinstance(event, events.Planned)]
+    return recorder.figures(start.trainable_parameters, plans[-1].tile_tokens)
 
 
 def _run_mlx_lm(work: RaceWorkload, folder: Path, grad_checkpoint: bool) -> Figures:
