@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 
 import mlx.core as mx
-import mlx.nn as nn
 import mlx_lm
 import pytest
 import yaml
@@ -22,6 +21,7 @@ from mlxtune.commands.doctor.race import Entry
 from mlxtune.commands.doctor.race_worker import MLX_LM, MLX_LM_CHECKPOINTED, MLXTUNE, Figures
 from mlxtune.commands.doctor.race_workload import FIRST_ADAPTERS_FILE, MODEL_FOLDER, RaceWorkload
 from mlxtune.config import LoraParameters
+from tests.oracle import padded, plain_loss
 from tests.programs import missing
 from twin import native
 
@@ -97,9 +97,7 @@ def first_loss_by_mlx_lm(folder):
     model, tokenizer = mlx_lm.load(str(folder / MODEL_FOLDER))
     linear_to_lora_layers(model, SMALL.blocks, LoraParameters().model_dump())
     model.load_weights(str(folder / FIRST_ADAPTERS_FILE), strict=False)
-    texts = [record["text"] for record in SMALL.records()]
-    tokens = mx.array([[*tokenizer.encode(text), tokenizer.eos_token_id] for text in texts])
-    return float(nn.losses.cross_entropy(model(tokens[:, :-1]), tokens[:, 1:]).mean())
+    return float(plain_loss(model, *padded(tokenizer, SMALL.records())))
 
 
 def summary_of_the_workflow(shown, folder):

@@ -20,7 +20,7 @@ from mlxtune.text import size, table
 _COLUMNS = ["Trainer", "Step memory", "Process", "Step time", "Tokens/s", "Loss"]
 _TIMEOUT_SECONDS = 300
 # How far two first losses may differ, as a share of their size.
-_FLOAT32_LOSS_ERROR = 1e-4  # An M5 multiplies float32 in a lower precision.
+_FLOAT32_LOSS_ERROR = 1e-5
 _BFLOAT16_LOSS_ERROR = 1e-3
 
 
@@ -34,7 +34,7 @@ class Entry:
     out_of_memory: bool = False
 
     def ending(self) -> str:
-        """Say in a word or three how a trainer without figures ended."""
+        """Say how a trainer without figures ended."""
         return "did not fit" if self.out_of_memory else "failed"
 
 
