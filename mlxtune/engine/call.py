@@ -2,7 +2,6 @@
 
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -11,6 +10,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_map
 
 from mlxtune.engine.activations import Activations
+from mlxtune.engine.attention import CausalMask
 from mlxtune.engine.last_block import only_at
 from mlxtune.engine.modality import ImageInputs
 from mlxtune.engine.state import Carrier, for_lines, visible
@@ -66,7 +66,7 @@ class Call:
                 return carriers[-1]
             if isinstance(leaf, Link):
                 return self._join(leaf, shared)
-            return leaf() if isinstance(leaf, partial) else leaf
+            return leaf() if isinstance(leaf, CausalMask) else leaf
 
         args, kwargs = tree_map(fill, self.arguments)
         mx.random.seed(self.seed)  # A recomputation draws the same dropout masks.

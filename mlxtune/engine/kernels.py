@@ -2,27 +2,22 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models import gated_delta, rwkv7
-from mlx_lm.models.base import create_causal_mask
+from mlx_lm.models import base, gated_delta, rwkv7
 
+from mlxtune.engine.attention import attend, recognizable_mask
 from mlxtune.engine.patches import swapped
 
 
 @contextmanager
 def suited_kernels() -> Iterator[None]:
     """Swap attention and the scans for forms that have a gradient on every back end."""
-    attention = mx.fast.scaled_dot_product_attention
+    attention = partial(attend, mx.fast.scaled_dot_product_attention)
     loop = gated_delta.gated_delta_ops
-
-    def attend(q: mx.array, k: mx.array, v: mx.array, **options: Any) -> mx.array:
-        # Metal's fused backward raises on sinks. An array mask takes the path that has one.
-        if options.get("sinks") is not None and isinstance(options.get("mask"), str):
-            options["mask"] = create_causal_mask(q.shape[2], k.shape[2] - q.shape[2])
-        return attention(q, k, v, **options)
 
     def scan(*arrays: Any) -> Any:
         # mlx-lm trains through a Python loop over tokens. MLX's operation has a fused backward on
@@ -31,7 +26,8 @@ def suited_kernels() -> Iterator[None]:
         return tuple(mx.fast.gated_delta_update(*arrays)) if mask is None else loop(*arrays)
 
     with ExitStack() as stack:
-        stack.enter_context(swapped(mx.fast, "scaled_dot_product_attention", attend))
+        stack.enter_context(swapped(mx.fast, "scaled_dot_product_attention", attention))
+        stack.enter_context(swapped(base, "create_causal_mask", recognizable_mask))
         stack.enter_context(swapped(gated_delta, "gated_delta_ops", scan))
         stack.enter_context(swapped(rwkv7, "wkv7_kernel", _wkv7_by_token))
         yield

@@ -12,6 +12,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from mlxtune.engine.attention import CausalMask, causal_mask_of
 from mlxtune.engine.patches import intercept, original, swapped
 from mlxtune.engine.tile import MIN_WIDTH
 
@@ -64,8 +65,12 @@ def _late_queries(needed: np.ndarray, attention: Any) -> Any:
     first = min(int(needed.any(axis=0).argmax()), width - MIN_WIDTH)
 
     def attend(q: mx.array, k: mx.array, v: mx.array, **options: Any) -> mx.array:
-        if not first or not isinstance(options.get("mask"), str) or q.shape[2] != width:
+        known = causal_mask_of(options.get("mask"))
+        is_causal = known or isinstance(options.get("mask"), str)
+        if not first or not is_causal or q.shape[2] != width:
             return attention(q, k, v, **options)
+        if known:
+            options["mask"] = CausalMask(width - first, known.earlier + first, known.window)()
         late = attention(q[:, :, first:], k, v, **options)
         return mx.pad(late, [(0, 0), (0, 0), (first, 0), (0, 0)])
 

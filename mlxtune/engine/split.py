@@ -19,6 +19,7 @@ import numpy as np
 from mlx.utils import tree_flatten, tree_map
 
 from mlxtune.engine.activations import Activations
+from mlxtune.engine.attention import causal_mask_of
 from mlxtune.engine.batch import Batch
 from mlxtune.engine.call import HIDDEN, Call, Link
 from mlxtune.engine.modality import ImageInputs, forward, modality_of
@@ -122,14 +123,13 @@ class Split:
         outputs = self._outputs(carry=not tile.is_alone)
         self._outputs(carry=False)  # For the tail, which must not disturb a seeded stream then.
         carriers = None if tile.is_alone else blank_carriers(self.model, tile.offset)
-        attention = _attention_caches(carriers)
 
         def record(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
             index = len(calls)
             if index == len(self._layers) or block is not self._layers[index]:
                 raise UnsupportedError(_OUT_OF_ORDER)
             hidden = inputs[-1] if inputs else _first_hidden([*args, *kwargs.values()], tokens)
-            arguments = _mark((args, kwargs), hidden, attention)
+            arguments = _mark((args, kwargs), hidden)
             call = Call(
                 block=block,
                 index=index,
@@ -157,8 +157,6 @@ class Split:
             forward(self.model, tokens, carriers, stem_images)
         if len(calls) < len(self._layers):
             raise UnsupportedError(_OUT_OF_ORDER)
-        for carrier in attention:
-            carrier.masks.clear()
         return inputs[0], [calls[index] for index in self.chosen]
 
     def tail(self, hidden: mx.array) -> mx.array:
@@ -232,12 +230,11 @@ def _first_hidden(arguments: list[Any], tokens: np.ndarray) -> mx.array:
     raise UnsupportedError("its hidden state is not laid out by row and position")
 
 
-def _mark(arguments: Any, hidden: mx.array, attention: list[KeysValues]) -> Any:
-    """Put `HIDDEN` in place of the hidden state, and its recipe in place of each mask.
+def _mark(arguments: Any, hidden: mx.array) -> Any:
+    """Put `HIDDEN` in place of the hidden state, and its `CausalMask` in place of each mask.
 
     Kept as arrays, the masks of all tiles would add up to the length squared.
     """
-    recipes = {id(mask): recipe for carrier in attention for mask, recipe in carrier.masks}
     found = []
 
     def mark(leaf: Any) -> Any:
@@ -246,7 +243,7 @@ def _mark(arguments: Any, hidden: mx.array, attention: list[KeysValues]) -> Any:
             return HIDDEN
         if not isinstance(leaf, _CONSTANT):
             raise UnsupportedError(f"its blocks share a {type(leaf).__name__}")
-        return recipes.get(id(leaf), leaf)
+        return causal_mask_of(leaf) or leaf
 
     marked = tree_map(mark, arguments)
     if not found:

@@ -6,14 +6,13 @@ output of a block.
 """
 
 import copy
-from functools import partial
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models import cache as caches
-from mlx_lm.models.base import create_causal_mask
 
+from mlxtune.engine.attention import CausalMask
 from mlxtune.engine.trees import Arrays
 
 
@@ -34,7 +33,6 @@ class KeysValues:
         self.window = window
         self.keys: mx.array | None = None
         self.values: mx.array | None = None
-        self.masks: list[tuple[mx.array, partial[mx.array]]] = []
 
     def keys_and_values(self) -> tuple[mx.array | None, mx.array | None]:
         return self.keys, self.values
@@ -47,10 +45,7 @@ class KeysValues:
         passes_window = window and earlier + width > window
         if not return_array and not passes_window:
             return "causal"  # An array would take Metal off its fused attention.
-        recipe = partial(create_causal_mask, width, earlier, window_size=window)
-        mask = recipe()
-        self.masks.append((mask, recipe))
-        return mask
+        return CausalMask(width, earlier, window)()
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
         length = visible(self.offset, self.window) + keys.shape[-2]
