@@ -6,6 +6,7 @@
 #include <set>
 #include <unordered_map>
 
+#include "mlx/config.h"
 #include "twin.h"
 
 namespace twin {
@@ -27,6 +28,7 @@ struct Kernel {
   bool is_linear = false;       // Its backward reads the cotangent in place of the first input.
   bool reads_output = false;    // Its backward reads its first output.
   bool heads_inside = false;    // Its output lies in memory as (rows, tokens, heads, dims).
+  bool is_rebuilt = false;      // Its backward is that of plain operations, which run again.
 };
 
 Arrays apply(const Kernel& kernel, const Arrays& inputs, const Arrays& like);
@@ -53,6 +55,13 @@ class Fused : public Primitive {
 
   Arrays vjp(const Arrays& primals, const Arrays& cotangents, const std::vector<int>& argnums,
              const Arrays& outputs) override {
+    if (kernel_.is_rebuilt) {
+      Arrays all = mlx::core::vjp(kernel_.compute, primals, cotangents).second, chosen;
+      for (int number : argnums) {
+        chosen.push_back(all[number]);
+      }
+      return chosen;
+    }
     Kernel backward{kernel_.name + "VJP", nullptr, kernel_.backward, {}, kernel_.in_place};
     backward.compute = [forward = kernel_.compute, argnums, count = primals.size(),
                         results = outputs.size()](const Arrays& inputs) {
@@ -160,13 +169,22 @@ bool is_training(const array& q, const array& k, const array& v) {
   return q.is_tracer() || k.is_tracer() || v.is_tracer();
 }
 
+// MLX's switch that turns the fused backward off. The forward is then chosen as in inference.
+bool attention_is_rebuilt() {
+  return config::get("MLX_SDPA_VJP_FALLBACK", 0);
+}
+
+bool needs_fused_backward(const array& q, const array& k, const array& v) {
+  return is_training(q, k, v) && !attention_is_rebuilt();
+}
+
 bool attention_is_fused(const array& q, const array& k, const array& v, bool is_plain) {
   static const std::set<int> small{64, 72, 80, 96, 128}, large{192, 256};
   int dims = q.shape(3);
   if (dims != v.shape(3) && !(dims == 96 && v.shape(3) == 64)) {
     return false;
   }
-  if (is_training(q, k, v)) {
+  if (needs_fused_backward(q, k, v)) {
     return is_plain && q.shape(2) <= k.shape(2) && (small.count(dims) || large.count(dims));
   }
   return small.count(dims); // For the large ones MLX finds plain operations faster.
@@ -329,7 +347,7 @@ array scaled_dot_product_attention(
   if (!twin::attention_is_fused(q, k, v, !mask && window < 0)) {
     return real(q, k, v, scale, window, mode, mask, sinks, force_fused, s); // As on Metal.
   }
-  if (twin::is_training(q, k, v) && (sinks || q.shape(2) <= 8)) {
+  if (twin::needs_fused_backward(q, k, v) && (sinks || q.shape(2) <= 8)) {
     throw std::runtime_error("Metal's fused attention has no backward for sinks or 8 queries.");
   }
   Dtype dtype = promote_types(q.dtype(), promote_types(k.dtype(), v.dtype()));
@@ -348,7 +366,7 @@ array scaled_dot_product_attention(
   double flops = 4 * keys * q.size();
   Kernel kernel{.name = "Attention", .compute = compute, .forward = {flops},
                 .backward = twin::attention_backward(inputs[0], inputs[1], flops),
-                .reads_output = true, .heads_inside = true};
+                .reads_output = true, .heads_inside = true, .is_rebuilt = twin::attention_is_rebuilt()};
   return twin::apply(kernel, inputs, {shaped({q.shape(0), q.shape(1), q.shape(2), v.shape(3)}, dtype)})[0];
 }
 

@@ -11,7 +11,7 @@ import mlx.optimizers as optim
 from mlx_lm.tuner import callbacks, datasets, trainer
 
 import twin
-from benchmarks.support.mlx_lm_peer import load_with_adapters, silenced
+from benchmarks.support.mlx_lm_peer import attention_that_trains, load_with_adapters, silenced
 from benchmarks.support.runs import on_step, train_for_events
 from mlxtune.config import LoraParameters
 from mlxtune.session import checksums
@@ -107,6 +107,6 @@ def run_mlx_lm(scratch, folder, records, settings, keys=None):
     arguments = trainer.TrainingArgs(adapter_file=adapter_file, **defaults | settings)
     data = datasets.CacheDataset(datasets.TextDataset(records, tokenizer))
     recorder = Recorder()
-    with silenced(), without_files():
+    with silenced(), without_files(), attention_that_trains(model):
         trainer.train(model, optim.Adam(1e-5), data, args=arguments, training_callback=recorder)
     return recorder.iterations
