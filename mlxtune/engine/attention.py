@@ -8,14 +8,16 @@ import math
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import mlx.core as mx
 from mlx_lm.models.base import create_causal_mask
 
+from mlxtune.engine.tile import MIN_WIDTH
+
 FUSED_HEAD_DIMS = frozenset({64, 72, 80, 96, 128, 192, 256})  # Of Metal's backward pass.
 SINK_DIMS = 8  # What a head is widened by, to hold its sink.
+_BANDS_IN_A_WINDOW = 4  # More would have fewer scores, and more gradients to add up for each key.
 
 Attention = Callable[..., mx.array]
 
@@ -27,6 +29,10 @@ class CausalMask:
     queries: int
     earlier: int = 0
     window: int | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.queries, self.earlier + self.queries
 
     def __call__(self) -> mx.array:
         array = create_causal_mask(self.queries, self.earlier, window_size=self.window)
@@ -43,26 +49,24 @@ def causal_mask_of(value: object) -> CausalMask | None:
     return _masks.get(id(value))
 
 
-def recognizable_mask(queries: int, offset: int = 0, **options: Any) -> mx.array:
-    """Stand in for mlx-lm's `create_causal_mask`, so that `attend` recognizes a window's mask."""
-    if options.keys() == {"window_size"} and options["window_size"]:
-        return CausalMask(queries, offset, options["window_size"])()
-    return create_causal_mask(queries, offset, **options)
+def recognizable_mask(
+    queries: int, offset: int = 0, window_size: int | None = None, **padding: Any
+) -> mx.array:
+    """Stand in for `create_causal_mask`, so that `attend` recognizes a window's mask."""
+    if window_size and not padding:
+        return CausalMask(queries, offset, window_size)()
+    return create_causal_mask(queries, offset, window_size, **padding)
 
 
 def attend(plain: Attention, q: mx.array, k: mx.array, v: mx.array, **options: Any) -> mx.array:
     """Return what MLX's `plain` attention would, in the way that holds the fewest scores."""
-    queries, keys = q.shape[2], k.shape[2]
     mask, sinks = options.get("mask"), options.get("sinks")
-    if options.keys() <= {"scale", "mask", "sinks"} and q.dtype == k.dtype == v.dtype:
-        known = causal_mask_of(mask)
-        if known and known.window and mask.shape == (queries, keys):
-            return _in_window(q, k, v, sinks, options["scale"], known.window)
-        if sinks is not None and isinstance(mask, str) and has_room_for_sinks(q, v):
-            return _with_sinks_as_a_key(plain, q, k, v, sinks, options["scale"])
-    if sinks is not None and isinstance(mask, str):
-        # Metal's fused backward raises on sinks. An array mask takes the path that has one.
-        options["mask"] = create_causal_mask(queries, keys - queries)
+    known = causal_mask_of(mask)
+    if options.keys() <= {"scale", "mask", "sinks"}:
+        if known and known.window and known.shape == (q.shape[2], k.shape[2]):
+            return _in_window(plain, _Inputs(q, k, v, sinks, options["scale"]), known.window)
+        if sinks is not None and isinstance(mask, str):
+            return _causal(plain, _Inputs(q, k, v, sinks, options["scale"]))
     return plain(q, k, v, **options)
 
 
@@ -71,120 +75,147 @@ def has_room_for_sinks(q: mx.array, v: mx.array) -> bool:
     return q.shape[3] == v.shape[3] and q.shape[3] + SINK_DIMS in FUSED_HEAD_DIMS
 
 
-def _with_sinks_as_a_key(  # noqa: PLR0913
-    plain: Attention, q: mx.array, k: mx.array, v: mx.array, sinks: mx.array, scale: float
-) -> mx.array:
-    """Attend causally, with a first key whose score is the head's sink and whose value is zero.
+def band_size(queries: int, window: int) -> int:
+    """Return the size of the equal bands into which so many queries are divided."""
+    count = math.ceil(queries / math.ceil(window / _BANDS_IN_A_WINDOW))
+    return math.ceil(queries / count)
 
-    Each query carries its head's sink in further dimensions, where only that key is not zero.
+
+class _Inputs(NamedTuple):
+    """Attention's inputs. The first three have the shape (rows, heads, positions, dims)."""
+
+    q: mx.array
+    k: mx.array
+    v: mx.array
+    sinks: mx.array | None
+    scale: float
+
+
+def _causal(plain: Attention, inputs: _Inputs) -> mx.array:
+    """Let each query attend to its own key and all earlier ones."""
+    q, k, v, sinks, scale = inputs
+    queries, keys = q.shape[2], k.shape[2]
+    if queries >= MIN_WIDTH and sinks is None:
+        return plain(q, k, v, scale=scale, mask="causal")
+    if queries >= MIN_WIDTH and sinks is not None and has_room_for_sinks(q, v):
+        widened = _with_a_key_for_the_sinks(q, scale * k, v, sinks)
+        return plain(*widened, scale=1, mask="causal")[..., : v.shape[3]]
+    # Metal's fused backward would raise. An array mask takes the path of plain operations.
+    mask = create_causal_mask(queries, keys - queries)
+    return plain(q, k, v, scale=scale, mask=mask, sinks=sinks)
+
+
+def _with_a_key_for_the_sinks(
+    q: mx.array, k: mx.array, v: mx.array, sinks: mx.array
+) -> tuple[mx.array, mx.array, mx.array]:
+    """Add a first key whose score is the head's sink, and whose value is zero.
+
+    Each query carries its head's sink in further dimensions. That key is 1 in one of those, and
+    all other keys are 0 there. They are scaled already, so that no scale rounds the sink.
     """
-    rows, heads, queries, dims = q.shape
-    carried = mx.broadcast_to(sinks.reshape(heads, 1, 1), (rows, heads, queries, SINK_DIMS))
-    q = mx.concatenate([q, carried.astype(q.dtype)], axis=3)
+    carried = mx.broadcast_to(sinks.reshape(-1, 1, 1).astype(q.dtype), (*q.shape[:3], SINK_DIMS))
     widths = [(0, 0), (0, 0), (1, 0), (0, SINK_DIMS)]
-    k, v = mx.pad(k, widths), mx.pad(v, widths)
-    k[:, :, 0, dims:] = mx.array(_terms(1 / scale, SINK_DIMS), k.dtype)
-    return plain(q, k, v, scale=scale, mask="causal")[..., :dims]
+    k = mx.pad(k, widths)
+    k[:, :, 0, -1] = 1
+    return mx.concatenate([q, carried], axis=3), k, mx.pad(v, widths)
 
 
-@cache
-def _terms(total: float, count: int) -> list[float]:
-    """Split `total` into a sum of numbers of 8 significant bits, which bfloat16 does not round."""
-    terms: list[float] = []
-    for _ in range(count):
-        mantissa, exponent = math.frexp(total - sum(terms))
-        terms.append(math.ldexp(round(256 * mantissa) / 256, exponent))
-    return terms
+def _in_window(plain: Attention, inputs: _Inputs, window: int) -> mx.array:
+    """Let each query attend to its own key and the `window - 1` before it."""
+    q, k, v = inputs.q, inputs.k, inputs.v
+    queries, keys = q.shape[2], k.shape[2]
+    if keys <= window:
+        return _causal(plain, inputs)
+    if keys - queries >= window - 1:
+        return _recomputed_bands(inputs, window).swapaxes(1, 2)
+    early = window - (keys - queries)  # So many queries still see the start of their row.
+    first = _causal(
+        plain, inputs._replace(q=q[:, :, :early], k=k[:, :, :window], v=v[:, :, :window])
+    )
+    rest = _recomputed_bands(inputs._replace(q=q[:, :, early:]), window)
+    # Laid out by position, a model joins the heads without another copy.
+    return mx.concatenate([first.swapaxes(1, 2), rest], axis=1).swapaxes(1, 2)
 
 
-@dataclass(frozen=True)
-class Bands:
-    """Queries in `count` bands of `size`. Each sees its own keys, and so many `earlier` ones."""
+def _recomputed_bands(inputs: _Inputs, window: int) -> mx.array:
+    """Call `_in_bands` and keep no scores. They are computed again once the cotangent is there."""
 
-    count: int
-    size: int
-    earlier: int
+    scale = inputs.scale
 
-    @classmethod
-    def of(cls, queries: int, keys: int, window: int) -> "Bands":
-        """Choose bands of half a window, or one for all queries if that has fewer scores.
+    def in_bands(q: mx.array, k: mx.array, v: mx.array, sinks: mx.array | None = None) -> mx.array:
+        return _in_bands(_Inputs(q, k, v, sinks, scale), window)
 
-        Narrower bands would have fewer scores still, but each band has its own copy of its keys.
-        """
-        size = math.ceil(window / 2)
-        several = cls(math.ceil(queries / size), size, 2 * size)
-        one = cls(1, queries, min(keys - queries, window - 1))
-        return min(one, several, key=lambda bands: bands.scores)
-
-    @property
-    def keys(self) -> int:
-        """The number of keys that a band sees."""
-        return self.earlier + self.size
-
-    @property
-    def scores(self) -> int:
-        """The number of scores for one head of one row."""
-        return self.count * self.size * self.keys
-
-
-def _in_window(  # noqa: PLR0913
-    q: mx.array, k: mx.array, v: mx.array, sinks: mx.array | None, scale: float, window: int
-) -> mx.array:
-    """Attend within a sliding window. The scores are computed again once the cotangent is there."""
-
-    def banded(q: mx.array, k: mx.array, v: mx.array, sinks: mx.array | None = None) -> mx.array:
-        return _in_bands(scale * q, k, v, sinks, window)
-
-    inputs = [q, k, v] if sinks is None else [q, k, v, sinks]
-    opaque = mx.custom_function(banded)
+    opaque = mx.custom_function(in_bands)
 
     @opaque.vjp
     def _(primals: Sequence[mx.array], cotangent: mx.array, _: Any) -> Sequence[mx.array]:
-        return mx.vjp(banded, mx.depends(list(primals), [cotangent]), [cotangent])[1]
+        return mx.vjp(in_bands, mx.depends(list(primals), [cotangent]), [cotangent])[1]
 
-    # Laid out by position, as the model's next step wants it.
-    return cast(mx.array, opaque(*inputs)).swapaxes(1, 2)
+    return cast(mx.array, opaque(*(array for array in inputs if isinstance(array, mx.array))))
 
 
-def _in_bands(
-    q: mx.array, k: mx.array, v: mx.array, sinks: mx.array | None, window: int
-) -> mx.array:
-    """Return (rows, queries, heads, dims) for scaled queries, computing all bands side by side."""
-    rows, heads, queries, dims = q.shape
-    key_heads, keys = k.shape[1:3]
-    bands = Bands.of(queries, keys, window)
-    padding = bands.count * bands.size - queries
-    missing = bands.earlier - (keys - queries)  # Keys that the first band sees before the row's.
+def _in_bands(inputs: _Inputs, window: int) -> mx.array:
+    """Attend with queries whose windows are full. Returns (rows, queries, heads, dims).
+
+    A band of consecutive queries has scores for its own keys and for the `window - 1` before
+    them. Sinks take a further column before those.
+    """
+    q, k, v, sinks, scale = inputs
+    rows, query_heads, queries, dims = q.shape
+    key_heads = k.shape[1]
+    size = band_size(queries, window)
+    count = math.ceil(queries / size)
+    padding = count * size - queries
+    sink_columns = 0 if sinks is None else 1
+    earlier = sink_columns + window - 1
 
     def key_bands(x: mx.array) -> mx.array:
-        x = _padded(x[:, :, max(0, -missing) :], max(0, missing), padding)
-        if bands.count == 1:
-            parts = [x[:, :, None]]
-        else:
-            x = mx.unflatten(x, 2, (-1, bands.size))
-            parts = [x[:, :, i : i + bands.count] for i in range(bands.keys // bands.size)]
-        if sinks is not None:
-            parts.append(mx.zeros((rows, key_heads, bands.count, SINK_DIMS, x.shape[-1]), x.dtype))
-        return mx.concatenate(parts, axis=3)
+        seen = x[:, :, -(queries + window - 1) :]
+        return _overlapping(_padded(seen, sink_columns, padding), count, size)
 
-    k, v = key_bands(k), key_bands(v)
-    columns = mx.arange(k.shape[3])
-    distance = mx.arange(bands.earlier, bands.keys)[:, None] - columns
-    exists = columns >= missing - bands.size * mx.arange(bands.count).reshape(-1, 1, 1, 1)
-    is_seen = (distance >= 0) & (distance < window) & exists
-    unseen = mx.array(-mx.inf, q.dtype)
+    columns = mx.arange(earlier + size)
+    distance = mx.arange(earlier, earlier + size)[:, None] - columns
+    is_seen = (distance >= 0) & (distance < window)
+    others = mx.array(-mx.inf, q.dtype)
     if sinks is not None:
-        sinks = sinks.astype(q.dtype).reshape(key_heads, 1, -1, 1, 1)
-        unseen = mx.where(columns == bands.keys, sinks, unseen)
+        others = mx.where(columns == 0, sinks.reshape(key_heads, 1, -1, 1, 1), others)
 
-    q = _padded(q, 0, padding).reshape(rows, key_heads, -1, bands.count, bands.size, dims)
-    q = q.swapaxes(2, 3).flatten(3, 4)
-    scores = mx.unflatten(q @ k.swapaxes(3, 4), 3, (-1, bands.size))
-    weights = mx.softmax(mx.where(is_seen, scores, unseen), axis=-1, precise=True)
-    output = mx.unflatten(weights.flatten(3, 4) @ v, 3, (-1, bands.size))
-    return output.transpose(0, 2, 4, 1, 3, 5).reshape(rows, -1, heads, v.shape[-1])[:, :queries]
+    # The heads that share keys go into one product, so that the keys get one gradient.
+    q = _padded(q, 0, padding).reshape(rows, key_heads, -1, count, size, dims)
+    q = scale * q.swapaxes(2, 3).flatten(3, 4)
+    scores = mx.unflatten(q @ key_bands(k).swapaxes(3, 4), 3, (-1, size))
+    weights = mx.softmax(mx.where(is_seen, scores, others), axis=-1, precise=True)
+    if sinks is not None:
+        weights[..., 0] = 0
+    output = mx.unflatten(weights.flatten(3, 4) @ key_bands(v), 3, (-1, size))
+    by_position = output.transpose(0, 2, 4, 1, 3, 5).reshape(rows, count * size, query_heads, -1)
+    return by_position[:, :queries]
 
 
 def _padded(x: mx.array, before: int, after: int) -> mx.array:
-    """Add positions of zeros."""
+    """Add positions of zeros. With none to add, `mx.pad` would still make a copy."""
     return mx.pad(x, [(0, 0), (0, 0), (before, after), (0, 0)]) if before or after else x
+
+
+def _overlapping(x: mx.array, count: int, step: int) -> mx.array:
+    """View the positions as `count` bands, which start `step` apart. The last runs to the end."""
+    if count == 1:
+        return x[:, :, None]
+    rows, heads, positions, dims = x.shape
+    length = positions - (count - 1) * step
+
+    @mx.custom_function
+    def view(x: mx.array) -> mx.array:
+        strides = heads * positions * dims, positions * dims, step * dims, dims, 1
+        return mx.as_strided(x, (rows, heads, count, length, dims), strides)
+
+    @view.vjp
+    def _(_: Any, cotangent: mx.array, __: Any) -> mx.array:
+        # MLX's own rule scatters by an index for each element, and in no fixed order.
+        total = mx.zeros((rows, heads, math.ceil(positions / step), step, dims), cotangent.dtype)
+        for shift, start in enumerate(range(0, length, step)):
+            part = cotangent[:, :, :, start : start + step]
+            total = total.at[:, :, shift : shift + count, : part.shape[3]].add(part)
+        return total.flatten(2, 3)[:, :, :positions]
+
+    return cast(mx.array, view(x))

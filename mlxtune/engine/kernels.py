@@ -1,5 +1,6 @@
 """Keep a step on those of the back end's kernels that have a gradient."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -7,15 +8,18 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models import base, gated_delta, rwkv7
+from mlx_lm.models import gated_delta, rwkv7
 
 from mlxtune.engine.attention import attend, recognizable_mask
 from mlxtune.engine.patches import swapped
 
+# A model that is given no cache gets its masks from one of these.
+_MAKE_MASKS = "mlx_lm.models.base", "mlx_vlm.models.base"
+
 
 @contextmanager
 def suited_kernels() -> Iterator[None]:
-    """Swap attention and the scans for forms that have a gradient on every back end."""
+    """Swap attention and the scans for lean forms that have a gradient on every back end."""
     attention = partial(attend, mx.fast.scaled_dot_product_attention)
     loop = gated_delta.gated_delta_ops
 
@@ -27,7 +31,9 @@ def suited_kernels() -> Iterator[None]:
 
     with ExitStack() as stack:
         stack.enter_context(swapped(mx.fast, "scaled_dot_product_attention", attention))
-        stack.enter_context(swapped(base, "create_causal_mask", recognizable_mask))
+        for name in _MAKE_MASKS:
+            if module := sys.modules.get(name):
+                stack.enter_context(swapped(module, "create_causal_mask", recognizable_mask))
         stack.enter_context(swapped(gated_delta, "gated_delta_ops", scan))
         stack.enter_context(swapped(rwkv7, "wkv7_kernel", _wkv7_by_token))
         yield

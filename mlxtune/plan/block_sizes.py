@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -12,6 +13,7 @@ from mlx_lm.models import gated_delta, ssm
 
 from mlxtune import notices
 from mlxtune.device.backend import on_gpu
+from mlxtune.engine import attention
 from mlxtune.engine.activations import Activations, recipe_of
 from mlxtune.engine.patches import intercept, original, swapped
 from mlxtune.engine.state import KeysValues, Recurrent, UnsupportedError, blank_carriers
@@ -19,7 +21,6 @@ from mlxtune.engine.trees import trainable
 from mlxtune.model.lora import Adapter
 
 _TOKENS = 64  # Enough for a mixture to sort its tokens by expert, as it does in training.
-_FUSED_HEAD_DIMS = {64, 72, 80, 96, 128, 192, 256}
 _FUSED_SCAN_HEADS = {(16, 16), (16, 32), (16, 48), (16, 64), (24, 24), (32, 32)}
 
 
@@ -99,6 +100,8 @@ class _Observer:
         layers = [each for each in block.modules() if _is_layer(each) and id(each) not in wrapped]
         with ExitStack() as stack:
             stack.enter_context(intercept(layers, self._run_layer))
+            attend = partial(attention.attend, mx.fast.scaled_dot_product_attention)
+            stack.enter_context(swapped(mx.fast, "scaled_dot_product_attention", attend))
             for owner, name, note in (
                 (mx.fast, "rms_norm", self._note_norm),
                 (mx.fast, "layer_norm", self._note_norm),
@@ -138,8 +141,16 @@ class _Observer:
         heads, head_size = q.shape[1], q.shape[3]
         self._sizes.keys_and_values += (k.nbytes + v.nbytes) / _TOKENS
         self._sizes.score += heads * q.itemsize
-        is_plain = isinstance(options.get("mask"), str) and options.get("sinks") is None
-        self._sizes.has_fused_attention = on_gpu() and is_plain and head_size in _FUSED_HEAD_DIMS
+        mask = options.get("mask")
+        known = attention.causal_mask_of(mask)
+        is_causal = isinstance(mask, str) or bool(known and known.window)
+        if options.get("sinks") is None:
+            has_kernel = head_size in attention.FUSED_HEAD_DIMS
+        else:
+            has_kernel = attention.has_room_for_sinks(q, v)
+            if has_kernel:  # These are widened, and so is the output.
+                self._save(q, k, v, q, times=attention.SINK_DIMS / head_size)
+        self._sizes.has_fused_attention = on_gpu() and is_causal and has_kernel
 
     def _note_delta_rule(self, q: mx.array, k: mx.array, v: mx.array, *_: Any) -> None:
         self._save(q, k, v)

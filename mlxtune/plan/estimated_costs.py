@@ -10,6 +10,7 @@ import mlx.nn as nn
 
 from mlxtune.device.backend import on_gpu
 from mlxtune.engine import Plan
+from mlxtune.engine.attention import band_size
 from mlxtune.engine.pace import Stage
 from mlxtune.engine.schedule import Schedule
 from mlxtune.engine.scorer import piece_positions
@@ -115,14 +116,16 @@ class _BlockBytes:
     @property
     def forward(self) -> float:
         """The peak of one tile's forward pass."""
-        return 1.9 * self._saved + self._scans + 2 * self._scores + 2 * self._history
+        return (
+            1.9 * self._saved + self._scans + 2 * (self._scores + self._bands) + 2 * self._history
+        )
 
     @property
     def release(self) -> float:
         """The peak of the backward pass through activations that were kept."""
         tiles = self.shape.positions / self.tile  # One launch takes all of them back.
         each = (2.7 if on_gpu() else 1.5) * self._saved + self._scans
-        return each * tiles + 2 * self._scores + 2 * self._scratch
+        return each * tiles + 2 * (self._scores + self._bands + self._scratch)
 
     @property
     def backward(self) -> float:
@@ -130,13 +133,13 @@ class _BlockBytes:
         # A GPU's encoder runs further ahead.
         unfused = 10 * self.tile * self.sizes.unfused if on_gpu() else 0
         held = 2.8 * self._saved + (2.8 if on_gpu() else 2.2) * self._scans + 3 * self._scores
-        return held + unfused + self._scratch + 5 * self._history
+        return held + unfused + self._scratch + 3 * self._bands + 5 * self._history
 
     @property
     def _scratch(self) -> float:
         """The scores that fused attention works on in its backward pass."""
-        queries = min(self.tile, self.shape.rows * _ATTENTION_TILE)
-        keys = min(self.shape.width, _ATTENTION_TILE)
+        keys = min(self._causal_width, _ATTENTION_TILE)
+        queries = min(self.tile, self.shape.rows * keys)
         return 0 if self._scores else self.sizes.score * queries * keys
 
     @property
@@ -157,15 +160,29 @@ class _BlockBytes:
 
     @property
     def _scores(self) -> float:
-        """The last tile's attention scores, which a fused kernel never holds.
+        """The scores that wait for a tile's backward pass, which a fused kernel never holds.
 
-        A window that cuts into a row needs a mask, and so is not fused.
+        With a window, those of a row's first queries are spread over its tiles.
         """
-        width = self.shape.width
-        window = self.sizes.window or width
-        if self.sizes.has_fused_attention and width <= window:
+        if self.sizes.has_fused_attention:
             return 0
-        return self.tile * self.sizes.score * min(width, window + self._width)
+        share = self._causal_width / self.shape.width
+        return share * self.tile * self.sizes.score * self._causal_width
+
+    @property
+    def _bands(self) -> float:
+        """The scores of the last tile's queries beyond the first window, which are not kept."""
+        queries = min(self._width, self.shape.width - self._causal_width)
+        if not queries:
+            return 0
+        window = self._causal_width
+        keys = window + band_size(queries, window)
+        return queries / self._width * self.tile * self.sizes.score * keys
+
+    @property
+    def _causal_width(self) -> int:
+        """The columns whose queries see the start of their row."""
+        return min(self.shape.width, self.sizes.window or self.shape.width)
 
     @property
     def _history(self) -> float:

@@ -10,6 +10,7 @@ from tests.programs import missing
 from twin import native
 
 OF_PEAKS_AND_PLANS = [
+    "tests/engine/test_attention.py",
     "tests/engine/test_memory.py",
     "tests/memory/test_plan.py",
     "tests/metal/rules.py",
