@@ -109,6 +109,14 @@ class Split:
         [images] = modality_of(self.model).inputs_of(batch)
         return self._stem(batch, batch.tiles[0], images, seed=0)
 
+    def windows(self) -> list[tuple[int | None, ...]]:
+        """Return the sliding window of each block's attention caches. The model must have tiles."""
+        batch = Batch.pad([np.ones(1)], [np.ones(1)])
+        [images] = modality_of(self.model).inputs_of(batch)
+        _, calls = self._stem(batch, replace(batch.tiles[0], is_continued=True), images, seed=0)
+        caches = (_attention_caches(call.arguments) for call in calls)
+        return [tuple(cache.window for cache in of_block) for of_block in caches]
+
     @cached_property
     def _takes(self) -> list[tuple[Link, ...]]:
         return [call.takes for call in self.sample()[1]]

@@ -81,6 +81,8 @@ class MeasuredCosts:
             self._position = mx.ones(hidden.shape[2:], hidden.dtype)
             links = ((bool(call.takes), bool(call.gives)) for call in calls)
             self._kinds = list(zip(self._kinds, links, strict=True))
+        if engine.support is Support.TILES:  # Blocks may differ in nothing but their masks.
+            self._kinds = list(zip(self._kinds, engine.split.windows(), strict=True))
         self._profiles: dict[Hashable, _Profile] = {}
         self._is_retiming = False
 

@@ -13,11 +13,13 @@ from mlx_lm.models.base import create_causal_mask
 import mlxtune
 from mlxtune.device import meter
 from mlxtune.device.backend import on_gpu
-from mlxtune.engine import Plan, attention, engine_for
+from mlxtune.engine import Batch, Plan, attention, engine_for
 from mlxtune.engine.kernels import suited_kernels
 from mlxtune.grad import of_logprobs
+from mlxtune.plan.extrapolation import ProbeRoom, Shape
+from mlxtune.plan.measured_costs import MeasuredCosts
 from tests import tiny, zoo
-from tests.oracle import assert_same_step, branching, error, plain_step, ragged, trimmed
+from tests.oracle import assert_same_step, branching, error, peak, plain_step, ragged, trimmed
 
 SCALE = 0.11  # No power of two, so it rounds.
 
@@ -157,3 +159,13 @@ def test_no_scores_wait_for_the_backward_pass(window):
     mx.eval(output)
     score_bytes = 2 * 6 * 512**2 * 4
     assert (meter.active_bytes() - before < score_bytes) == bool(window or on_gpu())
+
+
+def test_the_plan_tells_blocks_apart_that_differ_only_in_their_window():
+    kinds = ["sliding_attention", "full_attention"] * 4
+    engine = engine_for(tiny.adapted(with_sinks(num_hidden_layers=8, layer_types=kinds)))
+    tokens, weights = ragged([513], masked=False)
+    batch, plan = Batch.pad(list(tokens), list(weights)), Plan(False, 512)
+    planned = MeasuredCosts(engine).step(plan, Shape.of(batch), ProbeRoom(2**30, 2**30))
+    found = peak(lambda: engine.step(batch, mx.sum, plan).grads)
+    assert planned.bytes == pytest.approx(found, rel=0.05)

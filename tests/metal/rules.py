@@ -1,5 +1,7 @@
 """The twin follows Metal's rules, and its fused kernels compute what the CPU's fallbacks do."""
 
+import functools
+
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
@@ -107,6 +109,20 @@ def test_attention_holds_no_scores_where_metals_is_fused(mac, dims, mask, is_fus
         lambda q: mx.fast.scaled_dot_product_attention(q, q, q, scale=1, mask=mask).sum()
     )
     assert (peak(lambda: step(q)) < 4 * 8192**2 * 2 / 4) == is_fused
+
+
+def test_sinks_train_only_with_the_fused_backward_turned_off(mac):
+    mac(dry=True)
+    q = evaluated(mx.ones((1, 4, 2048, 64), mx.bfloat16))
+    attend = functools.partial(
+        mx.fast.scaled_dot_product_attention, scale=1, mask="causal", sinks=mx.zeros(4, q.dtype)
+    )
+    with pytest.raises(RuntimeError, match="no backward for sinks"):
+        mx.vjp(attend, [q, q, q], [q])
+    with mx.config.scoped_update(MLX_SDPA_VJP_FALLBACK=1):
+        output, gradients = mx.vjp(attend, [q, q, q], [q])
+    score_bytes = 4 * 2048**2 * 2
+    assert peak(lambda: output) < score_bytes < peak(lambda: gradients)
 
 
 def plain_attention(q, k, v):
