@@ -75,6 +75,11 @@ def has_room_for_sinks(q: mx.array, v: mx.array) -> bool:
     return q.shape[3] == v.shape[3] and q.shape[3] + SINK_DIMS in FUSED_HEAD_DIMS
 
 
+def is_worth_bands(queries: int, window: int) -> bool:
+    """Tell whether bands spare a tile enough scores to pay for computing the others twice."""
+    return 2 * queries > window
+
+
 def band_size(queries: int, window: int) -> int:
     """Return the size of the equal bands into which so many queries are divided."""
     count = math.ceil(queries / math.ceil(window / _BANDS_IN_A_WINDOW))
@@ -127,7 +132,12 @@ def _in_window(plain: Attention, inputs: _Inputs, window: int) -> mx.array:
     if keys <= window:
         return _causal(plain, inputs)
     if keys - queries >= window - 1:
-        return _recomputed_bands(inputs, window).swapaxes(1, 2)
+        if is_worth_bands(queries, window):
+            return _recomputed_bands(inputs, window).swapaxes(1, 2)
+        seen = slice(-(queries + window - 1), None)
+        mask = create_causal_mask(queries, window - 1, window)
+        options = {"scale": inputs.scale, "mask": mask, "sinks": inputs.sinks}
+        return plain(q, k[:, :, seen], v[:, :, seen], **options)
     early = window - (keys - queries)  # So many queries still see the start of their row.
     first = _causal(
         plain, inputs._replace(q=q[:, :, :early], k=k[:, :, :window], v=v[:, :, :window])

@@ -10,7 +10,7 @@ import mlx.nn as nn
 
 from mlxtune.device.backend import on_gpu
 from mlxtune.engine import Plan
-from mlxtune.engine.attention import band_size
+from mlxtune.engine.attention import band_size, is_worth_bands
 from mlxtune.engine.pace import Stage
 from mlxtune.engine.schedule import Schedule
 from mlxtune.engine.scorer import piece_positions
@@ -164,6 +164,8 @@ class _BlockBytes:
 
         With a window, those of a row's first queries are spread over its tiles.
         """
+        if self._has_masked_window:
+            return self.tile * self.sizes.score * (self._causal_width + self._width)
         if self.sizes.has_fused_attention:
             return 0
         share = self._causal_width / self.shape.width
@@ -173,11 +175,17 @@ class _BlockBytes:
     def _bands(self) -> float:
         """The scores of the last tile's queries beyond the first window, which are not kept."""
         queries = min(self._width, self.shape.width - self._causal_width)
-        if not queries:
+        if not queries or self._has_masked_window:
             return 0
         window = self._causal_width
         keys = window + band_size(queries, window)
         return queries / self._width * self.tile * self.sizes.score * keys
+
+    @property
+    def _has_masked_window(self) -> bool:
+        """Whether a window cuts into the rows, in tiles that are too narrow for bands."""
+        window = self._causal_width
+        return window < self.shape.width and not is_worth_bands(self._width, window)
 
     @property
     def _causal_width(self) -> int:

@@ -66,7 +66,8 @@ def output_and_gradients(attend, window, arrays):
         (20, 11, 13),
         (20, 12, 13),  # No early queries.
         (20, 40, 13),  # Keys that no query sees.
-        (9, 63, 64),  # One band.
+        (9, 70, 64),  # Too few queries for bands.
+        (70, 0, 64),  # One band.
         (30, 0, 1),
         (30, 0, 2),
     ],
