@@ -139,9 +139,8 @@ def _in_window(plain: Attention, inputs: _Inputs, window: int) -> mx.array:
         options = {"scale": inputs.scale, "mask": mask, "sinks": inputs.sinks}
         return plain(q, k[:, :, seen], v[:, :, seen], **options)
     early = window - (keys - queries)  # So many queries still see the start of their row.
-    first = _causal(
-        plain, inputs._replace(q=q[:, :, :early], k=k[:, :, :window], v=v[:, :, :window])
-    )
+    first_window = inputs._replace(q=q[:, :, :early], k=k[:, :, :window], v=v[:, :, :window])
+    first = _causal(plain, first_window)
     rest = _recomputed_bands(inputs._replace(q=q[:, :, early:]), window)
     # Laid out by position, a model joins the heads without another copy.
     return mx.concatenate([first.swapaxes(1, 2), rest], axis=1).swapaxes(1, 2)
@@ -149,7 +148,6 @@ def _in_window(plain: Attention, inputs: _Inputs, window: int) -> mx.array:
 
 def _recomputed_bands(inputs: _Inputs, window: int) -> mx.array:
     """Call `_in_bands` and keep no scores. They are computed again once the cotangent is there."""
-
     scale = inputs.scale
 
     def in_bands(q: mx.array, k: mx.array, v: mx.array, sinks: mx.array | None = None) -> mx.array:

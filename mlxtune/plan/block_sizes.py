@@ -148,8 +148,9 @@ class _Observer:
             has_kernel = head_size in attention.FUSED_HEAD_DIMS
         else:
             has_kernel = attention.has_room_for_sinks(q, v)
-            if has_kernel:  # These are widened, and so is the output.
+            if has_kernel:  # These are widened. So is the output, of which the model takes a copy.
                 self._save(q, k, v, q, times=attention.SINK_DIMS / head_size)
+                self._save(q)
         self._sizes.has_fused_attention = on_gpu() and is_causal and has_kernel
 
     def _note_delta_rule(self, q: mx.array, k: mx.array, v: mx.array, *_: Any) -> None:

@@ -150,16 +150,23 @@ def test_a_window_in_the_last_block_leaves_out_the_untrained_queries(monkeypatch
     assert seen == {20}
 
 
-@pytest.mark.parametrize("window", [None, 32])
-def test_no_scores_wait_for_the_backward_pass(window):
-    """Only a GPU has a fused kernel, so on the CPU causal attention does keep them."""
-    arrays = inputs(512, 512)
+def bytes_that_wait(window, arrays):
+    """Return what a forward pass leaves in memory while its backward pass is yet to run."""
     mx.eval(arrays)
     before = meter.active_bytes()
     output, *_gradients = output_and_gradients(ours, window, arrays)
     mx.eval(output)
+    return meter.active_bytes() - before
+
+
+def test_bands_keep_only_their_output():
+    arrays = inputs(512, 127 + 512)
+    assert bytes_that_wait(128, arrays) < 1.1 * arrays[0].nbytes
+
+
+def test_sinks_keep_no_scores_where_attention_is_fused():
     score_bytes = 2 * 6 * 512**2 * 4
-    assert (meter.active_bytes() - before < score_bytes) == bool(window or on_gpu())
+    assert (bytes_that_wait(None, inputs(512, 512)) < score_bytes) == on_gpu()
 
 
 def test_the_plan_tells_blocks_apart_that_differ_only_in_their_window():
