@@ -40,6 +40,7 @@ SUBJECTS = {
     "metal": {
         "steps": Part("metal.steps.main", "Memory, time and the plan's error, against mlx-lm"),
         "budgets": Part("metal.budgets.shrinking", "An iteration's time as the budget shrinks"),
+        "profile": Part("metal.profile.main", "A measured tile, against fixed ones", "[MODEL ...]"),
         "contexts": Part("metal.budgets.contexts", "The longest context on each size of Mac"),
         "frozen-speed": Part("metal.frozen_cache.speed", "Epochs with the frozen cache"),
         "frozen-memory": Part("metal.frozen_cache.memory", "Models larger than their budget"),

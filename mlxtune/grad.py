@@ -7,7 +7,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlxtune.device import backend
+from mlxtune.device.profile import fixed_profile
 from mlxtune.engine import Loss, Plan, engine_for
 from mlxtune.engine.kernels import training
 from mlxtune.engine.trees import nested, trainable
@@ -40,7 +40,7 @@ def value_and_grad(
         raise InputError("The model has no trainable parameters. Attach adapters first.")
     if loss is not None and not callable(loss):
         raise InputError("loss should be a function of logprobs and weights.")
-    plan = Plan(recompute, tile_tokens or backend.default_tile_tokens(model))
+    plan = Plan(recompute, tile_tokens or fixed_profile(model).tile_tokens)
     return planned_step(model, plan, loss)
 
 
@@ -64,7 +64,7 @@ def planned_step(model: nn.Module, plan: Plan, loss: TokenLoss | None = None) ->
         ends = [np.flatnonzero(line).max(initial=0) + 1 for line in weights]  # Less the padding.
         token_rows = [line[:end] for line, end in zip(tokens, ends, strict=True)]
         weight_rows = [line[:end] for line, end in zip(weights, ends, strict=True)]
-        batch = engine.arrange(token_rows, weight_rows, backend.tile_cost())
+        batch = engine.arrange(token_rows, weight_rows, engine.profile.tile_cost)
         engine.split.find_parameters()
         with training(model):
             found = engine.step(batch, of_logprobs(weights, loss), plan)

@@ -13,6 +13,7 @@ EVALUATION_FILE = "evaluation.json"
 BEST_FOLDER = "best"
 TENSORBOARD_FOLDER = "tensorboard"
 FROZEN_FOLDER = "frozen"  # In the cache.
+PROFILES_FOLDER = "profiles"  # In the cache.
 
 
 def cache_folder() -> Path:

@@ -4,6 +4,7 @@ import mlx.core as mx
 import pytest
 
 from mlxtune.device import backend
+from mlxtune.device.profile import fixed_profile
 from tests import tiny
 from tests.runs import of_kind
 
@@ -45,4 +46,4 @@ def test_a_plan_needs_no_weights(cli, config_file, tmp_path, as_on_a_gpu):
 @pytest.mark.parametrize("bits", [None, 4])
 def test_a_wider_model_gets_a_shorter_tile(as_on_a_gpu, width, tile, bits):
     as_on_a_gpu()
-    assert backend.default_tile_tokens(tiny.model(bits=bits, hidden_size=width)) == tile
+    assert fixed_profile(tiny.model(bits=bits, hidden_size=width)).tile_tokens == tile

@@ -32,17 +32,19 @@ MACS = {
 }
 
 
-def configure(mac="M4 Pro", in_flight=10, dry=False, gibibytes=128, lag_seconds=0):
+def configure(mac="M4 Pro", in_flight=10, dry=False, gibibytes=128, lag_seconds=0, fill_tokens=0):  # noqa: PLR0913
     """Choose the Mac, at any time. A `dry` run skips all arithmetic, and its values are zeros.
 
     `in_flight` is how many command buffers the encoder runs ahead of the GPU. The footprint
-    remembers freed memory for `lag_seconds`.
+    remembers freed memory for `lag_seconds`. A product of fewer than `fill_tokens` tokens takes as
+    long as one of that many.
     """
     settings = native.settings()
     for name, value in asdict(MACS[mac]).items():
         setattr(settings, name, value)
     settings.in_flight, settings.dry, settings.lag_seconds = in_flight, dry, lag_seconds
     settings.working_set_bytes = gibibytes * 2**30 * 2 // 3
+    settings.fill_tokens = fill_tokens
 
 
 def start(**choices):
@@ -52,6 +54,7 @@ def start(**choices):
     configure(**choices)
     _stand_in_for_the_gpu()
     _stand_in_for_macos()
+    _time_the_gpu_by_the_model()
 
 
 def modelled_time():
@@ -75,9 +78,12 @@ def _stand_in_for_the_gpu():
             return not self == other
 
     def device_info():
-        working_set = int(native.settings().working_set_bytes)
+        settings = native.settings()
+        working_set = int(settings.working_set_bytes)
+        # Each GPU has a name of its own, under which mlxtune keeps what it has measured of it.
+        teraflops, fill_tokens = settings.flops_per_second / 1e12, settings.fill_tokens
         return {
-            "device_name": "Metal twin",
+            "device_name": f"Metal twin of {teraflops:g} TFLOPS, filled by {fill_tokens:g} tokens",
             "architecture": "applegpu_g16s",  # An M4 Pro's or Max's.
             "memory_size": working_set * 3 // 2,
             "max_recommended_working_set_size": working_set,
@@ -108,3 +114,14 @@ def _stand_in_for_macos():
     when_dry("process_bytes", lambda: HOST_BYTES + native.footprint())
     when_dry("ceiling_bytes", lambda: mx.device_info()["memory_size"])
     when_dry("available_bytes", lambda: system.ceiling_bytes() - system.process_bytes())
+
+
+def _time_the_gpu_by_the_model():
+    """A measured profile then repeats, also outside `modelled_time`."""
+    from mlxtune.device import meter
+
+    def without_python():
+        counts = native.counts()
+        return counts["seconds"] - counts["python_seconds"]
+
+    meter.clock = without_python

@@ -25,7 +25,7 @@ class Settings(ctypes.Structure):
     _fields_ = _doubles(
         "dry in_flight buffer_kernels buffer_elements working_set_bytes lag_seconds"
         " flops_per_second bytes_per_second fresh_bytes_per_second"
-        " kernel_seconds encode_seconds wait_seconds shader_seconds"
+        " kernel_seconds encode_seconds wait_seconds shader_seconds fill_tokens"
     )
 
 

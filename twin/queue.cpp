@@ -109,6 +109,17 @@ double flops_of(const array& out, const std::string& name) {
   return PRODUCTS.count(name) ? 2.0 * out.size() * first.shape(-1) : 0;
 }
 
+// The share of the GPU's rate that a product reaches, which is less with too few tokens to fill it.
+//
+// Its tokens are all of its rows, also where they go to different experts, since one kernel runs
+// them side by side. A weight's gradient sums over the tokens, so its first factor is transposed.
+double share_of_the_rate(const array& product) {
+  auto& first = product.inputs()[0];
+  bool is_transposed = first.ndim() > 1 && first.shape(-1) > 1 && first.strides(-1) > 1;
+  double tokens = is_transposed ? first.size() / first.shape(-2) : product.size() / product.shape(-1);
+  return tokens < twin_settings.fill_tokens ? tokens / twin_settings.fill_tokens : 1;
+}
+
 void add_kernel(const array& out, const std::string& name, size_t fresh_bytes) {
   auto& q = queue();
   auto& s = twin_settings;
@@ -127,13 +138,14 @@ void add_kernel(const array& out, const std::string& name, size_t fresh_bytes) {
   }
   double products = out.inputs().empty() ? 0 : flops_of(out, name);
   double flops = products + std::exchange(q.extra_flops, 0);
+  double idle_flops = products ? products / share_of_the_rate(out) - products : 0;
   twin_counts.kernels++;
   twin_counts.flops += flops;
   twin_counts.fresh_bytes += fresh_bytes;
   (products ? twin_counts.matmul_bytes : twin_counts.other_bytes) += bytes;
   q.open.kernels++;
   q.open.seconds += s.kernel_seconds + fresh_bytes / s.fresh_bytes_per_second +
-      std::max(flops / s.flops_per_second, bytes / s.bytes_per_second);
+      std::max((flops + idle_flops) / s.flops_per_second, bytes / s.bytes_per_second);
   q.host += s.encode_seconds + s.shader_seconds * q.shaders.emplace(name, out.dtype().val()).second;
 }
 

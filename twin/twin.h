@@ -16,7 +16,7 @@ using namespace mlx::core;
 struct Settings {
   double dry, in_flight, buffer_kernels, buffer_elements, working_set_bytes, lag_seconds;
   double flops_per_second, bytes_per_second, fresh_bytes_per_second;
-  double kernel_seconds, encode_seconds, wait_seconds, shader_seconds;
+  double kernel_seconds, encode_seconds, wait_seconds, shader_seconds, fill_tokens;
 };
 struct Counts {
   double kernels, waits, flops, matmul_bytes, other_bytes, fresh_bytes, python_seconds;

@@ -15,6 +15,7 @@ from mlxtune.config import load_config
 from mlxtune.data.splits import load_splits
 from mlxtune.data.workload import Workload
 from mlxtune.device import system
+from mlxtune.device.profile import back_end_profile
 from mlxtune.model.files import ModelFiles
 from mlxtune.plan.demand import demand_of
 from tests import tiny
@@ -52,7 +53,7 @@ def one_epoch(_scratch, cache, settings, count):
     config = load_config(settings)
     data = load_splits(config, ModelFiles.find(config.model))
     workload = Workload(data, range(config.iters), span=1, share=lambda sizes: range(len(sizes)))
-    demand_of(workload, config)
+    demand_of(workload, config, back_end_profile().tile_cost)
     for done in range(count // BATCH_SIZE):
         data.train.batch(done)
     return Cost(time.process_time() - started, system.highest_process_bytes())

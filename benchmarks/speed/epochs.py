@@ -21,7 +21,7 @@ from benchmarks.support.processes import in_own_process
 from benchmarks.support.runs import on_step
 from mlxtune.config import load_config
 from mlxtune.data.splits import load_splits
-from mlxtune.device import backend
+from mlxtune.device.profile import back_end_profile
 from mlxtune.engine import layout
 from mlxtune.model.files import ModelFiles
 from mlxtune.rows import Row
@@ -94,7 +94,8 @@ def check_padding(name, training):
     iters = 3 * len(training.feeds[0].rows) // training.size
     batches = [[row.examples[0].tokens for row in training.batch(done)] for done in range(iters)]
     real = sum(len(row) - 1 for batch in batches for row in batch)
-    for device, tile_cost in {"this device": backend.tile_cost(), "a GPU": GPU_TILE_COST}.items():
+    tile_costs = {"this device": back_end_profile().tile_cost, "a GPU": GPU_TILE_COST}
+    for device, tile_cost in tile_costs.items():
         # Any weights that are not zero will do, so the tokens stand in for them.
         layouts = [layout.arrange(batch, batch, tile_cost, share=False) for batch in batches]
         positions = sum(arranged.positions for arranged in layouts)

@@ -7,7 +7,7 @@ from pathlib import Path
 from mlxtune.data import cache_files
 from mlxtune.errors import MlxtuneError
 from mlxtune.frozen import store
-from mlxtune.places import cache_folder
+from mlxtune.places import PROFILES_FOLDER, cache_folder
 from mlxtune.text import count, printable, size
 
 
@@ -28,6 +28,8 @@ def _show() -> None:
     files = _tokenized_files()
     if files:
         lines.append((sum(files.values()), f"tokenized rows, in {count(len(files), 'file')}"))
+    if profiles := _profile_files():
+        lines.append((sum(profiles.values()), f"{count(len(profiles), 'profile')} of the GPU"))
     print(printable(f"{cache_folder()} holds {size(sum(total for total, _ in lines))}."))
     for total, what in sorted(lines, reverse=True):
         print(printable(f"{size(total):>10}  {what}"))
@@ -35,7 +37,7 @@ def _show() -> None:
 
 def _clear() -> None:
     """Delete only mlxtune's own files. A run that is under way computes again what it misses."""
-    files = _tokenized_files()
+    files = _tokenized_files() | _profile_files()
     total = sum(files.values()) + store.used_bytes()
     try:
         for path in files:
@@ -52,6 +54,12 @@ def _tokenized_files() -> dict[Path, int]:
     """Return the size of each file of tokenized rows."""
     found = cache_files.finished(cache_folder()) | cache_files.unfinished(cache_folder())
     return {path: status.st_size for path, status in found.items()}
+
+
+def _profile_files() -> dict[Path, int]:
+    """Return the size of each measured profile."""
+    paths = (cache_folder() / PROFILES_FOLDER).glob("*.json")
+    return {path: path.stat().st_size for path in paths}
 
 
 def _model_name(folder: Path) -> str:

@@ -1,5 +1,6 @@
-"""Read MLX's counters and the process's footprint together."""
+"""Read MLX's counters together with the process's footprint, and the time."""
 
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -45,6 +46,11 @@ def read(trim: bool = False) -> Reading:
         system.trim()
     peak = max(mx.get_peak_memory(), active)
     return Reading(peak, active, mx.get_cache_memory(), system.process_bytes())
+
+
+def clock() -> float:
+    """Return the time in seconds by which the device's work is timed."""
+    return time.perf_counter()
 
 
 def recover() -> None:

@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 import mlx.core as mx
 
 from mlxtune.device.backend import on_gpu
+from mlxtune.device.profile import back_end_profile
 from mlxtune.engine.tile import Tile
 
 
@@ -20,12 +21,8 @@ class Piece(NamedTuple):
 
 
 def piece_positions() -> int:
-    """Return how many positions are scored at once.
-
-    The vocabulary is wide, so few keep a device busy. Either number makes about a kilobyte for each
-    word of the vocabulary.
-    """
-    return 256 if on_gpu() else 128
+    """Return how many positions are scored at once."""
+    return back_end_profile().piece_positions
 
 
 @dataclass(frozen=True)

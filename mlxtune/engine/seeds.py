@@ -1,5 +1,10 @@
 """Seeds that are the same in every Python, so that a stored run resumes anywhere."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import mlx.core as mx
+
 _PRIME_1, _PRIME_2, _PRIME_5 = 11400714785074694791, 14029467366897019727, 2870177450012600261
 _WORD = 2**64
 
@@ -25,3 +30,13 @@ def _reduced(number: int) -> int:
     if number >= 0:
         return size
     return -2 if size == 1 else -size
+
+
+@contextmanager
+def random_stream_restored() -> Iterator[None]:
+    """Let MLX's random stream go on afterwards from where it is."""
+    high, low = mx.random.state[0].tolist()  # type: ignore[index]
+    try:
+        yield
+    finally:
+        mx.random.seed(high << 32 | low)  # A key is its seed, in two halves.

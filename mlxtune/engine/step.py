@@ -7,11 +7,13 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from mlxtune.device.profile import Profile, fixed_profile
 from mlxtune.engine import layout
 from mlxtune.engine.activation_offload import ActivationOffload, offload_to
 from mlxtune.engine.batch import Batch
@@ -73,6 +75,11 @@ class Engine:
             (rope.max_position_embeddings for rope in ropes),
             default=sys.maxsize,
         )
+
+    @cached_property
+    def profile(self) -> Profile:
+        """What work costs on the device: the fixed values, until measured ones are put here."""
+        return fixed_profile(self.model)
 
     def only(self, blocks: Sequence[int], observer: Observer) -> "Engine":
         """Return an engine for these `blocks` alone, whose stages the `observer` can measure."""

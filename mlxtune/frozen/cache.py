@@ -14,6 +14,7 @@ import numpy as np
 from mlx.utils import tree_flatten
 
 from mlxtune.device import backend
+from mlxtune.device.profile import fixed_profile
 from mlxtune.engine import Batch, Engine
 from mlxtune.engine.kernels import training
 from mlxtune.engine.split import Split
@@ -43,14 +44,17 @@ class FrozenCache:
         self._shape = hidden.shape[2:]
         self._dtype = hidden.dtype
         self.bytes_for_a_token = prod(self._shape) * hidden.itemsize
-        self.tile_tokens = backend.default_tile_tokens(split.model)
-        self.cutter = Cutter(sample, self.tile_tokens, backend.tile_cost())
+        # The cuts are part of an entry's key, so they must not follow a measurement and its noise.
+        fixed = fixed_profile(split.model)
+        self.tile_tokens = fixed.tile_tokens
+        self._tile_cost = fixed.tile_cost
+        self.cutter = Cutter(sample, self.tile_tokens, self._tile_cost)
         self.store = HiddenStateStore(_model_key(split, blocks, files), files.name, limit)
 
     def only_for(self, rows: Sequence[Row]) -> "FrozenCache":
         """Return a copy that stores nothing, for rows that will not come again."""
         passing = copy.copy(self)
-        passing.cutter = Cutter(rows, self.tile_tokens, backend.tile_cost())
+        passing.cutter = Cutter(rows, self.tile_tokens, self._tile_cost)
         passing.store = NoStore()
         return passing
 

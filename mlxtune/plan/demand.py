@@ -7,14 +7,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from mlxtune import notices
 from mlxtune.config import Config
 from mlxtune.data.order import Epochs, EvaluationBatches, TrainingBatches
 from mlxtune.data.sets import RowSet
 from mlxtune.data.splits import Splits
 from mlxtune.data.stream import Stream
 from mlxtune.data.workload import Share, Workload
-from mlxtune.device import backend
 from mlxtune.engine.layout import arrange
 from mlxtune.engine.tile import MIN_WIDTH
 from mlxtune.plan.extrapolation import Shape
@@ -41,6 +39,7 @@ class Demand:
     positions: float = 0  # How many the whole run computes, in training and in evaluation.
     completions: int = 0  # How many an update samples.
     sampled_length: int = 0  # The most tokens that a completion has with its prompt.
+    may_grow: bool = False  # Whether a stream may bring longer rows than it has so far.
 
 
 @dataclass(frozen=True)
@@ -55,17 +54,17 @@ class _StoredRow:
 _AnyRow = TypeVar("_AnyRow", Row, _StoredRow)
 
 
-def demand_of(workload: Workload, config: Config) -> Demand:
+def demand_of(workload: Workload, config: Config, tile_cost: int) -> Demand:
     """Find what a workload asks for. A run plans anew if a larger batch comes after all."""
     data = workload.data
     objective = data.encoder.objective
     if objective.completions_per_prompt:
-        return _of_prompts(workload, config)
-    score, scored_positions = _of_evaluation(workload, config)
+        return _of_prompts(workload, config, tile_cost)
+    score, scored_positions = _of_evaluation(workload, config, tile_cost)
     if not data.train.feeds:
         return Demand(None, score, positions=scored_positions)
 
-    demand = _of_streams(workload) if _streams(data.train) else _of_stored(workload)
+    demand = _of_streams(workload) if _streams(data.train) else _of_stored(workload, tile_cost)
     assert demand.train
     work = demand.longest_batches + _SCORING_COSTS * scored_positions / demand.train.positions
     if objective.has_labels:  # Other answers are scored, twice, before each step.
@@ -111,20 +110,20 @@ def rectangle(examples: int, length: int) -> Shape:
     return Shape(examples, width, examples * width)
 
 
-def shape_of(rows: Sequence[Row]) -> Shape:
+def shape_of(rows: Sequence[Row], tile_cost: int) -> Shape:
     """Lay these rows out as one batch, and return its shape."""
-    return Shape.of(arrange(*sequences(rows), backend.tile_cost()))
+    return Shape.of(arrange(*sequences(rows), tile_cost))
 
 
 def for_sampling(
-    config: Config, completions: int, prompts: int, prompt_length: int, length: int
+    config: Config, completions: int, prompt_length: int, length: int, tile_cost: int
 ) -> Demand:
-    """Return the demand of so many `prompts` in a batch, with so many `completions` for each.
+    """Return the demand of a batch of prompts, with so many `completions` for each.
 
     Every completion is taken to reach the full `length`, which includes its prompt.
     """
-    rows = _made_up_rollouts(completions, prompts, prompt_length, length, shared=0)
-    return _of_rollouts(rows, length, config)
+    rows = _made_up_rollouts(completions, config.batch_size, prompt_length, length, shared=0)
+    return _of_rollouts(rows, length, config, tile_cost)
 
 
 def _made_up_rollouts(
@@ -147,8 +146,8 @@ def _made_up_rollouts(
     return rows
 
 
-def _of_rollouts(rows: Sequence[Row], length: int, config: Config) -> Demand:
-    shape = shape_of(rows)
+def _of_rollouts(rows: Sequence[Row], length: int, config: Config, tile_cost: int) -> Demand:
+    shape = shape_of(rows, tile_cost)
     return Demand(
         train=shape if config.trains else None,
         score=shape,
@@ -157,7 +156,7 @@ def _of_rollouts(rows: Sequence[Row], length: int, config: Config) -> Demand:
     )
 
 
-def _of_prompts(workload: Workload, config: Config) -> Demand:
+def _of_prompts(workload: Workload, config: Config, tile_cost: int) -> Demand:
     """Plan for full-length completions of the longest prompt. The time is not known beforehand."""
     data = workload.data
     sets = [*data.train.sets, *data.valid.sets, *data.test.sets]
@@ -172,7 +171,9 @@ def _of_prompts(workload: Workload, config: Config) -> Demand:
         length=length,
         shared=_shared_tokens(workload),
     )
-    return replace(_of_rollouts(rows, length, config), longest_rows=(origin,) if origin else ())
+    return replace(
+        _of_rollouts(rows, length, config, tile_cost), longest_rows=(origin,) if origin else ()
+    )
 
 
 def _shared_tokens(workload: Workload) -> int:
@@ -191,19 +192,16 @@ def _of_streams(workload: Workload) -> Demand:
     train, encoder = workload.data.train, workload.data.encoder
     lengths = _first_lengths(train)
     longest, origin = max(lengths, default=(2, ""))
-    if longest < encoder.limit:
-        notices.inform(
-            "planned-for-first-rows",
-            "Memory is planned for the first rows, and again if a longer one arrives.",
-        )
     rows = _own_count(workload.share, train.size * workload.span)
     batches = len(workload.iterations) / workload.span
     work = batches * sum(length for length, _ in lengths) / longest / max(1, len(lengths))
     shape = rectangle(rows * encoder.objective.examples_in_a_row, longest)
-    return Demand(shape, None, longest_rows=(origin,), longest_batches=work)
+    return Demand(
+        shape, None, longest_rows=(origin,), longest_batches=work, may_grow=longest < encoder.limit
+    )
 
 
-def _of_stored(workload: Workload) -> Demand:
+def _of_stored(workload: Workload, tile_cost: int) -> Demand:
     """Plan for a short run's own batches. A long run is also sure to meet the longest row."""
     train = workload.data.train
     start = workload.iterations.start
@@ -213,7 +211,7 @@ def _of_stored(workload: Workload) -> Demand:
     for places in train.batches(ahead, workload.span):
         rows = [_StoredRow(among.size(index), among, index) for among, index in places]
         batches.append(_own_rows(workload.share, rows))
-    demand = _of_batches(batches, len(batches) * len(iterations) / len(ahead))
+    demand = _of_batches(batches, len(batches) * len(iterations) / len(ahead), tile_cost)
 
     summaries = (feed.rows.store.summary for feed in train.feeds if isinstance(feed, Epochs))
     summary = max(summaries, key=lambda each: each.longest)
@@ -233,13 +231,15 @@ def _of_stored(workload: Workload) -> Demand:
     )
 
 
-def _of_batches(batches: Sequence[Sequence[_StoredRow]], batches_in_the_run: float) -> Demand:
+def _of_batches(
+    batches: Sequence[Sequence[_StoredRow]], batches_in_the_run: float, tile_cost: int
+) -> Demand:
     """Plan for batches like these, of which only the largest are read and laid out."""
     totals = [sum(row.size for row in batch) for batch in batches]
     heaviest_first = sorted(range(len(batches)), key=lambda number: -totals[number])
     widest = max(heaviest_first, key=lambda number: max(row.size for row in batches[number]))
     shapes = {
-        number: shape_of([row.among.stored(row.index) for row in batches[number]])
+        number: shape_of([row.among.stored(row.index) for row in batches[number]], tile_cost)
         for number in [widest, *heaviest_first[:_BATCHES_LAID_OUT]]
     }
     largest = Shape.covering(list(shapes.values()))
@@ -261,21 +261,23 @@ def _of_batches(batches: Sequence[Sequence[_StoredRow]], batches_in_the_run: flo
     )
 
 
-def _of_evaluation(workload: Workload, config: Config) -> tuple[Shape | None, float]:
+def _of_evaluation(
+    workload: Workload, config: Config, tile_cost: int
+) -> tuple[Shape | None, float]:
     """Return a shape that covers validation and the test, and the positions that they compute."""
     data = workload.data
-    valid = _evaluation_shapes(data.valid, workload.share)
-    test = _evaluation_shapes(data.test, workload.share)
+    valid = _evaluation_shapes(data.valid, workload.share, tile_cost)
+    test = _evaluation_shapes(data.test, workload.share, tile_cost)
     validations = 2 + len(workload.iterations) // config.steps_per_eval
     positions = validations * len(data.valid) * _mean_positions(valid)
     positions += len(data.test) * _mean_positions(test)
     return (Shape.covering(valid + test) if valid or test else None), positions
 
 
-def _evaluation_shapes(batches: EvaluationBatches, share: Share) -> list[Shape]:
+def _evaluation_shapes(batches: EvaluationBatches, share: Share, tile_cost: int) -> list[Shape]:
     """List shapes that cover every batch: the longest as laid out, and a rectangle for the rest."""
     longest = itertools.islice(batches.stored(), _BATCHES_LAID_OUT + 1)
-    shapes = [shape_of(_own_rows(share, batch)) for batch in longest]
+    shapes = [shape_of(_own_rows(share, batch), tile_cost) for batch in longest]
     return shapes + [shape.unshared() for shape in shapes[_BATCHES_LAID_OUT:]]
 
 

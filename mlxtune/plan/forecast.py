@@ -17,7 +17,6 @@ from mlxtune.plan.planner import Need, Planner
 from mlxtune.text import count, duration, size
 
 FORMAT_VERSION = 1
-_DISK_BYTES_PER_SECOND = 2e9
 
 
 @dataclass(frozen=True)
@@ -128,6 +127,7 @@ class Forecast:
             "parts": {name.replace(" ", "_"): part for name, part in self.parts().items()},
             **{f"{phase.name}_bytes": phase.bytes for phase in self.phases},
             "plan": dataclasses.asdict(self.need.plan),
+            "profile": self.planner.profile.as_json(),
             "weights_on_disk": bool(self.planner.memory.streamed),
             "frozen_cache": self.caching.as_json(),
             "disk_bytes_per_step": {"read": read, "written": written},
@@ -147,7 +147,9 @@ class Forecast:
         verdict = f"Plan: {describe(self.need.plan)}." if self.fits else "This run does not fit."
         if self.estimated:
             verdict += " An estimate: no weights were loaded."
-        lines = [verdict, *self._memory_lines(), self.caching.as_text()]
+        lines = [verdict, *self._memory_lines()]
+        lines.append(self.planner.profile.as_text())
+        lines.append(self.caching.as_text())
         lines.extend(phase.text for phase in self.phases)
         lines.extend(self._disk_lines())
         if self.seconds:
@@ -198,8 +200,11 @@ class Forecast:
             total = size(written * self.steps)
             yield f"Block inputs write up to {size(written)} a step to disk, about {total} in all."
         if read:
-            seconds = (read + written) / _DISK_BYTES_PER_SECOND
-            yield f"At 2 GB/s the disk takes {seconds:.2g} s a step, mostly while tiles compute."
+            speed = self.planner.profile.disk_bytes_per_second
+            yield (
+                f"At {speed / 1e9:g} GB/s the disk takes {(read + written) / speed:.2g} s a step,"
+                " mostly while tiles compute."
+            )
 
     @property
     def _longest(self) -> Shape:

@@ -176,7 +176,7 @@ class Guard:
         """Plan anew for a batch that is larger than any that the data had announced."""
         if not rows:
             return
-        shape = shape_of(rows)
+        shape = shape_of(rows, self._engine.profile.tile_cost)
         known = self._planner.train if trains else self._planner.score
         if known:
             if shape.width <= known.width and shape.positions <= 1.03 * known.positions:

@@ -34,6 +34,7 @@ from mlxtune.plan.forecast import Forecast
 from mlxtune.plan.frozen_cache import CacheChooser, CacheDecision
 from mlxtune.plan.measured_costs import MeasuredCosts
 from mlxtune.plan.planner import Costs, Fill, Need, Planner, ResidentMemory
+from mlxtune.plan.profiler import Profiler
 
 _MIN_CACHE_BYTES = 8 * 2**20  # Of MLX's buffer cache.
 _MAX_CACHE_BYTES = 2**30
@@ -75,12 +76,14 @@ class ModelLoader:
 
     `build` has to give `optimizer` its state. A model that `is_hollow` has no weights, so its needs
     are estimated, and one that `is_given` is in memory already. `stored` is a resumed run's plan.
+    `demand_at` gives what the rows ask for, when they are laid out for a tile's cost.
     """
 
     build: Build
     optimizer: optim.Optimizer
     objective: Objective
-    demand: Demand
+    demand_at: Callable[[int], Demand]
+    profiler: Profiler
     batches_in_an_update: int
     settings: Config
     budget: Budget
@@ -183,7 +186,9 @@ class ModelLoader:
         if self.is_hollow or passing_bytes > spare_bytes:
             return self._estimated(lazy, memory, host_bytes)
         holds_all = not streamed and lazy.caching.unread_bytes <= spare_bytes
-        return self._measured(lazy, memory, holds_all)
+        above_target = limit - self.budget.target
+        read_bytes = passing_bytes if streamed else 0
+        return self._measured(lazy, memory, holds_all, spare_bytes - above_target - read_bytes)
 
     def _build(self, streamed: bool, chooser: CacheChooser) -> _LazyModel:
         model, loader = self.build(self.budget.target - system.process_bytes(), streamed)
@@ -196,15 +201,19 @@ class ModelLoader:
         self, lazy: _LazyModel, memory: ResidentMemory, host_bytes: int
     ) -> tuple[Engine, Forecast]:
         engine = Engine(lazy.model, Support.TILES, lazy.loader)
+        engine.profile = self.profiler.without_measuring(engine)
         passing_bytes = lazy.passing_bytes() if lazy.is_streamed else 0
         costs = EstimatedCosts(lazy.model, passing_bytes, lazy.caching.blocks)
         planner = self._planner(engine, costs, memory, lazy.fill())
         return engine, self._forecast(lazy, planner, host_bytes)
 
     def _measured(
-        self, lazy: _LazyModel, memory: ResidentMemory, holds_all: bool
+        self, lazy: _LazyModel, memory: ResidentMemory, holds_all: bool, timing_room: int
     ) -> tuple[Engine, Forecast]:
-        """Read the weights and run probes. If memory `holds_all` weights, a check may read them."""
+        """Read the weights and run probes. If memory `holds_all` weights, a check may read them.
+
+        Measuring the profile may take `timing_room` bytes.
+        """
         model = lazy.model
         with limits.holding(mx.set_cache_limit, _MIN_CACHE_BYTES):
             materialize(model, but=lazy.on_disk())
@@ -215,6 +224,7 @@ class ModelLoader:
                 )
             else:
                 engine = engine_for(model, lazy.loader, quiet=not self.settings.trains)
+            engine.profile = self.profiler.find(engine, timing_room)
             if self.teacher:
                 self.teacher.load_head()
             # This counts whatever else the program holds among the weights.
@@ -228,31 +238,34 @@ class ModelLoader:
     ) -> Planner:
         settings = self.settings
         streamed = engine.loader.streamed
-        train = self.demand.train
+        demand = self.demand_at(engine.profile.tile_cost)
+        train = demand.train
         if train and streamed:  # A whole update passes each block while it is loaded.
-            train = train.times(ceil(self.batches_in_an_update / self.demand.span))
+            train = train.times(ceil(self.batches_in_an_update / demand.span))
         return Planner(
             costs,
             memory,
             engine.support,
+            engine.profile,
             accumulates=self.batches_in_an_update > 1,
-            joins_batches=streamed or self.demand.span > 1,
+            joins_batches=streamed or demand.span > 1,
             always_recompute=settings.grad_checkpoint or streamed,
-            tile_tokens=settings.tile_tokens or backend.default_tile_tokens(engine.model),
+            tile_tokens=engine.profile.tile_tokens,
             tile_is_fixed=bool(settings.tile_tokens),
             offload=settings.offload,
             blocks=len(engine.model.layers) - engine.split.first_trained,
-            sizes=self.demand.sizes,
+            sizes=demand.sizes,
             examples_in_a_row=self.objective.examples_in_a_row,
             has_reference=self.objective.uses_reference,
             max_tiled_width=engine.max_tiled_width,
             fill=fill,
-        ).with_batches(train, self.demand.score)
+        ).with_batches(train, demand.score)
 
     def _forecast(
         self, lazy: _LazyModel, planner: Planner, estimated_host_bytes: int | None
     ) -> Forecast:
         """Choose the plan, and add the other phases, the buffer cache and the time."""
+        demand = self.demand_at(planner.profile.tile_cost)
         need, host_bytes = self._choose(planner, estimated_host_bytes)
         room = self._room(self.budget.target, planner, host_bytes)
         most_room = self._room(self.budget.limit, planner, host_bytes)
@@ -265,13 +278,13 @@ class ModelLoader:
         busiest = max([need.bytes, *(phase.bytes for phase in others)])
         fixed_cache_bytes = int(self.settings.clear_cache_threshold)
         cache_bytes = fixed_cache_bytes or _cache_bytes(need, room - busiest)
-        if self.demand.completions:
+        if demand.completions:
             left = room + self._least_cache_bytes - cache_bytes
-            others.append(phases.sampling_phase(lazy.model, planner, need.plan, self.demand, left))
+            others.append(phases.sampling_phase(lazy.model, planner, need.plan, demand, left))
 
-        steps = self.demand.longest_batches
-        if self.demand.train and planner.train:
-            steps *= self.demand.train.rows / planner.train.rows
+        steps = demand.longest_batches
+        if demand.train and planner.train:
+            steps *= demand.train.rows / planner.train.rows
         if steps >= _WORTH_TIMING_STEPS and need.bytes <= most_room:
             warm_cache_bytes = max(cache_bytes, min(need.peak_bytes, room - need.bytes))
             with limits.holding(mx.set_cache_limit, warm_cache_bytes):
@@ -287,7 +300,7 @@ class ModelLoader:
             least_cache_bytes=self._least_cache_bytes,
             cache_is_fixed=bool(fixed_cache_bytes),
             estimated=estimated_host_bytes is not None,
-            longest_rows=self.demand.longest_rows,
+            longest_rows=demand.longest_rows,
             steps=steps,
             phases=tuple(others),
         )

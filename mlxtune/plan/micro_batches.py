@@ -3,9 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from mlxtune.device import backend
+from mlxtune.device.profile import Profile
 from mlxtune.engine import Batch, Engine, Plan
-from mlxtune.plan.planner import RECOMPUTING_COSTS
 from mlxtune.rows import Row, sequences
 
 
@@ -18,13 +17,13 @@ class MicroBatch:
     batch: Batch
     plan: Plan
 
-    def cost(self, trained_blocks: int) -> float:
+    def cost(self, trained_blocks: int, profile: Profile) -> float:
         """Estimate its time, as a number of positions that keep their activations."""
-        positions = self.batch.positions + backend.tile_cost() * len(self.batch.tiles)
+        positions = self.batch.positions + profile.tile_cost * len(self.batch.tiles)
         if not self.plan.recompute:
             return positions
         recomputed_share = 1 - self.plan.keep_blocks / max(1, trained_blocks)
-        return positions * (1 + (RECOMPUTING_COSTS - 1) * recomputed_share)
+        return positions * (1 + (profile.recomputing_costs - 1) * recomputed_share)
 
 
 def micro_batches(engine: Engine, rows: Sequence[Row], plan: Plan) -> list[MicroBatch]:
@@ -43,7 +42,9 @@ def micro_batches(engine: Engine, rows: Sequence[Row], plan: Plan) -> list[Micro
     keeping = Plan(recompute=False, tile_tokens=plan.tile_tokens, part_tokens=plan.keep_tokens)
     apart = [*_halved(engine, rows, long, plan), *_halved(engine, rows, short, keeping)]
     blocks = len(engine.split.chosen) - engine.split.first_trained
-    return min(together, apart, key=lambda way: sum(micro.cost(blocks) for micro in way))
+    return min(
+        together, apart, key=lambda way: sum(micro.cost(blocks, engine.profile) for micro in way)
+    )
 
 
 def _halved(
@@ -68,4 +69,4 @@ def _halved(
 
 
 def _lay_out(engine: Engine, rows: Sequence[Row]) -> Batch:
-    return engine.arrange(*sequences(rows), backend.tile_cost())
+    return engine.arrange(*sequences(rows), engine.profile.tile_cost)

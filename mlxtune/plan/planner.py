@@ -11,6 +11,7 @@ import mlx.nn as nn
 import mlx.optimizers as optim
 
 from mlxtune.device import failures, meter
+from mlxtune.device.profile import Profile
 from mlxtune.engine import Plan, Support
 from mlxtune.engine.tile import MIN_WIDTH
 from mlxtune.engine.trees import trainable
@@ -18,7 +19,6 @@ from mlxtune.plan.extrapolation import Cost, ProbeRoom, Shape
 
 # The optimizer evaluates this much of its parameters at a time.
 UPDATE_GROUP_BYTES = 32 * 2**20
-RECOMPUTING_COSTS = 1.4  # Times as long as a step that keeps its activations.
 _SMALLEST_TILE = 32
 _MARGIN_BYTES = 24 * 2**20
 _UNREACHABLE = Cost(2**62, 0)  # Of a step for which even a probe runs out of memory.
@@ -150,6 +150,7 @@ class Planner:
     costs: Costs
     memory: ResidentMemory
     support: Support
+    profile: Profile
     accumulates: bool  # Whether gradients stay in memory from one iteration to the next.
     joins_batches: bool  # Whether all batches of an update run as one.
     always_recompute: bool
@@ -367,7 +368,7 @@ class Planner:
         runs a shared prefix again, which may cost more than recomputing.
         """
         assert self.train
-        most_repeated = (RECOMPUTING_COSTS - 1) * self.train.positions
+        most_repeated = (self.profile.recomputing_costs - 1) * self.train.positions
         return [
             tokens
             for halvings, tokens in enumerate(self._part_sizes())

@@ -1,17 +1,22 @@
 """Load a model under a plan that fits, and make a session of it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers as optim
 
+from mlxtune import notices
 from mlxtune.config import Config
 from mlxtune.data.splits import Splits
 from mlxtune.data.workload import Workload
 from mlxtune.device import backend
 from mlxtune.device.limits import Budget
+from mlxtune.device.profile import back_end_profile
 from mlxtune.engine import Engine, Plan
 from mlxtune.errors import InputError
 from mlxtune.frozen.teacher import LoadedTeacher
@@ -28,6 +33,7 @@ from mlxtune.plan.forecast import Forecast
 from mlxtune.plan.frozen_cache import CacheChooser
 from mlxtune.plan.guard import Guard
 from mlxtune.plan.loading import ModelLoader
+from mlxtune.plan.profiler import Profiler
 from mlxtune.session.checkpoint import Checkpoint
 from mlxtune.session.loss_runner import LossRunner
 from mlxtune.session.optimizer import build_optimizer, learning_rate
@@ -43,8 +49,8 @@ class Blueprint:
 
     `adapters` has the settings of the adapters to attach, and is None for the base model. Their
     values come from the `checkpoint` of a resumed run, from stored `weights`, or are new. A resumed
-    run also keeps its `plan`, and whether it `was_cached`. A `refusal` is raised once the stored
-    tensors are known to fit the model, since a misfit is the more likely mistake.
+    run also keeps its `plan`, its `profile`, and whether it `was_cached`. A `refusal` is raised
+    once the stored tensors are known to fit the model, since a misfit is the more likely mistake.
     """
 
     config: Config
@@ -55,6 +61,7 @@ class Blueprint:
     weights: StoredWeights | None = None
     checkpoint: Checkpoint | None = None
     plan: Plan | None = None
+    profile: dict[str, Any] | None = None
     was_cached: bool | None = None
     refusal: InputError | None = None
 
@@ -76,7 +83,7 @@ def build_session(blueprint: Blueprint, data: Splits, process: Process) -> Sessi
     done = blueprint.checkpoint.done if blueprint.checkpoint else 0
     span = max(ranks.gather(span_of(data, config.grad_accumulation_steps)))
     workload = Workload(data, range(done, config.iters), span, ranks.share)
-    planned = plan_model(blueprint, workload, _demand_of(workload, config))
+    planned = plan_model(blueprint, workload, partial(_demand_of, workload, config))
     engine, forecast = planned.engine, planned.forecast
     forecast.check()
 
@@ -109,9 +116,21 @@ def build_session(blueprint: Blueprint, data: Splits, process: Process) -> Sessi
     return Session(data, runner, guard, updater, process)
 
 
-def plan_model(blueprint: Blueprint, workload: Workload | None, demand: Demand) -> PlannedModel:
-    """Load the model in the way that fits the budget. Without a `workload`, no rows are known."""
+def plan_model(
+    blueprint: Blueprint, workload: Workload | None, demand_at: Callable[[int], Demand]
+) -> PlannedModel:
+    """Load the model in the way that fits the budget. Without a `workload`, no rows are known.
+
+    `demand_at` lays the rows out for a tile's cost, which is known once the model is loaded.
+    """
     config, source = blueprint.config, blueprint.source
+    demand_at = cache(demand_at)
+    demand = demand_at(back_end_profile().tile_cost)
+    if demand.may_grow:
+        notices.inform(
+            "planned-for-first-rows",
+            "Memory is planned for the first rows, and again if a longer one arrives.",
+        )
     optimizer = build_optimizer(config)
     teacher = LoadedTeacher(blueprint.teacher, config, workload) if blueprint.teacher else None
 
@@ -135,7 +154,8 @@ def plan_model(blueprint: Blueprint, workload: Workload | None, demand: Demand) 
         build=build,
         optimizer=optimizer,
         objective=blueprint.objective,
-        demand=demand,
+        demand_at=demand_at,
+        profiler=Profiler(config, blueprint.profile),
         batches_in_an_update=min(config.grad_accumulation_steps, config.iters),
         settings=config,
         budget=budget,
@@ -150,9 +170,9 @@ def plan_model(blueprint: Blueprint, workload: Workload | None, demand: Demand) 
     return PlannedModel(engine, forecast, optimizer, teacher)
 
 
-def _demand_of(workload: Workload, config: Config) -> Demand:
+def _demand_of(workload: Workload, config: Config, tile_cost: int) -> Demand:
     """Return what the rows ask for. Where there are none yet, the first ones get their own plan."""
-    demand = demand_of(workload, config)
+    demand = demand_of(workload, config, tile_cost)
     if config.trains and not demand.train:
         examples = workload.data.encoder.objective.examples_in_a_row
         return replace(demand, train=rectangle(examples, 0))

@@ -63,7 +63,7 @@ def description(
 def save(path: Path, updater: Updater, progress: Progress, run: dict[str, Any]) -> None:
     """Write a checkpoint.
 
-    `run` is the run's `description`, with its `data`'s fingerprint, its `plan` and `is_cached`.
+    `run` is the run's `description`, with its `data`'s fingerprint and `Session.choices`.
     """
     tensors = {f"adapter/{name}": value for name, value in updater.trained.items()}
     tensors |= {f"gradient/{name}": value for name, value in updater.grads.items()}
@@ -154,6 +154,15 @@ class Checkpoint:
         if not self.state["plan"] or self.state["plan_settings"] != run["plan_settings"]:
             return None
         return Plan(**self.state["plan"])
+
+    def profile(self, run: dict[str, Any], rank: int) -> dict[str, Any] | None:
+        """Return the profile that a rank had, or None if the plan is chosen anew.
+
+        It is empty if the checkpoint stores no profiles. Such a run had the fixed values.
+        """
+        if not self.plan(run):
+            return None
+        return self.state["profiles"][rank] if "profiles" in self.state else {}
 
     def was_cached(self, run: dict[str, Any]) -> bool | None:
         """Tell whether the run used the frozen cache, or return None if that is chosen anew.

@@ -1,6 +1,7 @@
 """Plan a session without starting it, in order to say whether and how a run fits."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from mlxtune.config import Config
@@ -38,10 +39,10 @@ def preview(config: Config, estimate: bool = False) -> Forecast:
         data.announce(config)
         span = span_of(data, config.grad_accumulation_steps)
         workload = Workload(data, range(config.iters), span, lambda sizes: range(len(sizes)))
-        demand = demand_of(workload, config)
+        demand = partial(demand_of, workload, config)
     else:
         workload = None
-        demand = _demand_without_rows(config, files, objective)
+        demand = partial(_demand_without_rows, config, files, objective)
 
     planned = plan_model(Blueprint(config, files, objective, adapters, teacher), workload, demand)
     if adapters:
@@ -58,12 +59,14 @@ def _adapters_of(config: Config) -> Config | None:
     return read_config(Path(config.adapter_path)) if config.adapter_path else None
 
 
-def _demand_without_rows(config: Config, files: ModelFiles, objective: Objective) -> Demand:
+def _demand_without_rows(
+    config: Config, files: ModelFiles, objective: Objective, tile_cost: int
+) -> Demand:
     """Assume that every row is as long as it may be."""
     length = files.max_tokens(config.max_seq_length)
     if completions := objective.completions_per_prompt:
         prompt = max(2, length - config.max_completion_length)
-        return for_sampling(config, completions, config.batch_size, prompt, length)
+        return for_sampling(config, completions, prompt, length, tile_cost)
     largest = rectangle(config.batch_size * objective.examples_in_a_row, length)
     return Demand(largest if config.trains else None, largest, (), config.iters)
 

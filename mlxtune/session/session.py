@@ -4,7 +4,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ import numpy as np
 from mlxtune.data.splits import Splits
 from mlxtune.device import meter
 from mlxtune.engine import WeightLoader
-from mlxtune.engine.seeds import derive_seed
+from mlxtune.engine.seeds import derive_seed, random_stream_restored
 from mlxtune.engine.trees import Arrays
 from mlxtune.errors import InputError, MlxtuneError
 from mlxtune.generation.sampler import BatchLimits, Sample, Sampling, block_by_block
@@ -69,11 +69,20 @@ class Session:
         self.updater = updater
         self.objective = runner.objective
         self.is_intact = True
+        self._profiles = process.ranks.gather(runner.engine.profile.as_json())
         runner.set_dropout(False)
 
     @property
     def model(self) -> nn.Module:
         return self.runner.engine.model
+
+    def choices(self) -> dict[str, Any]:
+        """Return the choices on which rounding depends, which a resumed run has to keep."""
+        return {
+            "plan": asdict(self.guard.preferred_plan),
+            "is_cached": bool(self.runner.cache),
+            "profiles": self._profiles,  # One for each rank, as their machines may differ.
+        }
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -195,9 +204,5 @@ class Session:
     @contextmanager
     def _leaving_no_trace(self) -> Iterator[None]:
         """Run within the limits, and let MLX's random stream go on where it was."""
-        high, low = mx.random.state[0].tolist()  # type: ignore[index]
-        try:
-            with self.running():
-                yield
-        finally:
-            mx.random.seed(high << 32 | low)  # A key is its seed, in two halves.
+        with random_stream_restored(), self.running():
+            yield

@@ -1,6 +1,5 @@
 """A run's folder: who may use it, what happens to an earlier run's files, and saved adapters."""
 
-import dataclasses
 import fcntl
 import itertools
 import json
@@ -20,7 +19,6 @@ from mlxtune.atomic import PARTIAL, replacing
 from mlxtune.config import OutputSettings
 from mlxtune.config.stored import run_folder
 from mlxtune.data.ledger import Ledger
-from mlxtune.engine import Plan
 from mlxtune.engine.trees import Arrays
 from mlxtune.errors import InputError, MlxtuneError, as_option
 from mlxtune.events import Event
@@ -232,10 +230,10 @@ class RunFolder:
         return self.path / adapter_files.WEIGHTS_FILE
 
     def save_checkpoint(
-        self, updater: Updater, progress: Progress, data: str, plan: Plan, is_cached: bool
+        self, updater: Updater, progress: Progress, data: str, choices: dict[str, Any]
     ) -> None:
         """Write the checkpoint. `data` is the training data's fingerprint."""
-        run = self._run | {"data": data, "plan": dataclasses.asdict(plan), "is_cached": is_cached}
+        run = self._run | {"data": data} | choices
         checkpoint.save(self._checkpoint_path, updater, progress, run)
         self.saved_at = progress.done
         self._holds_this_run = True

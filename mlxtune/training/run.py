@@ -183,8 +183,7 @@ class Run:
             session.updater,
             self.progress,
             data=data_fingerprint(self.config, session.data, self.done),
-            plan=session.guard.preferred_plan,
-            is_cached=bool(session.runner.cache),
+            choices=session.choices(),
         )
 
     def _report(self, *news: events.Event) -> None:

@@ -172,7 +172,12 @@ def training_session(
         iters = config.iters if data.train.feeds else None
         resumed.check(description, iters, partial(data_fingerprint, config, data))
         plan = resumed.plan(description) if ranks.leads else None
-        blueprint = replace(blueprint, plan=plan, was_cached=resumed.was_cached(description))
+        blueprint = replace(
+            blueprint,
+            plan=plan,
+            profile=resumed.profile(description, ranks.rank),
+            was_cached=resumed.was_cached(description),
+        )
     ranks.check_agree(_shared_by_ranks(config, data, models, progress.done))
 
     session = build_session(blueprint, data, process)

@@ -14,7 +14,7 @@ import mlxtune
 import twin
 from mlxtune.commands.bench.methods import _mlx_lm_step
 from mlxtune.config import LoraParameters, load_config
-from mlxtune.device import backend, footprint
+from mlxtune.device import footprint
 from mlxtune.engine import Batch, Plan, engine_for
 from mlxtune.model.attach import attach
 from mlxtune.model.streaming import StreamedWeights
@@ -63,7 +63,7 @@ def test_the_plan_and_the_estimate(mac, request, name):
     model = with_adapters(name)
     engine = engine_for(model)
     batch = batch_of(2, 1024)
-    tile = backend.default_tile_tokens(model)
+    tile = engine.profile.tile_tokens
     shape, room = Shape.of(batch), ProbeRoom(10**12, 10**12)
     for plan in (Plan(False, tile), Plan(True, tile), Plan(True, tile, keep_blocks=5)):
         real = peak(functools.partial(engine.step, batch, mx.sum, plan))

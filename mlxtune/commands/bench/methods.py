@@ -16,7 +16,7 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 from mlxtune.commands.bench.linear_attention import linear_attention
 from mlxtune.commands.bench.workload import Workload
 from mlxtune.config import LoraParameters
-from mlxtune.device import backend
+from mlxtune.device.profile import fixed_profile
 from mlxtune.engine import Plan
 from mlxtune.grad import planned_step
 from mlxtune.model.attach import attach
@@ -29,7 +29,7 @@ def prepare(method: str, model: nn.Module, work: Workload) -> Callable[[], StepF
     settings = LoraParameters(rank=work.rank)
     if method.startswith("mlxtune"):
         attach(model, "lora", work.num_layers, settings)
-        tile_tokens = work.tile_tokens or backend.default_tile_tokens(model)
+        tile_tokens = work.tile_tokens or fixed_profile(model).tile_tokens
         plan = Plan(
             recompute=method != "mlxtune-keep",
             tile_tokens=tile_tokens,

@@ -10,18 +10,21 @@ from mlx.utils import tree_flatten
 
 from mlxtune.commands.doctor import specimen
 from mlxtune.device import backend, meter, system
-from mlxtune.engine import Plan
+from mlxtune.device.limits import Budget
+from mlxtune.engine import Plan, engine_for
 from mlxtune.engine.trees import Arrays
 from mlxtune.grad import planned_step
+from mlxtune.plan.block_timer import BlockTimer
+from mlxtune.plan.measured_profile import Ending, measure
 
 _FLOAT32_ERROR = 1e-3
 _FREED_BYTES = 256 * 2**20
 LONGEST_LAG_SECONDS = 5
 _SLOWEST_DEFAULT_TILE = 1.3  # Times as long as the fastest.
-_LLAMA_8B_BLOCKS = {
+_LLAMA_8B_BLOCK = {
     "hidden_size": 4096,
     "intermediate_size": 14336,
-    "num_hidden_layers": 2,
+    "num_hidden_layers": 1,
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
 }
@@ -105,28 +108,26 @@ def footprint() -> Finding:
 
 
 def fastest_tile() -> Finding:
-    """Check that the default tile is nearly as fast as the best of four sizes.
+    """Measure a profile, and check that the tile which a run would take is nearly the fastest.
 
-    On a GPU this times two blocks of Llama 3 8B. A CPU gets a small model.
+    On a GPU this times a block of Llama 3 8B. A CPU gets a small one, and keeps its fixed tile.
     """
     if backend.on_cpu():
         model = specimen.base_model(hidden_size=256, intermediate_size=896)
     else:
-        model = specimen.base_model(mx.bfloat16, bits=4, **_LLAMA_8B_BLOCKS)
-    model = specimen.with_adapters(model)
-    default = backend.default_tile_tokens(model)
-    tokens = specimen.tokens(rows=1, length=4 * default + 1)
-    tiles = [default // 2, default, 2 * default, 4 * default]
-    seconds = dict.fromkeys(tiles, float("inf"))
-    for _ in range(3):  # The first round compiles kernels.
-        for tile in tiles:
-            step = planned_step(model, Plan(recompute=True, tile_tokens=tile))
-            started = time.perf_counter()
-            step(tokens)
-            seconds[tile] = min(seconds[tile], time.perf_counter() - started)
-    fastest = min(tiles, key=lambda tile: seconds[tile])
-    times = ", ".join(f"{tile}: {seconds[tile]:.2f} s" for tile in tiles)
-    return Finding(
-        seconds[default] <= _SLOWEST_DEFAULT_TILE * seconds[fastest],
-        f"The fastest is {fastest} tokens, and the default is {default} ({times}).",
-    )
+        model = specimen.base_model(mx.bfloat16, bits=4, **_LLAMA_8B_BLOCK)
+    engine = engine_for(specimen.with_adapters(model))
+    room = Budget.of(None).target - system.process_bytes()
+    measurement = measure(BlockTimer(engine), room)
+    profile = engine.profile if backend.on_cpu() else measurement.profile(engine.profile)
+
+    detail = profile.as_text()
+    token_seconds = {tile: measurement.seconds_for_a_token(tile) for tile in measurement.seconds}
+    if token_seconds:
+        times = (f"{tile}: {1e6 * seconds:.1f}" for tile, seconds in token_seconds.items())
+        detail += f" Microseconds for a token, by tile: {', '.join(times)}."
+    if measurement.ending is Ending.NOISY:
+        detail += " The times varied too much to go on. Is another program busy?"
+    if profile.tile_tokens not in token_seconds:
+        return Finding(backend.on_cpu(), detail)  # A run on a GPU would have to guess its tile.
+    return Finding(measurement.slowdown(profile.tile_tokens) <= _SLOWEST_DEFAULT_TILE, detail)
