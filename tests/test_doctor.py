@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import time
 from pathlib import Path
 
 import mlx.core as mx
@@ -11,9 +10,10 @@ import pytest
 from mlxtune.commands.doctor import command, device_checks, run_checks
 from mlxtune.commands.doctor.device_checks import Finding
 from mlxtune.device import backend, system
-from mlxtune.engine import Engine, block
+from mlxtune.engine import block
 from mlxtune.leaks import detector
 from mlxtune.plan import measured_costs
+from mlxtune.plan.block_timer import BlockTimer
 from mlxtune.session import checkpoint, loss_runner
 from tests import faults
 
@@ -100,25 +100,19 @@ def test_a_check_passes_and_can_fail(checks, monkeypatch, name, damage):
     assert not checks[name]().ok
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("best", "ok"), [(32, True), (128, False)])
-def test_the_fastest_tile_is_found(checks, monkeypatch, best, ok):
+@pytest.mark.parametrize(("fill_tokens", "ok"), [(256, True), (512, False)])
+def test_a_fixed_tile_that_is_far_from_the_fastest_is_found(checks, monkeypatch, fill_tokens, ok):
     """On a clock that runs by the tile, since no test may depend on real time."""
-    now = 0.0
-    step = Engine.step
 
-    def timed(engine, batch, loss, plan):
-        nonlocal now
-        now += 1 if plan.tile_tokens == best else 2
-        return step(engine, batch, loss, plan)
+    def seconds(timer, call, hidden):
+        return 1e-4 * max(call.tile.inputs.size, fill_tokens)
 
     monkeypatch.setattr(backend, "on_cpu", lambda: True)
-    monkeypatch.setattr(backend, "default_tile_tokens", lambda _: 32)
-    monkeypatch.setattr(Engine, "step", timed)
-    monkeypatch.setattr(time, "perf_counter", lambda: now)
+    monkeypatch.setattr(BlockTimer, "_run", seconds)
     found = checks["fastest tile"]()
     assert found.ok == ok
-    assert f"The fastest is {best} tokens" in found.detail
+    assert "Profile (not measured): a tile is 256 tokens" in found.detail
+    assert f"{fill_tokens}: 100.0" in found.detail
 
 
 def test_the_report_names_failures_and_nothing_private(cli, monkeypatch, tmp_path):

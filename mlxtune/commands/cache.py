@@ -58,7 +58,7 @@ def _tokenized_files() -> dict[Path, int]:
 
 def _profile_files() -> dict[Path, int]:
     """Return the size of each measured profile."""
-    paths = (cache_folder() / PROFILES_FOLDER).glob("*.json")
+    paths = (cache_folder() / PROFILES_FOLDER).glob(24 * "[0-9a-f]" + ".json")
     return {path: path.stat().st_size for path in paths}
 
 

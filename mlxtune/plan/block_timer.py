@@ -16,6 +16,7 @@ from mlxtune.engine import Batch, Engine
 from mlxtune.engine.call import Call
 from mlxtune.engine.kernels import suited_kernels, training
 from mlxtune.engine.seeds import random_stream_restored
+from mlxtune.engine.split import Split
 from mlxtune.engine.trees import Arrays, trainable, with_cotangents
 
 # A larger tile has more rows of this width, so attention costs the same for each token.
@@ -45,15 +46,11 @@ class BlockTimer:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        blocks = engine.split.blocks
-        # A block that takes another's keys cannot run alone.
-        alone = [call.index for call in engine.split.sample()[1] if not call.takes]
-        trained = [index for index in alone if index >= engine.split.first_trained]
-        kinds = {index: _describe(blocks[index]) for index in trained or alone[-1:]}
-        [(self.kind, _)] = Counter(kinds.values()).most_common(1)
-        index = next(index for index, kind in kinds.items() if kind == self.kind)
-        self._block = blocks[index]
-        self._split = engine.split.only([index])
+        with random_stream_restored():  # Tracing the model reseeds.
+            index = _typical_block(engine.split)
+            self._split = engine.split.only([index])
+        self._block = engine.split.blocks[index]
+        self.kind = _describe(self._block)
 
     @property
     def block_bytes(self) -> int:
@@ -135,6 +132,15 @@ def _agree(runs: list[float]) -> bool:
         return False
     fastest, second = sorted(runs)[:2]
     return second <= _AGREEING * fastest + _JITTER_SECONDS
+
+
+def _typical_block(split: Split) -> int:
+    """Return a block of the most common kind among those that train and that can run alone."""
+    alone = [call.index for call in split.sample()[1] if not call.takes]
+    trained = [index for index in alone if index >= split.first_trained]
+    kinds = {index: _describe(split.blocks[index]) for index in trained or alone[-1:]}
+    counts = Counter(kinds.values())
+    return max(kinds, key=lambda index: counts[kinds[index]])
 
 
 def _describe(block: nn.Module) -> str:
