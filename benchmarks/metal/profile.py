@@ -59,5 +59,9 @@ def main(_scratch, *models):
                 )
                 times = ", ".join(f"{each}: {took:.2f}" for each, took in fixed.items())
                 targets.note(f"{name}: {seconds:.2f} s with the measured {tile}. Fixed: {times}")
-                targets.at_most(f"{name}: measured / best", seconds / min(fixed.values()), 1.05)
+                slowdown = seconds / min(fixed.values())
+                if recompute:  # Tiles then repeat arithmetic to save memory, on any GPU.
+                    targets.figure(f"{name}: measured / best", slowdown)
+                else:
+                    targets.at_most(f"{name}: measured / best", slowdown, 1.05)
                 targets.at_most(f"{name}: seconds of measuring", measuring, 10)

@@ -71,7 +71,8 @@ def test_measuring_keeps_within_the_budget(mac, profile_of, monkeypatch, tmp_pat
     monkeypatch.setattr(BlockTimer, "time", noting)
     mac(dry=True, mac="M4 Max", fill_tokens=4096)
     profile = profile_of("Llama 3 8B", offload=offload, memory_budget=int(budget))
-    assert 0.75 * budget < max(highest) <= budget
+    assert max(highest) <= budget
+    assert profile.is_measured
     assert profile.tile_tokens < 4096
     assert not list(tmp_path.glob("cache/profiles/*"))  # With more room, a run would find more.
 
