@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mlxtune.session.checkpoint import Checkpoint
 from mlxtune.session.ranks import Ranks
 from tests import launch as launching
 from tests import tiny
@@ -28,6 +29,16 @@ def leaking(*arguments):
 
 if rank == 1:
     Session.forward_backward = leaking
+"""
+GPUS = """
+import tempfile, mlxtune
+from mlxtune.device import backend
+from mlxtune.plan import block_timer, profiler
+
+os.environ["MLXTUNE_CACHE"] = tempfile.mkdtemp(dir=os.environ["MLXTUNE_CACHE"])
+backend.on_cpu = lambda: False
+profiler._SMALLEST_BLOCK_BYTES = 0
+block_timer.BlockTimer._run = lambda _, call, __: 1e-4 * max(call.tile.inputs.size, {fill}[rank])
 """
 
 
@@ -99,6 +110,16 @@ def test_a_run_resumes_with_other_ranks_and_only_the_first_writes(
     assert [start["ranks"] for start in metrics(tmp_path / "run", "start")] == [1, 3, 1]
     assert_same_run(tmp_path / "run", tmp_path / "one")
     assert not (tmp_path / "other").exists()
+
+
+@pytest.mark.slow
+def test_each_rank_measures_its_own_gpu_and_keeps_that_profile(launch, config_file, tmp_path):
+    for iters, fill_tokens in ((2, [256, 512]), (4, [1024, 1024])):
+        file = config_file(iters=iters, resume=True, val_batches=0)
+        assert finish(launch(2, file, GPUS.format(fill=fill_tokens)))[0] == [0, 0]
+        stored = Checkpoint.open(tmp_path / "run" / "checkpoint.safetensors")
+        assert stored.done == iters
+        assert [profile["tile_tokens"] for profile in stored.state["profiles"]] == [256, 512]
 
 
 @pytest.mark.slow
