@@ -12,6 +12,7 @@ import mlx.nn as nn
 import mlx.optimizers as optim
 
 from mlxtune.device import failures, meter
+from mlxtune.device.profile import Profile
 from mlxtune.engine import Plan, Support
 from mlxtune.engine.tile import MIN_WIDTH
 from mlxtune.engine.trees import trainable
@@ -21,7 +22,6 @@ from mlxtune.rows import Row
 
 # The optimizer evaluates this much of its parameters at a time.
 UPDATE_GROUP_BYTES = 32 * 2**20
-RECOMPUTING_COSTS = 1.4  # Times as long as a step that keeps its activations.
 _EQUALLY_FAST = 1.02  # Plans whose times are within this ratio differ only in their memory.
 _SMALLEST_TILE = 32
 _MARGIN_BYTES = 24 * 2**20
@@ -156,6 +156,7 @@ class Planner:
     costs: Costs
     memory: ResidentMemory
     support: Support
+    profile: Profile
     accumulates: bool  # Whether gradients stay in memory from one iteration to the next.
     joins_batches: bool  # Whether all batches of an update run as one.
     always_recompute: bool
@@ -391,7 +392,7 @@ class Planner:
         """List the sizes of parts, from the lean one down, that cost less than recomputing."""
         sizes = self._part_sizes()
         sizes = sizes[sizes.index(self.lean_part_size) :]
-        return [size for size in sizes if self._is_within(size, RECOMPUTING_COSTS)]
+        return [size for size in sizes if self._is_within(size, self.profile.recomputing_costs)]
 
     def _is_within(self, part_size: int | None, slowdown: float) -> bool:
         """Tell whether parts of this size fill a tile, and take at most so many times as long."""
