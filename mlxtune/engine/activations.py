@@ -79,12 +79,30 @@ class Activations:
             function = partial(function, **options) if options else function
             arrays = [x for x in inputs if isinstance(x, mx.array)]
             is_usual = len(arrays) == len(inputs) and len({(x.shape, x.dtype) for x in arrays}) == 1
-            return handler(function, *inputs) if is_usual else function(*inputs)
+            chosen = _handlers[-1] if _handlers else handler
+            return chosen(function, *inputs) if is_usual else function(*inputs)
 
         with ExitStack() as stack:
             for namespace, name, function in self._places:
                 stack.enter_context(swapped(namespace, name, partial(call, function)))
             yield
+
+
+_handlers: list[Callable[..., mx.array]] = []  # The last of these overrules any other.
+
+
+@contextmanager
+def differentiated_at_once() -> Iterator[None]:
+    """Neither recompute nor observe the functions, for a caller with its own backward pass."""
+
+    def call(function: Activation, *inputs: mx.array) -> mx.array:
+        return _swiglu(inputs, recompute=False) if function is _SWIGLU else function(*inputs)
+
+    _handlers.append(call)
+    try:
+        yield
+    finally:
+        _handlers.pop()
 
 
 def _is_mlx_vlms_swiglu(value: object) -> bool:

@@ -14,6 +14,7 @@ import mlx.core as mx
 from mlxtune.engine.activation_offload import BlockInputs
 from mlxtune.engine.activations import ObservedInputs
 from mlxtune.engine.call import Call
+from mlxtune.engine.experts import backward_in_parts
 from mlxtune.engine.pace import Deferred, Pace
 from mlxtune.engine.state import overwritten, prefix, trimmed
 from mlxtune.engine.tile import Tile
@@ -63,7 +64,8 @@ class TrainedBlock:
         traced = {"hidden": hidden} if self.needs_input_gradient else {}
         taken = differentiable({name: shared[name] for name in call.taken()})
         with self.parameters.restored() as parameters:
-            return pull_back(run, [traced, state, taken, parameters], cotangents)
+            applied = self.parameters.as_applied(parameters, hidden)
+            return pull_back(run, [traced, state, taken, applied], cotangents)
 
 
 def forward(
@@ -89,8 +91,9 @@ def backward(
     shared: Shared,
     pace: Pace,
 ) -> Arrays:
-    """Return the float32 gradients of the block's parameters, and consume its `inputs`.
+    """Return the gradients of the block's parameters, and consume its `inputs`.
 
+    Those of several tiles are summed in float32. Those of a single tile keep their own type.
     If the block needs its input's gradient, `cotangents` turn from the output's into the input's.
     """
     total: Arrays = {}
@@ -100,7 +103,8 @@ def backward(
         d_outputs = {"hidden": cotangents[tile.number], **d_states.pop(tile.number, {})}
         d_outputs |= _given_grads(call, shared)
         seen = ObservedInputs()
-        with call.activations.observed(seen):
+        experts = Deferred()
+        with call.activations.observed(seen), backward_in_parts(experts):
             d_hidden, d_state, d_taken, grads = block.pull_back_tile(
                 call, inputs.pop(), state, shared.values, d_outputs
             )
@@ -109,9 +113,10 @@ def backward(
         d_states[_parent(tile)] = d_state | {
             name: grad + d_state[name] for name, grad in siblings.items()
         }
-        total = add(total, grads)
+        total = add(total, grads) if len(block.calls) > 1 else grads
         shared.grads = add(shared.grads, d_taken)
         del grads, state, d_outputs, d_taken, d_state, siblings
+        experts.catch_up(pace)
         _launch_feed_forward(seen, total, pace)
         # Frees the recomputed activations and the input.
         pace.launch(d_hidden, d_states[_parent(tile)], total, shared.grads)

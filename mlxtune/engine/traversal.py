@@ -14,7 +14,7 @@ from mlxtune.engine.head import Head, Loss
 from mlxtune.engine.pace import Deferred, Pace, Stage
 from mlxtune.engine.schedule import Schedule
 from mlxtune.engine.split import Split
-from mlxtune.engine.trees import Arrays, add, pull_back
+from mlxtune.engine.trees import Arrays, add, pull_back, widen
 from mlxtune.errors import InputError
 
 
@@ -101,6 +101,7 @@ class Traversal:
             below = self._blocks[index - 1] if index > schedule.first else None
             self._loader.need(self._blocks[index], below)
             grads |= self._backward(index, inputs.pop(index), cotangents)
+        widen(grads)  # Only at the end, when no block's activations are beside them.
         if self._split.outer:
             self._loader.need(None)
             grads = add(grads, self._stem_backward(cotangents))

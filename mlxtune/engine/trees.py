@@ -11,6 +11,8 @@ from mlx.utils import tree_flatten, tree_map_with_path
 
 Arrays = dict[str, mx.array]
 
+_WIDENED_AT_ONCE_BYTES = 16 * 2**20
+
 
 def trainable(module: nn.Module) -> Arrays:
     """Return a module's trainable parameters by their paths."""
@@ -54,6 +56,18 @@ class Parameters:
             owner, key = self._places[name]
             owner[key] = value
 
+    def as_applied(self, values: Arrays, x: mx.array) -> Arrays:
+        """Cast those `values` that their layers cast anyway, before they apply them to `x`.
+
+        Their gradients then come in the narrower type, in which they were computed.
+        """
+        applied = dict(values)
+        for name, value in values.items():
+            owner, _ = self._places[name]
+            if cast_for := getattr(type(owner), "cast_for", None):
+                applied[name] = cast_for(x, value)
+        return applied
+
     @contextmanager
     def restored(self) -> Iterator[Arrays]:
         """Yield the values, and put them back: a tracer left in a module would keep its graph."""
@@ -71,6 +85,14 @@ def add(total: Arrays, more: Arrays) -> Arrays:
         value = value.astype(mx.float32)
         summed[name] = summed[name] + value if name in summed else value
     return summed
+
+
+def widen(grads: Arrays) -> None:
+    """Turn all of `grads` into float32, with no more than a group of them in both types at once."""
+    narrow = {name: grad for name, grad in grads.items() if grad.dtype != mx.float32}
+    for names in in_groups(narrow, _WIDENED_AT_ONCE_BYTES):
+        grads |= {name: narrow.pop(name).astype(mx.float32) for name in names}
+        mx.eval([grads[name] for name in names])  # Frees the narrow ones.
 
 
 def in_groups(arrays: Arrays, group_bytes: int) -> list[list[str]]:

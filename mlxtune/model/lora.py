@@ -163,14 +163,17 @@ class LoRASwitchLinear(Adapter):
             weight = weight.swapaxes(-1, -2)
             return mx.gather_mm(x, weight, rhs_indices=indices, sorted_indices=sorted_indices)
 
-        down, up = self.lora_a, self.lora_b
-        if on_gpu():  # The CPU gathers products only in float32.
-            down, up = _cast_like(x, down), _cast_like(x, up)
+        down, up = self.cast_for(x, self.lora_a), self.cast_for(x, self.lora_b)
         update = product(self.scale * _project_down(product, self.dropout(x), down), up)
         return self.linear(x, indices, sorted_indices=sorted_indices) + update.astype(x.dtype)
 
     def update(self) -> mx.array:
         return (self.scale * self.lora_b) @ self.lora_a
+
+    @staticmethod
+    def cast_for(x: mx.array, weight: mx.array) -> mx.array:
+        """Cast one of the adapter's weights to the type in which it is applied to `x`."""
+        return _cast_like(x, weight) if on_gpu() else weight  # The CPU gathers only in float32.
 
 
 def _cast_like(x: mx.array, weight: mx.array) -> mx.array:

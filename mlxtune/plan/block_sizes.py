@@ -13,12 +13,13 @@ from mlx_lm.models import gated_delta, ssm
 from mlxtune import notices
 from mlxtune.device.backend import on_gpu
 from mlxtune.engine.activations import Activations, recipe_of
+from mlxtune.engine.experts import base_of, layers_of
 from mlxtune.engine.patches import intercept, original, swapped
 from mlxtune.engine.state import KeysValues, Recurrent, UnsupportedError, blank_carriers
 from mlxtune.engine.trees import trainable
 from mlxtune.model.lora import Adapter
 
-_TOKENS = 64  # Enough for a mixture to sort its tokens by expert, as it does in training.
+_TOKENS = 64
 _FUSED_HEAD_DIMS = {64, 72, 80, 96, 128, 192, 256}
 _FUSED_SCAN_HEADS = {(16, 16), (16, 32), (16, 48), (16, 64), (24, 24), (32, 32)}
 
@@ -37,6 +38,10 @@ class BlockSizes:
     loop_state: float = 0  # The state of a scan that runs as a loop over tokens.
     chunk_score: float = 0  # Like `score`, for a scan that runs in chunks.
     has_fused_scan: bool = False
+    expert_rows: float = 0  # A mixture's input, with a copy for each of the token's experts.
+    expert_saved: float = 0  # The inputs of its activation function, which `saved` leaves out.
+    has_expert_biases: bool = False
+    expert_parameters: int = 0  # How many of the experts' parameters train. It is not by token.
 
 
 def block_sizes_of(model: nn.Module) -> list[BlockSizes]:
@@ -96,8 +101,10 @@ class _Observer:
     def watching(self, block: nn.Module) -> Iterator[None]:
         adapters = (module for module in block.modules() if isinstance(module, Adapter))
         wrapped = {id(child) for adapter in adapters for child in adapter.children().values()}
+        mixtures = [module for module in block.modules() if layers_of(module)]
         layers = [each for each in block.modules() if _is_layer(each) and id(each) not in wrapped]
         with ExitStack() as stack:
+            stack.enter_context(intercept(mixtures, self._run_mixture))
             stack.enter_context(intercept(layers, self._run_layer))
             for owner, name, note in (
                 (mx.fast, "rms_norm", self._note_norm),
@@ -126,6 +133,19 @@ class _Observer:
             self._saved_inputs.append(x)
             self._save(x)
         return y
+
+    def _run_mixture(self, module: nn.Module, x: mx.array, indices: mx.array) -> mx.array:
+        """Note what `engine.experts` holds, and stand in for the outputs."""
+        sizes = self._sizes
+        first_layers = [base_of(layer) for layer in layers_of(module)[:-1]]
+        outputs = mx.zeros((*indices.shape, x.shape[-1]), x.dtype)
+        widths = sum(layer.output_dims for layer in first_layers)
+        sizes.expert_rows += outputs.nbytes / _TOKENS
+        sizes.expert_saved += indices.size * widths * x.itemsize / _TOKENS
+        sizes.has_expert_biases = "bias" in first_layers[0]
+        sizes.expert_parameters += sum(value.size for value in trainable(module).values())
+        self._save(x)  # In place of the mixture's output, which a dense layer would have saved.
+        return outputs
 
     def _note_norm(self, x: mx.array, *_: Any, **__: Any) -> None:
         self._save(x, times=1 if on_gpu() or x.itemsize == 4 else 3)  # The CPU's needs float32.

@@ -5,11 +5,14 @@ fitted to the measurements of `python -m benchmarks metal steps`.
 """
 
 from dataclasses import dataclass
+from math import ceil
 
+import mlx.core as mx
 import mlx.nn as nn
 
 from mlxtune.device.backend import on_gpu
 from mlxtune.engine import Plan
+from mlxtune.engine.experts import PART_BYTES
 from mlxtune.engine.pace import Stage
 from mlxtune.engine.schedule import Schedule
 from mlxtune.engine.scorer import piece_positions
@@ -41,6 +44,12 @@ class EstimatedCosts:
             4 * sum(parameter.size for parameter in part.get().values()) for part in trained
         ]
         table = dense_weight(embedding_table(model))
+        # A recomputed block of one tile leaves its gradients in the type that they are computed in.
+        hidden = mx.zeros((), table.dtype)
+        self._narrow_gradient_bytes = [
+            sum(value.nbytes for value in part.as_applied(part.get(), hidden).values())
+            for part in split.by_block
+        ]
         self._vocabulary, hidden_size = table.shape
         self._itemsize = table.itemsize
         self._input_bytes = hidden_size * table.itemsize  # For one position.
@@ -67,7 +76,8 @@ class EstimatedCosts:
         block = _BlockBytes(self._blocks[stage.block], shape, tile)
         is_frozen = stage.block < self._first_trained
         stored = 0 if is_frozen or plan.inputs_on_disk else inputs
-        cast_adapters = gradients / 2 if self._itemsize == 2 else 0
+        dense_gradients = gradients - 4 * block.sizes.expert_parameters
+        cast_adapters = dense_gradients / 2 if self._itemsize == 2 else 0
         kept = block.kept + cast_adapters
         peak: float
         change: float
@@ -85,6 +95,8 @@ class EstimatedCosts:
             case "release":
                 peak, change = block.release, gradients - kept
             case "backward":
+                if tile == shape.positions:
+                    gradients = self._narrow_gradient_bytes[stage.block]
                 peak, change = block.backward + gradients, gradients - stored
             case "stem":
                 peak, change = gradients, 0
@@ -110,18 +122,20 @@ class _BlockBytes:
         """What waits for the backward pass. Each tile copies the keys and values that it sees."""
         tiles = self.shape.positions / self.tile
         seen = min(0.5, (self.sizes.window or self.shape.width) / self.shape.width)
-        return tiles * (self._saved + self._scans + self._scores + seen * self._history)
+        each = self._saved + self._expert_saved + self._scans + self._scores
+        return tiles * (each + seen * self._history)
 
     @property
     def forward(self) -> float:
         """The peak of one tile's forward pass."""
-        return 1.9 * self._saved + self._scans + 2 * self._scores + 2 * self._history
+        held = 1.9 * self._saved + self._experts_forward
+        return held + self._scans + 2 * self._scores + 2 * self._history
 
     @property
     def release(self) -> float:
         """The peak of the backward pass through activations that were kept."""
         tiles = self.shape.positions / self.tile  # One launch takes all of them back.
-        each = (2.7 if on_gpu() else 1.5) * self._saved + self._scans
+        each = (2.7 if on_gpu() else 1.5) * self._saved + self._scans + self._experts_release
         return each * tiles + 2 * self._scores + 2 * self._scratch
 
     @property
@@ -130,7 +144,34 @@ class _BlockBytes:
         # A GPU's encoder runs further ahead.
         unfused = 10 * self.tile * self.sizes.unfused if on_gpu() else 0
         held = 2.8 * self._saved + (2.8 if on_gpu() else 2.2) * self._scans + 3 * self._scores
-        return held + unfused + self._scratch + 5 * self._history
+        whole = held + unfused + self._scratch + 5 * self._history
+        rows = self._expert_rows + self._expert_saved
+        if rows <= PART_BYTES:
+            return whole + self._experts_forward + self._experts_release
+        # The experts' parts have launches of their own, while the layers before them wait.
+        part = self._experts_release / ceil(rows / PART_BYTES)
+        return max(whole, self._saved + self._scans + self._scores + rows + part)
+
+    @property
+    def _experts_forward(self) -> float:
+        """What a tile's forward pass through a mixture allocates."""
+        return (
+            4 * self._expert_rows
+            + (3.5 if self.sizes.has_expert_biases else 2.5) * self._expert_saved
+        )
+
+    @property
+    def _experts_release(self) -> float:
+        """What a tile's backward pass through a mixture allocates."""
+        return 6 * self._expert_rows + 6 * self._expert_saved
+
+    @property
+    def _expert_rows(self) -> float:
+        return self.tile * self.sizes.expert_rows
+
+    @property
+    def _expert_saved(self) -> float:
+        return self.tile * self.sizes.expert_saved
 
     @property
     def _scratch(self) -> float:
