@@ -9,6 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm.models import gated_delta, ssm
+from mlx_lm.models.switch_layers import SwiGLU
 
 from mlxtune import notices
 from mlxtune.device.backend import on_gpu
@@ -40,7 +41,7 @@ class BlockSizes:
     has_fused_scan: bool = False
     expert_rows: float = 0  # A mixture's input, with a copy for each of the token's experts.
     expert_saved: float = 0  # The inputs of its activation function, which `saved` leaves out.
-    has_expert_biases: bool = False
+    has_swiglu_experts: bool = False  # For which we have a gradient rule.
     expert_parameters: int = 0  # How many of the experts' parameters train. It is not by token.
 
 
@@ -142,7 +143,7 @@ class _Observer:
         widths = sum(layer.output_dims for layer in first_layers)
         sizes.expert_rows += outputs.nbytes / _TOKENS
         sizes.expert_saved += indices.size * widths * x.itemsize / _TOKENS
-        sizes.has_expert_biases = "bias" in first_layers[0]
+        sizes.has_swiglu_experts = isinstance(module.activation, SwiGLU)
         sizes.expert_parameters += sum(value.size for value in trainable(module).values())
         self._save(x)  # In place of the mixture's output, which a dense layer would have saved.
         return outputs

@@ -25,6 +25,7 @@ from mlxtune.plan.stages import StageCost, add_up, stages
 
 _SCAN_CHUNK = 256  # Of mlx-lm's Mamba-2.
 _ATTENTION_TILE = 1024  # Of Metal's fused backward pass.
+_IN_FLIGHT_BYTES = 500 * 10**6  # What Metal's command buffers hold of a mixture's dead arrays.
 
 
 class EstimatedCosts:
@@ -135,7 +136,9 @@ class _BlockBytes:
     def release(self) -> float:
         """The peak of the backward pass through activations that were kept."""
         tiles = self.shape.positions / self.tile  # One launch takes all of them back.
-        each = (2.7 if on_gpu() else 1.5) * self._saved + self._scans + self._experts_release
+        each = (
+            (2.7 if on_gpu() else 1.5) * self._saved + self._scans + self._experts_backward(parts=1)
+        )
         return each * tiles + 2 * self._scores + 2 * self._scratch
 
     @property
@@ -147,23 +150,22 @@ class _BlockBytes:
         whole = held + unfused + self._scratch + 5 * self._history
         rows = self._expert_rows + self._expert_saved
         if rows <= PART_BYTES:
-            return whole + self._experts_forward + self._experts_release
+            return whole + self._experts_forward / 2 + self._experts_backward(parts=1)
         # The experts' parts have launches of their own, while the layers before them wait.
-        part = self._experts_release / ceil(rows / PART_BYTES)
-        return max(whole, self._saved + self._scans + self._scores + rows + part)
+        waiting = self._saved + self._scans + self._scores + rows
+        return max(whole, waiting + self._experts_backward(parts=ceil(rows / PART_BYTES)))
 
     @property
     def _experts_forward(self) -> float:
         """What a tile's forward pass through a mixture allocates."""
-        return (
-            4 * self._expert_rows
-            + (3.5 if self.sizes.has_expert_biases else 2.5) * self._expert_saved
-        )
+        return 4 * self._expert_rows + 3 * self._expert_saved
 
-    @property
-    def _experts_release(self) -> float:
-        """What a tile's backward pass through a mixture allocates."""
-        return 6 * self._expert_rows + 6 * self._expert_saved
+    def _experts_backward(self, parts: int) -> float:
+        """What the backward pass through one of so many `parts` of a tile's rows holds."""
+        passes = 6 if self.sizes.has_swiglu_experts else 11
+        allocated = (6 * self._expert_rows + passes * self._expert_saved) / parts
+        most = _IN_FLIGHT_BYTES + (self._expert_rows + self._expert_saved) / parts
+        return min(allocated, most) + 6 * self.sizes.expert_parameters  # A cast, and a gradient.
 
     @property
     def _expert_rows(self) -> float:
