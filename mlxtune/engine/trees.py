@@ -91,8 +91,9 @@ def widen(grads: Arrays) -> None:
     """Turn all of `grads` into float32, with no more than a group of them in both types at once."""
     narrow = {name: grad for name, grad in grads.items() if grad.dtype != mx.float32}
     for names in in_groups(narrow, _WIDENED_AT_ONCE_BYTES):
+        mx.synchronize()  # Until then, the last launch holds what it has read.
         grads |= {name: narrow.pop(name).astype(mx.float32) for name in names}
-        mx.eval([grads[name] for name in names])  # Frees the narrow ones.
+        mx.eval([grads[name] for name in names])
 
 
 def in_groups(arrays: Arrays, group_bytes: int) -> list[list[str]]:
