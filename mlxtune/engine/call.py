@@ -11,7 +11,6 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_map
 
 from mlxtune.engine.activations import Activations
-from mlxtune.engine.experts import lean_experts
 from mlxtune.engine.last_block import only_at
 from mlxtune.engine.modality import ImageInputs
 from mlxtune.engine.state import Carrier, for_lines, visible
@@ -71,8 +70,7 @@ class Call:
 
         args, kwargs = tree_map(fill, self.arguments)
         mx.random.seed(self.seed)  # A recomputation draws the same dropout masks.
-        positions = only_at(self.block, self.tile.needed) if self.is_last else nullcontext()
-        with positions, lean_experts():
+        with only_at(self.block, self.tile.needed) if self.is_last else nullcontext():
             outputs = [leaf for _, leaf in tree_flatten([self.block(*args, **kwargs)])]
         if self.images:
             outputs[0] = self.images.add(self.index, outputs[0])

@@ -15,6 +15,7 @@ import numpy as np
 from mlxtune.engine import layout
 from mlxtune.engine.activation_offload import ActivationOffload, offload_to
 from mlxtune.engine.batch import Batch
+from mlxtune.engine.experts import lean_experts
 from mlxtune.engine.head import Loss
 from mlxtune.engine.kernels import suited_kernels, training
 from mlxtune.engine.modality import forward, modality_of
@@ -111,7 +112,7 @@ class Engine:
     def hidden_states(self, batch: Batch) -> list[mx.array]:
         """Compute each tile's hidden state at the boundary. The tiles are not cut further."""
         try:
-            with suited_kernels():
+            with suited_kernels(), lean_experts():
                 tiled = TiledBatch(batch, tile_tokens=batch.positions, seed=0)
                 traversal = Traversal(self.split, self.whole_loader, tiled, Pace(None))
                 hidden = traversal.hidden_states(self.boundary)
@@ -156,7 +157,7 @@ class Engine:
         """
         seed = int(mx.random.randint(0, 2**31 - 1))
         try:
-            with suited_kernels():
+            with suited_kernels(), lean_experts():
                 yield seed
         finally:
             mx.random.seed(derive_seed(seed))

@@ -80,9 +80,10 @@ def loss_of(module, inputs, indices, ending=weighted_sum):
     return mx.sin(ending(module(inputs["x"], indices), inputs["weights"])).sum()
 
 
-def step(module, tokens, ending=weighted_sum):
+def step(module, tokens, ending=weighted_sum, dtype=mx.float32):
     """Return a loss, and its gradients for the tokens, the router's weights and the parameters."""
     inputs, indices = inputs_for(tokens)
+    inputs = {name: value.astype(dtype) for name, value in inputs.items()}
     parameters = Parameters(module)
 
     def run(inputs, values):

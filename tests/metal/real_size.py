@@ -195,7 +195,11 @@ def test_a_budget_above_metals_recommendation_is_named(mac, train, caplog):
 @pytest.mark.parametrize("recompute", [True, False])
 @pytest.mark.parametrize(
     ("settings", "tolerance"),
-    [({}, 1e-4), ({"family": "qwen3_moe", "bits": 4, "dtype": mx.bfloat16}, 0.05)],
+    [
+        ({}, 1e-4),
+        # Each token goes to all four experts. With fewer, rounding changes a choice or two.
+        ({"family": "qwen3_moe", "bits": 4, "dtype": mx.bfloat16, "num_experts_per_tok": 4}, 0.05),
+    ],
 )
 def test_a_gpus_choices_give_the_gradients_of_plain_autodiff(settings, tolerance, recompute):
     model, batch = tiny.adapted(tiny.model(head_dim=64, **settings)), ragged([45, 20])

@@ -15,6 +15,7 @@ OF_PEAKS_AND_PLANS = [
     "tests/metal/rules.py",
     "tests/metal/real_size.py",
     "tests/metal/branches.py",
+    "tests/metal/experts.py",
 ]
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="A Mac needs no twin.")
