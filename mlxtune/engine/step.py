@@ -17,6 +17,7 @@ from mlxtune.device.profile import Profile, fixed_profile
 from mlxtune.engine import layout
 from mlxtune.engine.activation_offload import ActivationOffload, offload_to
 from mlxtune.engine.batch import Batch
+from mlxtune.engine.experts import lean_experts
 from mlxtune.engine.head import Loss
 from mlxtune.engine.kernels import suited_kernels, training
 from mlxtune.engine.modality import forward, modality_of
@@ -126,7 +127,7 @@ class Engine:
     def hidden_states(self, batch: Batch) -> list[mx.array]:
         """Compute each tile's hidden state at the boundary. The tiles are not cut further."""
         try:
-            with suited_kernels():
+            with suited_kernels(), lean_experts():
                 tiled = TiledBatch(batch, tile_tokens=batch.positions, seed=0)
                 traversal = Traversal(self.split, self.whole_loader, tiled, Pace(None))
                 hidden = traversal.hidden_states(self.boundary)
@@ -167,7 +168,7 @@ class Engine:
     def _running(self, seed: int) -> Iterator[None]:
         """Set up a pass, which reseeds freely. The random stream after it follows from `seed`."""
         try:
-            with suited_kernels():
+            with suited_kernels(), lean_experts():
                 yield
         finally:
             mx.random.seed(derive_seed(seed))

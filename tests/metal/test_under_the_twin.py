@@ -17,6 +17,7 @@ OF_PEAKS_AND_PLANS = [
     "tests/metal/real_size.py",
     "tests/metal/branches.py",
     "tests/metal/profiles.py",
+    "tests/metal/experts.py",
 ]
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="A Mac needs no twin.")
