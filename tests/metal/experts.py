@@ -55,4 +55,6 @@ def test_their_gradients_wait_in_bfloat16_until_the_last_block_is_done():
     engine = engine_for(model).only([0, 1, 2], note)
     engine.step(Batch.pad(*trimmed(*ragged([33]))), mx.sum, Plan(True, tile_tokens=64))
     left_by_a_block = levels[Stage("backward", 1)] - levels[Stage("backward", 2)]
-    assert 0.4 < left_by_a_block / meter.tree_bytes(trainable(model.layers[1])) < 0.6
+    block = model.layers[1]
+    saved = meter.tree_bytes(trainable(block)) - left_by_a_block
+    assert 0.4 < saved / meter.tree_bytes(trainable(block.mlp.switch_mlp)) < 0.6
