@@ -157,15 +157,17 @@ class _BlockBytes:
 
     @property
     def _experts_forward(self) -> float:
-        """What a tile's forward pass through a mixture allocates."""
-        return 4 * self._expert_rows + 3 * self._expert_saved
+        """What a tile's forward pass through a mixture holds. The CPU frees arrays sooner."""
+        allocated = 4 * self._expert_rows + 3 * self._expert_saved
+        return allocated if on_gpu() else allocated / 2
 
     def _experts_backward(self, parts: int) -> float:
         """What the backward pass through one of so many `parts` of a tile's rows holds."""
         passes = 6 if self.sizes.has_swiglu_experts else 11
         allocated = (6 * self._expert_rows + passes * self._expert_saved) / parts
         most = _IN_FLIGHT_BYTES + (self._expert_rows + self._expert_saved) / parts
-        return min(allocated, most) + 6 * self.sizes.expert_parameters  # A cast, and a gradient.
+        held = min(allocated, most) if on_gpu() else allocated / 2
+        return held + 6 * self.sizes.expert_parameters  # A cast, and a gradient.
 
     @property
     def _expert_rows(self) -> float:
