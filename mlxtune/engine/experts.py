@@ -23,6 +23,7 @@ from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchGLU, Switch
 from mlxtune.engine.activations import differentiated_at_once
 from mlxtune.engine.pace import Deferred
 from mlxtune.engine.patches import swapped
+from mlxtune.engine.shortcuts import WithShortcut
 from mlxtune.engine.trees import Arrays, Parameters, pull_back
 
 # For one part of a backward pass: its rows of the input, and of the activation function's inputs.
@@ -81,45 +82,12 @@ def _call(module: nn.Module, x: mx.array, indices: mx.array) -> mx.array:
     return _Outputs(mixture.outputs(), mixture.weighted_sum)
 
 
-class _WithShortcut(mx.array):
-    """An ordinary lazy array, which knows a leaner way to one result that is made from it.
+class _Outputs(WithShortcut):
+    """Each token's outputs of its experts, of shape (..., k, hidden size).
 
-    Models end a mixture with `(outputs * weights[..., None]).sum(axis=-2)`. The two subclasses
+    Models end a mixture with `(outputs * weights[..., None]).sum(axis=-2)`. This class and the next
     follow that, so that neither array is ever computed. Any other code gets their values.
     """
-
-    def __init__(self, value: mx.array, shortcut: Callable[..., mx.array]) -> None:
-        super().__init__(value)
-        super().__setitem__(..., value)  # In place of the copy that the constructor makes.
-        self.shortcut: Callable[..., mx.array] | None = shortcut
-
-
-def _dropping_the_shortcut(change: Callable[..., Any]) -> Callable[..., Any]:
-    def method(self: _WithShortcut, *args: Any) -> Any:
-        self.shortcut = None
-        return change(self, *args)
-
-    return method
-
-
-# After a change in place, the shortcut would start from the old values.
-for _name in (
-    "setitem",
-    "iadd",
-    "isub",
-    "imul",
-    "itruediv",
-    "ifloordiv",
-    "imod",
-    "ipow",
-    "imatmul",
-):
-    _method = f"__{_name}__"
-    setattr(_WithShortcut, _method, _dropping_the_shortcut(getattr(mx.array, _method)))
-
-
-class _Outputs(_WithShortcut):
-    """Each token's outputs of its experts, of shape (..., k, hidden size)."""
 
     def __mul__(self, other: Any) -> mx.array:
         product = super().__mul__(other)
@@ -130,7 +98,7 @@ class _Outputs(_WithShortcut):
     __rmul__ = __mul__
 
 
-class _WeightedOutputs(_WithShortcut):
+class _WeightedOutputs(WithShortcut):
     """The experts' outputs times the router's weights."""
 
     def sum(self, axis: Any = None, keepdims: bool = False, **options: Any) -> mx.array:

@@ -11,6 +11,7 @@ import mlx.nn as nn
 from mlx_lm.models import gated_delta, rwkv7
 
 from mlxtune.engine.attention import attend, recognizable_mask
+from mlxtune.engine.experts import lean_experts
 from mlxtune.engine.patches import swapped
 
 # A model that is given no cache gets its masks from one of these.
@@ -19,7 +20,7 @@ _MAKE_MASKS = "mlx_lm.models.base", "mlx_vlm.models.base"
 
 @contextmanager
 def suited_kernels() -> Iterator[None]:
-    """Swap attention and the scans for lean forms that have a gradient on every back end."""
+    """Swap attention, scans and experts for lean forms that have a gradient on every back end."""
     attention = partial(attend, mx.fast.scaled_dot_product_attention)
     loop = gated_delta.gated_delta_ops
 
@@ -36,6 +37,7 @@ def suited_kernels() -> Iterator[None]:
                 stack.enter_context(swapped(module, "create_causal_mask", recognizable_mask))
         stack.enter_context(swapped(gated_delta, "gated_delta_ops", scan))
         stack.enter_context(swapped(rwkv7, "wkv7_kernel", _wkv7_by_token))
+        stack.enter_context(lean_experts())
         yield
 
 

@@ -12,53 +12,29 @@ from typing import Any, TypeVar, cast
 import mlx.core as mx
 
 from mlxtune.engine.patches import swapped
+from mlxtune.engine.shortcuts import WithShortcut
 
 T = TypeVar("T")
 Recipe = Callable[[mx.array], mx.array]
 """Computes an array again, but no sooner than the cotangent that it is given."""
 
 
-class Recomputable(mx.array):
-    """An array with its recipe, which it hands on to its product with another."""
+class Recomputable(WithShortcut):
+    """An array whose shortcut is its recipe. Its product with a like array has a recipe too."""
 
     def __init__(self, value: mx.array, recipe: Recipe) -> None:
-        super().__init__(value)
-        super().__setitem__(..., value)  # This takes the place of the copy that was just made.
-        self.recipe: Recipe | None = once(recipe)
+        super().__init__(value, once(recipe))
 
     def __mul__(self, other: Any) -> mx.array:
         is_alike = isinstance(other, mx.array) and other.shape == self.shape
-        if self.recipe and is_alike and other.dtype == self.dtype:
-            return _gated(self, self.recipe, copy(other))
+        if self.shortcut and is_alike and other.dtype == self.dtype:
+            return _gated(self, self.shortcut, copy(other))
         return super().__mul__(other)
-
-
-def _dropping_the_recipe(change: Callable[..., Any]) -> Callable[..., Any]:
-    def method(self: Recomputable, *args: Any) -> Any:
-        self.recipe = None
-        return change(self, *args)
-
-    return method
-
-
-# After a change in place, the recipe would give the old values.
-for _name in (
-    "setitem",
-    "iadd",
-    "isub",
-    "imul",
-    "itruediv",
-    "ifloordiv",
-    "imod",
-    "ipow",
-    "imatmul",
-):
-    setattr(Recomputable, f"__{_name}__", _dropping_the_recipe(getattr(mx.array, f"__{_name}__")))
 
 
 def recipe_of(x: mx.array) -> Recipe | None:
     """Return how to compute `x` again, if that is known."""
-    return x.recipe if isinstance(x, Recomputable) else None
+    return x.shortcut if isinstance(x, Recomputable) else None
 
 
 def once(compute: Callable[[mx.array], T]) -> Callable[[mx.array], T]:

@@ -17,7 +17,6 @@ from mlxtune.device.profile import Profile, fixed_profile
 from mlxtune.engine import layout
 from mlxtune.engine.activation_offload import ActivationOffload, offload_to
 from mlxtune.engine.batch import Batch
-from mlxtune.engine.experts import lean_experts
 from mlxtune.engine.head import Loss
 from mlxtune.engine.kernels import suited_kernels, training
 from mlxtune.engine.modality import forward, modality_of
@@ -127,7 +126,7 @@ class Engine:
     def hidden_states(self, batch: Batch) -> list[mx.array]:
         """Compute each tile's hidden state at the boundary. The tiles are not cut further."""
         try:
-            with suited_kernels(), lean_experts():
+            with suited_kernels():
                 tiled = TiledBatch(batch, tile_tokens=batch.positions, seed=0)
                 traversal = Traversal(self.split, self.whole_loader, tiled, Pace(None))
                 hidden = traversal.hidden_states(self.boundary)
@@ -168,7 +167,7 @@ class Engine:
     def _running(self, seed: int) -> Iterator[None]:
         """Set up a pass, which reseeds freely. The random stream after it follows from `seed`."""
         try:
-            with suited_kernels(), lean_experts():
+            with suited_kernels():
                 yield
         finally:
             mx.random.seed(derive_seed(seed))

@@ -157,7 +157,6 @@ class _Observer:
         self._save(x, times=1 if on_gpu() or x.itemsize == 4 else 3)  # The CPU's needs float32.
 
     def _note_gelu(self, x: mx.array) -> None:
-        self._save(x)
         self._sizes.unfused += x.nbytes / _TOKENS
 
     def _note_attention(self, q: mx.array, k: mx.array, v: mx.array, **options: Any) -> None:

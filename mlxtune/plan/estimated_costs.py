@@ -145,7 +145,7 @@ class _BlockBytes:
     def backward(self) -> float:
         """The peak of recomputing one tile and going back through it."""
         # A GPU's encoder runs further ahead.
-        unfused = 10 * self.tile * self.sizes.unfused if on_gpu() else 0
+        unfused = (13 if on_gpu() else 3) * self.tile * self.sizes.unfused
         held = 2.8 * self._saved + (2.8 if on_gpu() else 2.2) * self._scans + 3 * self._scores
         whole = held + unfused + self._scratch + 3 * self._bands + 5 * self._history
         rows = self._expert_rows + self._expert_saved
