@@ -11,8 +11,9 @@ import mlx.optimizers as optim
 from mlx_lm.tuner import callbacks, datasets, trainer
 
 import twin
-from benchmarks.support.mlx_lm_peer import attention_that_trains, load_with_adapters, silenced
+from benchmarks.support.mlx_lm_peer import load_with_adapters, silenced
 from benchmarks.support.runs import on_step, train_for_events
+from mlxtune.commands.bench.methods import attention_that_trains
 from mlxtune.config import LoraParameters
 from mlxtune.session import checksums
 from mlxtune.training.folder import RunFolder

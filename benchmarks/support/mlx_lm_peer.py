@@ -37,17 +37,6 @@ def load_with_adapters(folder, num_layers, lora_parameters):
     return model, tokenizer
 
 
-def attention_that_trains(model):
-    """Return a context in which mlx-lm can train this model on Metal.
-
-    The fused backward pass raises on attention sinks, so a user has to turn it off with
-    MLX_SDPA_VJP_FALLBACK=1. Other models keep it.
-    """
-    if any("sinks" in module for module in model.modules()):
-        return mx.config.scoped_update(MLX_SDPA_VJP_FALLBACK=1)
-    return contextlib.nullcontext()
-
-
 def lora_arguments(config):
     """Return what `mlx_lm.lora` would parse from a config file with these settings."""
     return SimpleNamespace(**lora.CONFIG_DEFAULTS | config)

@@ -69,7 +69,9 @@ class Head:
                 pace.launch(scores[number], cotangent, grads)  # Frees the logits and the gradient.
             hidden[number] = cotangent
         late_scales = [] if early_scales else scales_of(scores)
+        pace.run_ahead(1)  # These are too small to be worth a wait.
         pace.launch(late_scales)  # So that no later stage sees the loss.
+        pace.run_ahead(0)
         for number, scales in enumerate(late_scales):
             scales = mx.expand_dims(scales, list(range(2, hidden[number].ndim)))
             hidden[number] = (hidden[number] * scales).astype(hidden[number].dtype)

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import mlx.core as mx
 
 from mlxtune.engine import block
-from mlxtune.engine.pace import Deferred, Stage
+from mlxtune.engine.pace import Deferred, Pace, Stage
 from mlxtune.engine.trees import (
     Arrays,
     add,
@@ -15,27 +15,25 @@ from mlxtune.engine.trees import (
     with_cotangents,
 )
 
-# What a block keeps and its activation function's inputs, as multiples of its hidden state.
-_KEPT = 10
-_WIDEST = 6
-# While it runs, a block's pass holds about as much as so many blocks keep.
-_FORWARD_HOLDS = 3
-_BACKWARD_HOLDS = 6
+_FORWARD_HOLDS = 3  # While it runs, a block's forward pass holds what so many blocks keep.
+_WIDEST = 6  # The inputs of a block's activation function, as a multiple of its hidden state.
+_BLOCKS_TO_LEARN_FROM = 2  # The last block may do less than the others.
 
 
-def graph(
+def gradients(
     blocks: Sequence[block.TrainedBlock],
     hidden: list[mx.array],
     shared: block.Shared,
-    head: Callable[[list[mx.array]], None],
-    later: Deferred,
+    head: Callable[[list[mx.array], Deferred], None],
+    pace: Pace,
 ) -> Arrays:
-    """Build the lazy gradients of the top `blocks`, for which nothing runs twice.
+    """Launch the gradients of the top `blocks`, for which nothing runs twice.
 
     `head` turns the last output into the loss's gradient for it. If the lowest block needs its
     input's gradient, this does the same for `hidden`. Evaluating inside a transform frees nothing,
-    so the launches go to `later`.
+    so the whole graph is built before the first launch.
     """
+    later = Deferred()
     hidden_bytes = sum(tile.nbytes for tile in hidden)
     reached: list[list[mx.array]] = [[] for _ in blocks]  # The cotangents of each block's input.
 
@@ -49,7 +47,7 @@ def graph(
             block.forward(kept.calls, tiles, traced_shared, later)
             later.finish(Stage("keep", kept.index))
         cotangents = [mx.stop_gradient(tile) for tile in tiles]
-        head(cotangents)
+        head(cotangents, later)
         return {"loss": with_cotangents(tiles, cotangents)}
 
     primals: list[Arrays] = [{}, {}]  # The inputs, and what is shared from below.
@@ -63,20 +61,21 @@ def graph(
         d_inputs, d_taken, *by_block = pull_back(surrogate, primals, {"loss": mx.array(1.0)})
     hidden[:] = d_inputs.values()
     shared.grads = add({}, d_taken)
+    later.catch_up(pace)
+
     is_large = _WIDEST * hidden_bytes >= block.WORTH_A_WAIT_BYTES
-    launches_in_a_block = 2 if is_large else 1
+    sum_bytes = 4 * sum(grad.size for block_grads in by_block for grad in block_grads.values())
     grads: Arrays = {}
-    freed = -1.0  # In blocks. The latest one does not count, as it may still be running.
-    for kept in reversed(blocks):
-        later.run_ahead(max(0, int(freed * launches_in_a_block / _BACKWARD_HOLDS)))
+    pace.forget_sizes()
+    for released, kept in enumerate(reversed(blocks)):
+        if released == _BLOCKS_TO_LEARN_FROM:
+            pace.stay_below_the_peak(reserve_bytes=sum_bytes)  # The caller may add up gradients.
         block_grads = add({}, by_block.pop())
         grads |= block_grads
-        shared_grads = dict(shared.grads) if kept is blocks[0] else {}
         if is_large:  # Then it pays to free the widest arrays first.
-            later.launch(block.of_feed_forward(block_grads))
-        later.launch(block_grads, reached.pop(), shared_grads)  # Frees the block's activations.
-        later.finish(Stage("release", kept.index))
-        # Its gradients take their place, and again as much is needed to add them to a sum.
-        gradient_bytes = sum(grad.nbytes for grad in block_grads.values())
-        freed += 1 - 2 * gradient_bytes / (_KEPT * hidden_bytes)
+            pace.launch(block.of_feed_forward(block_grads))
+        shared_grads = shared.grads if kept is blocks[0] else {}
+        pace.launch(block_grads, reached.pop(), shared_grads)  # Frees the block's activations.
+        pace.finish(Stage("release", kept.index))
+    pace.run_ahead(0)
     return grads

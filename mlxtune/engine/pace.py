@@ -38,6 +38,9 @@ class Pace:
     def __init__(self, observer: Observer | None) -> None:
         self.observer = observer
         self._ahead = 0
+        self._ceiling: int | None = None
+        self._highest = 0  # MLX's live memory after any launch.
+        self._largest = 0  # What a launch has added to it.
         self._markers: deque[mx.array] = deque()  # One for each launch that may still be running.
 
     def run_ahead(self, launches: int) -> None:
@@ -46,17 +49,38 @@ class Pace:
         Each holds its memory until it ends, so this is only for a step that is below its peak.
         """
         self._ahead = launches
+        self._ceiling = None
+
+    def stay_below_the_peak(self, reserve_bytes: int) -> None:
+        """From here on, queue launches as far as they fit below the peak that the step has had.
+
+        Each is taken to be as large as the largest since `forget_sizes`.
+        """
+        self._ceiling = self._highest - reserve_bytes
+
+    def forget_sizes(self) -> None:
+        """Say that the coming launches are of another kind than those so far."""
+        self._largest = 0
 
     def launch(self, *trees: Any) -> None:
         """Start evaluating the trees. Python builds the next graph while the device works."""
-        if not self._ahead or not self._markers:  # The first launch waits for all earlier work.
+        while len(self._markers) > 1 and not self._may_queue():
+            mx.eval(self._markers.popleft())
+        if not self._markers or not self._may_queue():  # The first launch waits for earlier work.
             mx.synchronize()  # Unlike a marker, this also waits until the arrays are freed.
             self._markers.clear()
-        while len(self._markers) > self._ahead:
-            mx.eval(self._markers.popleft())
+        before = mx.get_active_memory()
         marker = mx.stop_gradient(mx.array(0))  # Waiting on the trees would keep them alive.
         mx.async_eval(*trees, marker)
         self._markers.append(marker)
+        after = mx.get_active_memory()
+        self._highest = max(self._highest, after)
+        self._largest = max(self._largest, after - before)
+
+    def _may_queue(self) -> bool:
+        if self._ceiling is None:
+            return len(self._markers) <= self._ahead
+        return mx.get_active_memory() + self._largest <= self._ceiling
 
     def finish(self, stage: Stage) -> None:
         """Tell the observer that all of this stage has been launched."""

@@ -137,12 +137,12 @@ class Split:
             if index == len(self._layers) or block is not self._layers[index]:
                 raise UnsupportedError(_OUT_OF_ORDER)
             hidden = inputs[-1] if inputs else _first_hidden([*args, *kwargs.values()], tokens)
-            arguments = _mark((args, kwargs), hidden)
+            arguments, takes = _mark((args, kwargs), hidden)
             call = Call(
                 block=block,
                 index=index,
                 arguments=arguments,
-                takes=_links(arguments),
+                takes=takes,
                 gives=tuple(link for link in _links(outputs[index]) if link.block == index),
                 tile=tile,
                 seed=derive_seed(seed, tile.number, index),
@@ -238,12 +238,14 @@ def _first_hidden(arguments: list[Any], tokens: np.ndarray) -> mx.array:
     raise UnsupportedError("its hidden state is not laid out by row and position")
 
 
-def _mark(arguments: Any, hidden: mx.array) -> Any:
+def _mark(arguments: Any, hidden: mx.array) -> tuple[Any, tuple[Link, ...]]:
     """Put `HIDDEN` in place of the hidden state, and its `CausalMask` in place of each mask.
 
-    Kept as arrays, the masks of all tiles would add up to the length squared.
+    Kept as arrays, the masks of all tiles would add up to the length squared. Also returns the
+    links that the arguments hold.
     """
     found = []
+    links = []
 
     def mark(leaf: Any) -> Any:
         if leaf is hidden:
@@ -251,9 +253,11 @@ def _mark(arguments: Any, hidden: mx.array) -> Any:
             return HIDDEN
         if not isinstance(leaf, _CONSTANT):
             raise UnsupportedError(f"its blocks share a {type(leaf).__name__}")
+        if isinstance(leaf, Link):
+            links.append(leaf)
         return causal_mask_of(leaf) or leaf
 
     marked = tree_map(mark, arguments)
     if not found:
         raise UnsupportedError("it changes the hidden state between blocks")
-    return marked
+    return marked, tuple(dict.fromkeys(links))

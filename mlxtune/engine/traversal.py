@@ -154,17 +154,14 @@ class Traversal:
         """Run the kept blocks and the head, and turn `hidden` into the loss's gradient for it."""
         if lowest == len(self._blocks):
             return self._head.backward(hidden, loss, self._pace)
-        later = Deferred()
         head_results = []
 
-        def head(output: list[mx.array]) -> None:
+        def head(output: list[mx.array], later: Deferred) -> None:
             head_results.append(self._head.backward(output, loss, later))
 
         kept = [self._trained_block(index) for index in range(lowest, len(self._blocks))]
         with self._split.activations.recomputed(), recipes_for_norms():
-            grads = keep.graph(kept, hidden, self._shared, head, later)
-        later.catch_up(self._pace)
-        self._pace.run_ahead(0)
+            grads = keep.gradients(kept, hidden, self._shared, head, self._pace)
         [(logprobs, tail_grads)] = head_results
         return logprobs, tail_grads | grads
 

@@ -118,12 +118,12 @@ class Updater:
         self.trained |= self._step(grads, self.trained)  # Another order would be traced again.
         self._parameters.put(self.trained)
         state = self.optimizer.state
+        counters = [value for name, value in state.items() if name not in grads]
         for names in in_groups(grads, UPDATE_GROUP_BYTES):
             # The gradients are held until now, or results would move into their buffers.
-            mx.eval([(self.trained[name], state[name]) for name in names])
+            mx.eval([(self.trained[name], state[name]) for name in names], counters)
             for name in names:
                 del grads[name]
-        mx.eval(state)
         return norm
 
     def discard(self) -> tuple[str, ...]:

@@ -4,6 +4,7 @@ mlx-lm's checkpointing patches a class for good, so each method needs a process 
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -46,6 +47,17 @@ def prepare(method: str, model: nn.Module, work: Workload) -> Callable[[], StepF
     return partial(_mlx_lm_step, model, compiled=method != "mlx-lm-linear")
 
 
+def attention_that_trains(model: nn.Module) -> AbstractContextManager[object]:
+    """Return a context in which mlx-lm can train this model on Metal.
+
+    The fused backward pass raises on attention sinks, so mlx-lm's users have to turn it off with
+    MLX_SDPA_VJP_FALLBACK=1. Other models keep it.
+    """
+    if any("sinks" in module for module in model.modules()):
+        return mx.config.scoped_update(MLX_SDPA_VJP_FALLBACK=1)
+    return nullcontext()
+
+
 def _mlx_lm_step(model: nn.Module, compiled: bool) -> StepFunction:
     """Return the step of mlx-lm's trainer, up to the optimizer."""
     loss_and_grad = nn.value_and_grad(model, trainer.default_loss)
@@ -59,6 +71,9 @@ def _mlx_lm_step(model: nn.Module, compiled: bool) -> StepFunction:
 
     def on_whole_rows(tokens: np.ndarray) -> tuple[mx.array, Any]:
         rows, length = tokens.shape
-        return run(mx.array(tokens), mx.array([[0, length]] * rows))
+        with attention_that_trains(model):
+            found = run(mx.array(tokens), mx.array([[0, length]] * rows))
+            mx.eval(found)
+        return found
 
     return on_whole_rows
