@@ -98,8 +98,11 @@ def our_steps(scratch, setup, recompute):
             "cache_frozen": False,  # Both trainers are to run all blocks.
         }
         planned_bytes, planned_seconds = predict(config)
-        estimated_bytes, _ = predict(config | {"model": without_weights})
-        iterations, _ = dry_runs.run_mlxtune(scratch, config)
+        iterations, events = dry_runs.run_mlxtune(scratch, config)
+        # Without weights the tile cannot be measured, so the estimate is told the run's.
+        tile_tokens = next(event.tile_tokens for event in events if event.event == "plan")
+        bare = {"model": without_weights, "tile_tokens": tile_tokens}
+        estimated_bytes, _ = predict(config | bare)
         warm = iterations[-1]
         step = OurStep(
             warm,

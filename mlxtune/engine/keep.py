@@ -68,8 +68,9 @@ def gradients(
     grads: Arrays = {}
     pace.forget_sizes()
     for released, kept in enumerate(reversed(blocks)):
-        if released == _BLOCKS_TO_LEARN_FROM:
-            pace.stay_below_the_peak(reserve_bytes=sum_bytes)  # The caller may add up gradients.
+        if released >= _BLOCKS_TO_LEARN_FROM:
+            # While the last launch runs, the caller may add the gradients to those of other rows.
+            pace.stay_below_the_peak(reserve_bytes=sum_bytes if kept is blocks[0] else 0)
         block_grads = add({}, by_block.pop())
         grads |= block_grads
         if is_large:  # Then it pays to free the widest arrays first.
