@@ -27,6 +27,10 @@ __all__ = [
     "OutOfMemoryError",
     "Result",
     "Trainer",
+    "evaluate",
+    "export",
+    "init",
+    "load",
     "train",
     "value_and_grad",
 ]
@@ -40,6 +44,10 @@ _HOMES = {
     "Objective": "objectives",
     "Result": "training.reporter",
     "Trainer": "training.trainer",
+    "evaluate": "evaluation.compare",
+    "export": "exporting.export",
+    "init": "drafting.first_config",
+    "load": "prediction.tuned_model",
     "train": "training.trainer",
     "value_and_grad": "grad",
 }

@@ -20,6 +20,7 @@ INTRODUCTION = """\
 | [`report`](training.md#the-report) | Shows runs in a web page |
 | [`eval`](evaluating.md#comparing-with-the-base-model) | Compares runs with their base model |
 | [`chat`](evaluating.md#chat) | Talks to the tuned model |
+| [`predict`](predicting.md) | Answers every row of a file |
 | [`export`](export.md) | Writes the result for other tools |
 | [`cache`](memory.md#the-cache-folder) | Shows or deletes what is kept on disk between runs |
 | [`bench-checkpointing`](memory.md#comparing-with-mlx-lm-on-your-model) | Compares with mlx-lm |

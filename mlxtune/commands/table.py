@@ -46,7 +46,7 @@ def size(text: str) -> int:
 
 COMMANDS = {
     "init": Command(
-        module="init.command",
+        module="init",
         summary="Write a config that suits a model, your data and this machine.",
         usage="--model MODEL --data DATA [--output FILE]",
         flags=[
@@ -113,7 +113,7 @@ COMMANDS = {
         fails_if_output_is_lost=False,  # A run's result is its folder, whatever was printed.
     ),
     "eval": Command(
-        module="eval.command",
+        module="eval",
         summary="Compare runs with their base model.",
         usage="RUN... [flags]",
         flags=[
@@ -187,6 +187,29 @@ COMMANDS = {
         ),
         read_config=config_for_inference,
     ),
+    "predict": Command(
+        module="predict",
+        summary="Answer every row of a file.",
+        usage="RUN --data FILE --output FILE [flags]",
+        flags=[
+            Flag("run", metavar="RUN", help=_RUN),
+            Flag(
+                "--output",
+                required=True,
+                metavar="FILE",
+                help="Gets the rows with a column prediction. It ends in .csv, .jsonl or .parquet.",
+            ),
+            Flag(
+                "--max-tokens",
+                type=count,
+                default=256,
+                metavar="N",
+                help="The longest answer: 256.",
+            ),
+        ],
+        settings=SettingFlags(shown=("data", *_FOR_INFERENCE), shows_defaults=False),
+        read_config=config_for_inference,
+    ),
     "sweep": Command(
         module="sweep.command",
         summary="Try several settings, and finish the best.",
@@ -227,22 +250,21 @@ COMMANDS = {
                 Flag(
                     "--format",
                     required=True,
-                    choices=("peft", "merged", "gguf"),
-                    help="An adapter for PEFT, a whole model, or an adapter for llama.cpp and"
-                    " Ollama.",
+                    choices=("gguf", "merged", "peft", "gguf-adapter"),
+                    help="The whole model as one file for Ollama, LM Studio and llama.cpp, or as a"
+                    " folder for mlx-lm and transformers. Or an adapter, for PEFT or llama.cpp.",
                 ),
                 Flag(
                     "--output",
                     required=True,
                     metavar="PATH",
-                    help="A new folder, or for gguf a new file.",
+                    help="A new folder, or for a GGUF a new file.",
                 ),
                 Flag(
                     "--base-gguf",
-                    default="./base.gguf",
                     metavar="NAME",
-                    help="For gguf: the base model in the Modelfile, a GGUF file or a name of"
-                    " Ollama's.",
+                    help="For gguf-adapter: the base model's GGUF file, for the command that uses"
+                    " both.",
                 ),
                 Flag("--model", help="The base model, if it is no longer where the run found it."),
                 Flag(
@@ -251,7 +273,7 @@ COMMANDS = {
                     help="Run code that comes with the model.",
                 ),
             ],
-            "a merged model's precision": [
+            "a whole model's precision": [
                 Flag(
                     "--dtype",
                     choices=("float32", "bfloat16", "float16"),
@@ -261,8 +283,8 @@ COMMANDS = {
                 Flag(
                     "--q-bits",
                     type=int,
-                    choices=(2, 3, 4, 5, 6, 8),
-                    help="Default: the base model's, or 4.",
+                    choices=(2, 3, 4, 5, 6, 8, 16),
+                    help="Default: the base model's, or 4. For gguf: 4, 5, 8 or 16.",
                 ),
                 Flag(
                     "--q-group-size",

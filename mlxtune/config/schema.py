@@ -215,6 +215,9 @@ class DataSettings(Settings):
     label_feature: str = setting(
         _FEATURES.label_feature, "For `kto`, the field that says if an answer is good or bad."
     )
+    classes: tuple[str, ...] | None = setting(
+        None, "A classifier's labels. Its prediction is always one of them."
+    )
     unused_columns: Columns = setting((), "Fields that are meant to be left unread.")
 
     @property

@@ -17,7 +17,7 @@ def animal_chats(count):
 @pytest.fixture(autouse=True)
 def without_reports(monkeypatch):
     """Each takes seconds, and tests/test_report.py looks at them."""
-    monkeypatch.setattr("mlxtune.commands.eval.command.write_report", lambda folder: folder)
+    monkeypatch.setattr("mlxtune.evaluation.compare.write_report", lambda folder: folder)
 
 
 @pytest.fixture(scope="session")

@@ -16,7 +16,7 @@ import pyarrow.csv
 import pyarrow.parquet
 import pytest
 
-from mlxtune.commands.eval.uncertainty import Column, difference
+from mlxtune.evaluation.uncertainty import Column, difference
 from tests import tiny
 from tests.commands.conftest import animal_chats, chat
 from tests.runs import metrics

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from mlxtune import notices
-from mlxtune.commands.eval.uncertainty import Column
 from mlxtune.config import Config
 from mlxtune.data.cases import Case, cases_at
 from mlxtune.data.splits import Splits
 from mlxtune.errors import InputError
+from mlxtune.evaluation.uncertainty import Column
 from mlxtune.generation.replies import Reply
 from mlxtune.generation.sampler import Sample, Sampling
 from mlxtune.graders import Grader

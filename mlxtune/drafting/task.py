@@ -2,12 +2,12 @@
 
 import shlex
 
-from mlxtune.commands.init.draft import Draft
-from mlxtune.commands.init.survey import ColumnSurvey, Survey
 from mlxtune.config import Config
 from mlxtune.data.encode.forms import SIDES
 from mlxtune.data.encode.marks import MARKS, VERDICTS
 from mlxtune.data.encode.record import ANSWER_NAMES, PROMPT_NAMES
+from mlxtune.drafting.draft import Draft
+from mlxtune.drafting.survey import ColumnSurvey, Survey
 from mlxtune.errors import InputError, format_list
 
 _NAMES_OF_VERDICTS = ("feedback", "rating", "vote", "thumbs", "verdict", "quality")

@@ -13,14 +13,14 @@ import numpy as np
 
 from mlxtune import notices
 from mlxtune.atomic import write_json
-from mlxtune.commands.eval.measure import SHOWN_ROWS, Candidate, Measured, measure
-from mlxtune.commands.eval.uncertainty import difference
 from mlxtune.config import Config, DataSettings
 from mlxtune.config.objectives import OBJECTIVE_SETTINGS
 from mlxtune.config.stored import run_folder, same_place
 from mlxtune.data.cases import cases_at
 from mlxtune.data.splits import Splits, load_held_out
 from mlxtune.errors import InputError, MlxtuneError, format_list
+from mlxtune.evaluation.measure import SHOWN_ROWS, Candidate, Measured, measure
+from mlxtune.evaluation.uncertainty import difference
 from mlxtune.graders import find_graders, is_code
 from mlxtune.model.adapter_files import read_config
 from mlxtune.model.files import ModelFiles

@@ -9,13 +9,13 @@ from contextlib import redirect_stdout
 
 from mlxtune import notices
 from mlxtune.atomic import replacing, writable
-from mlxtune.commands.init.draft import Draft
-from mlxtune.commands.init.survey import Survey
-from mlxtune.commands.init.task import choose_task
 from mlxtune.config import Config
 from mlxtune.data.cases import cases_at
 from mlxtune.data.encode.errors import TemplateError
 from mlxtune.data.splits import Splits, load_splits
+from mlxtune.drafting.draft import Draft
+from mlxtune.drafting.survey import Survey
+from mlxtune.drafting.task import choose_task
 from mlxtune.errors import InputError, format_list
 from mlxtune.model.files import ModelFiles
 from mlxtune.output.terminal import only_new_warnings

@@ -1,0 +1,5 @@
+"""`mlxtune eval`."""
+
+from mlxtune.evaluation.compare import run
+
+__all__ = ["run"]

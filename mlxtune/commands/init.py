@@ -1,0 +1,5 @@
+"""`mlxtune init`."""
+
+from mlxtune.drafting.first_config import run
+
+__all__ = ["run"]
