@@ -136,8 +136,8 @@ class _BlockBytes:
     @property
     def release(self) -> float:
         """The peak of the backward pass through activations that were kept."""
-        tiles = self.shape.positions / self.tile  # One launch takes all of them back.
-        each = (2.7 if on_gpu() else 1.5) * self._saved + self._scans
+        tiles = self.shape.positions / self.tile  # Each launch takes all of them back.
+        each = (2 if on_gpu() else 1.5) * self._saved + self._scans
         each += self._experts_backward(parts=1)
         return each * tiles + 2 * (self._scores + self._bands + self._scratch)
 

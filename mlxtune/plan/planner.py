@@ -81,13 +81,17 @@ class ResidentMemory:
         return self.gradients + self.temporaries
 
 
+def is_elementwise(optimizer: optim.Optimizer) -> bool:
+    """Tell whether the update compiles to kernels that need no temporary arrays."""
+    return isinstance(optimizer, optim.Adam | optim.SGD)
+
+
 def _temporaries(optimizer: optim.Optimizer, shapes: list[tuple[int, ...]]) -> int:
     """Estimate the optimizer's temporary arrays while it updates one group of parameters.
 
-    An elementwise update compiles to kernels that need none. Otherwise MLX works on a few tensors
-    at once. The factors were measured on the CPU back end.
+    MLX works on a few tensors at once. The factors were measured on the CPU back end.
     """
-    if isinstance(optimizer, optim.Adam | optim.SGD) or not shapes:
+    if is_elementwise(optimizer) or not shapes:
         return 0
     sizes = [4 * prod(shape) for shape in shapes]
     largest = max(sizes)

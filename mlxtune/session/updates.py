@@ -9,8 +9,9 @@ import mlx.nn as nn
 import mlx.optimizers as optim
 from mlx.utils import tree_map
 
+from mlxtune.engine.pace import Pace
 from mlxtune.engine.trees import Arrays, Parameters, in_groups, trainable
-from mlxtune.plan.planner import UPDATE_GROUP_BYTES
+from mlxtune.plan.planner import UPDATE_GROUP_BYTES, is_elementwise
 from mlxtune.session.optimizer import Rate
 
 MASTER = "master"  # The key of a tensor's float32 master weights in the optimizer's state.
@@ -119,11 +120,14 @@ class Updater:
         self._parameters.put(self.trained)
         state = self.optimizer.state
         counters = [value for name, value in state.items() if name not in grads]
+        pace = Pace(observer=None)
+        pace.run_ahead(1 if is_elementwise(self.optimizer) else 0)
         for names in in_groups(grads, UPDATE_GROUP_BYTES):
             # The gradients are held until now, or results would move into their buffers.
-            mx.eval([(self.trained[name], state[name]) for name in names], counters)
+            pace.launch([(self.trained[name], state[name]) for name in names], counters)
             for name in names:
                 del grads[name]
+        mx.synchronize()
         return norm
 
     def discard(self) -> tuple[str, ...]:

@@ -118,7 +118,7 @@ def test_a_full_disk_ends_in_a_saved_run(train, config):
         ({"bits": 4, "dtype": mx.bfloat16}, {"num_layers": 2}),
         ({"family": "qwen2"}, {"lora_parameters": {"keys": ["model.embed_tokens", "up_proj"]}}),
         ({"family": "qwen3_moe"}, {}),
-        ({"family": "gemma4_text"}, {"learning_rate": 1e-3}),  # Its gradients are far larger.
+        ({"family": "gemma4_text"}, {"grad_checkpoint": True}),  # It amplifies any other rounding.
         ({}, {"fine_tune_type": "full", "num_layers": 1}),
         ("cohere2", {}),
     ],

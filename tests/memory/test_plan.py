@@ -127,10 +127,10 @@ def test_only_rows_that_would_not_fit_are_recomputed(train, wide, late_long_row,
             monkeypatch.setattr(Engine, "start", record)
 
     roomy = train(model=wide, data=late_long_row)
-    events = train([start], model=wide, data=late_long_row, memory_budget=host + 75_000_000)
+    events = train([start], model=wide, data=late_long_row, memory_budget=host + 68_000_000)
     assert {recomputed for width, recomputed in ran if width > 100} == {True}
     assert {recomputed for width, recomputed in ran if width <= 100} == {False}
-    assert highest_peak(events) < of_kind(events, "plan")[0].process_bytes - host < 75e6
+    assert highest_peak(events) < of_kind(events, "plan")[0].process_bytes - host < 68e6
     losses = [[step.loss for step in of_kind(run, "step")] for run in (roomy, events)]
     assert losses[1] == pytest.approx(losses[0], rel=1e-4)
 

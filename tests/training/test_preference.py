@@ -166,7 +166,7 @@ def test_pairs_that_teach_nothing_are_skipped_and_named(shown):
 @pytest.fixture
 def engine_calls(monkeypatch):
     """The batches that the engine gets once a run has started."""
-    calls = {"step": [], "score": []}
+    calls = {"start": [], "score": []}
 
     def spy(name):
         real = getattr(Engine, name)
@@ -179,7 +179,7 @@ def engine_calls(monkeypatch):
 
     def callback(event):
         if (event.event, event.iter) == ("start", 0):
-            spy("step")
+            spy("start")
             spy("score")
 
     return calls, callback
@@ -190,7 +190,7 @@ def test_each_prompt_runs_once(train, engine_calls, objective):
     rows = [{"prompt": letter * 199, "chosen": "a" * 19, "rejected": "b" * 19} for letter in "xy"]
     settings = {"iters": 1, "val_batches": 0, "chat_template": "none"}
     train([engine_calls[1]], objective=objective, train_data=rows, **settings)
-    assert [batch.positions for batch in engine_calls[0]["step"]] == [2 * (199 + 2 * 20)]
+    assert [batch.positions for batch in engine_calls[0]["start"]] == [2 * (199 + 2 * 20)]
 
 
 def test_the_reference_scores_each_row_once_also_across_a_resume(train, engine_calls):

@@ -15,6 +15,7 @@ from mlxtune.config import load_config
 from mlxtune.frozen.store import HiddenStateStore
 from mlxtune.session.preview import preview
 from mlxtune.text import printable
+from tests.oracle import error
 from tests.runs import metrics, of_kind, weights
 from tests.tiny import write_jsonl
 from tests.training.test_resume import PowerCutError, fail_at
@@ -68,7 +69,12 @@ def test_features_that_cannot_be_stored_give_the_same_run(train, tower_runs, tmp
     assert 3 < len(tower_runs) <= 3 + 3 * 2  # At most once in a step, and not for each tile.
     train(grad_checkpoint=True, **settings)
     first, second = weights(tmp_path / "unstored"), weights(tmp_path / "run")
-    assert all(mx.array_equal(first[name], second[name]) for name in first)
+    if (
+        without
+    ):  # Its rows stay together, so that a step loads the tower once. That rounds otherwise.
+        assert error(first, second) < 1e-4
+    else:
+        assert all(mx.array_equal(first[name], second[name]) for name in first)
 
 
 @pytest.mark.parametrize("settings", [{"cache_frozen": True}, {"train_projector": True}])
