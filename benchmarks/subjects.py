@@ -62,6 +62,7 @@ SUBJECTS = {
         "bfloat16": Part("learning.convergence.bfloat16", "The same in bfloat16", "[SEED ...]"),
         "init": Part("learning.first_config.main", "init, against mlx-lm's defaults", "[SET ...]"),
         "identity": Part("learning.first_config.identity", "A new name, with init's config"),
+        "classifier": Part("learning.classifier.main", "banking77, against logistic regression"),
         "sweep": Part("learning.sweep.main", "A sweep, against the full grid", "[ITERATIONS ...]"),
         "tool-calls": Part("learning.examples.tool_calls", "configs/function-calling.yaml"),
         "preference": Part("learning.examples.preference", "configs/preference.yaml"),

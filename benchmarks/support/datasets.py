@@ -19,6 +19,8 @@ _SOURCES = {
     "wikisql/valid.jsonl": "ml-explore/mlx-examples/main/lora/data/valid.jsonl",
     "sharegpt-identity.json": "lm-sys/FastChat/main/data/dummy_conversation.json",
     "alpaca-identity.json": "hiyouga/LLaMA-Factory/main/data/identity.json",
+    "banking77/train.csv": "PolyAI-LDN/task-specific-datasets/master/banking_data/train.csv",
+    "banking77/test.csv": "PolyAI-LDN/task-specific-datasets/master/banking_data/test.csv",
     "glaive-toolcall.json": "hiyouga/LLaMA-Factory/main/data/glaive_toolcall_en_demo.json",
 }
 
