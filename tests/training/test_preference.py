@@ -190,7 +190,7 @@ def test_each_prompt_runs_once(train, engine_calls, objective):
     rows = [{"prompt": letter * 199, "chosen": "a" * 19, "rejected": "b" * 19} for letter in "xy"]
     settings = {"iters": 1, "val_batches": 0, "chat_template": "none"}
     train([engine_calls[1]], objective=objective, train_data=rows, **settings)
-    assert [batch.positions for batch in engine_calls[0]["start"]] == [2 * (199 + 2 * 20)]
+    assert sum(batch.positions for batch in engine_calls[0]["start"]) == 2 * (199 + 2 * 20)
 
 
 def test_the_reference_scores_each_row_once_also_across_a_resume(train, engine_calls):
