@@ -9,9 +9,9 @@ from pydantic.fields import FieldInfo
 
 from mlxtune.config import other_trainers
 from mlxtune.config.schema import Config
-from mlxtune.config.yaml_file import parse_yaml
+from mlxtune.config.yaml_file import LISTS_OF_NAMES, parse_yaml
 
-_LISTS = ("sample_prompts", "rewards", "reward_weights", "unused_columns")
+_LISTS = ("sample_prompts", "rewards", "reward_weights", *LISTS_OF_NAMES)
 _NESTED = (
     "chat_template_kwargs",
     "hf_dataset",
@@ -100,7 +100,9 @@ def _read_value(name: str, value: Any) -> Any:
     is_yaml = name in _NESTED or name in other_trainers.REFUSED
     may_be_list = field is None or name in _LISTS
     if is_yaml or (may_be_list and value.startswith("[")):
-        value, _ = parse_yaml(value, flag_of(name))
+        value, _ = parse_yaml(value, flag_of(name), name)
+    elif name == "prompt_feature" and ", " not in value:  # With a space, it is part of a name.
+        value = value.split(",") if "," in value else value
     return value
 
 

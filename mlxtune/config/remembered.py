@@ -36,6 +36,10 @@ def remembered(config: Config, read: Reader = read_stored) -> Config:
 
     What the config sets wins over what is stored, and each difference is named.
     """
+    return _with_stored_settings(config, read).with_rows(config.given_rows)
+
+
+def _with_stored_settings(config: Config, read: Reader) -> Config:
     run = None
     if "run_record" in config.model_fields_set:  # It may be that of another run.
         config = config.model_copy(update={"run_record": RunRecord()})
@@ -66,6 +70,8 @@ def _with_run(config: Config, run: Config) -> Config:
     given = _given(config)
     if run.run_record.began_in_format_1 and given.get("optimizer") == "adamw_torch":
         given["optimizer"] = "adamw"  # That is what torch's names meant when the run began.
+    if given.get("classes") == "auto" and run.classes:
+        del given["classes"]  # The run has found them.
     stored = _chosen_by(run)
     # Anyone may have written the file, so it cannot give permission to run code.
     was_trusted = stored.pop("trust_remote_code", False)
@@ -134,6 +140,8 @@ def continuing(config: Config, adapter: Config, place: str) -> Config:
         )
 
     brought = _brought_by(adapter)
+    if adapter.classes and config.method.rows == "examples":
+        brought["classes"] = adapter.classes
     merged = _merged(brought, _given(config), adapter, _inherited_record(adapter, config), place)
     if "model" in adapter.model_fields_set and not same_place(adapter.model, merged.model):
         notices.warn(
@@ -154,7 +162,7 @@ def continuing(config: Config, adapter: Config, place: str) -> Config:
         for key in [*fixed, "num_layers", *unchanged]
     )
     notices.inform("settings-remembered", f"{place} brings its settings: {listed}.")
-    return merged
+    return merged.with_rows(config.given_rows)
 
 
 def _brought_by(adapter: Config) -> dict[str, Any]:

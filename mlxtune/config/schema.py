@@ -1,5 +1,6 @@
 """Every setting, with its type, default and meaning. Flags and the docs' table derive from here."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
@@ -7,6 +8,7 @@ from pydantic import (
     BaseModel,
     Discriminator,
     Field,
+    PrivateAttr,
     Tag,
     model_validator,
 )
@@ -27,11 +29,13 @@ from mlxtune.config.values import (
     Batches,
     Bits,
     Budget,
+    Classes,
     Columns,
     Count,
     Location,
     Names,
     Number,
+    PromptColumns,
     Prompts,
     Size,
     Whole,
@@ -58,7 +62,10 @@ class Schedule(Settings):
 
 
 class Features(Settings):
-    """The names of a record's fields."""
+    """The names of a record's fields.
+
+    If the prompt is made of several `prompt_columns`, `prompt_feature` is the name of the result.
+    """
 
     text_feature: str = "text"
     prompt_feature: str = "prompt"
@@ -66,6 +73,12 @@ class Features(Settings):
     chat_feature: str = "messages"
     label_feature: str = "label"
     unused_columns: Columns = ()
+    prompt_columns: tuple[str, ...] = ()
+
+
+# Not validated, since building the first validator would slow `--help` down.
+_LORA = LoraParameters.model_construct()
+_FEATURES = Features.model_construct()
 
 
 class DataSet(Settings):
@@ -75,9 +88,15 @@ class DataSet(Settings):
     weight: Annotated[Number, Field(gt=0, le=1e12)] | None = None
 
 
-class HubSet(Features):
+class HubSet(Settings):
     """An entry of mlx-lm's `hf_dataset`. `config` has further arguments for `load_dataset`."""
 
+    text_feature: str = _FEATURES.text_feature
+    prompt_feature: PromptColumns = _FEATURES.prompt_feature
+    completion_feature: str = _FEATURES.completion_feature
+    chat_feature: str = _FEATURES.chat_feature
+    label_feature: str = _FEATURES.label_feature
+    unused_columns: Columns = ()
     path: Location
     train_split: str = "train[:80%]"
     valid_split: str = "train[-10%:]"
@@ -91,7 +110,11 @@ class HubSet(Features):
 
 def _features(settings: BaseModel) -> Features:
     """Pick the names of a record's fields out of a larger group of settings."""
-    return Features(**settings.model_dump(include=set(Features.model_fields)))
+    names = settings.model_dump(include=set(Features.model_fields))
+    columns = names["prompt_feature"]
+    if not isinstance(columns, str):
+        names |= {"prompt_feature": " + ".join(columns), "prompt_columns": columns}
+    return Features(**names)
 
 
 # A tag makes pydantic try only one side of a union, so that a wrong value gets only one error.
@@ -110,11 +133,6 @@ AnySchedule = Annotated[
     | Annotated[Schedule, Tag(_GROUP)],
     Discriminator(lambda value: _GROUP if isinstance(value, dict | Schedule) else _TEXT),
 ]
-
-
-# Not validated, since building the first validator would slow `--help` down.
-_LORA = LoraParameters.model_construct()
-_FEATURES = Features.model_construct()
 
 
 class ModelSettings(Settings):
@@ -207,7 +225,10 @@ class DataSettings(Settings):
         None, "The system message of every chat that has none of its own."
     )
     text_feature: str = setting(_FEATURES.text_feature, "The field that holds plain text.")
-    prompt_feature: str = setting(_FEATURES.prompt_feature, "The field that holds a prompt.")
+    prompt_feature: PromptColumns = setting(
+        _FEATURES.prompt_feature,
+        "The field that holds a prompt, or a list such as `[subject, body]` to make it of several.",
+    )
     completion_feature: str = setting(
         _FEATURES.completion_feature, "The field that holds its answer."
     )
@@ -215,8 +236,10 @@ class DataSettings(Settings):
     label_feature: str = setting(
         _FEATURES.label_feature, "For `kto`, the field that says if an answer is good or bad."
     )
-    classes: tuple[str, ...] | None = setting(
-        None, "A classifier's labels. Its prediction is always one of them."
+    classes: Classes | None = setting(
+        None,
+        "Train a classifier, whose prediction is always one of these labels. `auto` takes them"
+        " from the training rows.",
     )
     unused_columns: Columns = setting((), "Fields that are meant to be left unread.")
 
@@ -232,6 +255,11 @@ class DataSettings(Settings):
     @property
     def features(self) -> Features:
         return _features(self)
+
+    @property
+    def is_classifier(self) -> bool:
+        """Whether there are `classes`. With `auto`, that tuple is empty until the rows are read."""
+        return self.classes is not None
 
     @property
     def data_sets(self) -> tuple[DataSet, ...]:
@@ -407,6 +435,7 @@ class Config(
     """
 
     run_record: RunRecord = RunRecord.model_construct()
+    _given_rows: Sequence[Any] | None = PrivateAttr(None)
 
     @model_validator(mode="before")
     @classmethod
@@ -429,6 +458,17 @@ class Config(
         if "beta" not in self.model_fields_set and self.method.beta is not None:
             vars(self)["beta"] = self.method.beta
         return self
+
+    @property
+    def given_rows(self) -> Sequence[Any] | None:
+        """The rows that `init` was given in place of a file. They count unless data is named."""
+        return None if self.names_data else self._given_rows
+
+    def with_rows(self, rows: Sequence[Any] | None) -> Self:
+        """Return a copy that has these `given_rows`."""
+        config = self.model_copy()
+        config._given_rows = rows
+        return config
 
     @property
     def method(self) -> Method:

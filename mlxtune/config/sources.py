@@ -77,6 +77,8 @@ def _read_config(source: ConfigSource, flags: Mapping[str, Any]) -> tuple[Config
     for loser, winner in PAIRS:
         if values.get(loser) and values.get(winner) and not isinstance(source, Config):
             note_ignored(where(loser), loser, winner)
+    if isinstance(source, Config):
+        config = config.with_rows(source.given_rows)
     return config, where
 
 
@@ -95,7 +97,7 @@ def _read_source(source: ConfigSource) -> tuple[Mapping[Any, Any], Where]:
 
 def with_default_data(config: Config) -> Config:
     """Name the default data set, unless the config names another."""
-    if config.names_data:
+    if config.names_data or config.given_rows is not None:
         return config
     return config.model_copy(update={"data": config.data})  # This marks it as set.
 
@@ -195,6 +197,11 @@ def _check_together(config: Config, where: Where) -> None:
 
 def _check_for_the_objective(config: Config, where: Where) -> None:
     method = config.method
+    if config.is_classifier and method.rows != "examples":
+        raise InputError(
+            f"{where('classes')}: a classifier learns to answer with its label, which"
+            f" {config.objective} does not teach. Use objective: sft, or set classes: null."
+        )
     if not config.beta and method.rows in ("pairs", "labelled"):
         raise InputError(f"{where('beta')}: beta is 0, but {config.objective} needs more than 0.")
     if config.beta > 1 and method.has_teacher:

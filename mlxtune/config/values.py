@@ -12,6 +12,7 @@ from pydantic import (
     Field,
     FiniteFloat,
     TypeAdapter,
+    WrapSerializer,
     WrapValidator,
 )
 
@@ -91,6 +92,31 @@ def as_list(value: Any) -> Any:
     return [value] if isinstance(value, int | float) else value
 
 
+def _one_or_several_columns(value: Any) -> str | tuple[str, ...]:
+    names = list(value) if isinstance(value, list | tuple) else [value]
+    if not names or not all(type(name) in (str, int) for name in names):
+        raise ValueError("it should be a column's name, or a list of names such as [subject, body]")
+    if len({str(name).lower() for name in names}) < len(names):
+        raise ValueError("it should name each column once")
+    return str(names[0]) if len(names) == 1 else tuple(map(str, names))
+
+
+def _classes(value: Any) -> tuple[str, ...]:
+    """Read labels as the model writes them. `auto` is the empty tuple, until rows are read."""
+    if isinstance(value, str) and value == "auto":
+        return ()
+    value = as_list(value.tolist() if hasattr(value, "tolist") else value)
+    is_list = isinstance(value, list | tuple | range)
+    if not is_list or not all(isinstance(each, str | int | float) for each in value):
+        raise ValueError("it should be auto, or a list of labels such as [billing, login]")
+    labels = tuple(str(each).lower() if isinstance(each, bool) else str(each) for each in value)
+    if len(labels) < 2:
+        raise ValueError("it should be auto, or a list of at least two labels")
+    if len(set(labels)) < len(labels) or not all(label.strip() for label in labels):
+        raise ValueError("it should have each label once, and none that is empty")
+    return labels
+
+
 def _joined_by_commas(value: Any) -> Any:
     return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
 
@@ -108,3 +134,9 @@ Prompts = Annotated[int | list[Any], BeforeValidator(_prompts)]
 Location = Annotated[str, BeforeValidator(_expand_home)]
 Columns = Annotated[tuple[str, ...], BeforeValidator(as_list)]
 Names = Annotated[str, BeforeValidator(_joined_by_commas)]
+PromptColumns = Annotated[str | tuple[str, ...], BeforeValidator(_one_or_several_columns)]
+Classes = Annotated[
+    tuple[str, ...],
+    BeforeValidator(_classes),
+    WrapSerializer(lambda labels, write: write(labels) if labels else "auto"),
+]

@@ -12,6 +12,8 @@ from mlxtune.errors import InputError, first_line
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20
 MAX_VALUES = 20_000  # With aliases expanded.
+LISTS_OF_NAMES = ("classes", "prompt_feature", "unused_columns")
+"""In these settings' lists, `no` and `007` are the texts that they look like."""
 
 Lines = dict[tuple[str, ...], int]
 """The number of each key's line, by the key's path."""
@@ -50,13 +52,19 @@ def read_yaml(path: Path) -> tuple[Any, Lines]:
     return parse_yaml(content, str(path))
 
 
-def parse_yaml(content: bytes | str, name: str) -> tuple[Any, Lines]:
-    """Return the value of a YAML text, and the line of each key. Errors start with `name`."""
+def parse_yaml(content: bytes | str, name: str, key: str = "") -> tuple[Any, Lines]:
+    """Return the value of a YAML text, and the line of each key. Errors start with `name`.
+
+    `key` is the setting, if the text is the value of one.
+    """
     try:
         _check_depth(content, name)
         root = yaml.compose(content, _Loader)
-        lines = _key_lines(root, name) if root else {}
-        return yaml.load(content, _Loader), lines
+        if root is None:
+            return None, {}
+        lines = _key_lines(root, name)
+        _keep_names_as_written(root, key)
+        return _Loader("").construct_document(root), lines
     except yaml.MarkedYAMLError as error:
         raise InputError(_explain(error, name)) from None
     except yaml.YAMLError as error:
@@ -105,6 +113,18 @@ def _check_depth(content: bytes | str, name: str) -> None:
             depth -= 1
         if depth > MAX_DEPTH:
             raise InputError(f"{name}: settings may be nested {MAX_DEPTH} deep at most.")
+
+
+def _keep_names_as_written(node: yaml.Node, key: str) -> None:
+    """Mark the entries of the `LISTS_OF_NAMES` as texts."""
+    if isinstance(node, yaml.MappingNode):
+        for inner_key, value in node.value:
+            _keep_names_as_written(value, inner_key.value.replace("-", "_"))
+    elif isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            if isinstance(item, yaml.ScalarNode) and key in LISTS_OF_NAMES:
+                item.tag = "tag:yaml.org,2002:str"
+            _keep_names_as_written(item, "")
 
 
 def _key_lines(root: yaml.Node, name: str) -> Lines:

@@ -34,7 +34,7 @@ def tokenized(parts: Sequence[Part], encoder: Encoder) -> RowStore:
     if None in versions or not encoder.images.allow_caching:
         return temporary(parts, rows, summary)
     names = [part.name for part in parts]
-    features = [part.features.model_dump() for part in parts]
+    features = [part.features.model_dump(exclude=_unset(part)) for part in parts]
     family = _digest([Path(name).absolute() for name in names])  # All versions of these files.
     key = _digest([FORMAT_VERSION, encoder.key, names, features, versions])
     path = cache_folder() / f"{family}-{key}.rows"
@@ -124,6 +124,11 @@ def _with_progress(
         for count, item in enumerate(one_pass(parts, encoder, summary, bar.open), 1):
             bar.update(count)
             yield item
+
+
+def _unset(part: Part) -> set[str]:
+    """Return the names of features that stay out of the key, since they decide nothing here."""
+    return set() if part.features.prompt_columns else {"prompt_columns"}
 
 
 def _digest(facts: object) -> str:

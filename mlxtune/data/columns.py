@@ -5,6 +5,7 @@ from itertools import islice
 
 from mlxtune.config import Config, Features
 from mlxtune.data.encode import forms, marks
+from mlxtune.data.encode.errors import RecordError
 from mlxtune.data.encode.messages import holds_messages
 from mlxtune.data.encode.record import Record
 from mlxtune.data.pipeline import plain_opener
@@ -28,7 +29,11 @@ def records_of(
     for part in parts:
         for line, written in islice(part.records(plain_opener), most):
             if isinstance(written, Mapping):
-                yield part.origin(line), forms.as_record(written, part.features), part
+                try:
+                    record = forms.as_record(written, part.features)
+                except RecordError as error:
+                    raise InputError(f"{part.origin(line)}: {error}") from None
+                yield part.origin(line), record, part
 
 
 def check_named_columns(parts: Sequence[Part], is_stream: bool) -> None:
@@ -52,9 +57,12 @@ def check_named_columns(parts: Sequence[Part], is_stream: bool) -> None:
         key, name = min(missing)
         spellings = {column.lower(): column for column in columns}
         meant = near_miss(name.lower(), spellings, 0.6)
-        hint = (
-            f"Did you mean {spellings[meant]}?" if meant else f"It has {format_list(columns, 10)}."
-        )
+        if key == "prompt_feature" and "," in name:
+            hint = f"For several columns, write a list: [{name}]."
+        elif meant:
+            hint = f"Did you mean {spellings[meant]}?"
+        else:
+            hint = f"It has {format_list(columns, 10)}."
         raise InputError(f"{key}: there is no column {name} in {parts[0].name}. {hint}")
 
 

@@ -51,7 +51,7 @@ def divided(
     """Return the rows that a run with these settings trains on, and those that it holds out."""
     if config.run_record.began_in_format_1 or config.streaming:
         return rows.divide_by_place(share, config.seed)
-    return divide(rows, share, config.seed, earlier)
+    return divide(rows, share, config.seed, earlier, by_class=config.is_classifier)
 
 
 @dataclass

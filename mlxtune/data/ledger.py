@@ -1,5 +1,6 @@
 """Which rows a run trained on and which it held out, by their content and not their place."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from mlxtune.atomic import replacing
+from mlxtune.data.classes import class_numbers
 from mlxtune.data.sets import RowSet, places_held_out
 from mlxtune.errors import InputError, first_line
 
@@ -77,7 +79,7 @@ class Ledger:
 
 
 def divide(
-    rows: RowSet, share: float, seed: int, earlier: Ledger | None = None
+    rows: RowSet, share: float, seed: int, earlier: Ledger | None, by_class: bool
 ) -> tuple[RowSet, RowSet]:
     """Return rows to train on, and about this `share` to hold out. Equal rows stay together.
 
@@ -85,13 +87,20 @@ def divide(
     that would leave one side empty.
     """
     identities = rows.identities()
+    classes = class_numbers(rows) if by_class else None
+
+    def draw(among: np.ndarray) -> np.ndarray:
+        if classes is None:
+            return _drawn(identities[among], share, seed)
+        return _drawn_by_class(identities[among], classes[among], share, seed)
+
     is_held = np.zeros(len(rows), bool)
     if earlier:
         is_held = earlier.holds_out(identities)
         is_new = ~is_held & ~earlier.has_trained_prompt(identities)
-        is_held[is_new] = _drawn(identities[is_new], share, seed)
+        is_held[is_new] = draw(is_new)
     if is_held.all() or not is_held.any():
-        is_held = _drawn(identities, share, seed)
+        is_held = draw(np.ones(len(rows), bool))
     return rows.where(~is_held), rows.where(is_held)
 
 
@@ -101,6 +110,26 @@ def _drawn(identities: np.ndarray, share: float, seed: int) -> np.ndarray:
     _, first_places = np.unique(contents, return_index=True)
     distinct = contents[np.sort(first_places)]
     return np.isin(contents, distinct[places_held_out(len(distinct), share, seed)])
+
+
+def _drawn_by_class(
+    identities: np.ndarray, classes: np.ndarray, share: float, seed: int
+) -> np.ndarray:
+    """Draw a mask with this `share` of each class: at least one of its distinct rows, but not all.
+
+    The draw goes by the rows' contents, so their order does not matter.
+    """
+
+    def lot(content: int) -> bytes:
+        return hashlib.blake2b(f"{seed} {content}".encode(), digest_size=8).digest()
+
+    contents = identities[:, _WHOLE]
+    held: list[int] = []
+    for number in np.unique(classes):
+        distinct = np.unique(contents[classes == number]).tolist()
+        wanted = min(max(1, round(share * len(distinct))), len(distinct) - 1)
+        held += sorted(distinct, key=lot)[:wanted]
+    return np.isin(contents, np.array(held, np.uint64))
 
 
 def _identities(sets: Sequence[RowSet]) -> np.ndarray:

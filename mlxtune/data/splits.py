@@ -10,7 +10,9 @@ from pathlib import Path
 
 from mlxtune import notices
 from mlxtune.config import Config
+from mlxtune.config.remembered import stored_config
 from mlxtune.data.cache import temporary, tokenized
+from mlxtune.data.classes import doubts, find_classes, labelled_rows
 from mlxtune.data.columns import check_named_columns, check_no_bad_answers
 from mlxtune.data.encode.images import Model
 from mlxtune.data.encode.tokenize import Encoder
@@ -28,7 +30,14 @@ from mlxtune.data.held_out import (
 )
 from mlxtune.data.ledger import Ledger
 from mlxtune.data.order import Epochs, EvaluationBatches, TrainingBatches
-from mlxtune.data.read.sources import GivenData, Part, Source, evaluation_parts, find_sources
+from mlxtune.data.read.sources import (
+    GivenData,
+    Part,
+    Source,
+    evaluation_parts,
+    find_sources,
+    training_sources,
+)
 from mlxtune.data.sets import RowSet
 from mlxtune.data.stream import Stream, nothing_to_learn
 from mlxtune.data.summary import Summary
@@ -84,8 +93,10 @@ class Splits:
         return self.encoder.images.model_for(model, config)
 
     def completed(self, config: Config) -> Config:
-        """Return the config with what follows from the rows: `vision`, and `epochs` as `iters`."""
+        """Return the config with what follows from the rows: `vision`, `classes` and `iters`."""
         config = self.encoder.images.completed(config)
+        if config.is_classifier and not config.classes:
+            config = config.model_copy(update={"classes": self.encoder.classes})
         if not config.epochs or not self.train.feeds:
             return config
         rows = sum(map(len, self.train.sets))
@@ -116,6 +127,13 @@ class Splits:
         if completions := objective.completions_per_prompt:
             return f"The model writes {count(completions, 'completion')} for each."
         return f"{counts['trained'] / counts['tokens']:.0%} of their tokens are trained."
+
+    def doubts_about_classes(self) -> dict[str, str]:
+        """Return what looks wrong about a classifier's training rows, by key. It reads them all."""
+        if not self.encoder.classes:
+            return {}
+        parts = [part for source in self.sources for part in source.parts.get("train", [])]
+        return doubts(labelled_rows(parts, self.encoder), self.encoder.classes)
 
     def report_streams(self) -> None:
         """Give the notes of the streams, which are known only after they have been read."""
@@ -154,7 +172,10 @@ def load_splits(
     """
     inputs = inputs or TrainerInputs()
     objective = inputs.objective or objective_of(config)
-    sources = find_sources(config, inputs.rows)
+    rows = dict(inputs.rows)
+    if rows.get("train") is None:
+        rows["train"] = config.given_rows
+    sources = find_sources(config, rows)
     if not config.run_record.began_in_format_1:
         _check_columns(config, sources, objective)
     if tested:
@@ -202,6 +223,8 @@ def _splits(
     encoder: Encoder,
 ) -> Splits:
     """Tokenize the sets. `ledger` is that of the run that is tested, or of the one continued."""
+    if config.is_classifier and not config.classes:
+        encoder.classes = _classes_in_the_data(config, sources, encoder)
     valid = _stored_sets(encoder, sources, "valid")
     test = _stored_sets(encoder, sources, "test")
     train, held_out = _training(config, sources, ledger, encoder)
@@ -229,6 +252,26 @@ def _splits(
     validation = EvaluationBatches(valid, size, size * config.val_batches, config.seed)
     testing = EvaluationBatches(test, size, size * config.test_batches, config.seed)
     return Splits(encoder, sources, train, validation, testing, held_out, ledger)
+
+
+def _classes_in_the_data(
+    config: Config, sources: list[Source], encoder: Encoder
+) -> tuple[str, ...]:
+    """Return what `classes: auto` stands for. An adapter that is continued keeps its classes."""
+    if config.streaming:
+        raise InputError(
+            "classes is auto, but a stream is not read in advance. List the classes, as mlxtune"
+            " init does."
+        )
+    if not config.trains:
+        sources = training_sources(config) or sources
+    parts = [part for source in sources for part in source.parts.get("train", [])]
+    parts = parts or [part for source in sources for part in source.parts.get("test", [])]
+    if not parts:
+        raise InputError("classes is auto, but there are no rows to take them from. List them.")
+    place = config.resume_adapter_file
+    adapter = stored_config(Path(place)) if place else None
+    return find_classes(parts, encoder, known=adapter.classes or () if adapter else ())
 
 
 def _training(
@@ -379,6 +422,8 @@ def _held_out_of_stream(
 
 
 def _warn_at_the_start(config: Config, data: Splits) -> None:
+    if not config.classes:  # Whoever has listed them has seen them.
+        _give_notes(data.doubts_about_classes())
     if config.val_batches and data.train.feeds and not data.valid:
         notices.warn(
             "no-validation-set",

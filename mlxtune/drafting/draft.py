@@ -14,6 +14,7 @@ class Draft:
     def __init__(self, given: Config) -> None:
         self._given = given.model_dump(mode="json", exclude_unset=True)
         self._given.setdefault("adapter_path", given.adapter_path)
+        self._rows = given.given_rows
         self._chosen: dict[str, tuple[Any, str]] = {}
 
     def is_given(self, key: str) -> bool:
@@ -21,22 +22,34 @@ class Draft:
         return bool(self._given.keys() & {key, RIVALS.get(key)})
 
     def choose(self, key: str, value: Any, reason: str) -> None:
-        """Choose a setting's value, unless it is given."""
+        """Choose a setting's value, unless it is given or has been chosen."""
         if not self.is_given(key):
-            self._chosen[key] = value, reason
+            self._chosen.setdefault(key, (value, reason))
+
+    def revise(self, key: str, value: Any, reason: str) -> None:
+        """Replace a setting's value, whether it was given or chosen."""
+        self._given.pop(key, None)
+        self._chosen[key] = value, reason
+
+    def as_written(self, **defaults: Any) -> Config:
+        """Return the config as its file has it. `defaults` stand in for what it lacks."""
+        chosen = {key: value for key, (value, _) in self._chosen.items()}
+        return load_config(defaults | chosen | self._given).with_rows(self._rows)
 
     def config(self, **defaults: Any) -> Config:
         """Read the draft as a run would. `defaults` stand in for what is not given or chosen."""
-        chosen = {key: value for key, (value, _) in self._chosen.items()}
-        config = load_config(defaults | chosen | self._given)
-        return remembered(load_config(config))
+        return remembered(self.as_written(**defaults))
 
     def text(self) -> str:
         """Return the config file: the given settings, and then the chosen ones with reasons."""
         lines = ["# mlxtune lora --help explains every setting. Paths start where you run it."]
         for key, value in self._given.items():
             lines.append(yaml_line(key, value))
-        lines.append("")
-        for key, (value, reason) in self._chosen.items():
-            lines.append(f"{yaml_line(key, value):<23} # {reason}")
-        return "\n".join(lines) + "\n"
+        return "\n".join([*lines, "", self.choices()]) + "\n"
+
+    def choices(self) -> str:
+        """Return a line of YAML for each chosen setting, with its reason."""
+        return "\n".join(
+            f"{yaml_line(key, value):<23} # {reason}"
+            for key, (value, reason) in self._chosen.items()
+        )

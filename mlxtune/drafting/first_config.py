@@ -1,24 +1,27 @@
-"""Choose the settings of a first run, and write them with their reasons."""
+"""Choose the settings of a first run, each with its reason."""
 
-import argparse
 import math
 import os
-import shlex
 import sys
+from collections.abc import Mapping
 from contextlib import redirect_stdout
+from typing import Any
 
-from mlxtune import notices
-from mlxtune.atomic import replacing, writable
-from mlxtune.config import Config
+from mlxtune import errors, notices
+from mlxtune.config import Config, load_config
 from mlxtune.data.cases import cases_at
 from mlxtune.data.encode.errors import TemplateError
+from mlxtune.data.read.python_rows import as_sequence
 from mlxtune.data.splits import Splits, load_splits
+from mlxtune.drafting.classifier_settings import choose_for_classifier
 from mlxtune.drafting.draft import Draft
+from mlxtune.drafting.run_length import choose_run_length, choose_validation_interval
 from mlxtune.drafting.survey import Survey
 from mlxtune.drafting.task import choose_task
 from mlxtune.errors import InputError, format_list
 from mlxtune.model.files import ModelFiles
-from mlxtune.output.terminal import only_new_warnings
+from mlxtune.output.terminal import only_new_warnings, printing_notices, silence
+from mlxtune.plan.forecast import Forecast
 from mlxtune.session.preview import preview
 from mlxtune.text import count, size
 
@@ -27,24 +30,48 @@ _ROWS_HELD_OUT = 200
 _FEWEST_PROMPTS_HELD_OUT = 16  # A reward is often just 0 or 1, so it takes more rows than a loss.
 _SHORTEST_COMPLETION = 32
 _SHORTEST_CALCULATION = 256  # A model needs room to work a number out.
-_VALIDATIONS = 5
-# Epochs are added to reach so many updates, up to a limit. Five epochs overfit a set of 100 rows,
-# so only a set that would otherwise get very few updates has more than two.
-_MOST_EPOCHS_FOR_UPDATES = {200: 2, 40: 5}
 # The best rate falls as models get wider. The known one is from sweeps on SmolLM2-135M.
 _KNOWN_RATE = 2e-4
 _KNOWN_WIDTH = 576
 _KNOWN_SCALE = 20
 
 
-def run(arguments: argparse.Namespace, given: Config) -> None:
-    """Choose the settings that are not `given`, and write all to the file `--output`."""
+def init(*, quiet: bool = False, **settings: Any) -> Config:
+    """Do what `mlxtune init` does, and return the config instead of writing it.
+
+    Args:
+        quiet: Print nothing. Notices still go to the `mlxtune` logger.
+        settings: `model`, `data`, and any others that are not to be chosen. `data` may also be
+            rows: a list, a DataFrame or a set of `datasets`. The config then carries those rows,
+            and `train` uses them unless it is given others.
+
+    Raises:
+        InputError: A setting or a row is wrong, or the columns can be read in several ways.
+    """
+    with silence() if quiet else printing_notices():
+        rows = None
+        if not _names_files(settings.get("data", "")):
+            rows = as_sequence(settings.pop("data"), "data")
+        draft, verdict = draft_config(load_config(settings).with_rows(rows))
+        notices.inform("config-chosen", f"{draft.choices()}\n{verdict}")
+        return draft.as_written()
+
+
+def _names_files(data: Any) -> bool:
+    """Tell a value of the setting `data` from rows."""
+    if isinstance(data, list | tuple):
+        return all(_names_files(entry) for entry in data)
+    if isinstance(data, Mapping):
+        return "path" in data and data.keys() <= {"path", "weight"}
+    return data is None or isinstance(data, str | os.PathLike)
+
+
+def draft_config(given: Config) -> tuple[Draft, str]:
+    """Choose the settings that are not `given`. Also return a sentence on whether the run fits."""
     names_model = "model" in given.model_fields_set or given.resume_adapter_file
-    if not names_model or not given.names_data:
-        raise InputError("init needs a model and your data. Pass --model and --data.")
-    path = writable("--output", arguments.output)
-    if os.path.lexists(path):
-        raise InputError(f"--output: {path} exists already. Name another file.")
+    if not names_model or not (given.names_data or given.given_rows is not None):
+        both = "--model and --data" if errors.on_command_line else "model and data"
+        raise InputError(f"init needs a model and your data. Pass {both}.")
     draft = Draft(given)
     with only_new_warnings(), redirect_stdout(sys.stderr):  # Some models print as they load.
         files = ModelFiles.of(draft.config())
@@ -53,18 +80,28 @@ def run(arguments: argparse.Namespace, given: Config) -> None:
         if needs_template and not has_template:
             draft.choose("chat_template", "chatml", "The model has no chat template of its own.")
         data = _read_rows(draft, files)
+        _list_classes(draft, data)
         _accept_unused_columns(draft, data)
         _choose_completion_length(draft, data)
         _choose_row_length(draft, data, files)
         rows = _choose_held_out(draft, data, files)
-        _choose_run_length(draft, rows)
-        _choose_validation_interval(draft, rows)
+        if data.encoder.classes:
+            choose_for_classifier(draft, rows, data.encoder.classes)
+        else:
+            choose_run_length(draft, rows)
+        choose_validation_interval(draft, rows)
         _choose_rate(draft, files)
-        verdict = _make_it_fit(draft, files)
-    with replacing(path) as partial:
-        partial.write_text(draft.text(), "utf-8")
-    start = f"mlxtune lora -c {shlex.quote(str(path))}"
-    notices.inform("config-written", f"Wrote {path}. {verdict}\nStart the run: {start}")
+        return draft, _make_it_fit(draft, files, _longest_row(data))
+
+
+def _list_classes(draft: Draft, data: Splits) -> None:
+    """Write a classifier's labels in place of `auto`, and say what looks wrong about them."""
+    classes = data.encoder.classes
+    if classes and not draft.config().classes:
+        why = f"A prediction is always one of these {len(classes):,} labels."
+        draft.revise("classes", list(classes), why)
+    for key, note in data.doubts_about_classes().items():
+        notices.warn(key, note)
 
 
 def _read_rows(draft: Draft, files: ModelFiles) -> Splits:
@@ -113,13 +150,17 @@ def _choose_row_length(draft: Draft, data: Splits, files: ModelFiles) -> None:
     """Change `max_seq_length` if the rows need more than the default, or the model allows less."""
     usual = Config().max_seq_length
     most = min(_LONGEST_ROW, files.context)
-    longest = max(each.store.summary.longest for each in [*data.train.sets, *data.valid.sets])
+    longest = _longest_row(data)
     why = f"The longest row has {longest:,} tokens." if longest < most else "Longer rows are cut."
     if data.encoder.objective.completions_per_prompt:
         longest += draft.config().max_completion_length
     if longest > usual or most < usual:
         rounded_up = 512 * math.ceil(longest / 512)
         draft.choose("max_seq_length", min(most, max(usual, rounded_up)), why)
+
+
+def _longest_row(data: Splits) -> int:
+    return max(each.store.summary.longest for each in [*data.train.sets, *data.valid.sets])
 
 
 def _choose_held_out(draft: Draft, data: Splits, files: ModelFiles) -> int:
@@ -131,7 +172,10 @@ def _choose_held_out(draft: Draft, data: Splits, files: ModelFiles) -> int:
         draft.choose("valid_fraction", share, "")  # The reason needs the rows to be split first.
         data = _read_rows(draft, files)
         held_out = sum(map(len, data.held_out))
-        draft.choose("valid_fraction", share, f"Hold out {held_out:,} of the {rows:,} rows.")
+        if not draft.is_given("valid_fraction"):
+            spread = ", from every class" if config.is_classifier else ""
+            why = f"Hold out {held_out:,} of the {rows:,} rows{spread}."
+            draft.revise("valid_fraction", share, why)
     validation_rows = len(data.valid.drawn)
     if validation_rows:
         why = "At each validation, answer so many held-out prompts."
@@ -154,32 +198,6 @@ def _share_to_hold_out(rows: int, config: Config) -> float:
     return share
 
 
-def _choose_run_length(draft: Draft, rows: int) -> None:
-    config = draft.config()
-    rows_per_update = config.batch_size * config.grad_accumulation_steps
-    epochs = max(
-        min(most_epochs, math.ceil(updates * rows_per_update / rows))
-        for updates, most_epochs in _MOST_EPOCHS_FOR_UPDATES.items()
-    )
-    iters = _iterations(epochs, rows, config)
-    why = f"That is {count(iters, 'iteration')} of {count(config.batch_size, 'row')}."
-    if config.streaming:
-        draft.choose("iters", iters, why)
-    else:
-        draft.choose("epochs", epochs, why)
-
-
-def _choose_validation_interval(draft: Draft, rows: int) -> None:
-    config = draft.config()
-    iters = _iterations(config.epochs, rows, config) if config.epochs else config.iters
-    every = min(Config().steps_per_eval, math.ceil(iters / _VALIDATIONS))
-    draft.choose("steps_per_eval", every, "Validate this often, and keep the best adapter.")
-
-
-def _iterations(epochs: float, rows: int, config: Config) -> int:
-    return math.ceil(epochs * rows / config.batch_size) * config.num_iterations
-
-
 def _choose_rate(draft: Draft, files: ModelFiles) -> None:
     """Choose the learning rate, its schedule, and gradient clipping."""
     config = draft.config()
@@ -198,17 +216,26 @@ def _choose_rate(draft: Draft, files: ModelFiles) -> None:
     draft.choose("max_grad_norm", 1.0, "One odd batch cannot throw the run off.")
 
 
-def _make_it_fit(draft: Draft, files: ModelFiles) -> str:
+def _make_it_fit(draft: Draft, files: ModelFiles, longest_row: int) -> str:
     """Quantize the model if it needs that, and return a sentence on whether the run will fit.
 
     It goes by the estimate, so that no weights have to be downloaded.
     """
-    forecast = preview(draft.config(cache_frozen=False), estimate=True)  # Sampling needs it all.
+
+    def estimate(**defaults: Any) -> Forecast:
+        config = draft.config(**defaults)
+        if not config.names_data:  # Then every row is taken to be as long as a row may be.
+            room = config.max_completion_length if config.method.rows == "prompts" else 0
+            length = min(config.max_seq_length, longest_row + room)
+            config = config.model_copy(update={"max_seq_length": length})
+        return preview(config, estimate=True)
+
+    forecast = estimate(cache_frozen=False)  # Sampling needs it all.
     budget = size(forecast.budget.target)
     if forecast.process_bytes > forecast.budget.target or forecast.planner.memory.streamed:
         if not files.quantization and draft.config().fine_tune_type != "full":
             draft.choose("q_bits", 4, f"The model does not fit in {budget} unless it is quantized.")
-        forecast = preview(draft.config(), estimate=True)
+        forecast = estimate()
     if not forecast.fits:
         return f"It will probably not fit in {budget}. mlxtune plan says what would help."
     return f"The run should fit, in about {size(forecast.process_bytes)} of a budget of {budget}."

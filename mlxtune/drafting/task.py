@@ -2,15 +2,24 @@
 
 import shlex
 
+from mlxtune import notices
 from mlxtune.config import Config
 from mlxtune.data.encode.forms import SIDES
 from mlxtune.data.encode.marks import MARKS, VERDICTS
-from mlxtune.data.encode.record import ANSWER_NAMES, PROMPT_NAMES
+from mlxtune.data.encode.record import ANSWER_NAMES, LABEL_NAMES, PROMPT_NAMES
 from mlxtune.drafting.draft import Draft
+from mlxtune.drafting.label_columns import (
+    RESERVED,
+    label_columns,
+    other_columns,
+    prompt_flag,
+    text_columns,
+)
 from mlxtune.drafting.survey import ColumnSurvey, Survey
 from mlxtune.errors import InputError, format_list
 
 _NAMES_OF_VERDICTS = ("feedback", "rating", "vote", "thumbs", "verdict", "quality")
+_NAMES_OF_REPLIES = set(ANSWER_NAMES) - set(LABEL_NAMES)
 _MOST_CHOICES = 6
 
 
@@ -19,6 +28,8 @@ def choose_task(draft: Draft, survey: Survey) -> bool:
     config = draft.config()
     if all(side in survey for side in SIDES) and not _has_own_answers(config, survey):
         draft.choose("objective", "dpo", "The rows are preference pairs.")
+    if _choose_classification(draft, survey):
+        return True
     config = draft.config()
     if config.method.rows in ("pairs", "prompts"):
         _choose_prompt(draft, survey)
@@ -39,6 +50,104 @@ def choose_task(draft: Draft, survey: Survey) -> bool:
     return has_messages or "instruction" in survey or "system" in survey
 
 
+def _choose_classification(draft: Draft, survey: Survey) -> bool:
+    """Choose the columns of texts and of labels, if the set has such. Tell whether it has."""
+    config = draft.config()
+    if not _may_classify(draft, survey):
+        return False
+    candidates = label_columns(config, survey)
+    if not candidates or _has_verdicts_on_answers(config, survey, candidates):
+        return False
+    if len(candidates) > 1:
+        choices = _flags("completion", [column.name for column in candidates])
+        raise _ambiguous(survey, "which column holds the labels", choices + _as_text(draft, survey))
+    [labels] = candidates
+    if not draft.is_given("prompt_feature"):
+        names = _columns_to_classify(config, survey, labels)
+        if not names:
+            return False
+        if len(names) > 1:
+            draft.choose("prompt_feature", names, "The model is given these columns,")
+        elif names != ["prompt"]:
+            draft.choose("prompt_feature", names[0], "The model is given this column,")
+    if labels.key != config.completion_feature.lower():
+        draft.choose("completion_feature", labels.name, "and learns to answer with this one.")
+    draft.choose("classes", "auto", "")  # They are listed once the rows have been read.
+    _announce_classifier(draft, survey, labels)
+    return True
+
+
+def _may_classify(draft: Draft, survey: Survey) -> bool:
+    """Tell whether the settings and the form of the rows leave room for a column of labels."""
+    config = draft.config()
+    if draft.is_given("classes") and not config.is_classifier:
+        return False
+    if config.method.rows != "examples" or draft.is_given("text_feature") or config.hf_dataset:
+        return False
+    if draft.is_given("prompt_feature"):
+        return _has_prompt(config, survey)
+    is_alpaca = "instruction" in survey and ("output" in survey or "response" in survey)
+    other_forms = (config.chat_feature, "conversations", "input_ids", "tokens")
+    return not is_alpaca and not any(name in survey for name in other_forms)
+
+
+def _has_verdicts_on_answers(config: Config, survey: Survey, answers: list[ColumnSurvey]) -> bool:
+    """Tell whether a column such as `feedback` may say which of the rows' answers are good."""
+    if config.is_classifier:
+        return False
+    usual = (config.label_feature.lower(), *VERDICTS, *_NAMES_OF_VERDICTS)
+    unused = {name.lower() for name in config.unused_columns}
+    verdicts = [
+        survey[name]
+        for name in survey.named(usual)
+        if survey[name].is_verdict and name.lower() not in unused
+    ]
+    return any(
+        verdict is not answer and answer.key in _NAMES_OF_REPLIES
+        for verdict in verdicts
+        for answer in answers
+    )
+
+
+def _columns_to_classify(config: Config, survey: Survey, labels: ColumnSurvey) -> list[str]:
+    """Name the columns of a classifier's prompt. Offer the choices if there is more than one."""
+    texts = text_columns(config, survey, labels)
+    others = [column.name for column in other_columns(config, survey, labels)]
+    if others and not texts:
+        choices = [prompt_flag(others), *(prompt_flag([name]) for name in others)]
+        raise _ambiguous(survey, f"what to predict {labels.name} from", choices[:_MOST_CHOICES])
+    return [column.name for column in texts]
+
+
+def _announce_classifier(draft: Draft, survey: Survey, labels: ColumnSurvey) -> None:
+    """Say which columns a classifier reads, and accept the others as unused."""
+    features = draft.config().features
+    prompts = features.prompt_columns or (features.prompt_feature,)
+    known = {name.lower() for name in (*prompts, labels.name, *RESERVED)}
+    unused = [column.name for key, column in survey.columns.items() if key not in known]
+    read = format_list(prompts, 10)
+    note = f"The model will be a classifier: it reads {read}, and predicts {labels.name}."
+    if unused and not draft.is_given("unused_columns"):
+        draft.choose("unused_columns", unused, "The model sees none of these.")
+        note += (
+            f" It will not see {format_list(unused, 10)}. To show it a column, list that in"
+            " prompt_feature."
+        )
+    notices.warn("classifier-chosen", note)
+
+
+def _as_text(draft: Draft, survey: Survey) -> list[str]:
+    """Return the flag that trains on a column `text` as it is, if that is a choice."""
+    if draft.is_given("prompt_feature") or draft.config().is_classifier:
+        return []
+    return _flags("text", survey.named(("text",)))
+
+
+def _has_prompt(config: Config, survey: Survey) -> bool:
+    features = config.features
+    return any(name in survey for name in features.prompt_columns or [features.prompt_feature])
+
+
 def _has_own_answers(config: Config, survey: Survey) -> bool:
     """Tell whether the user has named a column that is to be imitated."""
     return "completion_feature" in config.model_fields_set and config.completion_feature in survey
@@ -48,7 +157,7 @@ def _has_answers(config: Config, survey: Survey) -> bool:
     """Tell whether the rows are in a form that has a prompt and its answer."""
     if config.text_feature != "text":
         return False
-    has_strings = config.prompt_feature in survey and config.completion_feature in survey
+    has_strings = _has_prompt(config, survey) and config.completion_feature in survey
     is_alpaca = "instruction" in survey and ("output" in survey or "response" in survey)
     return has_strings or is_alpaca or config.chat_feature in survey or "conversations" in survey
 
@@ -56,7 +165,7 @@ def _has_answers(config: Config, survey: Survey) -> bool:
 def _choose_prompt(draft: Draft, survey: Survey) -> None:
     """Choose the column of prompts, for rows that need no column of answers."""
     config = draft.config()
-    known = (config.prompt_feature, config.chat_feature, "conversations", "instruction")
+    known = (config.features.prompt_feature, config.chat_feature, "conversations", "instruction")
     if draft.is_given("prompt_feature") or any(name in survey for name in known):
         return
     prompts = survey.named(PROMPT_NAMES)
@@ -74,10 +183,12 @@ def _choose_prompt_and_answer(draft: Draft, survey: Survey) -> None:
     prompts = survey.named(PROMPT_NAMES)
     answers = survey.named(ANSWER_NAMES)
     if draft.is_given("prompt_feature") or "prompt" in survey:
-        prompts = [config.prompt_feature]
+        prompts = [config.features.prompt_feature]
+        if not _has_prompt(config, survey):
+            return  # Reading the rows will say which column is missing.
     if draft.is_given("completion_feature") or "completion" in survey:
         answers = [config.completion_feature]
-    if not all(name in survey for name in (*prompts, *answers)):
+    if not all(name in survey for name in answers):
         return  # Reading the rows will say which column is missing.
     prompts = [name for name in prompts if name.lower() not in map(str.lower, answers)]
     texts = [name for name in answers if not survey[name].is_verdict]
@@ -86,7 +197,7 @@ def _choose_prompt_and_answer(draft: Draft, survey: Survey) -> None:
     if len(prompts) != 1 or len(answers) != 1:
         _ask_what_to_learn(draft, survey, prompts, answers)
         return
-    if prompts[0].lower() != config.prompt_feature.lower():
+    if prompts[0].lower() != config.features.prompt_feature.lower():
         draft.choose("prompt_feature", prompts[0], "The model is given this column,")
     if answers[0].lower() != config.completion_feature.lower():
         draft.choose("completion_feature", answers[0], "and learns to answer with this one.")
@@ -97,7 +208,8 @@ def _ask_what_to_learn(
 ) -> None:
     """Raise an error that offers the possible pairs of columns, unless there are none."""
     config = draft.config()
-    unused = {name.lower() for name in (*prompts, *config.unused_columns, *MARKS)}
+    taken = (*prompts, *config.features.prompt_columns, *config.unused_columns, *MARKS)
+    unused = {name.lower() for name in taken}
     others = [column for key, column in survey.columns.items() if key not in unused]
     answers = answers or [column.name for column in others if column.has_classes]
     if not answers and "text" in survey and not draft.is_given("prompt_feature"):
@@ -105,7 +217,8 @@ def _ask_what_to_learn(
     answers = answers or [column.name for column in others]
     prompts = prompts or [column.name for column in others]
     choices = [
-        f"--prompt-feature {shlex.quote(prompt)} --completion-feature {shlex.quote(answer)}"
+        f"{prompt_flag(config.features.prompt_columns or [prompt])}"
+        f" --completion-feature {shlex.quote(answer)}"
         for prompt in prompts
         for answer in answers
         if answer != prompt
@@ -118,13 +231,18 @@ def _ask_what_to_learn(
 def _choose_verdicts(draft: Draft, survey: Survey) -> None:
     """Choose KTO and its column of labels, if the answers are marked as good and bad."""
     config = draft.config()
-    taken = (config.prompt_feature, config.completion_feature, *config.unused_columns, *MARKS)
+    prompts = config.features.prompt_columns or (config.features.prompt_feature,)
+    taken = (*prompts, config.completion_feature, *config.unused_columns, *MARKS)
     columns = [
         column
         for key, column in survey.columns.items()
         if column.is_verdict and column.has_good_and_bad and key not in map(str.lower, taken)
     ]
-    if not columns or (draft.is_given("objective") and config.method.rows != "labelled"):
+    if (
+        config.is_classifier
+        or not columns
+        or (draft.is_given("objective") and config.method.rows != "labelled")
+    ):
         return
     usual = (config.label_feature.lower(), *VERDICTS, *_NAMES_OF_VERDICTS)
     labels = [column for column in columns if column.name.lower() in usual] or columns

@@ -57,6 +57,7 @@ def complete_config(config: Config, ranks: Ranks, has_rows: bool, needs_data: bo
     A trainer `has_rows` if a program has passed them, and `needs_data` unless it may be handed its
     batches later.
     """
+    has_rows = has_rows or config.given_rows is not None
     names_rewards = bool(config.rewards)
     config = with_optimizer_chosen(remembered(config, _reader(ranks)))
     if not names_rewards and any(map(is_code, config.rewards or ())):

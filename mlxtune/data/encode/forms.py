@@ -9,6 +9,7 @@ import numpy as np
 from mlxtune.config import Features
 from mlxtune.data.encode import ids, marks
 from mlxtune.data.encode.errors import RecordError
+from mlxtune.data.encode.labels import as_label
 from mlxtune.data.encode.messages import (
     Chat,
     holds_messages,
@@ -50,12 +51,20 @@ class Content:
     notices: tuple[RowNotice, ...] = ()
     answer_start: int | None = None
 
+    @property
+    def answer(self) -> str | None:
+        """The text of the answer that it ends with, if it ends with one."""
+        if self.messages and self.messages[-1]["role"] == "assistant":
+            return self.messages[-1]["content"]
+        return None if self.answer_start is None else self.text[self.answer_start :]
+
 
 def field_names(features: Features) -> tuple[str, ...]:
     """Return the names of the fields by which a table's header is recognized."""
     named = (
         features.text_feature,
         features.prompt_feature,
+        *features.prompt_columns,
         features.completion_feature,
         features.chat_feature,
     )
@@ -65,7 +74,32 @@ def field_names(features: Features) -> tuple[str, ...]:
 def as_record(written: Mapping[Any, Any], features: Features, more: Sequence[str] = ()) -> Record:
     """Wrap a row, so that the known fields and `more` are found in upper or lower case."""
     known = *field_names(features), *ids.FIELDS, *marks.MARKS, *marks.VERDICTS, *more
-    return Record(written, {*known, features.label_feature})
+    record = Record(written, {*known, features.label_feature})
+    if features.prompt_columns and features.prompt_feature not in record:
+        _join_prompt_columns(record, features)
+    return record
+
+
+def _join_prompt_columns(record: Record, features: Features) -> None:
+    """Replace the prompt's columns by one field, in which each value stands under its name.
+
+    An empty value is left out. A record that has none of the columns stays as it is.
+    """
+    keys = {str(key).strip().lower(): key for key in record.fields}
+    missing = [name for name in features.prompt_columns if name.lower() not in keys]
+    if len(missing) == len(features.prompt_columns):
+        return
+    if missing:
+        raise RecordError(
+            f"the row has no {missing[0]}, which is part of the prompt. Add that column, even if"
+            " it is empty, or correct prompt_feature."
+        )
+    sections = []
+    for name in features.prompt_columns:
+        text = text_of(as_label(record.fields.pop(keys[name.lower()])), name)
+        if text.strip():
+            sections.append(f"{name}:\n{text}")
+    record.fields[features.prompt_feature] = "\n\n".join(sections)
 
 
 def read_content(
@@ -79,6 +113,8 @@ def read_content(
         raise RecordError('a row should be an object, such as {"text": "..."}.')
     record = as_record(written, features)
     answer = features.completion_feature
+    if prompt_format.answers_are_labels and answer in record.fields:
+        record.fields[answer] = as_label(record.peek(answer))
     if (
         answer in record
         and not _has_named_text(record, features)

@@ -75,7 +75,7 @@ def names_images(written: Any, features: Features) -> bool:
     if not isinstance(written, Mapping):
         return False
     read = features.prompt_feature, features.completion_feature, features.text_feature
-    taken = {name.lower() for name in (*read, *features.unused_columns)}
+    taken = {name.lower() for name in (*read, *features.prompt_columns, *features.unused_columns)}
     return any(
         str(key).strip().lower() in set(_IMAGE_FIELDS) - taken
         and not is_blank(value)

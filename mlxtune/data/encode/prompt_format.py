@@ -32,6 +32,7 @@ class PromptFormat:
         self.is_turned_off = config.chat_template == "none"
         self.system_prompt = config.system_prompt
         self.variables = config.chat_template_kwargs
+        self.answers_are_labels = config.is_classifier
         if self.is_turned_off and (self.system_prompt or self.variables):
             key = "system_prompt" if self.system_prompt else "chat_template_kwargs"
             raise InputError(

@@ -12,9 +12,10 @@ PROMPT_NAMES = (
     "prompt", "question", "query", "problem", "request", "instruction", "input", "inputs",
     "text", "sentence", "content", "message", "body", "review", "document", "article", "user",
 )  # fmt: skip
+LABEL_NAMES = ("label", "labels", "category", "class", "intent", "sentiment")
 ANSWER_NAMES = (
     "completion", "answer", "response", "output", "outputs", "reply", "solution", "target",
-    "label", "labels", "category", "class", "intent", "sentiment", "summary", "assistant",
+    *LABEL_NAMES, "summary", "assistant",
 )  # fmt: skip
 _MOST_NAMES = 100
 

@@ -19,6 +19,7 @@ from mlxtune.data.encode.forms import Content, is_left_out, read_content
 from mlxtune.data.encode.identity import identity_of, identity_of_tokens
 from mlxtune.data.encode.image_text import TokenAt
 from mlxtune.data.encode.images import check_all_placed, images_for
+from mlxtune.data.encode.labels import check_label
 from mlxtune.data.encode.messages import holds_messages, is_empty_answer
 from mlxtune.data.encode.pairs import Pair, read_pair
 from mlxtune.data.encode.prompt_format import PromptFormat
@@ -64,13 +65,17 @@ class Encoded:
 
 
 class Encoder:
-    """Tokenizes records for one model and one objective."""
+    """Tokenizes records for one model and one objective.
+
+    With `classes: auto`, whoever reads the training rows sets `classes` before any is tokenized.
+    """
 
     def __init__(self, config: Config, model: ModelSource, objective: Objective) -> None:
         self.model = model
         self.objective = objective
         self.limit = model.max_tokens(config.max_seq_length)
         self.packing = config.packing
+        self.classes = config.classes
         self.tokenizer = model.tokenizer()
         self.format = PromptFormat(config, model, self.tokenizer)
         self.images = images_for(model, config)
@@ -109,6 +114,8 @@ class Encoder:
             self.images.key,
             self.model.tokenizer_fingerprint(),
         ]
+        if self.classes:
+            facts.append(self.classes)
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
     def check_notices(self, found: Encoded, origin: str) -> None:
@@ -133,6 +140,12 @@ class Encoder:
         check_all_placed(images, [side.tokens for side in found.sides])
         return replace(found, notices=found.notices + self.images.image_notices(images))
 
+    def label_of(self, record: Any, features: Features, folder: Path) -> tuple[str, Identity]:
+        """Return the label and the identity of a classifier's record, without tokenizing it."""
+        record, _ = self.images.taken_out(record, features, folder)
+        content = read_content(record, features, self.format, self.prefers_chats)
+        return _label(content), identity_of([content])
+
     def _record(self, record: Any, features: Features) -> Encoded:
         """Tokenize a record as the kind of row that the objective takes."""
         given = record if isinstance(record, tuple | list) else [record]
@@ -154,6 +167,8 @@ class Encoder:
             identity = identity_of([pair.chosen, pair.rejected], pair.prompt)
         else:
             content = read_content(record, features, self.format, self.prefers_chats)
+            if self.classes:
+                check_label(_label(content), self.classes)
             found = self._example(content)
             identity = identity_of([content])
         return replace(found, notices=content.notices + found.notices, identity=identity)
@@ -442,6 +457,18 @@ class Encoder:
         if self.format.adds_bos:
             trained[0] = False  # Also where packing puts it in the middle of a row.
         return Encoded(form, as_tokens(tokens), trained, remarks)
+
+
+def _label(content: Content) -> str:
+    """Return the answer of a classifier's row. It is empty if the row is left out."""
+    if content.tokens is not None and not len(content.tokens):
+        return ""
+    if content.answer is None:
+        raise RecordError(
+            "classes is set, but this row has no answer that could be its label. Name the column of"
+            " the texts in prompt_feature, and that of the labels in completion_feature."
+        )
+    return content.answer
 
 
 def _checked(text: str) -> str:
