@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import json
 import math
+import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -18,18 +19,21 @@ from mlxtune.config import Config
 from mlxtune.config.remembered import remembered
 from mlxtune.config.sources import with_default_data
 from mlxtune.data.cases import Case
+from mlxtune.data.classes import doubts, find_classes, labelled_rows, labels_of
 from mlxtune.data.encode.forms import SIDES
+from mlxtune.data.encode.labels import quoted
 from mlxtune.data.encode.tokenize import Encoder
 from mlxtune.data.order import Epochs
 from mlxtune.data.sets import RowSet
 from mlxtune.data.splits import Splits, load_splits
 from mlxtune.data.stream import Stream
 from mlxtune.data.summary import Summary
+from mlxtune.drafting.survey import Survey
 from mlxtune.errors import format_list
 from mlxtune.image_tokens import images_in, is_image
 from mlxtune.model.files import ModelFiles
 from mlxtune.rows import Example, Row
-from mlxtune.text import count, printable
+from mlxtune.text import count, printable, table
 
 _HISTOGRAM_BINS = 8
 _LONGEST_BAR = 40
@@ -42,7 +46,9 @@ def run(arguments: argparse.Namespace, config: Config) -> None:
     if arguments.jsonl:
         _print_jsonl(config)
     else:
-        _Report(_load(config, gives_notes=False)).print(arguments.samples)
+        report = _Report(_load(config, gives_notes=False))
+        report.print(arguments.samples)
+        report.print_classes(config)
 
 
 def _print_jsonl(config: Config) -> None:
@@ -68,6 +74,34 @@ class _Report:
         self._print_training_sets(samples)
         self._print_scored_sets("Validation", self._data.valid.sets)
         self._print_scored_sets("Test", self._data.test.sets)
+
+    def print_classes(self, config: Config) -> None:
+        """Count the rows of each class, also if the answers only look like labels."""
+        data = self._data
+        classes = self._encoder.classes
+        if not data.training_parts or not (classes or _answers_look_like_labels(config, data)):
+            return
+        if not classes:
+            self._say("The answers look like labels. To train a classifier, set classes: auto.")
+            classes = find_classes(data.training_parts, self._encoder, known=())
+        rows = list(labelled_rows(data.training_parts, self._encoder))
+        training = _count_classes(data.train.sets)
+        if config.streaming:
+            training = Counter(row.label for row in rows) - _count_classes(data.held_out)
+        counts = {
+            "Training": training,
+            "Validation": _count_classes(data.valid.sets),
+            "Test": _count_classes(data.test.sets),
+        }
+        counts = {title: each for title, each in counts.items() if each}
+        lines = [["Class", *counts]]
+        for label in sorted(classes, key=lambda label: -training[label]):
+            shown = label if label == label.strip() else quoted(label)
+            lines.append([shown, *(f"{each[label]:,}" for each in counts.values())])
+        self._say(f"Rows in each of the {len(classes):,} classes:")
+        self._say(textwrap.indent(table(lines), "  "))
+        for note in doubts(rows, classes).values():
+            self._say(f"\n{note}")
 
     def _print_training_sets(self, samples: int) -> None:
         data = self._data
@@ -198,6 +232,19 @@ class _Tally:
             end = min(longest, start + width - 1)
             bar = "\u2588" * math.ceil(_LONGEST_BAR * bins[number] / max(bins.values()))
             yield f"  {start:>8,} to {end:<8,}{bar} {bins[number]:,}"
+
+
+def _answers_look_like_labels(config: Config, data: Splits) -> bool:
+    """Tell whether each row is a prompt and a completion, and the completions are a few words."""
+    forms = {form for rows in data.train.sets for form in rows.store.summary.forms}
+    if config.method.rows != "examples" or forms != {"prompt/completion"}:
+        return False
+    survey = Survey.of_sources(data.sources)
+    return config.completion_feature in survey and survey[config.completion_feature].has_classes
+
+
+def _count_classes(sets: Iterable[RowSet]) -> Counter[str]:
+    return Counter(label for rows in sets for label in labels_of(rows))
 
 
 def _summary_lines(summary: Summary, limit: int) -> Iterator[str]:

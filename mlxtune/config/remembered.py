@@ -15,7 +15,9 @@ from mlxtune.config.stored import (
     OF_THE_COMMAND,
     PATHS,
     SHAPE,
+    VALIDATION_ROWS_FILE,
     read_stored,
+    run_folder,
     same_place,
     settings_file,
 )
@@ -92,6 +94,9 @@ def _with_run(config: Config, run: Config) -> Config:
     notices.inform("settings-remembered", f"Settings that were not given are those of {file}.")
     if config.trains or config.test:  # Other commands take such flags for granted.
         _note_changes_to_run(run, merged, given)
+    kept_rows = run_folder(Path(config.adapter_path)) / VALIDATION_ROWS_FILE
+    if not config.trains and not merged.names_data and kept_rows.is_file():
+        return merged.model_copy(update={"data": str(kept_rows)})
     return merged
 
 

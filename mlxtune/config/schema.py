@@ -257,6 +257,12 @@ class DataSettings(Settings):
         return _features(self)
 
     @property
+    def prompt_columns(self) -> tuple[str, ...]:
+        """The one column or the several that `prompt_feature` names."""
+        names = self.prompt_feature
+        return (names,) if isinstance(names, str) else names
+
+    @property
     def is_classifier(self) -> bool:
         """Whether there are `classes`. With `auto`, that tuple is empty until the rows are read."""
         return self.classes is not None

@@ -15,6 +15,8 @@ SHAPE = ("fine_tune_type", "num_layers", "lora_parameters", "train_projector")
 """The settings without which an adapter's weights mean nothing."""
 SHORT_KEYS = "mlxtune_keys"
 """The `keys` in our own form, where those of `lora_parameters` are whole paths for mlx-vlm."""
+VALIDATION_ROWS_FILE = "validation_rows.jsonl"
+"""Where a run keeps the rows that it validates on, if they were passed from Python."""
 BUILT_IN_TEMPLATES = ("chatml", "none")
 PATHS = ("model", "data", "chat_template", "resume_adapter_file", "teacher")
 

@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from mlxtune.atomic import replacing
+from mlxtune.config.stored import VALIDATION_ROWS_FILE
 from mlxtune.data.classes import class_numbers
 from mlxtune.data.sets import RowSet, places_held_out
 from mlxtune.errors import InputError, first_line
@@ -23,11 +24,13 @@ class Ledger:
     """The identities of the rows that a run trained on, and of those that it held out.
 
     Each array has the shape (rows, 2), with the two digests of an `Identity` and none of a row's
-    text. `trained` includes the rows of the adapters that the run continues.
+    text. `trained` includes the rows of the adapters that the run continues. A run whose data is in
+    no file also has `validation_rows`, as JSONL, which are written to a file of their own.
     """
 
     trained: np.ndarray
     held_out: np.ndarray
+    validation_rows: str = ""
 
     @classmethod
     def of(
@@ -56,6 +59,9 @@ class Ledger:
         raise InputError(f"{path} was written by a newer mlxtune. Upgrade to read it.")
 
     def write(self, path: Path) -> None:
+        if self.validation_rows:
+            with replacing(path.with_name(VALIDATION_ROWS_FILE)) as partial:
+                partial.write_text(self.validation_rows, "utf-8")
         arrays = {"trained": self.trained, "held_out": self.held_out}
         with replacing(path) as partial:
             save_file(arrays, partial, {"mlxtune_format_version": str(FORMAT_VERSION)})

@@ -16,6 +16,7 @@ from mlxtune.data.classes import doubts, find_classes, labelled_rows
 from mlxtune.data.columns import check_named_columns, check_no_bad_answers
 from mlxtune.data.encode.images import Model
 from mlxtune.data.encode.tokenize import Encoder
+from mlxtune.data.given_rows import as_jsonl
 from mlxtune.data.held_out import (
     Locate,
     RunRows,
@@ -70,7 +71,8 @@ class Splits:
 
     def ledger(self) -> Ledger:
         """Return what a run stores of its rows. A stream's training rows are not among them."""
-        return Ledger.of(self.train.sets, self.held_out, self.earlier)
+        ledger = Ledger.of(self.train.sets, self.held_out, self.earlier)
+        return replace(ledger, validation_rows=as_jsonl(self.valid.sets))
 
     def notes(self) -> dict[str, str]:
         """Return what the user should know about the stored rows, by key."""
@@ -128,12 +130,15 @@ class Splits:
             return f"The model writes {count(completions, 'completion')} for each."
         return f"{counts['trained'] / counts['tokens']:.0%} of their tokens are trained."
 
+    @property
+    def training_parts(self) -> list[Part]:
+        return _parts_of(self.sources, "train")
+
     def doubts_about_classes(self) -> dict[str, str]:
         """Return what looks wrong about a classifier's training rows, by key. It reads them all."""
-        if not self.encoder.classes:
+        if not self.encoder.classes or not self.training_parts:
             return {}
-        parts = [part for source in self.sources for part in source.parts.get("train", [])]
-        return doubts(labelled_rows(parts, self.encoder), self.encoder.classes)
+        return doubts(labelled_rows(self.training_parts, self.encoder), self.encoder.classes)
 
     def report_streams(self) -> None:
         """Give the notes of the streams, which are known only after they have been read."""
@@ -192,9 +197,12 @@ def load_splits(
     return data
 
 
+def _parts_of(sources: list[Source], split: str) -> list[Part]:
+    return [part for source in sources for part in source.parts.get(split, [])]
+
+
 def _check_columns(config: Config, sources: list[Source], objective: Objective) -> None:
-    parts = [part for source in sources for part in source.parts.get("train", [])]
-    files = [part for part in parts if not part.may_vary]
+    files = [part for part in _parts_of(sources, "train") if not part.may_vary]
     check_named_columns(files, config.streaming)
     if objective.rows == "examples":
         for part in files:
@@ -265,13 +273,13 @@ def _classes_in_the_data(
         )
     if not config.trains:
         sources = training_sources(config) or sources
-    parts = [part for source in sources for part in source.parts.get("train", [])]
-    parts = parts or [part for source in sources for part in source.parts.get("test", [])]
+    parts = _parts_of(sources, "train") or _parts_of(sources, "test")
     if not parts:
         raise InputError("classes is auto, but there are no rows to take them from. List them.")
     place = config.resume_adapter_file
     adapter = stored_config(Path(place)) if place else None
-    return find_classes(parts, encoder, known=adapter.classes or () if adapter else ())
+    known = adapter.classes if adapter and adapter.classes else ()
+    return find_classes(parts, encoder, known)
 
 
 def _training(

@@ -52,6 +52,8 @@ def init(*, quiet: bool = False, **settings: Any) -> Config:
         rows = None
         if not _names_files(settings.get("data", "")):
             rows = as_sequence(settings.pop("data"), "data")
+            if not len(rows):
+                raise InputError("data has no rows. Pass some, or the path of a file.")
         draft, verdict = draft_config(load_config(settings).with_rows(rows))
         notices.inform("config-chosen", f"{draft.choices()}\n{verdict}")
         return draft.as_written()
@@ -60,7 +62,7 @@ def init(*, quiet: bool = False, **settings: Any) -> Config:
 def _names_files(data: Any) -> bool:
     """Tell a value of the setting `data` from rows."""
     if isinstance(data, list | tuple):
-        return all(_names_files(entry) for entry in data)
+        return bool(data) and all(_names_files(entry) for entry in data)
     if isinstance(data, Mapping):
         return "path" in data and data.keys() <= {"path", "weight"}
     return data is None or isinstance(data, str | os.PathLike)

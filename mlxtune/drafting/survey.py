@@ -17,13 +17,15 @@ from mlxtune.data.encode.messages import holds_messages
 from mlxtune.data.encode.record import ANSWER_NAMES, LABEL_NAMES, PROMPT_NAMES, is_blank
 from mlxtune.data.pipeline import plain_opener
 from mlxtune.data.read.files import read_file
-from mlxtune.data.read.sources import Part, find_sources
+from mlxtune.data.read.sources import Part, Source, find_sources
 from mlxtune.data.read.text import Records, decoded
 
+NAMES_OF_VERDICTS = ("feedback", "rating", "vote", "thumbs", "verdict", "quality")
+_NAMES_OF_RESULTS = ("answer", "completion", "output", "response", "result", "solution")
 _MOST_COLUMNS = 200
 _LONGEST_CLASS = 80  # In characters.
 _MOST_WORDS_IN_A_CLASS = 5  # On average.
-_MOST_NUMBERED_CLASSES = 10  # More numbers are amounts, unless the column's name says otherwise.
+_MOST_NUMBERED_CLASSES = 10  # More numbers are amounts, unless they count up from 0 or 1.
 _MOST_UNREPEATED = 0.05  # A share of the rows. With more, new rows would bring new answers.
 _BOOKKEEPING = re.compile(
     r"(^|[\W_])(id|uuid|guid|idx|index|url|date|timestamp|created|updated|split|fold)s?([\W_]|$)"
@@ -83,17 +85,22 @@ class ColumnSurvey:
         return all(re.fullmatch(r"[-+]?\d+(\.\d+)?", value.strip()) for value in self.values)
 
     @property
-    def has_classes(self) -> bool:
+    def has_few_values(self) -> bool:
         """Whether it has a limited number of short values, which repeat."""
+        is_short = all(len(value) <= _LONGEST_CLASS for value in self.values)
+        is_limited = 2 <= len(self.values) <= min(MOST_CLASSES, self.rows // 2)
+        return is_short and is_limited and not self.has_messages
+
+    @property
+    def has_classes(self) -> bool:
+        """Whether its few values are labels, and not sentences, amounts or open-ended answers."""
+        if not self.has_few_values or self.key in LABEL_NAMES:
+            return self.has_few_values
         kinds = len(self.values)
-        if self.has_messages or not 2 <= kinds <= min(MOST_CLASSES, self.rows // 2):
-            return False
-        if any(len(value) > _LONGEST_CLASS for value in self.values):
-            return False
-        if self.key in LABEL_NAMES:
-            return True
         if self.has_numbers and kinds > _MOST_NUMBERED_CLASSES:
-            return False
+            numbers = sorted(map(float, self.values))
+            counts_up = numbers in (list(range(kinds)), list(range(1, kinds + 1)))
+            return counts_up and self.key not in _NAMES_OF_RESULTS
         words = sum(len(value.split()) for value in self.values)
         unrepeated = sum(rows == 1 for rows in self.values.values())
         is_closed = unrepeated <= max(2, _MOST_UNREPEATED * self.rows)
@@ -136,7 +143,10 @@ class Survey:
 
     @classmethod
     def of(cls, config: Config) -> "Survey":
-        sources = find_sources(config, {"train": config.given_rows})
+        return cls.of_sources(find_sources(config, {"train": config.given_rows}))
+
+    @classmethod
+    def of_sources(cls, sources: list[Source]) -> "Survey":
         parts = [part for source in sources for part in source.parts.get("train", [])]
         columns: dict[str, ColumnSurvey] = {}
         rows = 0
@@ -156,6 +166,14 @@ class Survey:
 
     def __getitem__(self, name: str) -> ColumnSurvey:
         return self.columns[name.lower()]
+
+    @property
+    def is_alpaca(self) -> bool:
+        return "instruction" in self and ("output" in self or "response" in self)
+
+    def has_prompt(self, config: Config) -> bool:
+        """Tell whether it has a column that `prompt_feature` names."""
+        return any(name in self for name in config.prompt_columns)
 
     def named(self, names: tuple[str, ...]) -> list[str]:
         """Return the columns that have one of these names, as the file spells them."""

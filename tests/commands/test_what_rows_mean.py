@@ -64,7 +64,7 @@ def first_row(cli, one_block):
 @pytest.mark.parametrize(
     ("rows", "prompt", "answer"),
     [
-        (TICKETS, "Help with 0", "login"),
+        (TICKETS, "Subject:\nAbout 0\n\ntext:\nHelp with 0", "login"),
         ("Question;Answer\n" + "Why?;So.\nHow?;Thus.\n", "Why?", "So."),
         ([{"sentence": f"S{n}", "label": n % 2} for n in range(6)], "S0", "0"),
         (
@@ -101,8 +101,9 @@ def test_init_knows_good_and_bad_answers(command, cli, key, labels):
 @pytest.mark.parametrize(
     "rows",
     [
-        [{"text": f"T{n}", "team": "ab"[n % 2]} for n in range(8)],
-        [{"text": f"T{n}", "label": "ab"[n % 2], "category": "c"} for n in range(8)],
+        [{"text": f"T{n}", "team": "ab"[n % 2], "urgent": int(n < 3)} for n in range(8)],
+        [{"text": f"T{n}", "label": "ab"[n % 2], "category": "cd"[n < 3]} for n in range(8)],
+        [{"age": n, "height": 150 + n, "label": "ab"[n % 2]} for n in range(8)],
         [{"english": f"E{n}", "french": f"F{n}"} for n in range(8)],
         answers([1, 0] * 4, "is_verified"),
         [{"prompt": f"Q{n}", "completion": "ny"[n % 2], "label": n % 2} for n in range(8)],
@@ -179,7 +180,8 @@ def test_the_fix_that_a_refusal_names_works(command, rows, flags):
 
 
 def test_a_note_comes_once(command, cli):
-    said = [command("init", TICKETS, "--iters", 1, "--max-seq-length", 36)[2]]
+    flags = "--prompt-feature", "Text", "--iters", 1, "--max-seq-length", 36
+    said = [command("init", TICKETS, *flags)[2]]
     for later in (
         "plan -c config.yaml",
         "lora -c config.yaml --sample-max-tokens 1",

@@ -1,6 +1,8 @@
 """A classifier's labels: how a cell is written as one, and whether a row's answer is one."""
 
+import json
 from collections.abc import Collection
+from functools import lru_cache
 from typing import Any
 
 from mlxtune.data.encode.errors import RecordError
@@ -8,8 +10,41 @@ from mlxtune.errors import format_list, near_miss
 from mlxtune.text import one_line
 
 
+class ClassIndex(int):
+    """A value of a `datasets.ClassLabel`. A classifier is taught its `name`, and not its number."""
+
+    name = ""
+
+
+def with_class_names(row: dict[Any, Any], schema: Any) -> dict[Any, Any]:
+    """Give the numbers in a row their names, if its Arrow `schema` has a `ClassLabel`."""
+    described = (getattr(schema, "metadata", None) or {}).get(b"huggingface")
+    for column, names in _class_names(described).items() if described else ():
+        number = row.get(column)
+        if type(number) is int and number < len(names):
+            row[column] = ClassIndex(number)
+            row[column].name = names[number] if number >= 0 else ""  # -1 stands for no label.
+    return row
+
+
+@lru_cache(maxsize=8)
+def _class_names(described: bytes) -> dict[str, list[str]]:
+    """Read the names of each `ClassLabel` from what `datasets` stores with a table."""
+    try:
+        features = json.loads(described)["info"]["features"]
+        return {
+            column: [str(name) for name in feature["names"]]
+            for column, feature in features.items()
+            if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+        }
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return {}
+
+
 def as_label(value: Any) -> Any:
     """Return a cell as the model is taught to write it. A null is a row without a label."""
+    if isinstance(value, ClassIndex):
+        return value.name
     if isinstance(value, bool):
         return str(value).lower()
     return "" if value is None else value

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mlxtune.data.encode.errors import RecordError
+from mlxtune.data.encode.labels import ClassIndex
 from mlxtune.data.encode.marks import take_marks
 from mlxtune.data.encode.row_notices import RowNotice
 from mlxtune.data.read.text import MAX_DEPTH, WrittenFloat
@@ -56,7 +57,7 @@ def text_of(value: Any, what: str) -> str:
     """Return a string as it is, or a number as it was written. `what` names it in an error."""
     if isinstance(value, WrittenFloat):
         return value.text
-    if type(value) is int or (type(value) is float and math.isfinite(value)):
+    if type(value) in (int, ClassIndex) or (type(value) is float and math.isfinite(value)):
         return str(value)  # An answer of 42, which CSV would have given as text.
     if not isinstance(value, str):
         raise RecordError(f"{what} should be text in quotes, not {type(value).__name__}.")
