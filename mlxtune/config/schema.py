@@ -1,6 +1,6 @@
 """Every setting, with its type, default and meaning. Flags and the docs' table derive from here."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
@@ -475,6 +475,12 @@ class Config(
         config = self.model_copy()
         config._given_rows = rows
         return config
+
+    def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
+        """Show the `given_rows` in place of the default of `data`, which is then not read."""
+        rows = self.given_rows
+        for key, value in super().__repr_args__():
+            yield key, f"<{len(rows):,} rows>" if key == "data" and rows is not None else value
 
     @property
     def method(self) -> Method:

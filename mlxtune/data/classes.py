@@ -1,5 +1,6 @@
 """A classifier's rows by class: which classes there are, and what looks wrong about them."""
 
+import math
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -153,6 +154,6 @@ def _is_a_mark(character: str) -> bool:
     return unicodedata.category(character).startswith("P") and character != "#"
 
 
-def _numbers_in_order(label: str) -> tuple[int, str, str]:
+def _numbers_in_order(label: str) -> tuple[float, str, str]:
     """Return a key that sorts 9 before 10, and words without regard to their case."""
-    return len(label) if label.isdecimal() else 0, label.casefold(), label
+    return len(label) if label.isdecimal() else math.inf, label.casefold(), label

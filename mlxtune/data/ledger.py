@@ -9,6 +9,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from mlxtune import notices
 from mlxtune.atomic import replacing
 from mlxtune.config.stored import VALIDATION_ROWS_FILE
 from mlxtune.data.classes import class_numbers
@@ -60,8 +61,12 @@ class Ledger:
 
     def write(self, path: Path) -> None:
         if self.validation_rows:
-            with replacing(path.with_name(VALIDATION_ROWS_FILE)) as partial:
+            file = path.with_name(VALIDATION_ROWS_FILE)
+            with replacing(file) as partial:
                 partial.write_text(self.validation_rows, "utf-8")
+            notices.inform(
+                "validation-rows-kept", f"The validation rows are kept in {file}, for evaluate."
+            )
         arrays = {"trained": self.trained, "held_out": self.held_out}
         with replacing(path) as partial:
             save_file(arrays, partial, {"mlxtune_format_version": str(FORMAT_VERSION)})

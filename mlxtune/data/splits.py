@@ -69,10 +69,12 @@ class Splits:
     earlier: Ledger | None = None
     was_trained: bool = False
 
-    def ledger(self) -> Ledger:
+    def ledger(self, keeps_validation_rows: bool = False) -> Ledger:
         """Return what a run stores of its rows. A stream's training rows are not among them."""
         ledger = Ledger.of(self.train.sets, self.held_out, self.earlier)
-        return replace(ledger, validation_rows=as_jsonl(self.valid.sets))
+        if keeps_validation_rows:
+            return replace(ledger, validation_rows=as_jsonl(self.valid.sets))
+        return ledger
 
     def notes(self) -> dict[str, str]:
         """Return what the user should know about the stored rows, by key."""

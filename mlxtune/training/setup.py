@@ -185,7 +185,8 @@ def training_session(
     if folder:
         record = _record(blueprint, data)
         settings = settings_text(config.model_copy(update={"run_record": record}), session.model)
-        folder.describe(settings, record.prompt_format.template, description, data.ledger)
+        ledger = partial(data.ledger, keeps_validation_rows=not config.names_data)
+        folder.describe(settings, record.prompt_format.template, description, ledger)
     return session, progress
 
 
