@@ -63,15 +63,21 @@ def test_the_tutorial_runs(cli, model_folder, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_classifying_and_continuing_on_new_data(cli, model_folder, tmp_path, monkeypatch):
     """The second recipe goes on from the adapter that the first has made."""
-    [classifying] = [block for block in blocks("sh", "data.md") if "reviews.csv" in block]
+    [classifying] = [block for block in blocks("sh", "classifying.md") if "new.csv" in block]
+    [table] = blocks("csv", "classifying.md")
+    [settings] = blocks("yaml", "classifying.md")
     [continuing] = [block for block in blocks("sh", "training.md") if "more-data" in block]
     monkeypatch.chdir(tmp_path)
-    Path("reviews.csv").write_text("Review,Topic\nToo dear,price\nLate,post\nCheap,price\n")
-    tiny.write_jsonl(Path("more-data.jsonl"), [{"prompt": "Lost", "completion": "post"}])
+    more = "1043,Wrong sum,It is too high.,billing\n1044,No code,It never came.,login\n"
+    Path("tickets.csv").write_text(table + more)
+    Path("new.csv").write_text("Subject,Body\nRefund,I want one.\n")
+    tiny.write_jsonl(Path("more-data.jsonl"), [{"prompt": "Lost", "completion": "login"}])
     for line in re.sub(r"HuggingFaceTB/\S+", model_folder, classifying + continuing).splitlines():
         code, _, said = cli(*shlex.split(line)[1:])
         assert code == 0, said
-    assert "exact" in Path("adapters/evaluation.json").read_text()
+    assert "macro_f1" in Path("adapters/evaluation.json").read_text()
+    assert re.search("one.,(billing|login),", Path("labelled.csv").read_text())
+    assert all(line in Path("config.yaml").read_text() for line in settings.splitlines())
     assert Path("adapters-2/adapters.safetensors").exists()
 
 
