@@ -1,97 +1,135 @@
-"""Choose the rows, measure each model on them in turn, and tell the result."""
+"""Measure the base model and each run in turn on the same rows, and tell the result."""
 
-import argparse
-import json
 import os
 import shlex
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mlxtune import notices
+from mlxtune import errors, notices
 from mlxtune.atomic import write_json
-from mlxtune.config import Config, DataSettings
-from mlxtune.config.objectives import OBJECTIVE_SETTINGS
-from mlxtune.config.stored import run_folder, same_place
+from mlxtune.config import Config
+from mlxtune.config.sources import load_config_for_inference
+from mlxtune.config.stored import run_folder
 from mlxtune.data.cases import cases_at
-from mlxtune.data.splits import Splits, load_held_out
+from mlxtune.data.read.python_rows import as_sequence
+from mlxtune.data.splits import Splits
 from mlxtune.errors import InputError, MlxtuneError, format_list
-from mlxtune.evaluation.measure import SHOWN_ROWS, Candidate, Measured, measure
-from mlxtune.evaluation.uncertainty import difference
-from mlxtune.graders import find_graders, is_code
-from mlxtune.model.adapter_files import read_config
-from mlxtune.model.files import ModelFiles
-from mlxtune.output import evaluation, metrics
+from mlxtune.evaluation.candidates import Candidate, load_candidates
+from mlxtune.evaluation.measure import SHOWN_ROWS, Measured, measure
+from mlxtune.evaluation.uncertainty import difference, difference_of_shares
+from mlxtune.graders import Grader, find_graders, is_code
+from mlxtune.output import evaluation
+from mlxtune.output import metrics as metrics_file
 from mlxtune.output.report.page import write_report
-from mlxtune.output.terminal import only_new_warnings
+from mlxtune.output.terminal import only_new_warnings, printing_notices, silence
 from mlxtune.places import EVALUATION_FILE
-from mlxtune.session.inference import settings_for_use, without_adapter
-from mlxtune.text import printable
+from mlxtune.session.inference import without_adapter
+from mlxtune.training.reporter import Result
 
-# Losses compare only if all runs are scored as the first one is. Each keeps its own template.
-_OF_THE_FIRST_RUN = {*DataSettings.model_fields, "objective", "beta", "seed", "batch_size"}
-_OF_THE_FIRST_RUN |= OBJECTIVE_SETTINGS
-_OF_THE_FIRST_RUN -= {"chat_template", "chat_template_kwargs", "system_prompt"}
+Metric = str | Callable[..., Any]
+"""A built-in metric's name, `FILE.py:FUNCTION`, or a function in the form of TRL's rewards."""
 
 
-def run(arguments: argparse.Namespace, given: Config) -> None:
-    """Measure the base model and each run, print the result, and add it to the runs' reports."""
-    if arguments.rows < 1 and arguments.rows != -1:
-        raise InputError(f"--rows is {arguments.rows}, but should be at least 1, or -1 for all.")
-    graders = find_graders(list(dict.fromkeys(arguments.metric)))
+def evaluate(
+    *runs: str | os.PathLike[str] | Result,
+    data: Any = None,
+    metrics: Metric | Sequence[Metric] = (),
+    rows: int = 200,
+    max_tokens: int = 256,
+    quiet: bool = False,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Compare runs with their base model, and return what `mlxtune eval --json` prints.
+
+    The result also goes into each run's report.
+
+    Args:
+        runs: Each is a run's folder, an adapter in it, or what `train` has returned.
+        data: What to score: a path, or rows such as a list, a DataFrame or a `datasets` set. By
+            default, the first run's test set or the rows that it held out.
+        metrics: Names as for `--metric`, or functions in the form of TRL's rewards.
+        rows: The most rows to score, or -1 for all.
+        max_tokens: The longest answer.
+        quiet: Print nothing. Notices still go to the `mlxtune` logger.
+        settings: Any that replace the runs' own, such as `memory_budget`.
+
+    Raises:
+        InputError: A run, a setting, a row or a metric is wrong.
+        OutOfMemoryError: A model does not fit.
+    """
+    if not runs:
+        raise InputError('evaluate needs a run\'s folder, as in evaluate("adapters").')
+    names = [_place_of(run) for run in runs]
+    records = None
+    if isinstance(data, str | os.PathLike):
+        settings["data"] = os.fspath(data)
+    elif data is not None:
+        records = as_sequence(data, "data")
+        if not len(records):
+            raise InputError("data has no rows. Pass some, or leave it out.")
+    wanted = [metrics] if isinstance(metrics, str) or callable(metrics) else list(metrics or ())
+    with silence() if quiet else printing_notices():
+        given = load_config_for_inference(names[0], settings, {})
+        result = compare(names, given, Request(wanted, rows, max_tokens, records))
+        add_to_reports(result, names)
+    return result
+
+
+def _place_of(run: object) -> str:
+    if isinstance(run, Result):
+        return str(run.adapter_path)
+    if isinstance(run, str | os.PathLike):
+        return os.fspath(run)
+    raise InputError(
+        f"A run should be a folder or what train returns, not {type(run).__name__}. Pass each run"
+        ' by itself and rows by name, as in evaluate("runs/a", "runs/b", data=rows).'
+    )
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to measure: on how many `rows`, and on a program's `records` if not on a run's own."""
+
+    metrics: Sequence[Metric]
+    rows: int
+    max_tokens: int
+    records: Sequence[Any] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.rows, Integral) or (self.rows < 1 and self.rows != -1):
+            name = "--rows" if errors.on_command_line else "rows"
+            raise InputError(f"{name} is {self.rows!r}, but should be at least 1, or -1 for all.")
+
+
+def compare(names: Sequence[str], given: Config, request: Request) -> evaluation.Result:
+    """Measure the base model and the runs of these names, with the `given` settings."""
+    wanted = list(dict.fromkeys(request.metrics))
+    graders = find_graders([each for each in wanted if each != "macro_f1"])
     with only_new_warnings():
-        runs = _load_runs(arguments.runs, given, arguments.rows)
+        runs = load_candidates(names, given, request.rows, request.records)
         base = replace(runs[0], name="base", config=without_adapter(runs[0].config))
-        if not graders:
-            graders = find_graders(_usual_metrics(base))
-        measured = [measure(each, graders, arguments.max_tokens) for each in [base, *runs]]
-    result = metrics.finite(_result(measured))
-    print(json.dumps(result, indent=2) if arguments.json else printable(evaluation.as_text(result)))
-    folders = [run_folder(Path(each.config.adapter_path)) for each in runs]
-    for folder in dict.fromkeys(folders):
-        _add_to_report(result, folder)
+        if "macro_f1" in wanted and not base.config.classes:
+            raise InputError(
+                f"macro_f1 is for classifiers, and {names[0]} has no classes. Set classes to its"
+                " labels, or choose another metric."
+            )
+        graders = _completed(graders, base)
+        measured = [measure(each, graders, request.max_tokens) for each in [base, *runs]]
+    return metrics_file.finite(_result(measured))
 
 
-def _load_runs(names: Sequence[str], given: Config, rows: int) -> list[Candidate]:
-    """Read each run's settings, and encode the first run's held-out rows for it."""
-    configs = [settings_for_use(name, given) for name in names]
-    as_trained = {
-        name: read_config(Path(config.adapter_path))
-        for name, config in zip(names, configs, strict=True)
-    }
-    if not configs[0].names_data:
-        raise InputError(f"{names[0]} does not name its data. Name rows to score in --data.")
-    shared = {key: getattr(configs[0], key) for key in _OF_THE_FIRST_RUN}
-    runs: list[Candidate] = []
-    for name, config in zip(names, configs, strict=True):
-        config = config.model_copy(update=shared)
-        files = ModelFiles.of(config)
-        candidate = Candidate(name, config, files, load_held_out(config, files, as_trained, rows))
-        if runs:
-            _check_is_comparable(candidate, runs[0])
-        runs.append(candidate)
-    return runs
-
-
-def _check_is_comparable(later: Candidate, first: Candidate) -> None:
-    if _origins(later.data) != _origins(first.data):
-        raise InputError(
-            f"{later.name} cannot score the same rows as {first.name}, because its tokenizer or"
-            " template leaves out others. Raise --max-seq-length, or evaluate the two separately."
-        )
-    if not same_place(later.files.name, first.files.name):
-        notices.warn(
-            "base-differs",
-            f"{later.name} has another base model, {later.files.name}. Losses compare only under"
-            " the same tokenizer.",
-        )
-
-
-def _origins(data: Splits) -> list[str]:
-    return [rows.origin(index) for rows, index in data.test.drawn]
+def _completed(graders: list[Grader], base: Candidate) -> list[Grader]:
+    """Return the usual graders if none were asked for. A classifier always gets `exact`."""
+    graders = graders or find_graders(_usual_metrics(base))
+    has_exact = any(grader.is_built_in and grader.name == "exact" for grader in graders)
+    if base.config.classes and not has_exact and not base.config.method.has_rewards:
+        return [*find_graders(["exact"]), *graders]
+    return graders
 
 
 def _usual_metrics(base: Candidate) -> list[str]:
@@ -99,9 +137,12 @@ def _usual_metrics(base: Candidate) -> list[str]:
     if base.config.method.has_rewards:
         rewards = base.config.rewards
         if not rewards or any(map(is_code, rewards)):
+            naming = f"--metric {shlex.join(rewards or ['FILE.py:FUNCTION'])}"
+            if not errors.on_command_line:
+                naming = f"metrics={list(rewards)}" if rewards else "the functions as metrics"
             raise InputError(
                 "The run's rewards are code, which runs only if you name it. If you trust it, pass"
-                f" --metric {shlex.join(rewards or ['FILE.py:FUNCTION'])}."
+                f" {naming}."
             )
         return list(dict.fromkeys(rewards))
     cases = cases_at(base.data.test.drawn)
@@ -117,23 +158,34 @@ def _result(measured: Sequence[Measured]) -> dict[str, Any]:
     """Gather what `--json` prints, which docs/formats.md describes. The base model comes first."""
     base = measured[0]
     test = base.candidate.data.test
-    answers = [
-        {
-            "row": case.origin,
-            "prompt": case.shown,
-            "expected": case.expected,
-            "answers": [each.samples[number].text for each in measured],
-        }
-        for number, case in enumerate(base.cases)
-    ]
-    return {
+    result = {
         "format_version": evaluation.FORMAT_VERSION,
         "data": _describe_rows(base.candidate.data),
         "rows": len(test.drawn),
         "rows_available": sum(map(len, test.sets)),
-        "results": [_entry(each, measured[:number]) for number, each in enumerate(measured)],
-        "answers": answers,
     }
+    if base.classified:
+        absent = {*(base.candidate.config.classes or ())} - {*base.classified.labels}
+        result["rows_for_coverage"] = base.candidate.rows_for_coverage
+        result["classes_without_rows"] = len(absent)
+        result["majority"] = base.classified.majority()
+    result["results"] = [_entry(each, measured[:number]) for number, each in enumerate(measured)]
+    result["answers"] = [_answers_to(number, measured) for number in range(len(base.cases))]
+    return result
+
+
+def _answers_to(number: int, measured: Sequence[Measured]) -> dict[str, Any]:
+    """Describe the row with this number, and what each model answered."""
+    case = measured[0].cases[number]
+    row: dict[str, Any] = {
+        "row": case.origin,
+        "prompt": case.shown,
+        "expected": case.expected,
+        "answers": [each.answers[number] for each in measured],
+    }
+    if classifiers := [each.classified for each in measured if each.classified]:
+        row["probabilities"] = [each.choices[number].probability for each in classifiers]
+    return row
 
 
 def _describe_rows(data: Splits) -> str:
@@ -164,17 +216,31 @@ def _entry(own: Measured, earlier: Sequence[Measured]) -> dict[str, Any]:
         entry[key] = {
             name: difference(column, other.columns[name]) for name, column in own.columns.items()
         }
+        if own.classified and other.classified:
+            after, before = own.classified.macro_f1, other.classified.macro_f1
+            entry[key]["macro_f1"] = difference_of_shares(after, before, len(after.expected))
     by_row = own.losses.sums["loss"] / own.losses.counts
     worst = np.argsort(-np.nan_to_num(by_row, nan=np.inf), kind="stable")[:SHOWN_ROWS]
     entry["worst"] = [{"row": own.losses.origins[row], "loss": float(by_row[row])} for row in worst]
+    if own.classified:
+        means["macro_f1"] = own.classified.macro_f1.mean
+        entry["classes"] = own.classified.macro_f1.by_class()
+        entry["confusion"] = own.classified.confusion()
+        entry["wrong"] = own.classified.wrong()
     return entry
+
+
+def add_to_reports(result: evaluation.Result, names: Sequence[str]) -> None:
+    """Store the result with each of these runs, and show it in their reports."""
+    for folder in dict.fromkeys(run_folder(Path(name).expanduser()) for name in names):
+        _add_to_report(result, folder)
 
 
 def _add_to_report(result: dict[str, Any], folder: Path) -> None:
     """Store the result with a run, unless its folder is not mlxtune's own and has no report."""
-    if not (folder / metrics.FILE).exists():
+    if not (folder / metrics_file.FILE).exists():
         return
-    events = metrics.read(folder / metrics.FILE)
+    events = metrics_file.read(folder / metrics_file.FILE)
     steps = (event["iter"] for event in events if event.get("event") == "step")
     try:
         if not os.access(folder, os.W_OK):

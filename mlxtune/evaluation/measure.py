@@ -6,17 +6,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from mlxtune import notices
-from mlxtune.config import Config
 from mlxtune.data.cases import Case, cases_at
-from mlxtune.data.splits import Splits
 from mlxtune.errors import InputError
+from mlxtune.evaluation.candidates import Candidate
+from mlxtune.evaluation.classes import Classified, check_labels, expected_labels
 from mlxtune.evaluation.uncertainty import Column
 from mlxtune.generation.replies import Reply
 from mlxtune.generation.sampler import Sample, Sampling
 from mlxtune.graders import Grader
 from mlxtune.graders.builtin import BUILT_IN
-from mlxtune.model.files import ModelFiles
 from mlxtune.output.progress_bar import ProgressBar
+from mlxtune.prediction.classifier import Choice, Classifier
 from mlxtune.session.inference import inference_session
 from mlxtune.session.session import Session
 from mlxtune.text import count
@@ -24,55 +24,89 @@ from mlxtune.training.scoring import RowLosses, row_losses
 
 SHOWN_ROWS = 5
 _PROMPTS_AT_ONCE = 32
+_PROMPTS_CLASSIFIED_AT_ONCE = 64
 
 Scores = list[float | None]
 """A grader's score for each row, or None where it does not apply."""
 
 
 @dataclass(frozen=True)
-class Candidate:
-    """A model to be measured, with the rows as its own tokenizer and chat template encode them."""
-
-    name: str
-    config: Config
-    files: ModelFiles
-    data: Splits
-
-
-@dataclass(frozen=True)
 class Measured:
     """What a model has made of the rows.
 
-    `columns` has the loss, the objective's other figures, and each grader's scores.
+    `columns` has the loss, the objective's other figures, and each grader's scores. A classifier's
+    `answers` are labels, and `classified` has more about them.
     """
 
     candidate: Candidate
     losses: RowLosses
     columns: dict[str, Column]
     cases: list[Case]
-    samples: list[Sample]
+    answers: list[str]
+    classified: Classified | None
 
 
 def measure(candidate: Candidate, graders: Sequence[Grader], max_tokens: int) -> Measured:
     """Load a model, and score its losses and its answers.
 
-    Without graders, it answers only the few rows that are shown.
+    Without graders or classes, it answers only the few rows that are shown.
     """
     greedy = Sampling(max_tokens, temperature=0, top_p=1, top_k=0, seed=0)
+    classes = candidate.config.classes
     drawn = candidate.data.test.drawn
-    cases = cases_at(drawn if graders else drawn[:SHOWN_ROWS])
-    _check_some_apply(graders, cases)
-    losses = None
+    cases = cases_at(drawn if graders or classes else drawn[:SHOWN_ROWS])
+    if classes:
+        check_labels(cases, classes)
+    else:
+        _check_some_apply(graders, cases)
+    losses = classified = None
     with inference_session(candidate.config, candidate.files, candidate.data) as session:
         if not candidate.config.method.has_rewards:
             losses = row_losses(session, f"Scoring {candidate.name}")
-        samples, scores = _answer(session, candidate.name, cases, graders, greedy)
-    if graders:
-        _note_unfinished_answers(candidate.name, samples, max_tokens)
+        if classes:
+            choices = _classify(session, candidate.name, cases, classes)
+            classified = Classified(cases, expected_labels(cases, classes), choices)
+            answers = [choice.label for choice in choices]
+            scores = [_grade_labels(session, grader, classified) for grader in graders]
+        else:
+            samples, scores = _answer(session, candidate.name, cases, graders, greedy)
+            answers = [sample.text for sample in samples]
+            if graders:
+                _note_unfinished_answers(candidate.name, samples, max_tokens)
     if losses is None:  # Prompts have no loss of their own, so it is minus the sum of their scores.
         totals = 0 - np.nansum(np.array(scores, float), axis=0)  # A bare minus would give -0.
         losses = RowLosses([case.origin for case in cases], {"loss": totals}, np.ones(len(cases)))
-    return Measured(candidate, losses, _columns(losses, graders, scores), cases, samples)
+    columns = _columns(losses, graders, scores, is_classifier=bool(classes))
+    return Measured(candidate, losses, columns, cases, answers, classified)
+
+
+def _classify(
+    session: Session, name: str, cases: list[Case], classes: Sequence[str]
+) -> list[Choice]:
+    """Return the model's choice for each row. Rows of like length run together."""
+    classifier = Classifier(session, classes)
+    longest_first = sorted(range(len(cases)), key=lambda row: -len(cases[row].tokens))
+    choices: dict[int, Choice] = {}
+    with ProgressBar(f"Classifying with {name}", "rows", len(cases)) as bar:
+        for start in range(0, len(cases), _PROMPTS_CLASSIFIED_AT_ONCE):
+            rows = longest_first[start : start + _PROMPTS_CLASSIFIED_AT_ONCE]
+            chosen = classifier.choose([cases[row].tokens for row in rows])
+            choices |= zip(rows, chosen, strict=True)
+            bar.update(len(choices))
+    return [choices[row] for row in range(len(cases))]
+
+
+def _grade_labels(session: Session, grader: Grader, classified: Classified) -> Scores:
+    """Score a classifier's labels as if it had written each of them and stopped."""
+    if grader.is_built_in and grader.name == "exact":
+        return classified.hits
+    tokenizer, stops = session.data.encoder.tokenizer, session.data.encoder.stops
+    samples = []
+    for case, choice in zip(classified.cases, classified.choices, strict=True):
+        answer = tokenizer.encode(choice.label, add_special_tokens=False) + next(iter(stops), [])
+        # The prompt's end is left out, since a thought that it opens would swallow the label.
+        samples.append(Sample(case.tokens[:1], answer, tokenizer, stops))
+    return grader.score(classified.cases, samples)
 
 
 def _answer(
@@ -93,11 +127,14 @@ def _answer(
 
 
 def _columns(
-    losses: RowLosses, graders: Sequence[Grader], scores: Sequence[Scores]
+    losses: RowLosses, graders: Sequence[Grader], scores: Sequence[Scores], is_classifier: bool
 ) -> dict[str, Column]:
     columns = {name: Column(sums, losses.counts) for name, sums in losses.sums.items()}
     for grader, own in zip(graders, scores, strict=True):
-        heading = f"{grader.name}_metric" if grader.name in losses.sums else grader.name
+        is_taken = grader.name in columns or (is_classifier and grader.name == "macro_f1")
+        heading = f"{grader.name}_metric" if is_taken else grader.name
+        while heading in columns:  # As with several lambdas.
+            heading += "_"
         columns[heading] = Column.of(own)
         missing = own.count(None)
         if missing:

@@ -1,11 +1,22 @@
 """Means over rows, and how far their differences could be due to the choice of rows."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
 _Z = 1.96  # The 97.5% point of the normal distribution.
 _EXACT_T = {1: 12.71, 2: 4.30, 3: 3.18}  # By degrees of freedom, where the series is too rough.
+
+
+class Figure(Protocol):
+    """A `mean` over rows, and the `influence` of each row on it."""
+
+    @property
+    def mean(self) -> float: ...
+
+    @property
+    def influence(self) -> np.ndarray: ...
 
 
 @dataclass(frozen=True)
@@ -44,15 +55,33 @@ def difference(after: Column, before: Column) -> dict[str, float]:
     rows = int(np.count_nonzero(after.counts + before.counts))
     if rows < 2 or np.isnan(change):
         return {"mean": change, "margin": np.nan}
-    with np.errstate(invalid="ignore"):
-        variance = np.square(after.influence - before.influence).sum() * rows / (rows - 1)
     if not _are_accuracies(after, before):
-        return {"mean": change, "margin": float(_t_quantile(rows - 1) * np.sqrt(variance))}
+        margin = _t_quantile(rows - 1) * np.sqrt(_variance(after, before, rows))
+        return {"mean": change, "margin": float(margin)}
     if np.array_equal(after.counts, before.counts):
-        low, high = _bonett_price(after.values - before.values, rows)
-    else:  # The rows are not all pairs. Two imagined ones keep a doubt where all agree.
-        margin = _t_quantile(rows - 1) * np.sqrt(variance + 2 / (rows + 2) ** 2)
-        low, high = change - margin, change + margin
+        return _within_one(change, *_bonett_price(after.values - before.values, rows))
+    return difference_of_shares(after, before, rows)  # The rows are not all pairs.
+
+
+def difference_of_shares(after: Figure, before: Figure, rows: int) -> dict[str, float]:
+    """Return what `difference` does, for any figure between 0 and 1, such as a macro F1.
+
+    Two imagined rows keep a doubt where all real ones agree.
+    """
+    change = after.mean - before.mean
+    if rows < 2:
+        return {"mean": change, "margin": np.nan}
+    margin = _t_quantile(rows - 1) * np.sqrt(_variance(after, before, rows) + 2 / (rows + 2) ** 2)
+    return _within_one(change, change - margin, change + margin)
+
+
+def _variance(after: Figure, before: Figure, rows: int) -> float:
+    """Return the variance of the difference between two figures over the same rows."""
+    with np.errstate(invalid="ignore"):
+        return float(np.square(after.influence - before.influence).sum() * rows / (rows - 1))
+
+
+def _within_one(change: float, low: float, high: float) -> dict[str, float]:
     low = max(-1.0, float(low))
     high = min(1.0, float(high))
     margin = change - low if change >= 0 else high - change

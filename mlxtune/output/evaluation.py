@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from mlxtune.output import classes
 from mlxtune.text import count, one_line, table
 
 FORMAT_VERSION = 1
@@ -11,6 +12,7 @@ LEGEND = (
     " rows do not show which model is better."
 )
 _ANSWERS_SHOWN = 3
+_LABEL_CHARACTERS = 30
 _SHOWN_CHARACTERS = 300
 
 Result = dict[str, Any]
@@ -23,6 +25,10 @@ def heading(result: Result) -> str:
     text = f"Scored {how_many} from {result['data']}."
     if rows < available:
         text += " --rows allows more."
+    if swapped := result.get("rows_for_coverage"):
+        text += f" {swapped:,} of them went to classes that the random draw had missed."
+    if absent := result.get("classes_without_rows"):
+        text += f" There is no row for {absent:,} of the classes."
     return text
 
 
@@ -31,6 +37,10 @@ def cells(result: Result) -> list[list[str]]:
     entries = result["results"]
     names = ["loss", *entries[0]["metrics"]]
     lines = [["", *names]]
+    if majority := result.get("majority"):
+        figures = majority["metrics"]
+        scores = (number(figures[name]) if name in figures else "" for name in names)
+        lines.append([f"always {classes.short(majority['label'], _LABEL_CHARACTERS)}", *scores])
     for entry in entries:
         figures = {"loss": entry["loss"], **entry["metrics"]}
         lines.append([entry["name"], *(number(figures[name]) for name in names)])
@@ -43,7 +53,12 @@ def cells(result: Result) -> list[list[str]]:
 
 
 def as_text(result: Result) -> str:
-    parts = [heading(result), table(cells(result)), LEGEND, *_answers(result), *_worst(result)]
+    parts = [heading(result), table(cells(result)), LEGEND]
+    if "majority" in result:
+        for entry in result["results"][1:]:
+            parts += classes.as_text(entry)
+    else:
+        parts += [*_answers(result), *_worst(result)]
     return "\n\n".join(parts)
 
 

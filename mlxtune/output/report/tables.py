@@ -11,6 +11,7 @@ import numpy as np
 
 from mlxtune import notices
 from mlxtune.output import evaluation
+from mlxtune.output.report import classes
 from mlxtune.output.report.history import History, Record
 from mlxtune.output.report.verdict import judge
 from mlxtune.places import EVALUATION_FILE, SETTINGS_FILE
@@ -21,6 +22,15 @@ Lines = list[list[str]]
 _MOST_BETWEEN = 12  # Of the samples or completions between the first and the last.
 _MOST_ANSWERS = 50
 _LONGEST_TEXT = 2000
+_OF_A_DAMAGED_FILE = (
+    OSError,
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    ArithmeticError,
+    RecursionError,
+)
 # These settings tell how a run was started, and not what it does.
 _OF_THE_COMMAND = {"adapter_path", "resume", "overwrite", "train", "mlxtune_working_directory"}
 
@@ -83,10 +93,13 @@ def evaluated(folder: Path, history: History) -> dict[str, Any] | None:
                 for entry in result["results"][1:]
                 for row in entry["worst"]
             ],
+            "classifiers": [
+                classes.section(entry) for entry in result["results"][1:] if "classes" in entry
+            ],
         }
     except FileNotFoundError:
         return None
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except _OF_A_DAMAGED_FILE as error:
         notices.warn(
             "damaged-evaluation", f"The report leaves out {path} ({error}). Run mlxtune eval again."
         )

@@ -1,0 +1,182 @@
+"""Read the runs that are to be compared, and choose the rows that all of them are scored on."""
+
+import copy
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from mlxtune import errors, notices
+from mlxtune.config import Config, DataSettings
+from mlxtune.config.objectives import OBJECTIVE_SETTINGS
+from mlxtune.config.stored import same_place
+from mlxtune.data.cases import cases_at
+from mlxtune.data.held_out import ledger_at, warn_of_overlap, without_trained
+from mlxtune.data.order import EvaluationBatches
+from mlxtune.data.sets import RowSet
+from mlxtune.data.splits import Splits, TrainerInputs, load_held_out, load_splits
+from mlxtune.errors import InputError
+from mlxtune.evaluation.classes import expected_labels
+from mlxtune.model.adapter_files import read_config
+from mlxtune.model.files import ModelFiles
+from mlxtune.session.inference import settings_for_use
+
+# Losses compare only if all runs are scored as the first one is. Each keeps its own template.
+_OF_THE_FIRST_RUN = {*DataSettings.model_fields, "objective", "beta", "seed", "batch_size"}
+_OF_THE_FIRST_RUN |= OBJECTIVE_SETTINGS
+_OF_THE_FIRST_RUN -= {"chat_template", "chat_template_kwargs", "system_prompt"}
+
+_SEARCHED_AT_ONCE = 2000
+_MOST_ROWS_SEARCHED = 20_000  # For a class that the draw has missed. Each is tokenized again.
+
+_Place = tuple[RowSet, int]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A model to be measured, with the rows as its own tokenizer and chat template encode them.
+
+    `rows_for_coverage` were not drawn at random, but taken so that their class has a row.
+    """
+
+    name: str
+    config: Config
+    files: ModelFiles
+    data: Splits
+    rows_for_coverage: int = 0
+
+
+def load_candidates(
+    names: Sequence[str], given: Config, most: int, records: Sequence[Any] | None
+) -> list[Candidate]:
+    """Read each run's settings, and encode up to `most` rows for it.
+
+    They come from a program's `records`, or else from what the first run has held out.
+    """
+    configs = [settings_for_use(name, given) for name in names]
+    as_trained = {
+        name: read_config(Path(config.adapter_path))
+        for name, config in zip(names, configs, strict=True)
+    }
+    if records is None and not configs[0].names_data:
+        raise _no_data(names[0])
+    shared = {key: getattr(configs[0], key) for key in _OF_THE_FIRST_RUN}
+    runs: list[Candidate] = []
+    for name, config in zip(names, configs, strict=True):
+        config = config.model_copy(update=shared)
+        files = ModelFiles.of(config)
+        if records is None:
+            data = load_held_out(config, files, as_trained, most)
+        else:
+            data = _load_records(records, config, files, as_trained, most)
+        candidate = Candidate(name, config, files, data)
+        if config.classes:
+            candidate = _covering(candidate, config.classes)
+        if runs:
+            _check_is_comparable(candidate, runs[0])
+        runs.append(candidate)
+    return runs
+
+
+def _no_data(run: str) -> InputError:
+    if errors.on_command_line:
+        return InputError(f"{run} does not name its data. Name rows to score in --data.")
+    return InputError(
+        f"{run} does not name its data, as is so if its rows came from Python. Pass rows to score,"
+        " as in evaluate(run, data=rows). Those that it has trained on are left out."
+    )
+
+
+def _load_records(
+    records: Sequence[Any], config: Config, files: ModelFiles, runs: Mapping[str, Config], most: int
+) -> Splits:
+    """Make a test set of a program's records, less those that any of the `runs` has trained on."""
+    only_a_test = {"test": True, "valid_fraction": 0, "data": (), "hf_dataset": None}
+    data = load_splits(
+        config.model_copy(update=only_a_test), files, TrainerInputs({"test": records})
+    )
+    sets = list(data.test.sets)
+    was_trained = False
+    for place in runs:
+        ledger = ledger_at(place)
+        if not ledger:
+            notices.warn(
+                "rows-not-compared",
+                f"{place} has no list of the rows that it trained on, so none are left out.",
+            )
+        elif unseen := without_trained(sets, ledger, place):
+            sets = unseen
+        else:
+            warn_of_overlap(sets, ledger, place)
+            was_trained = True
+    test = EvaluationBatches(sets, config.batch_size, most, config.seed)
+    return replace(data, test=test, was_trained=was_trained)
+
+
+def _covering(candidate: Candidate, classes: Sequence[str]) -> Candidate:
+    """Give each class that the draw has missed a row, in place of one of the largest class.
+
+    The draw stays as it is if it has fewer rows than there are classes.
+    """
+    config, test = candidate.config, candidate.data.test
+    drawn = list(test.drawn)
+    if not len(classes) <= len(drawn) < sum(map(len, test.sets)):
+        return candidate
+    labels = expected_labels(cases_at(drawn), classes)
+    searched = EvaluationBatches(test.sets, 1, len(drawn) + _MOST_ROWS_SEARCHED, config.seed)
+    found = _first_rows_of({*classes} - {*labels}, searched.drawn[len(drawn) :], classes)
+    counts = Counter(labels)
+    swapped = 0
+    for label, place in found.items():
+        [(largest, size)] = counts.most_common(1)
+        if size == 1:
+            break
+        last = len(labels) - 1 - labels[::-1].index(largest)
+        drawn[last], labels[last] = place, label
+        counts[largest] -= 1
+        swapped += 1
+    data = replace(candidate.data, test=_with_rows(test, drawn))
+    return replace(candidate, data=data, rows_for_coverage=swapped)
+
+
+def _first_rows_of(
+    wanted: set[str], places: Sequence[_Place], classes: Sequence[str]
+) -> dict[str, _Place]:
+    """Return the first of these rows for each of the `wanted` labels that has one."""
+    found: dict[str, _Place] = {}
+    for start in range(0, len(places), _SEARCHED_AT_ONCE):
+        if len(found) == len(wanted):
+            break
+        some = places[start : start + _SEARCHED_AT_ONCE]
+        for place, label in zip(some, expected_labels(cases_at(some), classes), strict=True):
+            if label is not None and label in wanted:
+                found.setdefault(label, place)
+    return found
+
+
+def _with_rows(test: EvaluationBatches, drawn: list[_Place]) -> EvaluationBatches:
+    """Return batches of other rows from the same sets."""
+    changed = copy.copy(test)
+    changed.drawn = drawn
+    changed.places = sorted(drawn, key=lambda place: place[0].size(place[1]), reverse=True)
+    changed.tokens = sum(rows.size(index) for rows, index in drawn)
+    return changed
+
+
+def _check_is_comparable(later: Candidate, first: Candidate) -> None:
+    if _origins(later.data) != _origins(first.data):
+        raise InputError(
+            f"{later.name} cannot score the same rows as {first.name}, because its tokenizer or"
+            " template leaves out others. Raise --max-seq-length, or evaluate the two separately."
+        )
+    if not same_place(later.files.name, first.files.name):
+        notices.warn(
+            "base-differs",
+            f"{later.name} has another base model, {later.files.name}. Losses compare only under"
+            " the same tokenizer.",
+        )
+
+
+def _origins(data: Splits) -> list[str]:
+    return [rows.origin(index) for rows, index in data.test.drawn]
