@@ -10,15 +10,15 @@ from functools import partial
 from mlxtune import notices
 from mlxtune.config import Config
 from mlxtune.data.batch_reader import BatchReader, EntryError
-from mlxtune.data.columns import with_strings_as_trained
 from mlxtune.data.encode.errors import RecordError, TooLongError
+from mlxtune.data.encode.template import shared_start
 from mlxtune.data.splits import without_rows
 from mlxtune.errors import InputError, OutOfMemoryError
+from mlxtune.generation.conversation_cache import ConversationCache
 from mlxtune.generation.replies import Reply, parse_reply, without_unfinished_tag
 from mlxtune.generation.sampler import Sample, Sampling, opening_of
-from mlxtune.model.files import ModelFiles
 from mlxtune.output.terminal import only_new_warnings
-from mlxtune.session.inference import inference_session, settings_for_use, without_adapter
+from mlxtune.session.inference import inference_session, settings_for_answering, without_adapter
 from mlxtune.session.session import Session
 from mlxtune.text import printable
 
@@ -36,13 +36,8 @@ def run(arguments: argparse.Namespace, given: Config) -> None:
         seed=given.seed,
     )
     with only_new_warnings():
-        config = settings_for_use(arguments.run, given, cache_frozen=False)
-        if "chat_template" not in given.model_fields_set:
-            config = with_strings_as_trained(config)
-        if arguments.images:
-            config = config.model_copy(update={"vision": True})
-        files = ModelFiles.of(config)
-        config = config.model_copy(update={"max_seq_length": files.context})
+        changes = {"vision": True} if arguments.images else {}
+        config, files = settings_for_answering(arguments.run, given, **changes)
         if arguments.base:
             config = without_adapter(config)
         data = without_rows(config, files)
@@ -72,6 +67,7 @@ class _Conversation:
         self._encoder = session.data.encoder
         self._reader = BatchReader(self._encoder, config.features)
         self._messages: list[dict[str, str]] = []
+        self._cache = ConversationCache(session.model)
 
     def hold(self) -> None:
         """Answer line after line, until the input ends or the user quits."""
@@ -97,11 +93,12 @@ class _Conversation:
             prompt = self._images + prompt
         messages = [*self._messages, {"role": "user", "content": prompt}]
         is_chat = self._encoder.format.has_template or self._images
-        tokens = self._reader.prompts([messages if is_chat else prompt])
+        [tokens] = self._reader.prompts([messages if is_chat else prompt])
+        self._cache.settled = self._settled_length(messages, tokens) if is_chat else 0
         self._sampling = replace(self._sampling, seed=self._sampling.seed + 1)
         screen = _Screen()
-        watch = partial(self._stream, screen, opening_of(tokens[0], self._encoder.tokenizer))
-        [sample] = self._session.sample(tokens, self._sampling, watch)
+        watch = partial(self._stream, screen, opening_of(tokens, self._encoder.tokenizer))
+        sample = self._session.sample_turn(tokens, self._sampling, self._cache, watch)
         reply = sample.reply()
         screen.finish(reply)
         self._explain_ending(sample, reply)
@@ -109,6 +106,14 @@ class _Conversation:
             # Calls stay as they were written. No tool answers them, which some templates demand.
             content = reply.answer if reply.calls else sample.plain(reply.answer)
             self._messages = [*messages, {"role": "assistant", "content": content}]
+
+    def _settled_length(self, messages: list[dict[str, str]], tokens: list[int]) -> int:
+        """Return how many of a prompt's tokens the template will write alike in the next turn."""
+        later = [*messages, {"role": "assistant", "content": "a"}, {"role": "user", "content": "b"}]
+        try:
+            return shared_start(tokens, self._reader.prompts([later])[0])
+        except InputError:  # There is no room for another turn, or the template takes none.
+            return 0
 
     def _stream(self, screen: "_Screen", opening: str, answers: list[list[int]]) -> None:
         """Show the answer so far. The start of a stop, of a tag or of a character has to wait."""

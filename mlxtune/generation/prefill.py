@@ -1,5 +1,6 @@
 """Read prompts into the caches that sampling goes on from."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -18,6 +19,7 @@ Cache = list[Any]
 """One of mlx-lm's caches for each layer."""
 
 _Prompt = tuple[int, ...]
+_Tile = tuple[Cache, np.ndarray, int]  # Its cache, its line from the start, and its width.
 
 
 def read_batch(model: nn.Module, prompts: list[list[int]], tile_tokens: int) -> Cache:
@@ -37,6 +39,13 @@ def read_one(model: nn.Module, prompt: list[int], tile_tokens: int) -> Cache:
     """Return the model's own kind of cache for a single prompt."""
     [cache] = _read_apart(model, [tuple(prompt)], tile_tokens)
     return cache
+
+
+def read_on(
+    model: nn.Module, cache: Cache, prompt: list[int], known: int, tile_tokens: int
+) -> None:
+    """Read the rest of a prompt into a cache that has its first `known` tokens."""
+    _read_tiles(model, _tiles_of(cache, prompt, known, tile_tokens))
 
 
 def _read_side_by_side(model: nn.Module, prompts: list[_Prompt], tile_tokens: int) -> Cache:
@@ -84,16 +93,23 @@ def _read_apart(model: nn.Module, prompts: list[_Prompt], tile_tokens: int) -> l
     caches = [make_prompt_cache(model) for _ in prompts]
     tiles = []
     for cache, prompt in zip(caches, prompts, strict=True):
-        line = np.array([prompt], np.int64)
-        for start, end in pairwise(tile_edges(line, tile_tokens)):
-            if start < end:
-                tiles.append((cache, line[:, :end], end - start))
+        tiles += _tiles_of(cache, prompt, 0, tile_tokens)
+    _read_tiles(model, tiles)
+    return caches
+
+
+def _tiles_of(cache: Cache, prompt: Sequence[int], known: int, tile_tokens: int) -> list[_Tile]:
+    line = np.array([prompt], np.int64)
+    edges = pairwise(tile_edges(line[:, known:], tile_tokens))
+    return [(cache, line[:, : known + end], end - start) for start, end in edges if start < end]
+
+
+def _read_tiles(model: nn.Module, tiles: list[_Tile]) -> None:
     image_inputs = modality_of(model).inputs_at((history, width) for _, history, width in tiles)
     for number, (cache, history, width) in enumerate(tiles):
         images = image_inputs[number] if image_inputs else None
         forward(model, history[:, -width:], cache, images)
         mx.eval([layer.state for layer in cache])  # The logits are never computed.
-    return caches
 
 
 def _merged(caches: list[Cache]) -> Cache:

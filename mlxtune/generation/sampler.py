@@ -19,6 +19,7 @@ from mlxtune.engine.modality import ImageInputs, modality_of
 from mlxtune.engine.patches import intercept, original
 from mlxtune.errors import InputError, MlxtuneError
 from mlxtune.generation import prefill
+from mlxtune.generation.conversation_cache import ConversationCache
 from mlxtune.generation.replies import Reply, opening, parse_reply
 from mlxtune.generation.tool_calls import Tools
 from mlxtune.image_tokens import is_image
@@ -150,10 +151,32 @@ class Sampling:
         Each sequence has random numbers of its own, so its answer does not depend on which others
         are in its batch.
         """
+        requests = self._requests(model, prompts, max_tokens)
+        answers = [request.answer for request in requests]
+        for start in range(0, len(requests), limits.sequences):
+            together = requests[start : start + limits.sequences]
+            for decoder in self._decoders(model, together, limits.tile_tokens):
+                for _ in decoder.steps(stops):
+                    yield answers
+
+    def run_turn(
+        self, kept: ConversationCache, stops: Stops, prompt: list[int], most: int, tile_tokens: int
+    ) -> Iterator[list[list[int]]]:
+        """Do as `run` does for one prompt and at `most` so many tokens, from a `kept` cache."""
+        [request] = self._requests(kept.model, [prompt], [most])
+        cache = kept.take(prompt[:-1], tile_tokens)
+        # The decoder empties its list when it is done.
+        for _ in _Decoder(kept.model, list(cache), [request], self._draw).steps(stops):
+            yield [request.answer]
+        kept.keep(cache, prompt + request.answer[: most - 1])  # No token follows the last allowed.
+
+    def _requests(
+        self, model: nn.Module, prompts: list[list[int]], max_tokens: list[int]
+    ) -> list["_Request"]:
         numbers = self.numbers or range(len(prompts))
         last_tokens = ((np.array([prompt]), 1) for prompt in prompts)
         image_inputs = modality_of(model).inputs_at(last_tokens)
-        requests = [
+        return [
             _Request(
                 prompt,
                 max_tokens[index],
@@ -162,12 +185,6 @@ class Sampling:
             )
             for index, prompt in enumerate(prompts)
         ]
-        answers = [request.answer for request in requests]
-        for start in range(0, len(requests), limits.sequences):
-            together = requests[start : start + limits.sequences]
-            for decoder in self._decoders(model, together, limits.tile_tokens):
-                for _ in decoder.steps(stops):
-                    yield answers
 
     def _decoders(
         self, model: nn.Module, requests: list["_Request"], tile_tokens: int

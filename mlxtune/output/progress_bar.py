@@ -1,4 +1,4 @@
-"""Show the progress of work that comes before training, such as tokenizing."""
+"""Show the progress of work apart from training, such as tokenizing or predicting."""
 
 import logging
 import sys
@@ -19,9 +19,10 @@ class ProgressBar:
     """A bar on a terminal, and in a pipe a line now and then.
 
     The bar follows the count of `things` up to a `total`, or else the file that is being read.
+    Work that continues begins with some `done`.
     """
 
-    def __init__(self, title: str, things: str, total: int | None = None) -> None:
+    def __init__(self, title: str, things: str, total: int | None = None, done: int = 0) -> None:
         self._title = title
         self._things = things
         self._total = total
@@ -37,7 +38,7 @@ class ProgressBar:
             transient=True,
             redirect_stdout=False,
         )
-        self._task = self._bar.add_task(printable(title), total=total)
+        self._task = self._bar.add_task(printable(title), total=total, completed=done)
         self._said_at = time.monotonic()
 
     def __enter__(self) -> Self:

@@ -139,14 +139,17 @@ class Guard:
             if result.kind == "memory":
                 self._take_leaner_plan(result)
 
-    def run_sampling(self, decode: Callable[[int, WeightLoader], T], count: int, length: int) -> T:
+    def run_sampling(
+        self, decode: Callable[[int, WeightLoader], T], count: int, length: int, held_bytes: int = 0
+    ) -> T:
         """Sample `count` sequences of this `length`, and try again as `run` does.
 
         `decode` is told how many sequences fit at once, and which loader to read weights with.
+        `held_bytes` of their caches are in memory already.
         """
         self._sequence_cost = self._sequence_cost or SequenceCost.of(self._engine.model)
         sequence_bytes = self._sequence_cost.at(length)
-        room = self._room(self._budget)
+        room = self._room(self._budget) + held_bytes
         loader, fixed_bytes = self._sampling_loader(length, sequence_bytes, room)
         at_once = min(count, (room - fixed_bytes) // sequence_bytes)
         if at_once <= 0:

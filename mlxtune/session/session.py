@@ -17,7 +17,8 @@ from mlxtune.device import meter
 from mlxtune.engine import WeightLoader
 from mlxtune.engine.seeds import derive_seed, random_stream_restored
 from mlxtune.engine.trees import Arrays
-from mlxtune.errors import InputError, MlxtuneError
+from mlxtune.errors import InputError, MlxtuneError, OutOfMemoryError, WatchdogError
+from mlxtune.generation.conversation_cache import ConversationCache
 from mlxtune.generation.sampler import BatchLimits, Sample, Sampling, block_by_block
 from mlxtune.model.attach import switched_off
 from mlxtune.plan.guard import Guard
@@ -195,6 +196,37 @@ class Session:
             Sample(prompt, answer, encoder.tokenizer, encoder.stops)
             for prompt, answer in zip(prompts, answers, strict=True)
         ]
+
+    def sample_turn(
+        self, prompt: list[int], sampling: Sampling, kept: ConversationCache, on_tokens: OnTokens
+    ) -> Sample:
+        """Sample the next answer of a conversation, and read only what its `kept` cache lacks.
+
+        If the budget has no room to keep the cache, the whole prompt is read.
+        """
+        encoder = self.data.encoder
+        most = min(encoder.limit - len(prompt), sampling.max_tokens)
+
+        def decode(_: int, loader: WeightLoader) -> list[int]:
+            tile_tokens = self.guard.plan.tile_tokens
+            with block_by_block(self.runner.engine, loader):
+                for answers in sampling.run_turn(kept, encoder.stops, prompt, most, tile_tokens):
+                    on_tokens(answers)
+            return answers[0]
+
+        self.runner.set_mode(training=False)
+        # A sequence's cost is that of two caches, and the copy is at most a third.
+        length = (len(prompt) + most) * (3 if kept.needs_copy else 2) // 2
+        try:
+            with self._leaving_no_trace():
+                answer = self.guard.run_sampling(decode, 1, length, held_bytes=kept.nbytes)
+            return Sample(prompt, answer, encoder.tokenizer, encoder.stops)
+        except WatchdogError:
+            raise
+        except OutOfMemoryError:
+            kept.clear()
+        mx.clear_cache()
+        return self.sample([prompt], sampling, on_tokens)[0]
 
     def gather(self, value: Any) -> list[Any]:
         """Exchange a value with all ranks. No signal cuts that short."""

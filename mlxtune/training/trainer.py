@@ -11,18 +11,19 @@ import mlx.nn as nn
 
 from mlxtune import events
 from mlxtune.config import Config, ConfigSource, load_config
-from mlxtune.data.read.python_rows import as_sequence, given_sets
+from mlxtune.data.batch_reader import BatchReader
+from mlxtune.data.read.python_rows import Rows, as_sequence, given_sets
 from mlxtune.device import system
 from mlxtune.device.retries import explained
 from mlxtune.engine.seeds import derive_seed
 from mlxtune.errors import InputError
-from mlxtune.generation.sampler import Sample, Sampling
 from mlxtune.model.loading import warn_of_limits
 from mlxtune.objectives import Objective
 from mlxtune.output.terminal import printing_notices, silence
 from mlxtune.rows import fingerprint
 from mlxtune.session.batch_source import TrainingBatch
 from mlxtune.session.cache_filling import fill_caches, report_cache
+from mlxtune.session.generating import Generating
 from mlxtune.session.optimizer import has_run_out
 from mlxtune.session.ranks import Ranks
 from mlxtune.session.session import Session
@@ -34,9 +35,6 @@ from mlxtune.training.summary import NextCommands
 from mlxtune.training.supervisor import Supervisor
 
 _DEFAULT_DATA: Sequence[Any] = range(0)  # How `train` asks for the data that the config implies.
-
-Rows = Sequence[Any] | Iterable[Any]
-"""A list, a generator, a DataFrame, a dictionary of columns, or a set of `datasets`."""
 
 
 def train(  # noqa: PLR0913 (a documented signature)
@@ -65,7 +63,7 @@ def train(  # noqa: PLR0913 (a documented signature)
     ).fit()
 
 
-class Trainer:
+class Trainer(Generating):
     """A model with its adapters, optimizer and memory plan, and the folder that it saves to.
 
     `fit` trains on the data. A loop of one's own calls `step`, and needs no data.
@@ -183,30 +181,8 @@ class Trainer:
         Rows are as for `step`, or lists of token ids. Without the `adapter`, the base model scores.
         """
         with self._public_call():
-            examples = self._run.reader.examples(as_sequence(rows, "rows"))
+            examples = self._reader.examples(as_sequence(rows, "rows"))
             return [mx.array(line) for line in self.session.logprobs(examples, adapter)]
-
-    def generate(  # noqa: PLR0913 (a documented signature)
-        self,
-        prompts: Rows,
-        *,
-        max_tokens: int = 256,
-        temperature: float = 1.0,
-        top_p: float = 1.0,
-        top_k: int = 0,
-        seed: int | None = None,
-    ) -> list[Sample]:
-        """Sample an answer to each prompt, as many at once as the memory budget allows.
-
-        A prompt is a text, a list of messages, a record that has a prompt, or token ids. A
-        temperature of 0 takes the likeliest token. Without a `seed`, each call draws anew.
-        """
-        if seed is None:
-            seed = self._fresh_seed()
-        sampling = Sampling(max_tokens, temperature, top_p, top_k, seed)
-        with self._public_call():
-            tokens = self._run.reader.prompts(as_sequence(prompts, "prompts"))
-            return self.session.sample(tokens, sampling)
 
     def save(self, path: str | Path | None = None) -> Path:
         """Save the adapter, a checkpoint and the report, or with a `path`, only the adapter.
@@ -285,6 +261,10 @@ class Trainer:
     @property
     def _run(self) -> Run:
         return self._supervisor.run
+
+    @property
+    def _reader(self) -> BatchReader:
+        return self._run.reader
 
     def _is_over(self) -> bool:
         """Tell whether `fit` has come to its end. A loop of `step` calls has none."""

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Collection, Iterable, Iterator
 from typing import IO, NamedTuple
 
+from mlxtune import notices
 from mlxtune.data.read import text
 from mlxtune.errors import InputError, first_line
 
@@ -33,6 +34,12 @@ def read_csv(
     if not "".join(top).strip():
         return
     header = _find_header(top, name, {*known, *more_names})
+    if header is None:
+        raise InputError(
+            f"{name}:1: no header names a known column, such as text, or prompt and completion."
+            " Add one, or name your columns in text_feature, or in prompt_feature and"
+            f" completion_feature. The file starts with: {top[0][:80].strip()}"
+        )
     rows = _rows(itertools.chain(top[header.lines_above :], source), name, header)
     header_line, written = next(rows)
     columns = [known.get(_plain(cell), cell.strip()) for cell in written]
@@ -45,15 +52,67 @@ def read_csv(
     for line, cells in rows:
         if not "".join(cells).strip() or list(map(_plain, cells)) == repeated_header:
             continue
-        if len(cells) < width or "".join(cells[len(columns) :]).strip():
-            raise InputError(
-                f"{name}:{line}: the row has {len(cells)} cells, but the header has {width}. Put"
-                f" double quotes around a cell that holds {header.delimiter!r} or a line break."
-            )
+        _check_cells(cells, width, len(columns), header, f"{name}:{line}")
         yield line, dict(zip(columns, cells, strict=False))
 
 
-def _find_header(top: list[str], name: str, known: set[str]) -> _Header:
+def read_csv_as_written(file: IO[bytes], name: str, fields: Collection[str]) -> text.Records:
+    """Read a table so that it can be written again: no name is respelled, and no row skipped.
+
+    A line that is wholly empty is a row only in a table of one column.
+    """
+    source = text.lines(text.decoded(file), name)
+    top = list(itertools.islice(source, _HEADER_WITHIN))
+    if not "".join(top).strip():
+        return
+    header = _find_header(top, name, {field.lower() for field in fields})
+    if header is None:
+        first = next(number for number, line in enumerate(top) if line.strip())
+        header = _Header(first, max(_DELIMITERS, key=top[first].count), has_spaces=False)
+    if "".join(top[: header.lines_above]).strip():
+        notices.warn(
+            "titles-left-out",
+            f"The header of {name} is on line {header.lines_above + 1}. What is above it is left"
+            " out.",
+        )
+    rows = _rows(itertools.chain(top[header.lines_above :], source), name, header)
+    header_line, written = next(rows)
+    width = max((number for number, cell in enumerate(written, 1) if cell.strip()), default=1)
+    columns: list[str] = []
+    for number, cell in enumerate(written, 1):
+        if cell in columns and cell.strip():
+            raise InputError(f"{name}:{header_line}: two columns are named {cell}. Rename one.")
+        columns.append(f"column {number}" if cell in columns else cell)
+    for line, cells in _without_blank_lines(rows, keeps_inner=len(columns) == 1):
+        if "".join(cells).strip():
+            _check_cells(cells, width, len(columns), header, f"{name}:{line}")
+        yield line, dict.fromkeys(columns, "") | dict(zip(columns, cells, strict=False))
+
+
+def _without_blank_lines(
+    rows: Iterable[tuple[int, list[str]]], keeps_inner: bool
+) -> Iterator[tuple[int, list[str]]]:
+    """Leave out the lines without a cell: all of them, or only those at the end."""
+    blanks: list[tuple[int, list[str]]] = []
+    for line, cells in rows:
+        if cells:
+            yield from blanks
+            blanks.clear()
+            yield line, cells
+        elif keeps_inner:
+            blanks.append((line, cells))
+
+
+def _check_cells(cells: list[str], width: int, most: int, header: _Header, where: str) -> None:
+    """Refuse a row with fewer cells than the header's `width`, or with text beyond the `most`."""
+    if len(cells) < width or "".join(cells[most:]).strip():
+        raise InputError(
+            f"{where}: the row has {len(cells)} cells, but the header has {width}. Put"
+            f" double quotes around a cell that holds {header.delimiter!r} or a line break."
+        )
+
+
+def _find_header(top: list[str], name: str, known: set[str]) -> _Header | None:
     """Find the first line that names a known column, and the delimiter with which it names most.
 
     A title such as `Text,,` gives way to a fuller header, if there are only titles between them.
@@ -74,12 +133,6 @@ def _find_header(top: list[str], name: str, known: set[str]) -> _Header:
         ):
             has_spaces = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
             found = _Header(number, delimiter, has_spaces)
-    if found is None:
-        raise InputError(
-            f"{name}:1: no header names a known column, such as text, or prompt and completion."
-            " Add one, or name your columns in text_feature, or in prompt_feature and"
-            f" completion_feature. The file starts with: {top[0][:80].strip()}"
-        )
     return found
 
 

@@ -22,17 +22,24 @@ SPLIT_NAMES = {
 
 
 def read_file(
-    path: Path, features: Features, opener: Opener, more_names: Sequence[str] = ()
+    path: Path,
+    features: Features,
+    opener: Opener,
+    more_names: Sequence[str] = (),
+    as_written: bool = False,
 ) -> text.Records:
     """Read a file's records, in the format that its suffix names.
 
-    A table's header is the line that has one of the usual names, or of `more_names`.
+    A table's header is the line that has one of the usual names, or of `more_names`. A table
+    that is to be written again is read `as_written`, with its own names and its empty rows.
     """
     name, suffix = str(path), path.suffix.lower()
     try:
         with opener(path) as file:
             if suffix == ".parquet":
                 yield from arrow.read_parquet(file, name)
+            elif suffix in (".csv", ".tsv") and as_written:
+                yield from csv_rows.read_csv_as_written(file, name, field_names(features))
             elif suffix in (".csv", ".tsv"):
                 yield from csv_rows.read_csv(file, name, field_names(features), more_names)
             elif suffix == ".txt":

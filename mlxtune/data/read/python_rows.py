@@ -12,6 +12,9 @@ from mlxtune.errors import InputError
 
 _MOST_ROWS = 100_000  # An iterable that has more may have no end.
 
+Rows = Sequence[Any] | Iterable[Any]
+"""A list, a generator, a DataFrame, a dictionary of columns, or a set of `datasets`."""
+
 
 def given_sets(train: Any, valid: Any, config: Config) -> dict[str, Sequence[Any] | None]:
     """Convert `train_data` and `valid_data`. A stream is read as far as the run needs it."""
