@@ -168,6 +168,29 @@ def test_overfitting_is_told_apart_from_divergence(train, config, view, caplog):
     assert "diverged" not in page.inner_text("header") + caplog.text
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("classes", "in_matrix"), [(3, 3), (300, 80)])
+def test_a_classifiers_evaluation_is_small_and_stays_text(train, config, view, classes, in_matrix):
+    labels = [f"<b>{n}</text>&amp;\x1b" for n in range(classes)]
+    rows = [{"prompt": HOSTILE, "completion": label} for label in labels]
+    train(data=None, train_data=[row | {"prompt": "a"} for row in rows], classes=labels, iters=1)
+    run = Path(config["adapter_path"])
+    without = (run / "report.html").stat().st_size
+
+    mlxtune.evaluate(run, data=rows, rows=-1, quiet=True)
+
+    page = view(run)
+    section = page.get_by_label("Classes")
+    names = section.locator("svg text[text-anchor=end]").all_text_contents()
+    assert len(names) == in_matrix
+    assert {*names} <= {label.replace("\x1b", "\\x1b") for label in labels}
+    assert section.inner_text().count(HOSTILE) == min(10, classes - 1)
+    assert "always <b>0" in page.get_by_label("Evaluation").inner_text()
+    assert page.locator("img, script, section b").count() == 0
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    assert (run / "report.html").stat().st_size - without < 150_000
+
+
 def test_an_evaluation_of_the_first_format(cli, stored_copy, view):
     stored_copy("sweep1")
     [stored] = Path.cwd().glob("run/*/evaluation.json")

@@ -1,7 +1,7 @@
 """Read the runs that are to be compared, and choose the rows that all of them are scored on."""
 
 import copy
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,13 +11,12 @@ from mlxtune import errors, notices
 from mlxtune.config import Config, DataSettings
 from mlxtune.config.objectives import OBJECTIVE_SETTINGS
 from mlxtune.config.stored import same_place
-from mlxtune.data.cases import cases_at
+from mlxtune.data.classes import labels_of
 from mlxtune.data.held_out import ledger_at, warn_of_overlap, without_trained
 from mlxtune.data.order import EvaluationBatches
 from mlxtune.data.sets import RowSet
 from mlxtune.data.splits import Splits, TrainerInputs, load_held_out, load_splits
 from mlxtune.errors import InputError
-from mlxtune.evaluation.classes import expected_labels
 from mlxtune.model.adapter_files import read_config
 from mlxtune.model.files import ModelFiles
 from mlxtune.session.inference import settings_for_use
@@ -26,9 +25,6 @@ from mlxtune.session.inference import settings_for_use
 _OF_THE_FIRST_RUN = {*DataSettings.model_fields, "objective", "beta", "seed", "batch_size"}
 _OF_THE_FIRST_RUN |= OBJECTIVE_SETTINGS
 _OF_THE_FIRST_RUN -= {"chat_template", "chat_template_kwargs", "system_prompt"}
-
-_SEARCHED_AT_ONCE = 2000
-_MOST_ROWS_SEARCHED = 20_000  # For a class that the draw has missed. Each is tokenized again.
 
 _Place = tuple[RowSet, int]
 
@@ -61,6 +57,11 @@ def load_candidates(
     }
     if records is None and not configs[0].names_data:
         raise _no_data(names[0])
+    if configs[0].is_classifier and not configs[0].classes:
+        raise InputError(
+            f"classes is auto, but {names[0]} was not trained as a classifier. List its labels in"
+            " classes."
+        )
     shared = {key: getattr(configs[0], key) for key in _OF_THE_FIRST_RUN}
     runs: list[Candidate] = []
     for name, config in zip(names, configs, strict=True):
@@ -123,36 +124,24 @@ def _covering(candidate: Candidate, classes: Sequence[str]) -> Candidate:
     drawn = list(test.drawn)
     if not len(classes) <= len(drawn) < sum(map(len, test.sets)):
         return candidate
-    labels = expected_labels(cases_at(drawn), classes)
-    searched = EvaluationBatches(test.sets, 1, len(drawn) + _MOST_ROWS_SEARCHED, config.seed)
-    found = _first_rows_of({*classes} - {*labels}, searched.drawn[len(drawn) :], classes)
-    counts = Counter(labels)
+    labels = {id(rows): labels_of(rows) for rows in test.sets}
+
+    def label_at(place: _Place) -> str:
+        rows, index = place
+        return labels[id(rows)][index]
+
+    by_class = defaultdict[str, list[int]](list)  # The numbers of the drawn rows.
+    for number, place in enumerate(drawn):
+        by_class[label_at(place)].append(number)
     swapped = 0
-    for label, place in found.items():
-        [(largest, size)] = counts.most_common(1)
-        if size == 1:
-            break
-        last = len(labels) - 1 - labels[::-1].index(largest)
-        drawn[last], labels[last] = place, label
-        counts[largest] -= 1
-        swapped += 1
+    for place in EvaluationBatches(test.sets, size=1, limit=-1, seed=config.seed).drawn:
+        if label_at(place) not in by_class:
+            number = max(by_class.values(), key=len).pop()
+            drawn[number] = place
+            by_class[label_at(place)].append(number)
+            swapped += 1
     data = replace(candidate.data, test=_with_rows(test, drawn))
     return replace(candidate, data=data, rows_for_coverage=swapped)
-
-
-def _first_rows_of(
-    wanted: set[str], places: Sequence[_Place], classes: Sequence[str]
-) -> dict[str, _Place]:
-    """Return the first of these rows for each of the `wanted` labels that has one."""
-    found: dict[str, _Place] = {}
-    for start in range(0, len(places), _SEARCHED_AT_ONCE):
-        if len(found) == len(wanted):
-            break
-        some = places[start : start + _SEARCHED_AT_ONCE]
-        for place, label in zip(some, expected_labels(cases_at(some), classes), strict=True):
-            if label is not None and label in wanted:
-                found.setdefault(label, place)
-    return found
 
 
 def _with_rows(test: EvaluationBatches, drawn: list[_Place]) -> EvaluationBatches:

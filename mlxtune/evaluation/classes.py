@@ -7,63 +7,26 @@ a share of no rows is 0.
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from mlxtune import notices
 from mlxtune.data.cases import Case
-from mlxtune.errors import InputError, format_list
+from mlxtune.errors import InputError
 from mlxtune.prediction.classifier import Choice
-from mlxtune.text import count, one_line
-
-_LABEL_CHARACTERS = 40
 
 
 def expected_labels(cases: Sequence[Case], classes: Sequence[str]) -> list[str | None]:
-    """Return each row's label as `classes` spells it, or None if the row has no answer.
-
-    White space around an answer is ignored, unless it tells two classes apart.
-    """
-    spelling = {label.strip(): label for label in reversed(classes)}
-    spelling |= {label: label for label in classes}
-    labels: list[str | None] = []
-    for case in cases:
-        if case.expected is None or case.is_halved:
-            labels.append(None)
-        else:
-            stripped = case.expected.strip()
-            labels.append(spelling.get(case.expected, spelling.get(stripped, stripped)))
-    return labels
-
-
-def check_labels(cases: Sequence[Case], classes: Sequence[str]) -> None:
-    """Refuse rows of which none has one of the classes, and point out those that have another."""
+    """Return each row's label, or None if the row was cut before it. Some row must have one."""
     known = set(classes)
-    labels = expected_labels(cases, classes)
-    if known.isdisjoint(labels):
-        first = "none" if labels[0] is None else _quoted(labels[0])
+    labels = [case.expected if case.expected in known else None for case in cases]
+    if not any(labels):
         raise InputError(
-            f"No row has one of the run's classes as its answer. That of {cases[0].origin} is"
-            f" {first}, and the classes are {format_list([_quoted(each) for each in classes])}."
-            " Name the column of labels in completion_feature, or score other rows."
+            f"No row to score has its label among its tokens, starting with {cases[0].origin}."
+            " Raise max_seq_length, or score other rows."
         )
-    unknown = {
-        case.origin: label
-        for case, label in zip(cases, labels, strict=True)
-        if label is not None and label not in known
-    }
-    if unknown:
-        names = format_list([_quoted(label) for label in dict.fromkeys(unknown.values())])
-        notices.warn(
-            "label-not-a-class",
-            f"In {count(len(unknown), 'row')} ({format_list(list(unknown))}), the label is none of"
-            f" the run's classes, so no prediction can be right: {names}.",
-        )
-
-
-def _quoted(label: str) -> str:
-    return f'"{one_line(label, _LABEL_CHARACTERS)}"'
+    return labels
 
 
 @dataclass(frozen=True)
@@ -101,8 +64,9 @@ class MacroF1:
         mentions = support + predicted
         f1 = {label: 2 * hits[label] / times for label, times in mentions.items()}
         total = sum(f1.values())
-        left_out = []
-        for expected, chosen in zip(self.expected, self.predicted, strict=True):
+
+        @cache
+        def without(expected: str, chosen: str) -> float:
             rest, classes = total, len(f1)
             for label, lost in Counter((expected, chosen)).items():
                 rest -= f1[label]
@@ -110,9 +74,11 @@ class MacroF1:
                     classes -= 1
                 else:
                     rest += 2 * (hits[label] - (expected == chosen)) / (mentions[label] - lost)
-            left_out.append(rest / classes)
+            return rest / classes
+
+        left_out = np.array(list(map(without, self.expected, self.predicted)))
         rows = len(left_out)
-        return (np.mean(left_out) - np.array(left_out)) * (rows - 1) / rows
+        return (left_out.mean() - left_out) * (rows - 1) / rows
 
     def _counts(self) -> tuple[Counter[str], Counter[str], Counter[str]]:
         """Count for each class the rows that expect it, that predict it, and that do both."""

@@ -16,7 +16,7 @@ from mlxtune.config import Config
 from mlxtune.config.sources import load_config_for_inference
 from mlxtune.config.stored import run_folder
 from mlxtune.data.cases import cases_at
-from mlxtune.data.read.python_rows import as_sequence
+from mlxtune.data.read.python_rows import Rows, as_sequence
 from mlxtune.data.splits import Splits
 from mlxtune.errors import InputError, MlxtuneError, format_list
 from mlxtune.evaluation.candidates import Candidate, load_candidates
@@ -37,8 +37,8 @@ Metric = str | Callable[..., Any]
 
 def evaluate(
     *runs: str | os.PathLike[str] | Result,
-    data: Any = None,
-    metrics: Metric | Sequence[Metric] = (),
+    data: str | os.PathLike[str] | Rows | None = None,
+    metrics: Metric | Sequence[Metric] | None = None,
     rows: int = 200,
     max_tokens: int = 256,
     quiet: bool = False,
@@ -72,10 +72,10 @@ def evaluate(
         records = as_sequence(data, "data")
         if not len(records):
             raise InputError("data has no rows. Pass some, or leave it out.")
-    wanted = [metrics] if isinstance(metrics, str) or callable(metrics) else list(metrics or ())
+    request = Request(_listed(metrics or ()), rows, max_tokens, records)
     with silence() if quiet else printing_notices():
         given = load_config_for_inference(names[0], settings, {})
-        result = compare(names, given, Request(wanted, rows, max_tokens, records))
+        result = compare(names, given, request)
         add_to_reports(result, names)
     return result
 
@@ -89,6 +89,16 @@ def _place_of(run: object) -> str:
         f"A run should be a folder or what train returns, not {type(run).__name__}. Pass each run"
         ' by itself and rows by name, as in evaluate("runs/a", "runs/b", data=rows).'
     )
+
+
+def _listed(metrics: Any) -> list[Metric]:
+    listed = list(metrics) if isinstance(metrics, list | tuple) else [metrics]
+    for metric in listed:
+        if not isinstance(metric, str) and not callable(metric):
+            raise InputError(
+                f'A metric should be a name such as "exact" or a function, not {metric!r}.'
+            )
+    return listed
 
 
 @dataclass(frozen=True)
@@ -125,11 +135,10 @@ def compare(names: Sequence[str], given: Config, request: Request) -> evaluation
 
 def _completed(graders: list[Grader], base: Candidate) -> list[Grader]:
     """Return the usual graders if none were asked for. A classifier always gets `exact`."""
-    graders = graders or find_graders(_usual_metrics(base))
+    if not base.config.classes:
+        return graders or find_graders(_usual_metrics(base))
     has_exact = any(grader.is_built_in and grader.name == "exact" for grader in graders)
-    if base.config.classes and not has_exact and not base.config.method.has_rewards:
-        return [*find_graders(["exact"]), *graders]
-    return graders
+    return graders if has_exact else [*find_graders(["exact"]), *graders]
 
 
 def _usual_metrics(base: Candidate) -> list[str]:

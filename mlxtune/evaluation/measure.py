@@ -9,7 +9,7 @@ from mlxtune import notices
 from mlxtune.data.cases import Case, cases_at
 from mlxtune.errors import InputError
 from mlxtune.evaluation.candidates import Candidate
-from mlxtune.evaluation.classes import Classified, check_labels, expected_labels
+from mlxtune.evaluation.classes import Classified, expected_labels
 from mlxtune.evaluation.uncertainty import Column
 from mlxtune.generation.replies import Reply
 from mlxtune.generation.sampler import Sample, Sampling
@@ -49,23 +49,21 @@ class Measured:
 def measure(candidate: Candidate, graders: Sequence[Grader], max_tokens: int) -> Measured:
     """Load a model, and score its losses and its answers.
 
-    Without graders or classes, it answers only the few rows that are shown.
+    Without graders, it answers only the few rows that are shown.
     """
     greedy = Sampling(max_tokens, temperature=0, top_p=1, top_k=0, seed=0)
     classes = candidate.config.classes
     drawn = candidate.data.test.drawn
-    cases = cases_at(drawn if graders or classes else drawn[:SHOWN_ROWS])
-    if classes:
-        check_labels(cases, classes)
-    else:
-        _check_some_apply(graders, cases)
+    cases = cases_at(drawn if graders else drawn[:SHOWN_ROWS])
+    _check_some_apply(graders, cases)
+    labels = expected_labels(cases, classes) if classes else []
     losses = classified = None
     with inference_session(candidate.config, candidate.files, candidate.data) as session:
         if not candidate.config.method.has_rewards:
             losses = row_losses(session, f"Scoring {candidate.name}")
         if classes:
             choices = _classify(session, candidate.name, cases, classes)
-            classified = Classified(cases, expected_labels(cases, classes), choices)
+            classified = Classified(cases, labels, choices)
             answers = [choice.label for choice in choices]
             scores = [_grade_labels(session, grader, classified) for grader in graders]
         else:
