@@ -8,7 +8,6 @@ from pathlib import Path
 from mlxtune import notices
 from mlxtune.atomic import replacing, writable
 from mlxtune.config import Config
-from mlxtune.data.encode.tokenize import Encoder
 from mlxtune.data.row_prompts import RowPrompts, has_images
 from mlxtune.data.splits import Splits, without_rows
 from mlxtune.device import system

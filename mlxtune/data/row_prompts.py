@@ -1,7 +1,7 @@
 """The prompt of a row that is to be answered, exactly as training would have built it."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,14 @@ _CONTINUES_TEXT = RowNotice(
 )
 
 
+@dataclass(frozen=True)
+class Prompt:
+    """A prompt's tokens, and the tools that it offers."""
+
+    tokens: list[int]
+    tools: list[Any] | None = None
+
+
 class RowPrompts:
     """Tokenizes the prompts of rows. A row may have an answer too, which the model never sees.
 
@@ -37,10 +45,11 @@ class RowPrompts:
         self._encoder = encoder
         self._features = config.features
         self._trained_on_examples = config.method.rows == "examples"
+        self._may_continue_text = config.prompt_feature == "prompt" and not config.classes
         self._folder = folder
         self._once = notices.Once()
 
-    def tokens(self, row: Mapping[Any, Any], origin: str) -> list[int]:
+    def read(self, row: Mapping[Any, Any], origin: str) -> Prompt:
         """Return a row's prompt. If it has none that can be answered, raise a `RecordError`."""
         encoder = self._encoder
         tagged, images = encoder.images.taken_out(row, self._features, self._folder)
@@ -66,7 +75,7 @@ class RowPrompts:
             row_notices.append(_CONTINUES_TEXT)
         for notice in row_notices:
             self._once.warn(notice.key, notice.about(f"{origin} and any like it"))
-        return tokens
+        return Prompt(tokens, request.tools)
 
     def _request(self, record: Record) -> Content:
         features, prompt_format = self._features, self._encoder.format
@@ -76,7 +85,7 @@ class RowPrompts:
         has_prompt = bool(read_prompt(record, features))
         if not has_prompt and all(side in record for side in SIDES):
             return read_pair(fields, features, prompt_format).prompt
-        if not has_prompt and not _has_text(record, features):
+        if not has_prompt and not self._has_text(record):
             raise RecordError(_why_no_prompt(record, features))
         if has_prompt and not self._trained_on_examples:
             return read_exchange(fields, features, prompt_format).prompt
@@ -88,6 +97,17 @@ class RowPrompts:
         )
         return _before_the_answer(whole)
 
+    def _has_text(self, record: Record) -> bool:
+        """Tell whether a row has a text or token ids, and the run may have learned from such."""
+        keys = (self._features.text_feature, "input_ids", "tokens")
+        return self._may_continue_text and any(key in record for key in keys)
+
+
+def column_of_bare_text(features: Features) -> str:
+    """Return the column that a text stands for if it comes alone, as a line of a text file does."""
+    is_text_named = features.text_feature != "text"
+    return features.text_feature if is_text_named else features.prompt_feature
+
 
 def has_images(row: Mapping[Any, Any], features: Features) -> bool:
     """Tell whether a row names an image, without reading it."""
@@ -97,18 +117,11 @@ def has_images(row: Mapping[Any, Any], features: Features) -> bool:
         return True
 
 
-def _has_text(record: Record, features: Features) -> bool:
-    """Tell whether a row has a text or token ids to continue, in a run that may expect those."""
-    if features.prompt_feature != "prompt":
-        return False
-    return any(key in record for key in (features.text_feature, "input_ids", "tokens"))
-
-
 def _why_no_prompt(record: Record, features: Features) -> str:
     key = features.prompt_feature
-    if any(name in record.fields for name in (key, features.chat_feature, features.text_feature)):
-        if key in record.fields or key == "prompt":
-            return "the prompt is empty."
+    columns = [key, features.chat_feature, "conversations"]
+    if any(name in record.fields and name not in record for name in columns):
+        return "the prompt is empty."
     return (
         f"there is no column {key}, only {record.names()}. Name the column of the prompts in"
         " prompt_feature."
@@ -118,12 +131,13 @@ def _why_no_prompt(record: Record, features: Features) -> str:
 def _with_any_answer(fields: dict[str, Any], features: Features) -> dict[str, Any]:
     """Complete a row with a stand-in for its answer, so that it is read as a training row is."""
     fields = {key: value for key, value in fields.items() if key not in SIDES}
-    has_chat = any(fields.get(key) for key in (features.chat_feature, "conversations"))
+    other_forms = (features.chat_feature, "conversations", "instruction")
+    has_other_form = any(fields.get(key) for key in other_forms)
     is_named = features.prompt_feature != "prompt"
-    if fields.get(features.prompt_feature) is not None:
-        # Some sets of chats repeat the first request as prompt, which training leaves unread.
-        if not has_chat or is_named or fields.get(features.completion_feature) is not None:
-            fields[features.completion_feature] = _ANY_ANSWER
+    # Some sets repeat a chat's request as prompt, which training leaves unread.
+    is_prompt_read = is_named or not has_other_form or fields.get(features.completion_feature)
+    if is_prompt_read and fields.get(features.prompt_feature) is not None:
+        fields[features.completion_feature] = _ANY_ANSWER
     elif fields.get("instruction") is not None:
         is_dolly = "output" not in fields and ("context" in fields or "response" in fields)
         fields["response" if is_dolly else "output"] = _ANY_ANSWER

@@ -46,7 +46,7 @@ class ConversationCache:
         """
         cache, known = self._take_shared_start(tokens)
         settled = min(self.settled, len(tokens))
-        if self.needs_copy and settled > known:
+        if self.needs_copy and settled >= known and settled > self._copied_at:
             self._copy = {}  # This frees the old one before the new one is read.
             prefill.read_on(self.model, cache, tokens[:settled], known, tile_tokens)
             self._copy = {

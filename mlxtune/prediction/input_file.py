@@ -7,6 +7,7 @@ from pathlib import Path
 from mlxtune.config import Features
 from mlxtune.data.pipeline import plain_opener
 from mlxtune.data.read.files import SUFFIXES, read_file
+from mlxtune.data.row_prompts import column_of_bare_text
 from mlxtune.errors import InputError
 from mlxtune.prediction.predictor import InputRow
 
@@ -24,8 +25,8 @@ class InputFile:
         self.suffix = path.suffix.lower()
         if self.suffix not in SUFFIXES:
             raise InputError(f"--data: {path} is not one of {', '.join(SUFFIXES)}. Convert it.")
-        if self.suffix == ".txt":  # Each line is a prompt.
-            features = features.model_copy(update={"text_feature": features.prompt_feature})
+        if self.suffix == ".txt":  # Its reader puts each line into text_feature.
+            features = features.model_copy(update={"text_feature": column_of_bare_text(features)})
         self._features = features
         self._stamp = _stamp_of(path)
         self.digest = digest_of(path)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from mlxtune.config import Features
 from mlxtune.data.encode.errors import RecordError
-from mlxtune.data.row_prompts import RowPrompts
+from mlxtune.data.row_prompts import Prompt, RowPrompts, column_of_bare_text
 from mlxtune.errors import InputError, OutOfMemoryError, WatchdogError
 from mlxtune.generation.sampler import Sample, Sampling
 from mlxtune.prediction.answers import Answer
@@ -29,12 +29,10 @@ class InputRow(NamedTuple):
     @classmethod
     def of(cls, number: int, origin: str, entry: Any, features: Features) -> "InputRow":
         """Make a row of a record. A bare text or list of messages becomes its only column."""
-        if isinstance(entry, str):
-            entry = {features.prompt_feature: entry}
+        if entry is None or isinstance(entry, str):
+            entry = {column_of_bare_text(features): entry}
         elif isinstance(entry, list) and all(isinstance(each, Mapping) for each in entry):
             entry = {features.chat_feature: entry}
-        elif entry is None:
-            entry = {features.prompt_feature: None}
         if not isinstance(entry, Mapping):
             raise InputError(f'{origin}: a row should be an object, such as {{"prompt": "..."}}.')
         return cls(number, origin, entry)
@@ -45,7 +43,7 @@ def check_some_prompt(rows: Iterable[InputRow], prompts: RowPrompts) -> None:
     problem = None
     for row in itertools.islice(rows, _ROWS_CHECKED):
         try:
-            prompts.tokens(row.fields, row.origin)
+            prompts.read(row.fields, row.origin)
         except RecordError as error:
             problem = problem or f"{row.origin}: {error}"
         else:
@@ -75,7 +73,7 @@ class Predictor:
             unanswered = {}
             for row in window:
                 try:
-                    prompts[row.number] = self._prompts.tokens(row.fields, row.origin)
+                    prompts[row.number] = self._prompts.read(row.fields, row.origin)
                 except RecordError as error:
                     unanswered[row.number] = Answer(note=_sentence(str(error)))
             if unanswered:
@@ -84,7 +82,7 @@ class Predictor:
                 answers = self._answer_what_fits([prompts[number] for number in numbers])
                 yield dict(zip(numbers, answers, strict=True))
 
-    def _answer_what_fits(self, prompts: list[list[int]]) -> list[Answer]:
+    def _answer_what_fits(self, prompts: list[Prompt]) -> list[Answer]:
         """Answer a batch. A prompt that is too long for the memory budget gets a note."""
         try:
             return self._answer(prompts)
@@ -95,18 +93,20 @@ class Predictor:
         if len(prompts) > 1:
             half = len(prompts) // 2
             return self._answer_what_fits(prompts[:half]) + self._answer_what_fits(prompts[half:])
-        self._answer([prompts[0][-1:]])  # If this raises too, the row is not to blame.
+        self._answer([Prompt(prompts[0].tokens[-1:])])  # If this fails, the row is not to blame.
         return [Answer(note=problem)]
 
-    def _answer(self, prompts: list[list[int]]) -> list[Answer]:
+    def _answer(self, prompts: list[Prompt]) -> list[Answer]:
+        tokens = [prompt.tokens for prompt in prompts]
         if self._classifier:
-            choices = self._classifier.choose(prompts)
+            choices = self._classifier.choose(tokens)
             return [Answer(choice.label, choice.probability) for choice in choices]
-        return [self._read(sample) for sample in self._session.sample(prompts, self._greedy)]
+        samples = self._session.sample(tokens, self._greedy)
+        return [self._read(*pair) for pair in zip(samples, prompts, strict=True)]
 
-    def _read(self, sample: Sample) -> Answer:
+    def _read(self, sample: Sample, prompt: Prompt) -> Answer:
         """Split what the model wrote into its content, its reasoning and its tool calls."""
-        reply = sample.reply()
+        reply = sample.reply(prompt.tools)
         note = None
         if sample.finish_reason == "length":
             what = "The thought" if reply.is_thinking else "The answer"
@@ -124,11 +124,11 @@ class Predictor:
         )
 
 
-def _by_length(prompts: Mapping[int, list[int]]) -> Iterator[list[int]]:
+def _by_length(prompts: Mapping[int, Prompt]) -> Iterator[list[int]]:
     """Divide the prompts' numbers into batches, from the shortest prompts to the longest."""
     batch: list[int] = []
-    for number in sorted(prompts, key=lambda number: len(prompts[number])):
-        padded_tokens = (len(batch) + 1) * len(prompts[number])
+    for number in sorted(prompts, key=lambda number: len(prompts[number].tokens)):
+        padded_tokens = (len(batch) + 1) * len(prompts[number].tokens)
         if batch and (len(batch) == BATCH_ROWS or padded_tokens > _BATCH_TOKENS):
             yield batch
             batch = []

@@ -215,8 +215,9 @@ class Session:
             return answers[0]
 
         self.runner.set_mode(training=False)
-        # A sequence's cost is that of two caches, and the copy is at most a third.
-        length = (len(prompt) + most) * (3 if kept.needs_copy else 2) // 2
+        length = len(prompt) + most
+        if kept.needs_copy:
+            length += length // 2  # A sequence counts as two caches, and the copy may be a third.
         try:
             with self._leaving_no_trace():
                 answer = self.guard.run_sampling(decode, 1, length, held_bytes=kept.nbytes)
