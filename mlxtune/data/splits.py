@@ -10,10 +10,13 @@ from pathlib import Path
 
 from mlxtune import notices
 from mlxtune.config import Config
+from mlxtune.config.remembered import stored_config
 from mlxtune.data.cache import temporary, tokenized
+from mlxtune.data.classes import doubts, find_classes, labelled_rows
 from mlxtune.data.columns import check_named_columns, check_no_bad_answers
 from mlxtune.data.encode.images import Model
 from mlxtune.data.encode.tokenize import Encoder
+from mlxtune.data.given_rows import as_jsonl
 from mlxtune.data.held_out import (
     Locate,
     RunRows,
@@ -28,7 +31,14 @@ from mlxtune.data.held_out import (
 )
 from mlxtune.data.ledger import Ledger
 from mlxtune.data.order import Epochs, EvaluationBatches, TrainingBatches
-from mlxtune.data.read.sources import GivenData, Part, Source, evaluation_parts, find_sources
+from mlxtune.data.read.sources import (
+    GivenData,
+    Part,
+    Source,
+    evaluation_parts,
+    find_sources,
+    training_sources,
+)
 from mlxtune.data.sets import RowSet
 from mlxtune.data.stream import Stream, nothing_to_learn
 from mlxtune.data.summary import Summary
@@ -61,7 +71,8 @@ class Splits:
 
     def ledger(self) -> Ledger:
         """Return what a run stores of its rows. A stream's training rows are not among them."""
-        return Ledger.of(self.train.sets, self.held_out, self.earlier)
+        ledger = Ledger.of(self.train.sets, self.held_out, self.earlier)
+        return replace(ledger, validation_rows=as_jsonl(self.valid.sets))
 
     def notes(self) -> dict[str, str]:
         """Return what the user should know about the stored rows, by key."""
@@ -84,8 +95,10 @@ class Splits:
         return self.encoder.images.model_for(model, config)
 
     def completed(self, config: Config) -> Config:
-        """Return the config with what follows from the rows: `vision`, and `epochs` as `iters`."""
+        """Return the config with what follows from the rows: `vision`, `classes` and `iters`."""
         config = self.encoder.images.completed(config)
+        if config.is_classifier and not config.classes:
+            config = config.model_copy(update={"classes": self.encoder.classes})
         if not config.epochs or not self.train.feeds:
             return config
         rows = sum(map(len, self.train.sets))
@@ -116,6 +129,16 @@ class Splits:
         if completions := objective.completions_per_prompt:
             return f"The model writes {count(completions, 'completion')} for each."
         return f"{counts['trained'] / counts['tokens']:.0%} of their tokens are trained."
+
+    @property
+    def training_parts(self) -> list[Part]:
+        return _parts_of(self.sources, "train")
+
+    def doubts_about_classes(self) -> dict[str, str]:
+        """Return what looks wrong about a classifier's training rows, by key. It reads them all."""
+        if not self.encoder.classes or not self.training_parts:
+            return {}
+        return doubts(labelled_rows(self.training_parts, self.encoder), self.encoder.classes)
 
     def report_streams(self) -> None:
         """Give the notes of the streams, which are known only after they have been read."""
@@ -154,7 +177,10 @@ def load_splits(
     """
     inputs = inputs or TrainerInputs()
     objective = inputs.objective or objective_of(config)
-    sources = find_sources(config, inputs.rows)
+    rows = dict(inputs.rows)
+    if rows.get("train") is None:
+        rows["train"] = config.given_rows
+    sources = find_sources(config, rows)
     if not config.run_record.began_in_format_1:
         _check_columns(config, sources, objective)
     if tested:
@@ -171,9 +197,12 @@ def load_splits(
     return data
 
 
+def _parts_of(sources: list[Source], split: str) -> list[Part]:
+    return [part for source in sources for part in source.parts.get(split, [])]
+
+
 def _check_columns(config: Config, sources: list[Source], objective: Objective) -> None:
-    parts = [part for source in sources for part in source.parts.get("train", [])]
-    files = [part for part in parts if not part.may_vary]
+    files = [part for part in _parts_of(sources, "train") if not part.may_vary]
     check_named_columns(files, config.streaming)
     if objective.rows == "examples":
         for part in files:
@@ -202,6 +231,8 @@ def _splits(
     encoder: Encoder,
 ) -> Splits:
     """Tokenize the sets. `ledger` is that of the run that is tested, or of the one continued."""
+    if config.is_classifier and not config.classes:
+        encoder.classes = _classes_in_the_data(config, sources, encoder)
     valid = _stored_sets(encoder, sources, "valid")
     test = _stored_sets(encoder, sources, "test")
     train, held_out = _training(config, sources, ledger, encoder)
@@ -229,6 +260,26 @@ def _splits(
     validation = EvaluationBatches(valid, size, size * config.val_batches, config.seed)
     testing = EvaluationBatches(test, size, size * config.test_batches, config.seed)
     return Splits(encoder, sources, train, validation, testing, held_out, ledger)
+
+
+def _classes_in_the_data(
+    config: Config, sources: list[Source], encoder: Encoder
+) -> tuple[str, ...]:
+    """Return what `classes: auto` stands for. An adapter that is continued keeps its classes."""
+    if config.streaming:
+        raise InputError(
+            "classes is auto, but a stream is not read in advance. List the classes, as mlxtune"
+            " init does."
+        )
+    if not config.trains:
+        sources = training_sources(config) or sources
+    parts = _parts_of(sources, "train") or _parts_of(sources, "test")
+    if not parts:
+        raise InputError("classes is auto, but there are no rows to take them from. List them.")
+    place = config.resume_adapter_file
+    adapter = stored_config(Path(place)) if place else None
+    known = adapter.classes if adapter and adapter.classes else ()
+    return find_classes(parts, encoder, known)
 
 
 def _training(
@@ -379,6 +430,8 @@ def _held_out_of_stream(
 
 
 def _warn_at_the_start(config: Config, data: Splits) -> None:
+    if not config.classes:  # Whoever has listed them has seen them.
+        _give_notes(data.doubts_about_classes())
     if config.val_batches and data.train.feeds and not data.valid:
         notices.warn(
             "no-validation-set",
