@@ -1,17 +1,14 @@
 """Work out from a set's columns what is to be learned, or name the choices."""
 
-import shlex
-
 from mlxtune.config import Config
 from mlxtune.data.encode.forms import SIDES
 from mlxtune.data.encode.marks import MARKS, VERDICTS
 from mlxtune.data.encode.record import ANSWER_NAMES, PROMPT_NAMES
+from mlxtune.drafting.choices import MOST_CHOICES, Choice, ambiguous, each_as
+from mlxtune.drafting.classification import choose_classification
 from mlxtune.drafting.draft import Draft
-from mlxtune.drafting.survey import ColumnSurvey, Survey
+from mlxtune.drafting.survey import NAMES_OF_VERDICTS, ColumnSurvey, Survey
 from mlxtune.errors import InputError, format_list
-
-_NAMES_OF_VERDICTS = ("feedback", "rating", "vote", "thumbs", "verdict", "quality")
-_MOST_CHOICES = 6
 
 
 def choose_task(draft: Draft, survey: Survey) -> bool:
@@ -19,12 +16,14 @@ def choose_task(draft: Draft, survey: Survey) -> bool:
     config = draft.config()
     if all(side in survey for side in SIDES) and not _has_own_answers(config, survey):
         draft.choose("objective", "dpo", "The rows are preference pairs.")
+    if choose_classification(draft, survey):
+        return True
     config = draft.config()
     if config.method.rows in ("pairs", "prompts"):
         _choose_prompt(draft, survey)
     elif not _has_answers(config, survey):
         _choose_prompt_and_answer(draft, survey)
-    if _has_answers(draft.config(), survey):
+    if _has_answers(draft.config(), survey) and not config.is_classifier:
         _choose_verdicts(draft, survey)
     config = draft.config()
     if config.method.has_rewards and not config.rewards:
@@ -48,20 +47,22 @@ def _has_answers(config: Config, survey: Survey) -> bool:
     """Tell whether the rows are in a form that has a prompt and its answer."""
     if config.text_feature != "text":
         return False
-    has_strings = config.prompt_feature in survey and config.completion_feature in survey
-    is_alpaca = "instruction" in survey and ("output" in survey or "response" in survey)
-    return has_strings or is_alpaca or config.chat_feature in survey or "conversations" in survey
+    has_strings = survey.has_prompt(config) and config.completion_feature in survey
+    has_chats = config.chat_feature in survey or "conversations" in survey
+    return has_strings or has_chats or survey.is_alpaca
 
 
 def _choose_prompt(draft: Draft, survey: Survey) -> None:
     """Choose the column of prompts, for rows that need no column of answers."""
     config = draft.config()
-    known = (config.prompt_feature, config.chat_feature, "conversations", "instruction")
+    known = (config.features.prompt_feature, config.chat_feature, "conversations", "instruction")
     if draft.is_given("prompt_feature") or any(name in survey for name in known):
         return
     prompts = survey.named(PROMPT_NAMES)
     if len(prompts) > 1:
-        raise _ambiguous(survey, "which column holds the prompts", _flags("prompt", prompts))
+        raise ambiguous(
+            survey, "which column holds the prompts", each_as("prompt_feature", prompts)
+        )
     if prompts:
         draft.choose("prompt_feature", prompts[0], "This column holds the prompts.")
 
@@ -74,10 +75,12 @@ def _choose_prompt_and_answer(draft: Draft, survey: Survey) -> None:
     prompts = survey.named(PROMPT_NAMES)
     answers = survey.named(ANSWER_NAMES)
     if draft.is_given("prompt_feature") or "prompt" in survey:
-        prompts = [config.prompt_feature]
+        prompts = [config.features.prompt_feature]
+        if not survey.has_prompt(config):
+            return  # Reading the rows will say which column is missing.
     if draft.is_given("completion_feature") or "completion" in survey:
         answers = [config.completion_feature]
-    if not all(name in survey for name in (*prompts, *answers)):
+    if not all(name in survey for name in answers):
         return  # Reading the rows will say which column is missing.
     prompts = [name for name in prompts if name.lower() not in map(str.lower, answers)]
     texts = [name for name in answers if not survey[name].is_verdict]
@@ -86,7 +89,7 @@ def _choose_prompt_and_answer(draft: Draft, survey: Survey) -> None:
     if len(prompts) != 1 or len(answers) != 1:
         _ask_what_to_learn(draft, survey, prompts, answers)
         return
-    if prompts[0].lower() != config.prompt_feature.lower():
+    if prompts[0].lower() != config.features.prompt_feature.lower():
         draft.choose("prompt_feature", prompts[0], "The model is given this column,")
     if answers[0].lower() != config.completion_feature.lower():
         draft.choose("completion_feature", answers[0], "and learns to answer with this one.")
@@ -97,28 +100,30 @@ def _ask_what_to_learn(
 ) -> None:
     """Raise an error that offers the possible pairs of columns, unless there are none."""
     config = draft.config()
-    unused = {name.lower() for name in (*prompts, *config.unused_columns, *MARKS)}
+    taken = (*prompts, *config.prompt_columns, *config.unused_columns, *MARKS)
+    unused = {name.lower() for name in taken}
     others = [column for key, column in survey.columns.items() if key not in unused]
-    answers = answers or [column.name for column in others if column.has_classes]
+    answers = answers or [column.name for column in others if column.has_few_values]
     if not answers and "text" in survey and not draft.is_given("prompt_feature"):
         return
     answers = answers or [column.name for column in others]
     prompts = prompts or [column.name for column in others]
-    choices = [
-        f"--prompt-feature {shlex.quote(prompt)} --completion-feature {shlex.quote(answer)}"
+    several = list(config.features.prompt_columns)
+    choices: list[Choice] = [
+        {"prompt_feature": several or prompt, "completion_feature": answer}
         for prompt in prompts
         for answer in answers
         if answer != prompt
     ]
     if choices:
-        choices = choices[:_MOST_CHOICES] + _flags("text", survey.named(("text",)))
-        raise _ambiguous(survey, "what the model should learn", choices)
+        choices = choices[:MOST_CHOICES] + each_as("text_feature", survey.named(("text",)))
+        raise ambiguous(survey, "what the model should learn", choices)
 
 
 def _choose_verdicts(draft: Draft, survey: Survey) -> None:
     """Choose KTO and its column of labels, if the answers are marked as good and bad."""
     config = draft.config()
-    taken = (config.prompt_feature, config.completion_feature, *config.unused_columns, *MARKS)
+    taken = (*config.prompt_columns, config.completion_feature, *config.unused_columns, *MARKS)
     columns = [
         column
         for key, column in survey.columns.items()
@@ -126,7 +131,7 @@ def _choose_verdicts(draft: Draft, survey: Survey) -> None:
     ]
     if not columns or (draft.is_given("objective") and config.method.rows != "labelled"):
         return
-    usual = (config.label_feature.lower(), *VERDICTS, *_NAMES_OF_VERDICTS)
+    usual = (config.label_feature.lower(), *VERDICTS, *NAMES_OF_VERDICTS)
     labels = [column for column in columns if column.name.lower() in usual] or columns
     label = labels[0]
     is_clear = label.name.lower() in usual and not _may_repeat_the_answer(label, config, survey)
@@ -147,19 +152,6 @@ def _may_repeat_the_answer(label: ColumnSurvey, config: Config, survey: Survey) 
 
 
 def _ambiguous_labels(survey: Survey, names: list[str]) -> InputError:
-    choices = [f"--objective kto --label-feature {shlex.quote(name)}" for name in names]
-    choices.append(f"--unused-columns {shlex.quote(','.join(names))}")
-    return _ambiguous(survey, f"whether {format_list(names)} marks good and bad answers", choices)
-
-
-def _flags(kind: str, columns: list[str]) -> list[str]:
-    return [f"--{kind}-feature {shlex.quote(name)}" for name in columns]
-
-
-def _ambiguous(survey: Survey, what: str, choices: list[str]) -> InputError:
-    columns = format_list([column.name for column in survey.columns.values()], 10)
-    listed = "".join(f"\n  {choice}" for choice in choices)
-    return InputError(
-        f"{survey.name} has the columns {columns}, and they do not show {what}. Nothing was"
-        f" written. Run the command again with one of these:{listed}"
-    )
+    choices: list[Choice] = [{"objective": "kto", "label_feature": name} for name in names]
+    choices.append({"unused_columns": names})
+    return ambiguous(survey, f"whether {format_list(names)} marks good and bad answers", choices)

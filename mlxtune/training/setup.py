@@ -57,6 +57,7 @@ def complete_config(config: Config, ranks: Ranks, has_rows: bool, needs_data: bo
     A trainer `has_rows` if a program has passed them, and `needs_data` unless it may be handed its
     batches later.
     """
+    has_rows = has_rows or config.given_rows is not None
     names_rewards = bool(config.rewards)
     config = with_optimizer_chosen(remembered(config, _reader(ranks)))
     if not names_rewards and any(map(is_code, config.rewards or ())):
@@ -184,7 +185,8 @@ def training_session(
     if folder:
         record = _record(blueprint, data)
         settings = settings_text(config.model_copy(update={"run_record": record}), session.model)
-        folder.describe(settings, record.prompt_format.template, description, data.ledger)
+        ledger = partial(data.ledger, keeps_validation_rows=not config.names_data)
+        folder.describe(settings, record.prompt_format.template, description, ledger)
     return session, progress
 
 
