@@ -64,6 +64,7 @@ def test_each_row_gets_mlx_lms_answer_in_its_own_place(run, model_folder, monkey
         ({}, {"Prompt": "q", "system": "s", "tools": TOOLS}, {"completion": "a"}),
         ({"chat_template": "none"}, {"prompt": "q:"}, {"completion": " a"}),
         ({"prompt_feature": "text", "completion_feature": "label"}, {"text": "q"}, {"label": 0}),
+        ({"prompt_feature": ["b", "a"]}, {"a": "q", "b": 7, "c": "unread"}, {"completion": "a"}),
         ({}, {"instruction": "q", "input": "i"}, {"output": "a"}),
         ({}, {"instruction": "q", "input": "i", "prompt": "unread"}, {"output": "a"}),
         ({}, {"instruction": "q", "context": "c"}, {"response": "a"}),

@@ -16,7 +16,6 @@ from mlxtune.session.session import Session
 WINDOW_ROWS = 512  # So many are sorted by length, which leaves a batch little to pad.
 BATCH_ROWS = 64
 _BATCH_TOKENS = 2**16  # Long rows go in smaller batches, so that a stop loses little.
-_ROWS_CHECKED = 1000
 
 
 class InputRow(NamedTuple):
@@ -41,7 +40,7 @@ class InputRow(NamedTuple):
 def check_some_prompt(rows: Iterable[InputRow], prompts: RowPrompts) -> None:
     """Refuse rows of which none can be answered, as when the prompt's column has another name."""
     problem = None
-    for row in itertools.islice(rows, _ROWS_CHECKED):
+    for row in rows:
         try:
             prompts.read(row.fields, row.origin)
         except RecordError as error:
