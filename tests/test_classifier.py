@@ -16,6 +16,7 @@ from tokenizers import Tokenizer, pre_tokenizers, trainers
 import mlxtune
 from mlxtune.data.encode.requests import read_exchange
 from mlxtune.data.splits import without_rows
+from mlxtune.generation.sampler import SequenceCost
 from mlxtune.model.files import ModelFiles
 from mlxtune.prediction.classifier import Classifier
 from mlxtune.session.inference import inference_session
@@ -225,6 +226,20 @@ def test_a_thousand_labels_cost_a_sure_model_only_the_tokens_up_to_its_last_fork
     shared = len(prompts[0]) - own
     assert sum(positions) <= shared + len(prompts) * (own + len("0_of_0"))
     assert len(positions) <= 7
+
+
+def test_no_more_rows_run_at_once_than_the_budget_has_room_for(one_block, positions, monkeypatch):
+    with session_of(one_block) as session:
+        prompts = prompts_of(session, [{"prompt": letter} for letter in "abcdefgh"])
+        classifier = Classifier(session, ["x", "y"])
+        expected = classifier.choose(prompts)
+        assert positions[-1] == 8
+        room = session.guard._room(session.guard._budget)
+        monkeypatch.setattr(SequenceCost, "at", lambda *_: int(room / 4.5))  # Two for each row.
+        found = classifier.choose(prompts)
+
+    assert positions[-1] == 2
+    assert [each.label for each in found] == [each.label for each in expected]
 
 
 def test_a_single_label_needs_no_pass(one_block, positions):

@@ -185,7 +185,7 @@ def test_a_classifiers_evaluation_is_small_and_stays_text(train, config, view, c
     assert len(names) == in_matrix
     assert {*names} <= {label.replace("\x1b", "\\x1b") for label in labels}
     assert section.inner_text().count(HOSTILE) == min(10, classes - 1)
-    assert "always <b>0" in page.get_by_label("Evaluation").inner_text()
+    assert "majority: <b>0" in page.get_by_label("Evaluation").inner_text()
     assert page.locator("img, script, section b").count() == 0
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
     assert (run / "report.html").stat().st_size - without < 150_000

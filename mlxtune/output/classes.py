@@ -83,9 +83,9 @@ def wrong_heading(entry: Entry, most: int) -> str:
     return f"{heading}:" if wrong <= most else f"{heading}. It was surest of these {most}:"
 
 
-def mistake(row: dict[str, Any]) -> str:
+def mistake(row: dict[str, Any], separator: str = ", ") -> str:
     """Say what a wrong row expects, and what the model chose."""
-    text = f"expected {short(row['expected'])}, predicted {short(row['predicted'])}"
+    text = f"expected {short(row['expected'])}{separator}predicted {short(row['predicted'])}"
     return text if row["probability"] is None else f"{text} ({row['probability']:.0%})"
 
 

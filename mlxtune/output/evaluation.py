@@ -23,12 +23,12 @@ def heading(result: Result) -> str:
     rows, available = result["rows"], result["rows_available"]
     how_many = count(rows, "row") if rows == available else f"{rows:,} of {available:,} rows"
     text = f"Scored {how_many} from {result['data']}."
-    if rows < available:
-        text += " --rows allows more."
     if swapped := result.get("rows_for_coverage"):
         text += f" {swapped:,} of them went to classes that the random draw had missed."
     if absent := result.get("classes_without_rows"):
         text += f" There is no row for {absent:,} of the classes."
+    if rows < available:
+        text += " --rows allows more."
     return text
 
 
@@ -40,7 +40,7 @@ def cells(result: Result) -> list[list[str]]:
     if majority := result.get("majority"):
         figures = majority["metrics"]
         scores = (number(figures[name]) if name in figures else "" for name in names)
-        lines.append([f"always {classes.short(majority['label'], _LABEL_CHARACTERS)}", *scores])
+        lines.append([f"majority: {classes.short(majority['label'], _LABEL_CHARACTERS)}", *scores])
     for entry in entries:
         figures = {"loss": entry["loss"], **entry["metrics"]}
         lines.append([entry["name"], *(number(figures[name]) for name in names)])

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
+from mlx_lm.models.cache import BatchKVCache
 
 from mlxtune.engine import WeightLoader
 from mlxtune.engine.modality import ImageInputs, modality_of
+from mlxtune.engine.patches import swapped
 from mlxtune.engine.seeds import random_stream_restored
 from mlxtune.errors import InputError, MlxtuneError
 from mlxtune.generation import prefill
@@ -21,6 +23,7 @@ from mlxtune.session.session import Session
 
 _MOST_ROWS_AT_ONCE = 64
 _CACHES_FOR_A_ROW = 2  # The prompt's is kept while a copy of it follows a label.
+_CACHE_STEP_TOKENS = 8  # A label is short, and unused room would be copied with every cache.
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ class Classifier:
             undecided = [row for row in rows if row.search.fork]
             undecided.sort(key=lambda row: len(row.start))  # Rows of like length need no padding.
             at_once = max(1, sequences // _CACHES_FOR_A_ROW)
-            with block_by_block(engine, loader):
+            with block_by_block(engine, loader), swapped(BatchKVCache, "step", _CACHE_STEP_TOKENS):
                 for first in range(0, len(undecided), at_once):
                     batch = undecided[first : first + at_once]
                     _search_batch(engine.model, batch, session.guard.plan.tile_tokens)

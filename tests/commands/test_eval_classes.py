@@ -88,6 +88,7 @@ def test_a_rows_influence_is_what_leaving_it_out_changes(pairs):
     assert influence == pytest.approx((left_out.mean() - left_out) * (rows - 1) / rows)
 
 
+@pytest.mark.slow
 def test_the_interval_of_macro_f1_mostly_has_the_true_difference():
     random = np.random.default_rng(0)
 
@@ -160,7 +161,7 @@ def test_the_terminal_shows_the_matrix_and_the_wrong_rows_as_text(cli, trained, 
     code, out, _ = cli("eval", trained.adapter_path, "--data", data)
 
     assert code == 0
-    assert "always hoot" in out
+    assert "majority: hoot" in out
     assert "expected \\ predicted" in out
     assert "got 3 rows wrong" in out
     assert out.count("a cat\\x1b[2J\\nmeow") == 3

@@ -73,7 +73,7 @@ def section(entry: Entry) -> dict[str, Any]:
         "classes": classes.class_lines(entry, _MOST_CLASSES),
         "wrong_heading": classes.wrong_heading(entry, _MOST_WRONG_ROWS),
         "wrong": [
-            [row["row"], one_line(row["prompt"], _LONGEST_TEXT), classes.mistake(row)]
+            [row["row"], one_line(row["prompt"], _LONGEST_TEXT), classes.mistake(row, "\n")]
             for row in entry["wrong"][:_MOST_WRONG_ROWS]
         ],
     }
