@@ -13,7 +13,7 @@ from mlxtune.data.cases import cases_at
 from mlxtune.data.encode.errors import TemplateError
 from mlxtune.data.read.python_rows import as_sequence
 from mlxtune.data.splits import Splits, load_splits
-from mlxtune.drafting.classifier_settings import choose_for_classifier
+from mlxtune.drafting import classifier_settings
 from mlxtune.drafting.draft import Draft
 from mlxtune.drafting.run_length import choose_run_length, choose_validation_interval
 from mlxtune.drafting.survey import Survey
@@ -88,7 +88,7 @@ def draft_config(given: Config) -> tuple[Draft, str]:
         _choose_row_length(draft, data, files)
         rows = _choose_held_out(draft, data, files)
         if data.encoder.classes:
-            choose_for_classifier(draft, rows, data.encoder.classes)
+            classifier_settings.choose_for_classifier(draft, rows)
         else:
             choose_run_length(draft, rows)
         choose_validation_interval(draft, rows)
@@ -210,6 +210,8 @@ def _choose_rate(draft: Draft, files: ModelFiles) -> None:
     else:
         rate *= _KNOWN_SCALE / (config.lora_parameters.scale or 1)
     rate *= config.method.rate_factor
+    if config.classes:
+        rate *= classifier_settings.RATE_FACTOR
     why = "A first guess for this model's size. mlxtune sweep tries others."
     draft.choose("learning_rate", float(f"{rate:.1e}"), why)
     if "lr_schedule" not in config.model_fields_set:
