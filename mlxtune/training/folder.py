@@ -17,7 +17,7 @@ from weakref import WeakValueDictionary, finalize
 from mlxtune import notices
 from mlxtune.atomic import PARTIAL, replacing
 from mlxtune.config import OutputSettings
-from mlxtune.config.stored import run_folder
+from mlxtune.config.stored import VALIDATION_ROWS_FILE, run_folder
 from mlxtune.data.ledger import Ledger
 from mlxtune.engine.trees import Arrays
 from mlxtune.errors import InputError, MlxtuneError, as_option
@@ -48,6 +48,7 @@ _RUN_FILES = (
     TEMPLATE_FILE,
     EVALUATION_FILE,
     ROWS_FILE,
+    VALIDATION_ROWS_FILE,
     reference.WEIGHTS_FILE,
     reference.TABLE_FILE,
     metrics.FILE,

@@ -10,6 +10,7 @@ from typing import IO, Any
 import numpy as np
 from huggingface_hub.utils import are_progress_bars_disabled
 
+from mlxtune.data.encode.labels import with_class_names
 from mlxtune.data.read.text import Records, WrittenFloat
 from mlxtune.errors import InputError, first_line
 
@@ -43,7 +44,7 @@ def as_record(row: dict[Any, Any], schema: Any = None) -> dict[Any, Any]:
 
     The row keeps its own nulls, as those show which columns the table has.
     """
-    return dict.fromkeys(row) | _as_written(row, schema)
+    return with_class_names(dict.fromkeys(row) | _as_written(row, schema), schema)
 
 
 def load_dataset(path: str, complaint: str, **options: Any) -> Any:
