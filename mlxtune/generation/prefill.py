@@ -1,6 +1,7 @@
 """Read prompts into the caches that sampling goes on from."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any
 
@@ -8,7 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 from mlx_lm.generate import PromptProcessingBatch
-from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.models.cache import BatchKVCache, make_prompt_cache
 
 from mlxtune.engine.batch import tile_edges
 from mlxtune.engine.modality import forward, modality_of
@@ -55,7 +56,8 @@ def _read_side_by_side(model: nn.Module, prompts: list[_Prompt], tile_tokens: in
         batch = PromptProcessingBatch(
             model, uids=[0] * len(lines), caches=[past] * len(lines), prefill_step_size=tile_tokens
         )
-        batch.prompt(lines)
+        with _without_spare_room(batch.prompt_cache):
+            batch.prompt(lines)
         return batch
 
     past = make_prompt_cache(model)
@@ -76,16 +78,30 @@ def _read_side_by_side(model: nn.Module, prompts: list[_Prompt], tile_tokens: in
     return cache
 
 
+@contextmanager
+def _without_spare_room(cache: Cache) -> Iterator[None]:
+    """Let a cache grow by just what is read, and not by 256 tokens at a time.
+
+    Lines are copied several times as they are aligned and joined. For short prompts, most of what
+    is copied would be empty.
+    """
+    layers = [layer for layer in cache if isinstance(layer, BatchKVCache)]
+    for layer in layers:
+        layer.step = 1
+    yield
+    for layer in layers:
+        layer.step = BatchKVCache.step
+
+
 def _tokens_to_share(prompts: list[_Prompt]) -> int:
     """Return the length of the prompts' common start, or 0 if it is not worth reading apart."""
-    if len(prompts) == 1:
-        return 0
     length = 0
     for column in zip(*prompts, strict=False):
         if len(set(column)) > 1:
             break
         length += 1
-    return length if length > _WORTH_SHARING_TOKENS else 0
+    saved_tokens = length * (len(prompts) - 1)
+    return length if saved_tokens > _WORTH_SHARING_TOKENS else 0
 
 
 def _read_apart(model: nn.Module, prompts: list[_Prompt], tile_tokens: int) -> list[Cache]:
