@@ -1,4 +1,4 @@
-"""Sampling from the models that mlx-lm cannot decode in a batch."""
+"""Sampling from the models that mlx-lm cannot decode in a batch, or cannot pad."""
 
 import json
 
@@ -6,6 +6,7 @@ import mlx.core as mx
 import pytest
 
 import mlxtune
+from mlxtune.generation.sampler import BatchLimits, Sampling
 from tests import tiny, zoo
 
 PROMPTS = [list(range(10, 45)), [5, 6, 7, 8, 9], [9]]
@@ -33,3 +34,24 @@ def test_each_of_several_prompts_gets_its_own_answer(config, tmp_path, family):
 
     expected = [greedy(model, prompt, max_tokens=5) for prompt in PROMPTS]
     assert [sample.tokens.tolist() for sample in samples] == expected
+
+
+@pytest.mark.parametrize("family", ["jamba", "rwkv7", "gemma3_text", "gear"])
+def test_prompts_of_other_lengths_in_the_batch_change_no_answer(family):
+    model = zoo.model(family)
+    model.eval()
+    start = [*range(30, 45), 7]
+    prompts = [
+        start,
+        [*start[:-1], 8],
+        [*start, 9],
+        [*start, 10],
+        [*start, 9, 9],
+        *([*start, *range(20 + n, 20 + 4 * n)] for n in (2, 4)),
+    ]
+    sampling = Sampling(max_tokens=3, temperature=0, top_p=1, top_k=0, seed=0)
+    for batch in (prompts, prompts[:4]):
+        limits = BatchLimits(sequences=8, tile_tokens=48)
+        *_, answers = sampling.run(model, [[tiny.EOS]], batch, [3] * len(batch), limits)
+        for prompt, answer in zip(batch, answers, strict=True):
+            assert prompt + answer == greedy(model, prompt, max_tokens=3)

@@ -9,7 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 from mlx_lm.generate import PromptProcessingBatch
-from mlx_lm.models.cache import BatchKVCache, make_prompt_cache
+from mlx_lm.models.cache import BatchKVCache, KVCache, RotatingKVCache, make_prompt_cache
 
 from mlxtune.engine.batch import tile_edges
 from mlxtune.engine.modality import forward, modality_of
@@ -61,6 +61,8 @@ def _read_side_by_side(model: nn.Module, prompts: list[_Prompt], tile_tokens: in
         return batch
 
     past = make_prompt_cache(model)
+    # Some recurrent layers would read the padding of a shorter line into their state.
+    may_pad = all(isinstance(layer, KVCache | RotatingKVCache) for layer in past)
     shared = _tokens_to_share(prompts)
     if shared:
         past = read([list(prompts[0][:shared])], past).extract_cache(0)
@@ -68,6 +70,8 @@ def _read_side_by_side(model: nn.Module, prompts: list[_Prompt], tile_tokens: in
     waiting = [list(prompt[shared:]) for prompt in prompts]
     while waiting:
         lines = max(1, tile_tokens // max(1, len(waiting[0])))
+        if not may_pad or len(waiting[0]) == 1:  # A window's cache refuses to pad a single token.
+            lines = sum(len(line) == len(waiting[0]) for line in waiting[:lines])
         more = read(waiting[:lines], past).prompt_cache
         waiting = waiting[lines:]
         if cache:

@@ -89,11 +89,11 @@ def thinker(tmp_path_factory):
 @pytest.fixture
 def seen(monkeypatch):
     """What the model is given: the tokens before each trained answer, and each sampled prompt."""
-    found, run, forward_backward = set(), Sampling.run, LossRunner.forward_backward
+    found, requests, forward_backward = set(), Sampling._requests, LossRunner.forward_backward
 
-    def sample(self, model, stops, prompts, *others):
+    def sample(self, model, prompts, *others):
         found.update(map(tuple, prompts))
-        return run(self, model, stops, prompts, *others)
+        return requests(self, model, prompts, *others)
 
     def train(self, rows, *others):
         for example in (example for row in rows for example in row.examples):
@@ -105,7 +105,7 @@ def seen(monkeypatch):
         found.clear()
         return prompts
 
-    monkeypatch.setattr(Sampling, "run", sample)
+    monkeypatch.setattr(Sampling, "_requests", sample)
     monkeypatch.setattr(LossRunner, "forward_backward", train)
     return since_last_time
 
