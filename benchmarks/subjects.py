@@ -35,6 +35,8 @@ SUBJECTS = {
         "ranks": Part("speed.ranks.main", "Two ranks, against one"),
         "grpo": Part("speed.grpo.main", "An iteration of GRPO, against mlx-lm-lora"),
         "vision": Part("speed.vision.main", "Epochs on images, against mlx-vlm"),
+        "predict": Part("speed.predict.against_a_loop", "predict, against mlx_lm.generate"),
+        "predict-rows": Part("speed.predict.scaling", "predict on ten times the rows"),
         "commands": Part("speed.commands.main", "The wait for --help, and for a report"),
     },
     "metal": {
@@ -47,6 +49,7 @@ SUBJECTS = {
         "grpo": Part("metal.objectives.grpo", "The memory of GRPO"),
         "distillation": Part("metal.objectives.distillation", "The memory of distillation"),
         "vision": Part("metal.vision.main", "A step on an image, against mlx-vlm"),
+        "predict": Part("metal.predict.main", "predict, against mlx_lm.generate"),
         "lag": Part("metal.long_runs.lag", "Alarms while the footprint lags"),
         "overnight": Part("metal.long_runs.overnight", "7,500 iterations on a Mac of 16 GB"),
         "clock": Part("metal.clock.main", "The twin's clock, against published speeds"),
