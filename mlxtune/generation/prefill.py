@@ -1,6 +1,7 @@
 """Read prompts into the caches that sampling goes on from."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any
 
@@ -8,7 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 from mlx_lm.generate import PromptProcessingBatch
-from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.models.cache import BatchKVCache, KVCache, RotatingKVCache, make_prompt_cache
 
 from mlxtune.engine.batch import tile_edges
 from mlxtune.engine.modality import forward, modality_of
@@ -55,10 +56,13 @@ def _read_side_by_side(model: nn.Module, prompts: list[_Prompt], tile_tokens: in
         batch = PromptProcessingBatch(
             model, uids=[0] * len(lines), caches=[past] * len(lines), prefill_step_size=tile_tokens
         )
-        batch.prompt(lines)
+        with _without_spare_room(batch.prompt_cache):
+            batch.prompt(lines)
         return batch
 
     past = make_prompt_cache(model)
+    # Some recurrent layers would read the padding of a shorter line into their state.
+    may_pad = all(isinstance(layer, KVCache | RotatingKVCache) for layer in past)
     shared = _tokens_to_share(prompts)
     if shared:
         past = read([list(prompts[0][:shared])], past).extract_cache(0)
@@ -66,6 +70,8 @@ def _read_side_by_side(model: nn.Module, prompts: list[_Prompt], tile_tokens: in
     waiting = [list(prompt[shared:]) for prompt in prompts]
     while waiting:
         lines = max(1, tile_tokens // max(1, len(waiting[0])))
+        if not may_pad or len(waiting[0]) == 1:  # A window's cache refuses to pad a single token.
+            lines = sum(len(line) == len(waiting[0]) for line in waiting[:lines])
         more = read(waiting[:lines], past).prompt_cache
         waiting = waiting[lines:]
         if cache:
@@ -76,16 +82,30 @@ def _read_side_by_side(model: nn.Module, prompts: list[_Prompt], tile_tokens: in
     return cache
 
 
+@contextmanager
+def _without_spare_room(cache: Cache) -> Iterator[None]:
+    """Let a cache grow by just what is read, and not by 256 tokens at a time.
+
+    Lines are copied several times as they are aligned and joined. For short prompts, most of what
+    is copied would be empty.
+    """
+    layers = [layer for layer in cache if isinstance(layer, BatchKVCache)]
+    for layer in layers:
+        layer.step = 1
+    yield
+    for layer in layers:
+        layer.step = BatchKVCache.step
+
+
 def _tokens_to_share(prompts: list[_Prompt]) -> int:
     """Return the length of the prompts' common start, or 0 if it is not worth reading apart."""
-    if len(prompts) == 1:
-        return 0
     length = 0
     for column in zip(*prompts, strict=False):
         if len(set(column)) > 1:
             break
         length += 1
-    return length if length > _WORTH_SHARING_TOKENS else 0
+    saved_tokens = length * (len(prompts) - 1)
+    return length if saved_tokens > _WORTH_SHARING_TOKENS else 0
 
 
 def _read_apart(model: nn.Module, prompts: list[_Prompt], tile_tokens: int) -> list[Cache]:
