@@ -9,88 +9,109 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from huggingface_hub import hf_hub_download, metadata_load
+from huggingface_hub.utils import disable_progress_bars
 
+from mlxtune import notices
+from mlxtune.exporting.card_evaluation import evaluation_paragraphs
+from mlxtune.exporting.next_steps import ways_to_run
 from mlxtune.exporting.trained import Trained
+from mlxtune.model.files import ModelFiles
 from mlxtune.text import one_line, printable
 
 
 @dataclass(frozen=True)
 class _Description:
-    """What a card says about one kind of export. The first three fields are in the Hub's words."""
+    """What a card says about one format. The first two fields are in the Hub's words."""
 
     library: str
     relation: str
-    task: str
     what: str
-    usage: str
 
 
-_ADAPTERS = {
-    "peft": _Description(
-        library="peft",
-        relation="adapter",
-        task="text-generation",
-        what="a PEFT adapter",
-        usage="peft.AutoPeftModelForCausalLM.from_pretrained(FOLDER)",
-    ),
-    "gguf": _Description(
-        library="gguf",
-        relation="adapter",
-        task="text-generation",
-        what="a GGUF adapter",
-        usage="llama-cli --model BASE.gguf --lora ADAPTER.gguf",
-    ),
-}
-# By the library that loads the model.
-_MERGED_MODELS = {
-    "mlx-lm": _Description(
-        library="mlx",
-        relation="finetune",
-        task="text-generation",
-        what="a model",
-        usage="mlx_lm.generate --model FOLDER --prompt Hello",
-    ),
-    "mlx-vlm": _Description(
-        library="mlx",
-        relation="finetune",
-        task="image-text-to-text",
-        what="a model",
-        usage="mlx_vlm.generate --model FOLDER --prompt Hello --image FILE",
-    ),
+_DESCRIPTIONS = {
+    "gguf": _Description("gguf", "finetune", "a model in GGUF format"),
+    "merged": _Description("mlx", "finetune", "a model"),
+    "peft": _Description("peft", "adapter", "a PEFT adapter"),
+    "gguf-adapter": _Description("gguf", "adapter", "a GGUF adapter"),
 }
 _SETTINGS = "objective", "fine_tune_type", "num_layers", "iters", "batch_size", "learning_rate"
 
 
-def model_card(trained: Trained, kind: str, name: str, findings: Sequence[str] = ()) -> str:
-    """Return the card of an export in the format `kind`.
+def model_card(trained: Trained, format: str, name: str, findings: Sequence[str] = ()) -> str:
+    """Return the card of an export, whose file or folder has this `name`.
 
-    `findings` are sentences about what was measured.
+    `findings` are sentences about what the export measured.
     """
-    description = _MERGED_MODELS[trained.library] if kind == "merged" else _ADAPTERS[kind]
+    description = _DESCRIPTIONS[format]
     base = _public_name(trained.files.name)
+    takes_images = format == "merged" and trained.library == "mlx-vlm"
+    licence = _licence(trained.files)
     metadata = {
         "library_name": description.library,
-        "pipeline_tag": description.task,
+        "pipeline_tag": "image-text-to-text" if takes_images else "text-generation",
         "tags": ["mlxtune"],
+        **licence,
     }
     if not Path(trained.files.name).exists():  # The Hub accepts only its own names.
         metadata |= {"base_model": base, "base_model_relation": description.relation}
-    usage = description.usage
-    if kind == "gguf" and trained.template:
-        usage += " --jinja --chat-template-file ADAPTER.gguf.jinja"
+    terms = "The base model's licence applies to it."
+    if licence:
+        title = licence.get("license_name", licence["license"])
+        terms = f"The base model's licence, {_code(title)}, applies to it."
     paragraphs = [
         f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
-        f"# {_code(name)}",
+        f"# {_code(name.removesuffix('.gguf'))}",
         f"This is {description.what} that was tuned from {_code(base)}, and exported with mlxtune"
-        f" {version('mlxtune')}. The base model's licence applies to it.",
-        f"```\n{usage}\n```",
+        f" {version('mlxtune')}. {terms}",
+        "## Use",
+        *_usage(trained, format, name),
         "## Training",
         "\n".join(f"- {key}: {_code(str(value))}" for key, value in _settings(trained).items()),
         *_about_prompts(trained),
     ]
-    if findings:
-        paragraphs += ["## Measurements", *findings]
+    if measured := [*evaluation_paragraphs(trained.stored.path), *findings]:
+        paragraphs += ["## Evaluation", *measured]
     return "\n\n".join(paragraphs) + "\n"
+
+
+def _licence(files: ModelFiles) -> dict[str, str]:
+    """Return the entries about the licence in the base model's own card, if it has any."""
+    try:
+        card = files.folder / "README.md"
+        if files.commit and not card.exists():
+            with disable_progress_bars():
+                card = Path(hf_hub_download(files.name, card.name, revision=files.commit))
+        stated = metadata_load(card) or {}
+    except Exception:  # The Hub's client passes on errors of its HTTP library.
+        stated = {}
+    licence = {
+        key: stated[key]
+        for key in ("license", "license_name", "license_link")
+        if isinstance(stated.get(key), str)
+    }
+    if "license" not in licence:
+        notices.inform(
+            "licence-unknown",
+            f"No licence was found for {files.name}. Before you publish, add it to the card.",
+        )
+        return {}
+    if not licence.get("license_link", "http").startswith("http"):  # A file beside the base.
+        file = licence.pop("license_link")
+        if files.commit:
+            page = f"https://huggingface.co/{files.name}/blob/{files.commit}"
+            licence["license_link"] = f"{page}/{file}"
+    return licence
+
+
+def _usage(trained: Trained, format: str, name: str) -> list[str]:
+    """Return paragraphs with the commands that run a downloaded copy."""
+    output = Path(name) if format.startswith("gguf") else Path()
+    paragraphs = ["Download these files, and run the commands in their folder."]
+    for purpose, commands in ways_to_run(trained, format, output, Path("Modelfile")).items():
+        lines = [f"    {printable(one_line(command))}" for command in commands]
+        paragraphs += [f"{purpose}:", "\n".join(lines)]
+    return paragraphs
 
 
 def _settings(trained: Trained) -> dict[str, Any]:

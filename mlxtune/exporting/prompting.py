@@ -1,16 +1,19 @@
 """Write a run's prompt format into a model's files, so that other programs need no flag for it."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 from mlxtune import notices
+from mlxtune.data.encode.forms import Chat
 from mlxtune.data.encode.messages import turn
 from mlxtune.data.encode.prompt_format import PromptFormat
 from mlxtune.data.encode.template import own_template
 
 _JOIN = "{% for message in messages %}{{ message['content'] }}{% endfor %}"
 _BOS = "{% if bos_token %}{{ bos_token }}{% endif %}"
+_BOS_AND_SPACE = "{% if bos_token %}{{ bos_token + ' ' }}{% endif %}"
 _THINKING = "enable_thinking"
 
 
@@ -18,7 +21,7 @@ def standalone_template(prompt_format: PromptFormat) -> str | None:
     """Return a chat template that gives training's prompts, or None if the model's own does."""
     tokenizer = prompt_format.tokenizer
     if prompt_format.is_turned_off and tokenizer.has_chat_template:
-        return _BOS + _JOIN if prompt_format.adds_bos else _JOIN
+        return _opening(prompt_format, "request") + _JOIN
     if not prompt_format.has_template:
         return None
     source = prompt_format.source or own_template(tokenizer)
@@ -32,11 +35,55 @@ def standalone_template(prompt_format: PromptFormat) -> str | None:
         return None
     lines = [*_variables(prompt_format, source), *_system_prompt(prompt_format)]
     sample = prompt_format.renderer().attempt([turn("user", "request")], prompt=True)
-    if prompt_format.adds_bos and sample and not sample.startswith(tokenizer.bos_token):
-        lines.append(_BOS)  # Training adds it, and programs that apply a template do not.
+    if sample and (opening := _opening(prompt_format, sample)):
+        lines.append(opening)
     if not lines and not prompt_format.source:
         return None
     return "\n".join([*lines, source])  # Chat templates drop the line break after a tag.
+
+
+def gguf_template(prompt_format: PromptFormat, standalone: str | None) -> str | None:
+    """Return the chat template for a GGUF file, given the run's `standalone_template`.
+
+    A run without a template gets one that joins the messages, or llama.cpp would assume ChatML.
+    """
+    if not prompt_format.has_template:
+        return _JOIN
+    tokenizer = prompt_format.tokenizer
+    source = standalone or own_template(tokenizer)
+    if not source:
+        notices.warn(
+            "gguf-without-template",
+            "This model's chat template is Python code, which a GGUF file cannot hold. Give the"
+            " program that loads the file a Jinja template, or use --format merged.",
+        )
+        return None
+    # llama.cpp gives a template only these two tokens, and makes them up if the model has none.
+    tokens = {"bos_token": "", "eos_token": ""} | tokenizer.special_tokens_map
+    lines = []
+    for name, text in tokens.items():
+        is_given = name in ("bos_token", "eos_token") and text
+        if not is_given and re.search(rf"\b{re.escape(name)}\b", source):
+            lines.append(_set(name, text))
+    return "\n".join([*lines, source])
+
+
+def render(prompt_format: PromptFormat, template: str | None, chat: Chat) -> str | None:
+    """Return the prompt that an exported template makes of a chat, or None if it rejects it."""
+    if template is None:
+        return None
+    try:
+        return prompt_format.tokenizer._tokenizer.apply_chat_template(
+            chat, chat_template=template, add_generation_prompt=True, tokenize=False
+        )
+    except Exception:  # A template is a program, and may raise anything.
+        return None
+
+
+def sample_prompt(prompt_format: PromptFormat, template: str | None) -> str:
+    """Return a prompt that has all of an exported template's usual markers."""
+    chat = [turn("user", "request"), turn("assistant", "answer"), turn("user", "request")]
+    return render(prompt_format, template, chat) or "request"
 
 
 def write_template(folder: Path, template: str) -> None:
@@ -72,6 +119,20 @@ def write_stop_tokens(folder: Path, prompt_format: PromptFormat) -> None:
 def dump_json(path: Path, value: Any) -> None:
     """Write readable JSON in place. An export is moved only once all its files are whole."""
     path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", "utf-8")
+
+
+def _opening(prompt_format: PromptFormat, prompt: str) -> str:
+    """Return Jinja for the first token, if training adds it. Programs with a template do not."""
+    tokenizer = prompt_format.tokenizer
+    if not prompt_format.adds_bos or prompt.startswith(tokenizer.bos_token):
+        return ""
+    # SentencePiece puts a space before a text, but not if the text starts with a special token.
+    trained = [tokenizer.bos_token_id, *tokenizer.encode(prompt, add_special_tokens=False)]
+    joined, spaced = (
+        tokenizer.encode(tokenizer.bos_token + gap + prompt, add_special_tokens=False)
+        for gap in ("", " ")
+    )
+    return _BOS_AND_SPACE if spaced == trained != joined else _BOS
 
 
 def _variables(prompt_format: PromptFormat, source: str) -> list[str]:
