@@ -57,7 +57,7 @@ def tokenizer_metadata(trained: Trained, vocabulary_size: int) -> Callable[[gguf
     prompt_format = trained.prompt_format
     if prompt_format is None:
         raise InputError(
-            f"{trained.files.name} has no tokenizer, and a GGUF file needs one. Use --format merged."
+            f"{trained.files.name} has no tokenizer, which a GGUF file needs. Use --format merged."
         )
     backend = getattr(prompt_format.tokenizer, "backend_tokenizer", None)
     definition = json.loads(backend.to_str()) if backend else {}

@@ -3,6 +3,7 @@
 Recent versions use the GGUF file's own template instead where that can do more, such as call tools.
 """
 
+import json
 import re
 
 from mlxtune import notices
@@ -116,15 +117,15 @@ def _literal(text: str) -> str:
     if _is_kept(text) and not re.search(r'["{}]', text):
         return text
     escaped = "".join(
-        character if character.isprintable() and character != '"' else f"\\U{ord(character):08x}"
-        for character in text.replace("\\", "\\\\")
+        character if character.isprintable() else f"\\U{ord(character):08x}"
+        for character in json.dumps(text, ensure_ascii=False)
     )
-    return '{{ "' + escaped + '" }}'
+    return "{{ " + escaped + " }}"
 
 
 def _quoted(text: str) -> str | None:
     """Put a text in quotes, or return None if it cannot be. A Modelfile has no escapes."""
-    if not _is_kept(text) or '"""' in text or re.search(r'\A""', text):
+    if not _is_kept(text) or '"""' in text:
         return None
     return f'"""{text}"""' if re.search(r'["\n]', text) else f'"{text}"'
 
