@@ -19,19 +19,31 @@ _MOST_ROWS = 100
 _WELL_KEPT = 0.9
 
 
+def can_score(trained: Trained) -> bool:
+    """Tell whether the run has rows to score. If they cannot be found, the user is told."""
+    try:
+        with only_new_warnings():
+            return _has_rows_to_score(trained.config)
+    except MlxtuneError as error:
+        warn_not_scored(str(error))
+        return False
+
+
 def findings(trained: Trained, merged: Path, remedy: str) -> list[str] | None:
     """Return sentences that give the losses of the base model, the adapter and the merged model.
 
-    The result is None if the run held out no rows, or they cannot be scored.
+    The result is None if the rows cannot be scored.
     """
     try:
         with only_new_warnings():
-            if not _has_rows_to_score(trained.config):
-                return None
             return _compare_losses(trained, merged, remedy)
     except MlxtuneError as error:
-        notices.warn("merged-not-scored", f"The merged model's loss could not be measured. {error}")
+        warn_not_scored(str(error))
         return None
+
+
+def warn_not_scored(reason: str) -> None:
+    notices.warn("merged-not-scored", f"The merged model's loss could not be measured. {reason}")
 
 
 def _has_rows_to_score(config: Config) -> bool:

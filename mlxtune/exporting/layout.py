@@ -21,7 +21,8 @@ class Tensor:
     """A tensor of the merged model: `base` plus a float32 `update`.
 
     `quantization` has the arguments of `mx.quantize` with which it is to be stored. If the base is
-    stored like that already, `packed` has its arrays as they are.
+    stored like that already, `packed` has its arrays as they are. With `is_symmetric`, it gets a
+    grid that is centred on zero. Its floats are stored as `dtype`, or else as the base's are.
     """
 
     name: str
@@ -29,6 +30,8 @@ class Tensor:
     update: mx.array | None = None
     quantization: dict[str, Any] | None = None
     packed: Arrays | None = None
+    is_symmetric: bool = False
+    dtype: mx.Dtype | None = None
 
 
 Tensors = list[Tensor]

@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,23 +28,29 @@ _NOT_COMPANIONS = ("config.json", "hf_quant_config.json", "adapter_config.json")
 def merged_writer(trained: Trained, precision: Precision) -> Callable[[Path], UpdateRetention]:
     """Check that the adapter can be merged, and return a function that writes the folder."""
     tensors, metadata = merged_tensors(trained, precision)
-    config = _config(trained, precision, tensors)
-
-    def write(folder: Path) -> UpdateRetention:
-        folder.mkdir()
-        survival = UpdateRetention()
-        _write_shards(folder, _shards(tensors, precision, survival), metadata)
-        dump_json(folder / "config.json", config)
-        _copy_tokenizer(trained, folder)
-        _change_image_processor(trained.config.image_processor_kwargs, folder)
-        return survival
-
-    return write
+    return lambda folder: write_folder(folder, trained, tensors, metadata, precision.dtype)
 
 
-def _shards(
-    tensors: list[Tensor], precision: Precision, survival: UpdateRetention
-) -> Iterator[Arrays]:
+def write_folder(
+    folder: Path,
+    trained: Trained,
+    tensors: list[Tensor],
+    metadata: dict[str, str],
+    dtype: str | None,
+) -> UpdateRetention:
+    """Write a model of these tensors, and empty their list. `dtype` is for all floats in it."""
+    if dtype:
+        tensors[:] = [replace(tensor, dtype=getattr(mx, dtype)) for tensor in tensors]
+    folder.mkdir()
+    dump_json(folder / "config.json", _config(trained, dtype, tensors))
+    survival = UpdateRetention()
+    _write_shards(folder, _shards(tensors, survival), metadata)
+    _copy_tokenizer(trained, folder)
+    _change_image_processor(trained.config.image_processor_kwargs, folder)
+    return survival
+
+
+def _shards(tensors: list[Tensor], survival: UpdateRetention) -> Iterator[Arrays]:
     """Yield the arrays of each file in turn.
 
     It empties `tensors`, since an array that has been read stays in memory while anything holds it.
@@ -55,7 +62,7 @@ def _shards(
         if shard and _bytes_of(shard) + tensors[0].base.nbytes > limit:
             yield shard
             shard.clear()
-        shard |= stored(tensors.pop(0), precision, survival)
+        shard |= stored(tensors.pop(0), survival)
     yield shard
 
 
@@ -82,15 +89,15 @@ def _write_shards(folder: Path, shards: Iterator[Arrays], metadata: dict[str, st
     dump_json(folder / "model.safetensors.index.json", index)
 
 
-def _config(trained: Trained, precision: Precision, tensors: list[Tensor]) -> dict[str, Any]:
+def _config(trained: Trained, dtype: str | None, tensors: list[Tensor]) -> dict[str, Any]:
     """Return the base model's `config.json`, with the merged model's dtype and quantization."""
     config = json.loads((trained.files.folder / "config.json").read_bytes())
     for level in (config, config.get("text_config") or {}):
         for key in ("quantization", "quantization_config", "quantize_activations"):
             level.pop(key, None)
         for key in ("dtype", "torch_dtype"):
-            if precision.dtype and key in level:
-                level[key] = precision.dtype
+            if dtype and key in level:
+                level[key] = dtype
     by_path = {
         tensor.name.removesuffix(".weight"): tensor.quantization
         for tensor in tensors

@@ -8,7 +8,6 @@ import numpy as np
 
 from mlxtune.engine.trees import Arrays
 from mlxtune.exporting.layout import Tensor
-from mlxtune.exporting.precision import Precision
 
 _WEIGHTS_AT_ONCE = 2**20
 _WELL_KEPT = 0.9
@@ -34,9 +33,9 @@ class UpdateRetention:
             yield f"{self._along / self._meant:.1%} of the update survives rounding."
 
 
-def stored(tensor: Tensor, precision: Precision, survival: UpdateRetention) -> Arrays:
+def stored(tensor: Tensor, survival: UpdateRetention) -> Arrays:
     """Return the evaluated arrays that go into the file for `tensor`."""
-    dtype = getattr(mx, precision.dtype) if precision.dtype else tensor.base.dtype
+    dtype = tensor.dtype or tensor.base.dtype
     if tensor.update is None and (tensor.packed or not tensor.quantization):
         arrays = tensor.packed or {tensor.name: tensor.base}
         arrays = {
@@ -44,11 +43,7 @@ def stored(tensor: Tensor, precision: Precision, survival: UpdateRetention) -> A
             for name, array in arrays.items()
         }
     else:
-        rows_at_once = max(1, _WEIGHTS_AT_ONCE * len(tensor.base) // tensor.base.size)
-        pieces = [
-            _rounded(tensor, slice(start, start + rows_at_once), dtype, survival)
-            for start in range(0, len(tensor.base), rows_at_once)
-        ]
+        pieces = [_rounded(tensor, rows, dtype, survival) for rows in row_ranges(tensor)]
         stem = tensor.name.removesuffix("weight")
         names = [tensor.name, stem + "scales", stem + "biases"][: len(pieces[0])]
         arrays = {
@@ -57,6 +52,20 @@ def stored(tensor: Tensor, precision: Precision, survival: UpdateRetention) -> A
         }
     mx.eval(arrays)
     return arrays
+
+
+def row_ranges(tensor: Tensor) -> list[slice]:
+    """Divide a tensor into pieces whose float32 copies are small."""
+    rows = len(tensor.base)
+    at_once = max(1, _WEIGHTS_AT_ONCE * rows // tensor.base.size)
+    return [slice(start, start + at_once) for start in range(0, rows, at_once)]
+
+
+def codes_of(packed: mx.array, scales: mx.array, bits: int) -> np.ndarray:
+    """Unpack the integers of an affine quantization, as floats."""
+    group_size = packed.shape[-1] * 32 // bits // scales.shape[-1]
+    ones = mx.ones(scales.shape)
+    return np.array(mx.dequantize(packed, ones, 0 * ones, group_size, bits))
 
 
 def _rounded(
@@ -69,7 +78,10 @@ def _rounded(
     arrays = [merged]
     quantization = tensor.quantization
     if quantization:
-        arrays = list(mx.quantize(merged, **quantization))
+        if tensor.is_symmetric:
+            arrays = _rounded_symmetrically(wanted, quantization["group_size"], dtype)
+        else:
+            arrays = list(mx.quantize(merged, **quantization))
         merged = mx.dequantize(*arrays, **quantization)  # type: ignore[arg-type]
         if tensor.packed and tensor.update is not None and quantization["mode"] == "affine":
             nearest = UpdateRetention()
@@ -86,6 +98,15 @@ def _rounded(
     return arrays
 
 
+def _rounded_symmetrically(weights: mx.array, group_size: int, dtype: mx.Dtype) -> list[mx.array]:
+    """Round to 8 bits with code 128 at zero, and with scales that float16 holds as well."""
+    groups = mx.unflatten(weights, -1, (-1, group_size))
+    scales = (mx.abs(groups).max(axis=-1) / 127).astype(mx.float16).astype(dtype)
+    steps = mx.where(scales == 0, 1, scales)[..., None]
+    codes = (mx.clip(mx.round(groups / steps), -127, 127) + 128).astype(mx.uint8)
+    return [codes.reshape(weights.shape).view(mx.uint32), scales, -128 * scales]
+
+
 def _rounded_at_random(
     grid: list[mx.array], update: mx.array, bits: int, seed: tuple[int, int]
 ) -> list[mx.array]:
@@ -97,8 +118,7 @@ def _rounded_at_random(
     packed, scales, biases = grid
     steps = np.array(scales.astype(mx.float32))[..., None]
     moves = np.array(update).reshape(*scales.shape, -1) / np.where(steps == 0, np.inf, steps)
-    ones = mx.ones(scales.shape)
-    codes = np.array(mx.dequantize(packed, ones, 0 * ones, moves.shape[-1], bits))
+    codes = codes_of(packed, scales, bits)
     # NumPy's legacy generator gives the same numbers on every machine and in every version.
     moves = np.floor(moves + np.random.RandomState(seed).random_sample(moves.shape))
     codes = np.clip(codes + moves.reshape(codes.shape), 0, 2**bits - 1).astype(np.uint8)

@@ -48,6 +48,13 @@ def merged_tensors(trained: Trained, precision: Precision) -> tuple[list[Tensor]
     return tensors, metadata or {"format": "pt"}
 
 
+def loaded_tensors(trained: Trained) -> list[Tensor]:
+    """Return the tensors as mlx-lm has them in memory, each quantized as it is in the base."""
+    base = trained.base()
+    as_it_is = Precision(dtype=None, quantize=is_quantized(base), bits=None, group_size=None)
+    return _in_mlx_layout(base, _updates(trained), as_it_is)
+
+
 def _left_out_tower(trained: Trained, base: nn.Module) -> list[Tensor]:
     """Return the vision tower of a Qwen3.5 that was loaded without it: transformers expects it."""
     if trained.files.config.get("model_type") not in layout.QWEN3_5:

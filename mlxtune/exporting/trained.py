@@ -45,6 +45,11 @@ class Trained:
         """The library that loads the model."""
         return modality_of(self.base()).library
 
+    @property
+    def is_quantized(self) -> bool:
+        """Whether the run trained on a quantized base, from its files or by `q_bits`."""
+        return bool(self.files.quantization or self.files.q_bits)
+
     @classmethod
     def open(cls, place: Path, model: str | None, trust_remote_code: bool) -> "Trained":
         """Open a run's folder, or one of the adapter files in it. `model` names another base."""
