@@ -82,13 +82,13 @@ def tokenizer_metadata(trained: Trained, vocabulary_size: int) -> Callable[[gguf
         writer.add_token_list(tokens)
         writer.add_token_types(types)
         writer.add_add_space_prefix(adds_space)
+        if not is_sentencepiece or is_gemma4:  # For Gemma 4, Ollama reads merges and no scores.
+            writer.add_token_merges([" ".join(pair) for pair in merges] or [_IDLE_MERGE])
         if not is_sentencepiece:
             writer.add_tokenizer_model("gpt2")
             writer.add_tokenizer_pre(splitting)
-            writer.add_token_merges([" ".join(pair) for pair in merges] or [_IDLE_MERGE])
-        elif is_gemma4 and not adds_space:  # Ollama reads merges for this family, and no scores.
+        elif is_gemma4 and not adds_space and _keeps_lines_apart(merges):
             writer.add_tokenizer_model("gemma4")
-            writer.add_token_merges([" ".join(pair) for pair in merges])
         else:
             writer.add_tokenizer_model("llama")
             writer.add_tokenizer_pre("default")
@@ -133,6 +133,11 @@ def _vocabulary(
         known[token["id"]] = text, kind
     rows = [known.get(row, (f"[PAD{row}]", gguf.TokenType.UNUSED)) for row in range(size)]
     return [text for text, _ in rows], [kind for _, kind in rows]
+
+
+def _keeps_lines_apart(merges: list[list[str]]) -> bool:
+    """Tell whether no token joins a line break to other text, as llama.cpp's gemma4 assumes."""
+    return not any("\n" in token and token.strip("\n") for token in map("".join, merges))
 
 
 def _scores(tokens: list[str], merges: list[list[str]]) -> list[float]:

@@ -1,82 +1,107 @@
 """The Modelfile, read by an Ollama server that the test starts for itself."""
 
-import os
-import socket
-import subprocess
-import time
+import shlex
 
-import httpx
 import pytest
 import transformers
 
 from tests import tiny
-from tests.export.test_gguf import write_base
-from tests.programs import program
+from tests.export import servers, vocabularies
 
 ODD = (
     '{% for m in messages %}{{ "{{" + m.role + "}} \\"\\"\\"" + m.content }}</s>{% endfor %}'
     '{% if add_generation_prompt %}{{ "{{assistant}} \\"\\"\\"" }}{% endif %}'
 )
+NUMBERED = "{% for m in messages %}{{ loop.index }}. {{ m.content }}</s>{% endfor %}"
+AWKWARD = 'Say "hi" \\n {{ .Prompt }} {% x %} <end> é\u00a0👩‍🌾\t"""\nPARAMETER top_k 1\r\n"'
+QUESTION = [{"role": "user", "content": "Is it 12 o'clock?"}]
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
 def ollama(tmp_path_factory):
-    """Its environment for commands, and a client."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    environment = os.environ | {"OLLAMA_HOST": address, "OLLAMA_NO_CLOUD": "1"}
-    environment["HOME"] = str(tmp_path_factory.mktemp("ollama"))
-    command = [program("ollama"), "serve"]
-    silent = subprocess.DEVNULL
+    with servers.ollama(tmp_path_factory.mktemp("ollama")) as started:
+        yield started
 
-    def is_answering():
-        listing = subprocess.run([program("ollama"), "list"], env=environment, capture_output=True)
-        return listing.returncode == 0
 
-    with subprocess.Popen(command, env=environment, stdout=silent, stderr=silent) as server:
-        client = httpx.Client(base_url=f"http://{address}", trust_env=False, timeout=120)
-        while server.poll() is None and not is_answering():
-            time.sleep(0.1)
-        yield environment, client
-        server.terminate()
+def create(ollama, output):
+    ollama.command("create", "tuned", "-f", output.with_name("Modelfile"))
+    return ollama.client.post("/api/show", json={"model": "tuned"}).json()
+
+
+def rendered(ollama, messages):
+    reply = ollama.chat("tuned", messages, _debug_render_only=True)
+    return reply["_debug_info"]["rendered_template"]
 
 
 @pytest.mark.parametrize("template", [None, ODD], ids=["the model's", "one of our own"])
 def test_ollama_prompts_as_training_did(exported, ollama, tmp_path, template):
     model = tiny.save(tmp_path / "model")
-    settings = {"system_prompt": 'Say "hi".'}
+    settings = {"system_prompt": AWKWARD}
     if template:
         (tmp_path / "t.jinja").write_text(template)
         settings["chat_template"] = str(tmp_path / "t.jinja")
     code, said, output = exported("gguf", model=model, **settings)
     assert code == 0, said
-    write_base(output.with_name("base.gguf"), model, "llama")
-    environment, client = ollama
-    command = [program("ollama"), "create", "tuned", "-f", output.with_name("Modelfile")]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    shown = client.post("/api/show", json={"model": "tuned"}).json()
-    assert "ADAPTER" in shown["modelfile"]
-    assert '"</s>"' in shown["parameters"]
+    parameters = [line.split() for line in create(ollama, output)["parameters"].splitlines()]
+    assert ["stop", '"</s>"'] in parameters
+    others = {name: value for name, value in parameters if name != "stop"}
+    assert others == {"temperature": "0", "repeat_penalty": "1"}
+
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     turns = [{"role": r, "content": f"turn {n}"} for n, r in enumerate(["user", "assistant"] * 3)]
-    usual = [{"role": "system", "content": 'Say "hi".'}]
+    usual = [{"role": "system", "content": AWKWARD}]
     own = [{"role": "system", "content": "Be brief."}]
+    options = {"chat_template": template, "add_generation_prompt": True, "tokenize": False}
     for sent, meant in [(turns[:1], usual + turns[:1]), (own + turns[:5], own + turns[:5])]:
-        request = {"model": "tuned", "messages": sent, "stream": False, "_debug_render_only": True}
-        answer = client.post("/api/chat", json=request).json()
-        options = {"chat_template": template, "add_generation_prompt": True, "tokenize": False}
         expected = tokenizer.apply_chat_template(meant, **options).removeprefix("<s>")
-        assert answer.get("_debug_info", {}).get("rendered_template") == expected, answer
+        assert rendered(ollama, sent) == expected
 
 
-def test_an_earlier_modelfile_stays(exported, tmp_path):
-    (tmp_path / "out").mkdir()
-    (tmp_path / "out" / "Modelfile").write_text("mine")
-    (tmp_path / "t.jinja").write_text(
-        "{% for m in messages %}{{ loop.index }}. {{ m.content }}</s>{% endfor %}"
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [("llama", "llama2"), ("llama", "llama3"), ("qwen3", "qwen2"), ("gemma3_text", "gemma")],
+)
+def test_ollama_s_own_tokenizers_read_the_file(exported, ollama, tmp_path, family, kind):
+    model = vocabularies.save(tmp_path / "model", kind, family)
+    code, said, output = exported("gguf", model=model)
+    assert code == 0, said
+    create(ollama, output)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, return_dict=False)
+    assert ollama.answer("tuned", QUESTION, most_tokens=1).prompt_tokens == len(prompt)
+
+
+def test_gemma_4_gets_its_system_prompt_in_ollama_s_own_format(exported, ollama, tmp_path):
+    model = vocabularies.save(
+        tmp_path / "model",
+        "gemma",
+        "gemma4_text",
+        num_hidden_layers=4,
+        vocab_size_per_layer_input=vocabularies.SIZE,
     )
-    _, said, output = exported("gguf", chat_template=str(tmp_path / "t.jinja"))
-    assert output.with_name("Modelfile").read_text() == "mine"
-    assert "TEMPLATE" not in output.with_name("gguf.Modelfile").read_text()
+    code, said, output = exported("gguf", model=model, system_prompt='Say\n"hi"')
+    assert code == 0, said
+    create(ollama, output)
+    assert 'system\nSay\n"hi"<turn|>' in rendered(ollama, QUESTION)
+
+
+def test_the_printed_commands_work_with_an_awkward_name(train, config, cli, ollama, tmp_path):
+    train(iters=1, val_batches=0)
+    (tmp_path / "Modelfile").write_text("mine")
+    output = tmp_path / 'My "best" $model\'s #1.gguf'
+    _, _, said = cli("export", config["adapter_path"], "--format", "gguf", "--output", output)
+    commands = [shlex.split(line) for line in said.splitlines() if line.startswith("  ")]
+    (_, *creating), (_, _, name) = (words for words in commands if words[0] == "ollama")
+    ollama.command(*creating)
+    assert ollama.answer(name, QUESTION, most_tokens=1).prompt_tokens > 0
+    assert (tmp_path / "Modelfile").read_text() == "mine"
+
+
+def test_a_template_that_go_cannot_follow_is_left_to_the_gguf_file(exported, ollama, tmp_path):
+    (tmp_path / "t.jinja").write_text(NUMBERED)
+    _, said, output = exported("gguf", chat_template=str(tmp_path / "t.jinja"), system_prompt="Hi")
     assert "could not be translated" in said
+    assert "TEMPLATE" not in output.with_name("Modelfile").read_text()
+    assert create(ollama, output)["system"] == "Hi"

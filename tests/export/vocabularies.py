@@ -2,7 +2,6 @@
 
 import io
 import json
-from pathlib import Path
 
 import sentencepiece
 import transformers
@@ -11,16 +10,18 @@ from tokenizers import pre_tokenizers as splitters
 from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.models.qwen2 import tokenization_qwen2
 from transformers.models.qwen3_5 import tokenization_qwen3_5
+from transformers.tokenization_utils_base import generate_merges
 
 from tests import tiny
 
+COMBINING_MARKS = "नमस्ते दुनिया, किताब। สวัสดีครับ مَرْحَبًا"
 TEXTS = [
     "Hello world. It's what they'RE saying, isn't it? I'LL see: camelCase, HTTPServer, iPhone.",
     "In 2024, 1234567 people paid $3.14159 for 12kg, 007 times; x1 = 99%.  42",
     "def f(x):\n\tif x:\n        return [1,  2]   # a/b\r\n\n\n    pass  \n",
     "See https://example.org/a/b?c=d...\n/usr/bin -> (ok)!!\n\n",
     "Grüße aus Köln, naïve café. Привет, мир! 你好，世界。こんにちは",  # noqa: RUF001
-    "नमस्ते दुनिया, किताब। สวัสดีครับ مَرْحَبًا",
+    COMBINING_MARKS,
     "Family 👨‍👩‍👧 and 🙂, a\u00a0b, ½ and ②.",
 ]
 UNSEEN = "Unseen: ᚠᚢᚦ 𝔘 🦜, zyzzyva 8675309."  # noqa: RUF001
@@ -77,8 +78,8 @@ def wrapped(tokenizer):
     )
 
 
-def sentencepiece_model():
-    """Return the file that SentencePiece trains with Llama 2's options."""
+def sentencepiece_model(**options):
+    """Return the model that SentencePiece trains with Llama 2's options."""
     file = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter([*TEXTS, "user assistant request answer [INST]"] * 3),
@@ -92,29 +93,32 @@ def sentencepiece_model():
         allow_whitespace_only_pieces=True,
         num_threads=1,
         minloglevel=2,
+        **options,
     )
-    return file.getvalue()
+    return sentencepiece.SentencePieceProcessor(model_proto=file.getvalue())
 
 
-def llama2(folder, **options):
-    """As transformers converts a `tokenizer.model`."""
-    source = Path(folder) / "source"
-    source.mkdir()
-    (source / "tokenizer.model").write_bytes(sentencepiece_model())
-    return transformers.LlamaTokenizer.from_pretrained(source, add_bos_token=True, **options)
+def llama2(**options):
+    """As transformers converts SentencePiece's model, with a space only at a text's start."""
+    model = sentencepiece_model(**options)
+    vocabulary = {model.id_to_piece(number): number for number in range(len(model))}
+    scores = {piece: model.get_score(number) for piece, number in vocabulary.items()}
+    merges = generate_merges(vocabulary, scores)
+    return transformers.LlamaTokenizer(vocabulary, merges, add_bos_token=True)
 
 
-def llama2_with_normalizer(folder):
+def llama2_with_normalizer():
     """As the first conversions of Llama 2 were, with a space after every special token."""
-    tokenizer = llama2(folder).backend_tokenizer
+    tokenizer = llama2().backend_tokenizer
     tokenizer.pre_tokenizer = None
     steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
     tokenizer.normalizer = normalizers.Sequence(steps)
     return wrapped(tokenizer)
 
 
-def gemma(folder):
-    model = json.loads(llama2(folder).backend_tokenizer.to_str())["model"]
+def gemma():
+    source = llama2(user_defined_symbols=["\n"])
+    model = json.loads(source.backend_tokenizer.to_str())["model"]
     tokenizer = transformers.GemmaTokenizer(
         vocab=model["vocab"],
         merges=[tuple(pair) for pair in model["merges"]],
@@ -131,15 +135,15 @@ def gemma(folder):
 _WORDS = splitters.ByteLevel(add_prefix_space=False)
 _LLAMA3 = TikTokenConverter().pattern
 KINDS = {
-    "gpt2": lambda _: byte_level(_WORDS),
-    "smollm": lambda _: byte_level(splitters.Sequence([splitters.Digits(True), _WORDS])),
-    "llama3": lambda _: byte_level(by_pattern(_LLAMA3), ignore_merges=True, adds_bos=True),
-    "llama3 by merges": lambda _: byte_level(by_pattern(_LLAMA3)),
-    "tekken": lambda _: byte_level(by_pattern(_TEKKEN), ignore_merges=True, adds_bos=True),
-    "qwen2": lambda _: byte_level(
+    "gpt2": lambda: byte_level(_WORDS),
+    "smollm": lambda: byte_level(splitters.Sequence([splitters.Digits(True), _WORDS])),
+    "llama3": lambda: byte_level(by_pattern(_LLAMA3), ignore_merges=True, adds_bos=True),
+    "llama3 by merges": lambda: byte_level(by_pattern(_LLAMA3)),
+    "tekken": lambda: byte_level(by_pattern(_TEKKEN), ignore_merges=True, adds_bos=True),
+    "qwen2": lambda: byte_level(
         by_pattern(tokenization_qwen2.PRETOKENIZE_REGEX), normalizer=normalizers.NFC()
     ),
-    "qwen3_5": lambda _: byte_level(
+    "qwen3_5": lambda: byte_level(
         by_pattern(tokenization_qwen3_5.PRETOKENIZE_REGEX), normalizer=normalizers.NFC()
     ),
     "llama2": llama2,
@@ -151,7 +155,7 @@ KINDS = {
 def save(folder, kind, family="llama", template=tiny.TEMPLATE, **changes):
     """Write a tiny model with a tokenizer of this kind, or from this function."""
     tiny.save(folder, family, **{"vocab_size": SIZE, "num_hidden_layers": 2} | changes)
-    tokenizer = KINDS.get(kind, kind)(folder)
+    tokenizer = KINDS.get(kind, kind)()
     tokenizer.add_tokens(SPECIAL, special_tokens=True)
     tokenizer.add_tokens([transformers.AddedToken("<think>", normalized=False)])
     tokenizer.chat_template = template
