@@ -69,7 +69,7 @@ def export(
     else:
         written = _export_gguf_adapter(trained, place)
     notices.inform("exported", f"Wrote {', '.join(map(str, written))}.")
-    notices.inform("next-steps", next_steps(trained, format, place))
+    notices.inform("next-steps", next_steps(trained, format, place, base_gguf))
     return written
 
 

@@ -1,6 +1,7 @@
 """The same few tokens, through each of the programs that load an export."""
 
 import json
+import subprocess
 
 import mlx.core as mx
 import mlx_lm
@@ -10,6 +11,7 @@ import torch
 import transformers
 
 from tests import tiny
+from tests.programs import program
 
 TOKENS = [1, *range(70, 100)]
 
@@ -28,6 +30,19 @@ def by_transformers(folder, adapter_path=None):
     if adapter_path:
         model = peft.PeftModel.from_pretrained(model, adapter_path)
     return model.eval()(torch.tensor([TOKENS])).logits[0].detach().numpy()
+
+
+def by_llama_cpp(base, *flags):
+    """The tokens of a prompt, and the logits that follow it."""
+    exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", "1", "-ngl", "0"]
+    saving = ["--save-logits", "--logits-output-dir", base.parent]
+    prompt = ["-p", "abc defg bad cafe"]
+    command = [program("llama-debug"), "-m", base, *prompt, *exact, *saving, *flags]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=120)
+    assert done.returncode == 0, done.stderr[-2000:]
+    stem = base.parent / f"llamacpp-{base.stem}"
+    tokens = np.fromfile(f"{stem}-tokens.bin", np.int32).tolist()
+    return tokens, np.fromfile(f"{stem}.bin", np.float32)
 
 
 def assert_tuned(found, model, adapter_path, tolerance=1e-3, tokens=TOKENS):

@@ -21,7 +21,7 @@ with staged(pathlib.Path(sys.argv[1])) as partial:
 """
 
 
-@pytest.mark.parametrize("kind", ["gguf", "peft", "merged"])
+@pytest.mark.parametrize("kind", ["gguf", "gguf-adapter", "peft", "merged"])
 def test_a_disk_that_fills_at_any_point_is_reported(exported, cli, config, kind, tmp_path):
     _, _, whole = exported(kind, lora_parameters={"rank": 2})
     size = max(file.stat().st_size for file in whole.parent.rglob("*") if file.is_file())
@@ -61,7 +61,7 @@ def test_sigterm_ends_an_export_cleanly(exported, monkeypatch):
         assert signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
         os.kill(os.getpid(), signal.SIGTERM)
 
-    monkeypatch.setattr("gguf.GGUFWriter.write_tensors_to_file", terminate)
+    monkeypatch.setattr("gguf.GGUFWriter.write_ti_data_to_file", terminate)
     code, said, output = exported("gguf")
     assert code == 143
     assert "stopped by SIGTERM" in said

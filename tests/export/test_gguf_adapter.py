@@ -1,6 +1,4 @@
-"""`export --format gguf`, loaded by llama.cpp itself."""
-
-import subprocess
+"""`export --format gguf-adapter`, loaded by llama.cpp itself."""
 
 import gguf
 import numpy as np
@@ -8,8 +6,7 @@ import pytest
 from tokenizers import pre_tokenizers
 
 from tests import tiny
-from tests.export.logits import assert_tuned, by_mlx_lm
-from tests.programs import program
+from tests.export.logits import assert_tuned, by_llama_cpp, by_mlx_lm
 from tests.runs import weights
 
 ARCHITECTURES = {
@@ -98,19 +95,6 @@ def converted(name, tensor, family):
     return -np.exp(tensor[order]) if "A_log" in name else tensor[order].squeeze()
 
 
-def by_llama_cpp(base, *flags):
-    """The tokens of a prompt, and the logits that follow it."""
-    exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", "1", "-ngl", "0"]
-    saving = ["--save-logits", "--logits-output-dir", base.parent]
-    prompt = ["-p", "abc defg bad cafe"]
-    command = [program("llama-debug"), "-m", base, *prompt, *exact, *saving, *flags]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=120)
-    assert done.returncode == 0, done.stderr[-2000:]
-    stem = base.parent / f"llamacpp-{base.stem}"
-    tokens = np.fromfile(f"{stem}-tokens.bin", np.int32).tolist()
-    return tokens, np.fromfile(f"{stem}.bin", np.float32)
-
-
 @pytest.mark.parametrize("family", ARCHITECTURES)
 def test_llama_cpp_gives_the_same_logits(exported, config, tmp_path, family):
     model = tiny.save(tmp_path / "model", family, **CHANGES.get(family, {}))
@@ -119,7 +103,9 @@ def test_llama_cpp_gives_the_same_logits(exported, config, tmp_path, family):
     tokens, logits = by_llama_cpp(base)
     tolerance = 5e-3 if "gemma" in family else 1e-3  # llama.cpp looks GELU up in float16.
     assert logits == pytest.approx(by_mlx_lm(model, None, tokens)[-1], abs=tolerance)
-    code, said, output = exported("gguf", model=model, lora_parameters={"rank": 4, "scale": 15})
+    code, said, output = exported(
+        "gguf-adapter", model=model, lora_parameters={"rank": 4, "scale": 15}
+    )
     assert code == 0, said
     logits = by_llama_cpp(base, "--lora", output)[1]
     assert_tuned(logits[None], model, config["adapter_path"], tolerance, tokens)
