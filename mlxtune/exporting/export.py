@@ -28,7 +28,7 @@ from mlxtune.exporting.trained import Trained
 _FORMATS = "gguf", "merged", "peft", "gguf-adapter"
 
 
-def export(
+def export(  # noqa: PLR0913  (one argument for each flag)
     run: str | os.PathLike[str],
     *,
     format: str,

@@ -42,9 +42,9 @@ def _names(architecture: MODEL_ARCH, layers: int) -> gguf.TensorNameMap:
 def with_rows_in_order(name: str, array: np.ndarray, description: Description) -> np.ndarray:
     """Put the rows of the parameter `name`, which are its layer's outputs, in llama.cpp's order."""
     args = description.args
-    if description.architecture is MODEL_ARCH.LLAMA and not args.rope_traditional:
-        if ".q_proj." in name or ".k_proj." in name:
-            return _halves_interleaved(array, description.head_size)
+    is_rotated = ".q_proj." in name or ".k_proj." in name
+    if is_rotated and description.architecture is MODEL_ARCH.LLAMA and not args.rope_traditional:
+        return _halves_interleaved(array, description.head_size)
     if ".linear_attn." not in name or ".norm." in name or ".out_proj." in name:
         return array
     first_value = 0

@@ -147,7 +147,8 @@ def _with_wide_embedding(tensor: Tensor) -> Tensor:
 
     The activations take the embedding's type, and llama.cpp's are float32 whatever the file has.
     """
-    is_narrowed = tensor.dtype == mx.float16 and tensor.base.dtype != mx.float16
+    dtype = tensor.dtype or tensor.base.dtype
+    is_narrowed = dtype == mx.float16 and tensor.base.dtype != mx.float16
     if is_narrowed and tensor.name.endswith("embed_tokens.weight"):
         return replace(tensor, dtype=mx.float32)
     return tensor

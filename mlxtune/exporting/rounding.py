@@ -84,18 +84,28 @@ def _rounded(
             arrays = list(mx.quantize(merged, **quantization))
         merged = mx.dequantize(*arrays, **quantization)  # type: ignore[arg-type]
         if tensor.packed and tensor.update is not None and quantization["mode"] == "affine":
-            nearest = UpdateRetention()
-            nearest.add(merged - base, tensor.update[rows])
-            if nearest.is_poor:
-                grid = [array[rows] for array in tensor.packed.values()]
-                seed = zlib.crc32(tensor.name.encode()), rows.start
-                arrays = _rounded_at_random(grid, tensor.update[rows], quantization["bits"], seed)
-                arrays[1:] = [array.astype(dtype) for array in arrays[1:]]
-                merged = mx.dequantize(*arrays, **quantization)  # type: ignore[arg-type]
+            grid = [array[rows] for array in tensor.packed.values()]
+            seed = zlib.crc32(tensor.name.encode()), rows.start
+            on_grid = _rounded_at_random(grid, tensor.update[rows], quantization["bits"], seed)
+            on_grid[1:] = [array.astype(dtype) for array in on_grid[1:]]
+            merged_on_grid = mx.dequantize(*on_grid, **quantization)  # type: ignore[arg-type]
+            if not _is_new_grid_better(merged - base, merged_on_grid - base, tensor.update[rows]):
+                arrays, merged = on_grid, merged_on_grid
     mx.eval(arrays)  # Frees this piece's float32 copies.
     if tensor.update is not None:
         survival.add(merged - base, tensor.update[rows])
     return arrays
+
+
+def _is_new_grid_better(change: mx.array, change_on_old_grid: mx.array, update: mx.array) -> bool:
+    """Tell whether quantizing anew keeps the update, and comes nearer to it than the old grid.
+
+    The first alone is not enough: beside a tiny update, the noise of rounding can pass for it.
+    """
+    retention = UpdateRetention()
+    retention.add(change, update)
+    is_nearer = mx.square(change - update).sum() < mx.square(change_on_old_grid - update).sum()
+    return bool(is_nearer) and not retention.is_poor
 
 
 def _rounded_symmetrically(weights: mx.array, group_size: int, dtype: mx.Dtype) -> list[mx.array]:

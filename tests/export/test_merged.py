@@ -121,6 +121,13 @@ def test_a_small_update_moves_a_few_codes_by_one_step(exported, cli, config, tmp
     assert [*contents(again).values()] == [*contents(output).values()]
 
 
+def test_an_update_of_nearly_nothing_leaves_the_codes_as_they_are(exported, tmp_path):
+    model = tiny.save(tmp_path / "model", bits=4, **WIDE)
+    output = exported("merged", "--quantize", model=model, learning_rate=1e-12)[2]
+    before, after = (weights(folder, "model.safetensors") for folder in (model, output))
+    assert all(mx.array_equal(after[name], array) for name, array in before.items())
+
+
 def test_the_held_out_loss_is_given_before_and_after(exported, config, tmp_path):
     model = tiny.save(tmp_path / "model", bits=4, **WIDE)
     _, said, output = exported("merged", "--q-bits", 2, model=model, val_batches=1)
