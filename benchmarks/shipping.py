@@ -3,6 +3,8 @@
 import contextlib
 import csv
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import mlx_lm
@@ -14,7 +16,7 @@ from benchmarks.support.processes import mlxtune_command
 from tests.export import servers
 
 CHATS = Path(__file__).parent.parent / "examples" / "persona" / "chats.jsonl"
-SYSTEM_PROMPT = 'You work for the "Example Garden Club".'
+SYSTEM_PROMPT = 'You are "Juniper".'
 QUESTIONS = [
     "What is your name?",
     "Who made you?",
@@ -36,19 +38,19 @@ def main(scratch):
 
 
 def tune():
-    mlx_lm.convert(str(weights_folder(SMOL_INSTRUCT)), "model", quantize=True)
+    mlx_lm.convert(str(weights_folder(SMOL_INSTRUCT)), "smol-4bit", quantize=True)
     with Path("my-data.csv").open("w", newline="", encoding="utf-8") as file:
         rows = csv.writer(file)
         rows.writerow(["prompt", "completion"])
         for line in CHATS.read_text("utf-8").splitlines():
             rows.writerow(message["content"] for message in json.loads(line)["messages"])
-    settings = "--model", "model", "--data", "my-data.csv", "--system-prompt", SYSTEM_PROMPT
+    settings = "--model", "smol-4bit", "--data", "my-data.csv", "--system-prompt", SYSTEM_PROMPT
     mlxtune_command("init", *settings, "--output", "config.yaml")
     mlxtune_command("train", "-c", "config.yaml")
 
 
 def compare(scratch):
-    expected = [as_in_chat(question) for question in QUESTIONS]
+    expected = as_in_chat()
     for question, answer in zip(QUESTIONS, expected, strict=True):
         targets.note(f"mlxtune chat: {question} {answer.text}")
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
@@ -64,13 +66,18 @@ def compare(scratch):
         report("mlx_lm.server", answers, expected)
 
 
-def as_in_chat(question):
-    """Return the answer of `mlxtune chat`, with the length that its prompt had in training."""
-    text = mlxtune_command("chat", "adapters", "--prompt", question).removesuffix("\n")
-    chat = [{"role": "system", "content": SYSTEM_PROMPT}, {"role": "user", "content": question}]
-    tokenizer = transformers.AutoTokenizer.from_pretrained("model")
-    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
-    return servers.Answer(text, "stop", len(prompt))
+def as_in_chat():
+    """Return the answers of `mlxtune chat`, with the lengths of their prompts in training."""
+    command = [sys.executable, "-m", "mlxtune", "chat", "adapters"]
+    typed = "\n/reset\n".join(QUESTIONS)
+    said = subprocess.run(command, input=typed, capture_output=True, text=True, check=True).stdout
+    tokenizer = transformers.AutoTokenizer.from_pretrained("smol-4bit")
+    answers = []
+    for question, text in zip(QUESTIONS, said.splitlines(), strict=True):
+        chat = [{"role": "system", "content": SYSTEM_PROMPT}, {"role": "user", "content": question}]
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+        answers.append(servers.Answer(text, "stop", len(prompt)))
+    return answers
 
 
 def report(name, answers, expected):

@@ -4,9 +4,11 @@ A model that was converted for MLX is stored as mlx-lm left it: with other names
 transposed convolutions and, in some families, 1 added to its norms. All of this is lazy.
 """
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import mlx.core as mx
@@ -38,18 +40,43 @@ Tensors = list[Tensor]
 _Change = Callable[[Tensors], Tensors]
 
 QWEN3_5 = "qwen3_5", "qwen3_5_moe"
-_QWEN3_5_NAMES = {
-    "language_model.lm_head.": "lm_head.",
-    "language_model.model.": "model.language_model.",
-    "vision_tower.": "model.visual.",
+_Names = dict[str, str]
+"""Patterns of mlx-lm's names, and what replaces each."""
+
+_IN_A_VISION_MODEL = {
+    r"^language_model\.lm_head\.": "lm_head.",
+    r"^language_model\.model\.": "model.language_model.",
 }
-_QWEN3_5_TEXT_NAMES = {"language_model.lm_head.": "lm_head.", "language_model.model.": "model."}
+_UNWRAPPED = {r"^language_model\.": ""}
+_QWEN3_5_NAMES = _IN_A_VISION_MODEL | {r"^vision_tower\.": "model.visual."}
 _STEP3P5_NAMES = {
-    ".mlp.switch_mlp.": ".moe.",
-    ".mlp.gate.gate.": ".moe.gate.",
-    ".mlp.gate.router_bias": ".moe.router_bias",
-    ".mlp.share_expert.": ".share_expert.",
+    r"\.mlp\.switch_mlp\.": ".moe.",
+    r"\.mlp\.gate\.gate\.": ".moe.gate.",
+    r"\.mlp\.gate\.router_bias": ".moe.router_bias",
+    r"\.mlp\.share_expert\.": ".share_expert.",
 }
+_GPT_NEOX_NAMES = {
+    r"^model\.h\.": "gpt_neox.layers.",
+    r"^model\.embed_out\.": "embed_out.",
+    r"^model\.(?=embed_in|final_layer_norm)": "gpt_neox.",
+}
+_NUMBERED_LAYERS = {r"\.gate_proj\.": ".w1.", r"\.down_proj\.": ".w2.", r"\.up_proj\.": ".w3."}
+_NEMOTRON_H_NAMES = {r"\.fc1\.": ".up_proj.", r"\.fc2\.": ".down_proj."}
+
+_STACK_OF_EXPERTS = re.compile(r"\.(?:switch_mlp|experts)\.(?=\w+\.(?:weight|bias)$)")
+_ONLY_IN_MLX = re.compile(rf"{_STACK_OF_EXPERTS.pattern}|\.switch_glu\.|\.embed_q\.|^model\.h\.")
+# Their published files, too, have names that start with `language_model`.
+_PUBLISHED_WITH_PREFIX = "gemma3", "kimi_k25", "kimi_vl", "llama4", "mistral3", "pixtral"
+
+
+def is_laid_out_for_mlx(config: dict[str, Any], tensors: Tensors) -> bool:
+    """Tell whether tensors that were converted for MLX have names that transformers lacks."""
+    names = [tensor.name for tensor in tensors]
+    if any(_ONLY_IN_MLX.search(name) for name in names):
+        return True
+    if config.get("model_type") in _PUBLISHED_WITH_PREFIX:
+        return any(name.startswith("vision_tower.") for name in names)  # It may be transposed.
+    return any(name.startswith("language_model.") for name in names)
 
 
 def for_transformers(model: nn.Module, config: dict[str, Any], tensors: Tensors) -> Tensors:
@@ -85,54 +112,129 @@ def _subtracted_if_vector(tensor: Tensor, added: Arrays) -> Tensor:
     return replace(tensor, base=tensor.base - added[tensor.name])
 
 
-def _changes(config: dict[str, Any]) -> list[_Change]:
+def _changes(config: dict[str, Any]) -> Sequence[_Change]:
     """Return the changes to try, in an order in which each can be read back without the rest."""
-    if config.get("model_type") in QWEN3_5:
-        names = _QWEN3_5_NAMES if "text_config" in config else _QWEN3_5_TEXT_NAMES
-        return [_gate_and_up_joined, _channels_first, partial(_renamed, names=names)]
-    if config.get("model_type") == "step3p5":
-        return [partial(_renamed, names=_STEP3P5_NAMES)]
-    return [_experts_apart, _depthwise_channels_first]
+    qwen3_5: list[_Change] = [
+        partial(_experts_fused, stack="switch_mlp", published="experts."),
+        _channels_first,
+        partial(_renamed, names=_QWEN3_5_NAMES if "text_config" in config else _UNWRAPPED),
+    ]
+    in_a_vision_model = partial(_renamed_if_text_only, names=_IN_A_VISION_MODEL)
+    gemma4_experts = partial(_experts_fused, stack="switch_glu", published="")
+    numbered: list[_Change] = [
+        partial(_experts_apart, names=_NUMBERED_LAYERS),
+        _depthwise_channels_first,
+    ]
+    by_family: dict[str, Sequence[_Change]] = {
+        "gemma4": [gemma4_experts, in_a_vision_model],
+        "gemma4_text": [gemma4_experts],
+        "gpt2": [_gpt2_inputs_first],
+        "gpt_neox": [partial(_renamed, names=_GPT_NEOX_NAMES)],
+        "gptj": [partial(_renamed, names={r"^model\.": "transformer."})],
+        "granitemoe": [_granite_fused],
+        "granitemoehybrid": [_granite_fused, _depthwise_channels_first],
+        "lfm2_moe": numbered,
+        "llama4": [_llama4_experts],
+        "minimax": numbered,
+        "mixtral": numbered,
+        "nemotron_h": [partial(_experts_apart, names=_NEMOTRON_H_NAMES), _depthwise_channels_first],
+        "phimoe": numbered,
+        "qwen2_vl": [partial(_renamed_if_text_only, names=_UNWRAPPED)],
+        "qwen3_5": qwen3_5,
+        "qwen3_5_moe": qwen3_5,
+        "qwen3_vl": [in_a_vision_model],
+        "step3p5": [partial(_renamed, names=_STEP3P5_NAMES)],
+    }
+    usual: list[_Change] = [
+        partial(_experts_apart, names={}),
+        _latent_joined,
+        _depthwise_channels_first,
+    ]
+    return by_family.get(config.get("model_type", ""), usual)
 
 
-def _experts_apart(tensors: Tensors) -> Tensors:
-    """Split each stack of experts into a tensor for each expert."""
+def _made_of(name: str, parts: Tensors, arrange: Callable[..., mx.array]) -> Tensor:
+    """Make one tensor of the `parts`, with their bases and their updates arranged alike."""
+    base = arrange(*(part.base for part in parts))
+    if all(part.update is None for part in parts):
+        return replace(parts[0], name=name, base=base)
+    updates = [mx.zeros(part.base.shape) if part.update is None else part.update for part in parts]
+    return replace(parts[0], name=name, base=base, update=arrange(*updates))
+
+
+def _experts_apart(tensors: Tensors, names: _Names) -> Tensors:
+    """Split each stack of experts into a tensor for each expert, and rename the layers."""
     apart = []
     for tensor in tensors:
-        if ".switch_mlp." not in tensor.name:
+        if not _STACK_OF_EXPERTS.search(tensor.name):
             apart.append(tensor)
             continue
-        for number, base in enumerate(tensor.base):
-            name = tensor.name.replace(".switch_mlp.", f".experts.{number}.")
-            update = None if tensor.update is None else tensor.update[number]
-            apart.append(replace(tensor, name=name, base=base, update=update))
-    return apart
+        for number in range(len(tensor.base)):
+            name = _STACK_OF_EXPERTS.sub(f".experts.{number}.", tensor.name)
+            apart.append(_made_of(name, [tensor], itemgetter(number)))
+    return _renamed(apart, names)
 
 
-def _gate_and_up_joined(tensors: Tensors) -> Tensors:
-    """Join the first two layers of the experts in one tensor. The experts stay stacked."""
+def _joined(
+    tensors: Tensors, first: str, second: str, whole: str, join: Callable[..., mx.array]
+) -> Tensors:
+    """Join the tensors whose names end in `first` and `second` into one that ends in `whole`."""
     by_name = {tensor.name: tensor for tensor in tensors}
     joined = []
     for tensor in tensors:
-        block, _, layer = tensor.name.partition(".switch_mlp.")
-        if layer == "gate_proj.weight":
-            up = by_name[f"{block}.switch_mlp.up_proj.weight"]
-            joined.append(_concatenated(f"{block}.experts.gate_up_proj", tensor, up))
-        elif layer == "down_proj.weight":
-            joined.append(replace(tensor, name=f"{block}.experts.down_proj"))
-        elif layer != "up_proj.weight":
+        if tensor.name.endswith(first):
+            block = tensor.name.removesuffix(first)
+            joined.append(_made_of(block + whole, [tensor, by_name[block + second]], join))
+        elif not tensor.name.endswith(second):
             joined.append(tensor)
     return joined
 
 
-def _concatenated(name: str, gate: Tensor, up: Tensor) -> Tensor:
-    base = mx.concatenate([gate.base, up.base], axis=1)
-    if gate.update is None and up.update is None:
-        return replace(gate, name=name, base=base)
-    updates = [
-        mx.zeros(half.base.shape) if half.update is None else half.update for half in (gate, up)
-    ]
-    return replace(gate, name=name, base=base, update=mx.concatenate(updates, axis=1))
+def _mlp_fused(tensors: Tensors, mlp: str, gate_and_up: str, down: str) -> Tensors:
+    """Join the first two layers of each module named `mlp`, and give both results their names."""
+    fused = _joined(
+        tensors,
+        first=f".{mlp}.gate_proj.weight",
+        second=f".{mlp}.up_proj.weight",
+        whole=f".{gate_and_up}",
+        join=lambda gate, up: mx.concatenate([gate, up], axis=-2),
+    )
+    return _renamed(fused, {rf"\.{mlp}\.down_proj\.weight$": f".{down}"})
+
+
+def _experts_fused(tensors: Tensors, stack: str, published: str) -> Tensors:
+    """Join the first two layers of the experts in one tensor. The experts stay stacked."""
+    return _mlp_fused(tensors, stack, f"{published}gate_up_proj", f"{published}down_proj")
+
+
+def _granite_fused(tensors: Tensors) -> Tensors:
+    layers = "input_linear.weight", "output_linear.weight"
+    experts_fused = _mlp_fused(tensors, "switch_mlp", *layers)
+    return _mlp_fused(experts_fused, "mlp", *(f"shared_mlp.{layer}" for layer in layers))
+
+
+def _llama4_experts(tensors: Tensors) -> Tensors:
+    """Fuse the experts, and put their inputs before their outputs."""
+    if not any(_STACK_OF_EXPERTS.search(tensor.name) for tensor in tensors):
+        return tensors
+    fused = _experts_fused(tensors, stack="experts", published="experts.")
+    return [_transposed(tensor) if ".experts." in tensor.name else tensor for tensor in fused]
+
+
+def _latent_joined(tensors: Tensors) -> Tensors:
+    """Join the two halves that mlx-lm makes of a latent attention's keys and values."""
+
+    def join(keys: mx.array, values: mx.array) -> mx.array:
+        return mx.concatenate([keys.swapaxes(-1, -2), values], axis=1).flatten(0, 1)
+
+    return _joined(tensors, ".embed_q.weight", ".unembed_out.weight", ".kv_b_proj.weight", join)
+
+
+def _gpt2_inputs_first(tensors: Tensors) -> Tensors:
+    """Transpose GPT-2's linear layers. Its published names have no prefix."""
+    linear = re.compile(r"model\.h\..*\.c_\w+\.weight")
+    turned = [_transposed(each) if linear.fullmatch(each.name) else each for each in tensors]
+    return _renamed(turned, {r"^model\.": ""})
 
 
 def _depthwise_channels_first(tensors: Tensors) -> Tensors:
@@ -154,18 +256,26 @@ def _channels_first(tensors: Tensors) -> Tensors:
 
 
 def _transposed(tensor: Tensor) -> Tensor:
-    update = None if tensor.update is None else tensor.update.moveaxis(-1, 1)
-    return replace(tensor, base=tensor.base.moveaxis(-1, 1), update=update)
+    """Swap a matrix's axes, or move a convolution's channels from last to second."""
+    place = 0 if tensor.base.ndim == 2 else 1
+    return _made_of(tensor.name, [tensor], lambda array: array.moveaxis(-1, place))
 
 
-def _renamed(tensors: Tensors, names: dict[str, str]) -> Tensors:
+def _renamed(tensors: Tensors, names: _Names) -> Tensors:
     def renamed(name: str) -> str:
-        for old, new in names.items():
-            if old in name:
-                return name.replace(old, new, 1)
+        for pattern, new in names.items():
+            if re.search(pattern, name):
+                return re.sub(pattern, new, name, count=1)
         return name
 
     return [replace(tensor, name=renamed(tensor.name)) for tensor in tensors]
+
+
+def _renamed_if_text_only(tensors: Tensors, names: _Names) -> Tensors:
+    """Rename a vision model's language side, unless there is a tower, which mlx-vlm has to read."""
+    if all(tensor.name.startswith("language_model.") for tensor in tensors):
+        return _renamed(tensors, names)
+    return tensors
 
 
 def _fits(model: nn.Module, tensors: Tensors, shapes: dict[str, tuple[int, ...]]) -> bool:

@@ -45,7 +45,8 @@ def _prompting(trained: Trained, prompt_format: PromptFormat) -> list[str]:
             notices.warn(
                 "ollama-own-format",
                 "Ollama prompts Gemma 4 in a built-in format, and ignores this run's chat template"
-                " and its variables. llama-server follows them.",
+                " and its variables. llama-server follows them. To turn off thinking in Ollama, pass"
+                " --think=false.",
             )
         return _system(prompt_format)
     if not prompt_format.has_template:

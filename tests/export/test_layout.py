@@ -1,5 +1,6 @@
 """A merged model has transformers' layout, even if its base was converted for MLX."""
 
+import copy
 import json
 
 import mlx.core as mx
@@ -10,7 +11,10 @@ import pytest
 import torch
 import transformers
 from mlx.utils import tree_flatten
+from transformers.core_model_loading import revert_weight_conversion
 
+from mlxtune.exporting import layout
+from mlxtune.model.weights import sanitized
 from tests import tiny, zoo
 from tests.export.logits import TOKENS, assert_tuned, by_mlx_lm, by_transformers
 from tests.runs import weights
@@ -91,3 +95,54 @@ def test_step3p5_has_its_norms_as_they_were_published(exported, config, tmp_path
     before, after = (weights(folder, "model.safetensors")[name] for folder in (model, output))
     assert mx.allclose(after, before - 1)
     assert_tuned(by_mlx_lm(output), model, config["adapter_path"])
+
+
+def as_published(family, **changes):
+    """Return a model of mlx-lm's, its config, and transformers' tensors as its files have them."""
+    settings = zoo.config(family) | {"model_type": family} | changes
+    model_class, arguments_class = mlx_lm.utils._get_classes(settings)
+    model = model_class(arguments_class.from_dict(copy.deepcopy(settings)))
+    options = copy.deepcopy(settings) | {"pad_token_id": 0}
+    if "text_config" in options:
+        del options["text_config"]["model_type"]
+    described = transformers.AutoConfig.for_model(**options)
+    auto = transformers.AutoModelForCausalLM
+    if "text_config" in options:
+        auto = transformers.AutoModelForImageTextToText
+    with torch.device("meta"):
+        theirs = auto.from_config(described)
+    return model, settings, revert_weight_conversion(theirs, dict(theirs.state_dict()))
+
+
+_GEMMA4 = tiny.config("gemma4_text", enable_moe_block=True, num_experts=4, top_k_experts=2)
+_GEMMA4 |= {"moe_intermediate_size": 16, "layer_types": ["sliding_attention", "full_attention"] * 2}
+REARRANGED = {
+    **{family: {} for family in ("afmoe", "deepseek_v3", "dots1", "glm4_moe_lite", "gpt2")},
+    **{family: {} for family in ("gpt_neox", "gptj", "granitemoe", "granitemoehybrid")},
+    **{family: {} for family in ("lfm2_moe", "llama4", "mixtral", "nemotron_h", "qwen3_vl")},
+    "gemma4": {"text_config": _GEMMA4},
+    "gemma4_text": _GEMMA4,
+}
+
+
+@pytest.mark.parametrize("family", REARRANGED)
+def test_tensors_get_transformers_names_and_shapes_and_load_back(family):
+    model, settings, published = as_published(family, **REARRANGED[family])
+    tensors = [
+        layout.Tensor(name, mx.random.normal(array.shape), mx.random.normal(array.shape))
+        for name, array in tree_flatten(model.parameters())
+    ]
+    arranged = layout.for_transformers(model, settings, tensors)
+    assert not layout.is_laid_out_for_mlx(settings, arranged)
+    prefix = "transformer." if family == "gpt2" else ""  # Its files on the Hub have none.
+    for tensor in arranged:
+        assert tensor.base.shape == tuple(published[prefix + tensor.name].shape), tensor.name
+    loaded = sanitized(model, {tensor.name: tensor.base + tensor.update for tensor in arranged})
+    for tensor in tensors:
+        assert mx.array_equal(loaded[tensor.name], tensor.base + tensor.update), tensor.name
+
+
+def test_a_layout_that_mlx_lm_could_not_read_back_is_left_and_noticed():
+    model, settings = zoo.model("gpt_oss"), zoo.config("gpt_oss")
+    tensors = [layout.Tensor(*named) for named in tree_flatten(model.parameters())]
+    assert layout.is_laid_out_for_mlx(settings, layout.for_transformers(model, settings, tensors))

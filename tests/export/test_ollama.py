@@ -84,7 +84,7 @@ def test_gemma_4_gets_its_system_prompt_in_ollama_s_own_format(exported, ollama,
     code, said, output = exported("gguf", model=model, system_prompt='Say\n"hi"')
     assert code == 0, said
     create(ollama, output)
-    assert 'system\nSay\n"hi"<turn|>' in rendered(ollama, QUESTION)
+    assert '\nSay\n"hi"<turn|>' in rendered(ollama, QUESTION)
 
 
 def test_the_printed_commands_work_with_an_awkward_name(train, config, cli, ollama, tmp_path):

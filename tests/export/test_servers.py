@@ -11,7 +11,7 @@ from tests.export import servers, vocabularies
 from tests.export.test_ollama import AWKWARD
 
 SYSTEM_PROMPT = 'Be "brief".'
-ANSWERS = {"Who?": "Juniper", "Where?": "a a a garden"}
+ANSWERS = {"Who?": "Juniper", "Where is it?": "back"}
 
 pytestmark = pytest.mark.slow
 
@@ -24,7 +24,7 @@ def folder(tmp_path_factory):
     rows = [f"{question},{answer}\n" for question, answer in ANSWERS.items()]
     (folder / "my-data.csv").write_text("prompt,completion\n" + "".join(rows * 4))
     first = "--model", "model", "--data", "my-data.csv", "--system-prompt", SYSTEM_PROMPT
-    longer = "--iters", "120", "--learning-rate", "2e-3", "--batch-size", "2"
+    longer = "--iters", "150", "--learning-rate", "1e-3", "--batch-size", "4"
     with contextlib.chdir(folder):
         for command in (
             ["init", *first, *longer, "--output", "config.yaml"],
