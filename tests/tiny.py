@@ -78,6 +78,7 @@ _FAMILIES = {
         "sliding_window_pattern": 2,
     },
 }
+_FAMILIES["gemma4"] = {"text_config": _COMMON | _FAMILIES["gemma4_text"]}
 
 
 def config(family="llama", **changes):

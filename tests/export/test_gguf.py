@@ -1,6 +1,7 @@
 """`export --format gguf`, loaded by llama.cpp itself."""
 
 import re
+import shutil
 import tracemalloc
 from pathlib import Path
 
@@ -76,6 +77,7 @@ MODELS = {
         },
     ),
     "gemma4_text, tied": ("gemma4_text", {"global_head_dim": 16, "tie_word_embeddings": True}),
+    "gemma4": ("gemma4", {}),
     "gemma4_text, experts": ("gemma4_text", GEMMA4_WITH_EXPERTS | {"global_head_dim": 16}),
 }
 
@@ -162,6 +164,16 @@ def test_a_base_in_the_layout_of_transformers(exported, config, tmp_path, family
     code, said, output = exported("gguf", model=model)
     assert code == 0, said
     assert_llama_cpp_agrees(output, model, config["adapter_path"], 5e-3)
+
+
+def test_an_adapter_loads_on_the_exported_base(exported, config, tmp_path):
+    model = save_stirred(tmp_path / "model", "gemma4_text", **GEMMA4_WITH_EXPERTS)
+    base = exported("gguf", model=model, learning_rate=1e-12)[2]
+    shutil.rmtree(config["adapter_path"])
+    code, said, adapter = exported("gguf-adapter", model=model)
+    assert code == 0, said
+    tokens, logits = by_llama_cpp(base, "--lora", adapter)
+    assert_tuned(logits[None], model, config["adapter_path"], 5e-3, tokens)
 
 
 @pytest.mark.parametrize(("bits", "kind"), [(2, "Q4_1"), (3, "Q4_1"), (4, "Q4_1"), (5, "Q5_1")])
