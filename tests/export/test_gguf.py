@@ -83,14 +83,17 @@ MODELS = {
 
 
 def save_stirred(folder, family="llama", **changes):
-    """Save a tiny model in which no norm or scale is 1, so that a misplaced one shows."""
-    model = tiny.save(folder, family, **changes)
+    return stir(tiny.save(folder, family, **changes))
+
+
+def stir(model):
+    """Change a saved model so that no norm or scale is 1, and a misplaced one shows."""
     arrays = weights(model, "model.safetensors")
     for name, array in arrays.items():
         if array.ndim == 1:
             arrays[name] = array + 0.2 * mx.random.normal(array.shape, array.dtype)
     mx.eval(arrays)
-    mx.save_safetensors(str(folder / "model.safetensors"), arrays)
+    mx.save_safetensors(f"{model}/model.safetensors", arrays)
     return model
 
 
