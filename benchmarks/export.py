@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import sys
 
 import gguf
 import mlx.core as mx
@@ -125,7 +126,7 @@ def score_by_llama_cpp(name, file, *flags):
     results = file.with_suffix(".logits")
     losses = []
     for row in wikisql_rows("valid")[:GGUF_ROWS]:
-        prompt = "--no-escape", "--prompt", row["text"], "--ctx-size", 512, "--no-warmup"
+        prompt = "--no-escape", "--prompt", row["text"], "--ctx-size", 512
         llama_cpp("llama-results", "--model", file, *flags, *prompt, "--output", results)
         found = {tensor.name: np.array(tensor.data) for tensor in gguf.GGUFReader(results).tensors}
         tokens = mx.array(found["tokens"])
@@ -136,4 +137,7 @@ def score_by_llama_cpp(name, file, *flags):
 
 
 def llama_cpp(name, *arguments):
-    subprocess.run([program(name), *map(str, arguments)], capture_output=True, check=True)
+    command = [program(name), *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode:
+        sys.exit(done.stderr)
