@@ -1,6 +1,7 @@
 """`export --format gguf`, loaded by llama.cpp itself."""
 
 import re
+import shutil
 import tracemalloc
 from pathlib import Path
 
@@ -76,19 +77,23 @@ MODELS = {
         },
     ),
     "gemma4_text, tied": ("gemma4_text", {"global_head_dim": 16, "tie_word_embeddings": True}),
+    "gemma4": ("gemma4", {}),
     "gemma4_text, experts": ("gemma4_text", GEMMA4_WITH_EXPERTS | {"global_head_dim": 16}),
 }
 
 
 def save_stirred(folder, family="llama", **changes):
-    """Save a tiny model in which no norm or scale is 1, so that a misplaced one shows."""
-    model = tiny.save(folder, family, **changes)
+    return stir(tiny.save(folder, family, **changes))
+
+
+def stir(model):
+    """Change a saved model so that no norm or scale is 1, and a misplaced one shows."""
     arrays = weights(model, "model.safetensors")
     for name, array in arrays.items():
         if array.ndim == 1:
             arrays[name] = array + 0.2 * mx.random.normal(array.shape, array.dtype)
     mx.eval(arrays)
-    mx.save_safetensors(str(folder / "model.safetensors"), arrays)
+    mx.save_safetensors(f"{model}/model.safetensors", arrays)
     return model
 
 
@@ -162,6 +167,16 @@ def test_a_base_in_the_layout_of_transformers(exported, config, tmp_path, family
     code, said, output = exported("gguf", model=model)
     assert code == 0, said
     assert_llama_cpp_agrees(output, model, config["adapter_path"], 5e-3)
+
+
+def test_an_adapter_loads_on_the_exported_base(exported, config, tmp_path):
+    model = save_stirred(tmp_path / "model", "gemma4_text", **GEMMA4_WITH_EXPERTS)
+    base = exported("gguf", model=model, learning_rate=1e-12)[2]
+    shutil.rmtree(config["adapter_path"])
+    code, said, adapter = exported("gguf-adapter", model=model)
+    assert code == 0, said
+    tokens, logits = by_llama_cpp(base, "--lora", adapter)
+    assert_tuned(logits[None], model, config["adapter_path"], 5e-3, tokens)
 
 
 @pytest.mark.parametrize(("bits", "kind"), [(2, "Q4_1"), (3, "Q4_1"), (4, "Q4_1"), (5, "Q5_1")])
