@@ -5,24 +5,37 @@ Recent versions use the GGUF file's own template instead where that can do more,
 
 import json
 import re
+from typing import NamedTuple
 
 from mlxtune import notices
+from mlxtune.data.encode.forms import Chat
 from mlxtune.data.encode.messages import turn
 from mlxtune.data.encode.prompt_format import PromptFormat
 from mlxtune.errors import InputError
 from mlxtune.exporting.prompting import gguf_template, render
 from mlxtune.exporting.trained import Trained
 
-_MARK = "MLXTUNE{}MARK"
+_MESSAGE = "MLXTUNEMESSAGEMARK"
+_SYSTEM = "MLXTUNESYSTEMMARK"
 _TEMPLATE = (
-    "{{ if .System }}<before system>{{ .System }}<after system>{{ else }}<start>{{ end }}"
+    "{{ $first := true }}"
     "{{ range $i, $_ := .Messages }}{{ $last := eq (len (slice $.Messages $i)) 1 }}"
-    '{{ if eq .Role "user" }}{{ .Content }}{{ if $last }}<end>{{ else }}<after user>{{ end }}'
-    '{{ else if eq .Role "assistant" }}{{ .Content }}{{ if not $last }}<after answer>{{ end }}'
-    "{{ end }}{{ end }}"
+    '{{ if eq .Role "user" }}<before>{{ .Content }}<after>{{ $first = false }}'
+    '{{ else if eq .Role "assistant" }}{{ .Content }}{{ end }}{{ end }}'
 )
 # Ollama would sample at 0.8, and some versions penalize every token that is in the prompt.
 _AS_CHAT_SAMPLES = ["PARAMETER temperature 0", "PARAMETER repeat_penalty 1"]
+
+
+class _Frame(NamedTuple):
+    """The texts that a template puts around a user's messages. Answers stand between them."""
+
+    before_only: str
+    before_first: str
+    before_middle: str
+    before_last: str
+    after_earlier: str
+    after_last: str
 
 
 def modelfile(trained: Trained, file_name: str) -> str:
@@ -45,8 +58,8 @@ def _prompting(trained: Trained, prompt_format: PromptFormat) -> list[str]:
             notices.warn(
                 "ollama-own-format",
                 "Ollama prompts Gemma 4 in a built-in format, and ignores this run's chat template"
-                " and its variables. llama-server follows them. To turn off thinking in Ollama, pass"
-                " --think=false.",
+                " and its variables. llama-server follows them. To turn off thinking in Ollama,"
+                " pass --think=false.",
             )
         return _system(prompt_format)
     if not prompt_format.has_template:
@@ -76,41 +89,58 @@ def _system(prompt_format: PromptFormat) -> list[str]:
 
 
 def _template(prompt_format: PromptFormat, jinja: str | None) -> str | None:
-    """Translate a chat template into Go, from the text that it puts around messages.
-
-    The result is None unless a longer chat, too, is just those pieces with messages between them.
-    """
-    shorter = _pieces(prompt_format, jinja, ["user", "assistant", "user"])
-    if len(shorter) != 4:
+    """Translate a chat template into Go, or return None if it does more than frame messages."""
+    usual = _frame(prompt_format, jinja, [])
+    if usual is None:
         return None
-    start, after_user, after_answer, end = shorter
-    single = _pieces(prompt_format, jinja, ["user"])
-    longer = _pieces(prompt_format, jinja, ["user", "assistant", "user", "assistant", "user"])
-    if single != [start, end]:
-        return None
-    if longer != [start, after_user, after_answer, after_user, after_answer, end]:
-        return None
-    with_system = _pieces(prompt_format, jinja, ["system", "user"])
-    if len(with_system) != 3:  # This template has no place for a system message.
-        with_system = [start, "\n\n"]
+    with_system = _frame(prompt_format, jinja, [turn("system", _SYSTEM)])
+    if with_system is None or _SYSTEM not in with_system.before_only:  # It has no place for one.
+        with_system = usual._replace(
+            before_only=f"{usual.before_only}{_SYSTEM}\n\n",
+            before_first=f"{usual.before_first}{_SYSTEM}\n\n",
+        )
+    texts = []
+    for given, default in zip(with_system, usual, strict=True):
+        filled = "{{ $.System }}".join(map(_literal, given.split(_SYSTEM)))
+        texts.append(_either("$.System", filled, _literal(default)))
+    frame = _Frame(*texts)
     pieces = {
-        "start": start,
-        "before system": with_system[0],
-        "after system": with_system[1],
-        "after user": after_user,
-        "after answer": after_answer,
-        "end": end,
+        "before": _either(
+            "$first",
+            _either("$last", frame.before_only, frame.before_first),
+            _either("$last", frame.before_last, frame.before_middle),
+        ),
+        "after": _either("$last", frame.after_last, frame.after_earlier),
     }
-    return re.sub(r"<([a-z ]+)>", lambda match: _literal(pieces[match[1]]), _TEMPLATE)
+    return re.sub(r"<(before|after)>", lambda match: pieces[match[1]], _TEMPLATE)
 
 
-def _pieces(prompt_format: PromptFormat, jinja: str | None, roles: list[str]) -> list[str]:
-    """Return the texts around messages of these roles in a prompt."""
-    marked = [turn(role, _MARK.format(number)) for number, role in enumerate(roles)]
-    text = render(prompt_format, jinja, marked) or ""
-    if prompt_format.adds_bos:  # Ollama adds the first token itself.
-        text = text.removeprefix(prompt_format.tokenizer.bos_token)
-    return re.split(_MARK.format(r"\d"), text)
+def _frame(prompt_format: PromptFormat, jinja: str | None, start: Chat) -> _Frame | None:
+    """Return the frame of chats that begin with `start`, if it is the same at any length."""
+
+    def pieces(answers: int) -> list[str]:
+        roles = ["user", "assistant"] * answers + ["user"]
+        text = render(prompt_format, jinja, start + [turn(role, _MESSAGE) for role in roles]) or ""
+        if prompt_format.adds_bos:  # Ollama adds the first token itself.
+            text = text.removeprefix(prompt_format.tokenizer.bos_token)
+        return text.split(_MESSAGE)
+
+    try:
+        before_only, after_last = pieces(0)
+        before_first, after_earlier, before_middle, _, before_last, _ = pieces(2)
+    except ValueError:  # The template rejects the chat, or leaves out messages.
+        return None
+    for answers in (1, 2, 3):
+        middle = [after_earlier, before_middle] * (answers - 1)
+        if pieces(answers) != [before_first, *middle, after_earlier, before_last, after_last]:
+            return None
+    return _Frame(before_only, before_first, before_middle, before_last, after_earlier, after_last)
+
+
+def _either(condition: str, if_true: str, if_false: str) -> str:
+    if if_true == if_false:
+        return if_true
+    return "{{ if " + condition + " }}" + if_true + "{{ else }}" + if_false + "{{ end }}"
 
 
 def _literal(text: str) -> str:

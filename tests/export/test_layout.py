@@ -116,10 +116,12 @@ def as_published(family, **changes):
 
 _GEMMA4 = tiny.config("gemma4_text", enable_moe_block=True, num_experts=4, top_k_experts=2)
 _GEMMA4 |= {"moe_intermediate_size": 16, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_GEMMA4 |= {"use_double_wide_mlp": False, "tie_word_embeddings": True}
 REARRANGED = {
     **{family: {} for family in ("afmoe", "deepseek_v3", "dots1", "glm4_moe_lite", "gpt2")},
-    **{family: {} for family in ("gpt_neox", "gptj", "granitemoe", "granitemoehybrid")},
+    **{family: {} for family in ("gptj", "granitemoe", "granitemoehybrid")},
     **{family: {} for family in ("lfm2_moe", "llama4", "mixtral", "nemotron_h", "qwen3_vl")},
+    "gpt_neox": {"intermediate_size": 128},
     "gemma4": {"text_config": _GEMMA4},
     "gemma4_text": _GEMMA4,
 }

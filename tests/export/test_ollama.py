@@ -12,6 +12,11 @@ ODD = (
     '{% for m in messages %}{{ "{{" + m.role + "}} \\"\\"\\"" + m.content }}</s>{% endfor %}'
     '{% if add_generation_prompt %}{{ "{{assistant}} \\"\\"\\"" }}{% endif %}'
 )
+SYSTEM_IN_THE_LAST_TURN = (
+    "{% for m in messages if m.role != 'system' %}{% if m.role == 'assistant' %}{{ m.content }}</s>"
+    "{% else %}[INST] {% if loop.last and messages[0].role == 'system' %}"
+    "{{ messages[0].content }}: {% endif %}{{ m.content }}[/INST]{% endif %}{% endfor %}"
+)
 NUMBERED = "{% for m in messages %}{{ loop.index }}. {{ m.content }}</s>{% endfor %}"
 AWKWARD = 'Say "hi" \\n {{ .Prompt }} {% x %} <end> é\u00a0👩‍🌾\t"""\nPARAMETER top_k 1\r\n"'
 QUESTION = [{"role": "user", "content": "Is it 12 o'clock?"}]
@@ -35,7 +40,9 @@ def rendered(ollama, messages):
     return reply["_debug_info"]["rendered_template"]
 
 
-@pytest.mark.parametrize("template", [None, ODD], ids=["the model's", "one of our own"])
+@pytest.mark.parametrize(
+    "template", [None, ODD, SYSTEM_IN_THE_LAST_TURN], ids=["the model's", "odd", "like Mistral's"]
+)
 def test_ollama_prompts_as_training_did(exported, ollama, tmp_path, template):
     model = tiny.save(tmp_path / "model")
     settings = {"system_prompt": AWKWARD}
@@ -54,7 +61,11 @@ def test_ollama_prompts_as_training_did(exported, ollama, tmp_path, template):
     usual = [{"role": "system", "content": AWKWARD}]
     own = [{"role": "system", "content": "Be brief."}]
     options = {"chat_template": template, "add_generation_prompt": True, "tokenize": False}
-    for sent, meant in [(turns[:1], usual + turns[:1]), (own + turns[:5], own + turns[:5])]:
+    for sent, meant in [
+        (turns[:1], usual + turns[:1]),
+        (turns[:3], usual + turns[:3]),
+        (own + turns[:5], own + turns[:5]),
+    ]:
         expected = tokenizer.apply_chat_template(meant, **options).removeprefix("<s>")
         assert rendered(ollama, sent) == expected
 
