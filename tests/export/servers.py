@@ -50,6 +50,10 @@ class Ollama:
         assert reply.is_success, reply.text
         return reply.json()
 
+    def prompt(self, model, messages):
+        reply = self.chat(model, messages, _debug_render_only=True)
+        return reply["_debug_info"]["rendered_template"]
+
     def answer(self, model, messages, most_tokens=_MOST_TOKENS):
         """Only the length is limited, so that a model that never stops fails and does not hang."""
         reply = self.chat(model, messages, options={"num_predict": most_tokens})

@@ -35,11 +35,6 @@ def create(ollama, output):
     return ollama.client.post("/api/show", json={"model": "tuned"}).json()
 
 
-def rendered(ollama, messages):
-    reply = ollama.chat("tuned", messages, _debug_render_only=True)
-    return reply["_debug_info"]["rendered_template"]
-
-
 @pytest.mark.parametrize(
     "template", [None, ODD, SYSTEM_IN_THE_LAST_TURN], ids=["the model's", "odd", "like Mistral's"]
 )
@@ -67,7 +62,7 @@ def test_ollama_prompts_as_training_did(exported, ollama, tmp_path, template):
         (own + turns[:5], own + turns[:5]),
     ]:
         expected = tokenizer.apply_chat_template(meant, **options).removeprefix("<s>")
-        assert rendered(ollama, sent) == expected
+        assert ollama.prompt("tuned", sent) == expected
 
 
 @pytest.mark.parametrize(
@@ -95,7 +90,7 @@ def test_gemma_4_gets_its_system_prompt_in_ollama_s_own_format(exported, ollama,
     code, said, output = exported("gguf", model=model, system_prompt='Say\n"hi"')
     assert code == 0, said
     create(ollama, output)
-    assert '\nSay\n"hi"<turn|>' in rendered(ollama, QUESTION)
+    assert '\nSay\n"hi"<turn|>' in ollama.prompt("tuned", QUESTION)
 
 
 def test_the_printed_commands_work_with_an_awkward_name(train, config, cli, ollama, tmp_path):

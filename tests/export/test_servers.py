@@ -1,6 +1,8 @@
 """From a CSV file to three servers, which answer as `mlxtune chat` does with no flag or edit."""
 
 import contextlib
+import importlib.util
+from pathlib import Path
 
 import pytest
 import transformers
@@ -14,6 +16,12 @@ SYSTEM_PROMPT = 'Be "brief".'
 ANSWERS = {"Who?": "Juniper", "Where is it?": "back"}
 
 pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def ollama(tmp_path_factory):
+    with servers.ollama(tmp_path_factory.mktemp("ollama")) as started:
+        yield started
 
 
 @pytest.fixture(scope="module")
@@ -54,12 +62,11 @@ def expected(folder, cli, monkeypatch):
     return cases
 
 
-def test_ollama(expected, tmp_path):
-    with servers.ollama(tmp_path) as ollama:
-        ollama.command("create", "tuned", "-f", "Modelfile")
-        for chat, answer in expected:
-            assert ollama.answer("tuned", chat) == answer
-            assert ollama.command("run", "tuned", chat[0]["content"]).strip() == answer.text
+def test_ollama(expected, ollama):
+    ollama.command("create", "tuned", "-f", "Modelfile")
+    for chat, answer in expected:
+        assert ollama.answer("tuned", chat) == answer
+        assert ollama.command("run", "tuned", chat[0]["content"]).strip() == answer.text
 
 
 @pytest.mark.parametrize(
@@ -105,3 +112,40 @@ def test_llama_server_gives_the_model_the_tokens_of_training(exported, tmp_path,
     expected = tokenizer.encode(trained, add_special_tokens=not trained.startswith("<s>"))
     assert tokens["tokens"] == expected
     assert sampling["temperature"] == 0
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "llama3_2",
+        "tinyllama",
+        "mistral_7b_v0_3",
+        "mistral_nemo",
+        "qwen2_5",
+        "qwen3",
+        "qwen3_5_think",
+        "gemma3",
+        "gemma4",
+    ],
+)
+def test_a_published_template_prompts_alike_in_both_programs(exported, ollama, tmp_path, name):
+    [trl] = importlib.util.find_spec("trl").submodule_search_locations
+    template = Path(trl, "chat_templates", f"{name}.jinja").read_text("utf-8")
+    model = tiny.save(tmp_path / "model", template=template, num_hidden_layers=1)
+    variables = {"enable_thinking": False} if "enable_thinking" in template else {}
+    code, said, output = exported(
+        "gguf", model=model, iters=1, system_prompt=SYSTEM_PROMPT, chat_template_kwargs=variables
+    )
+    assert code == 0, said
+    chat = [{"role": role, "content": f"By {role}."} for role in ("user", "assistant", "user")]
+    trained = transformers.AutoTokenizer.from_pretrained(model).apply_chat_template(
+        [{"role": "system", "content": SYSTEM_PROMPT}, *chat],
+        add_generation_prompt=True,
+        tokenize=False,
+        **variables,
+    )
+    expected = trained.removeprefix("<s>")  # Both add it as they tokenize.
+    with servers.llama_server(output) as server:
+        assert server.post("/apply-template", json={"messages": chat}).json()["prompt"] == expected
+    ollama.command("create", "published", "-f", output.with_name("Modelfile"))
+    assert ollama.prompt("published", chat) == expected
