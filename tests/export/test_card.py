@@ -44,6 +44,7 @@ def test_it_has_the_base_model_s_licence(train, config, export, tmp_path):
     assert "No licence" not in said
 
 
+@pytest.mark.slow
 def test_it_has_the_evaluation_of_this_adapter_alone(train, config, cli, export, tmp_path):
     run = Path(config["adapter_path"])
     train(iters=2)
@@ -71,8 +72,9 @@ def test_a_damaged_evaluation_does_not_stop_the_export(train, config, export):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["merged", "peft"])
-def test_the_card_s_first_command_runs_in_the_folder(exported, kind):
+def test_the_card_s_first_command_runs_in_the_folder(exported, kind, monkeypatch):
     output = exported(kind)[2]
+    monkeypatch.delenv("PYTHONPATH", raising=False)  # The tests' own hides torch from a process.
     program, *arguments = commands_in((output / "README.md").read_text())[0]
     installed = Path(sys.executable).with_name(program)
     done = subprocess.run([installed, *arguments], cwd=output, capture_output=True, text=True)
