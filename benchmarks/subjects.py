@@ -81,5 +81,6 @@ SUBJECTS = {
     },
     "export": {
         "merge": Part("export.merge", "The gain that a merged 4-bit model keeps"),
+        "shipping": Part("shipping.main", "From a CSV file to Ollama and two servers"),
     },
 }

@@ -1,6 +1,5 @@
 """Which tensors a merged model has, and what the adapter adds to each. All of it is lazy."""
 
-import re
 from typing import Any
 
 import mlx.core as mx
@@ -19,8 +18,6 @@ from mlxtune.layers import is_quantized
 from mlxtune.model.lora import dense_weight
 from mlxtune.model.weights import sanitized
 
-_MLX_LM_NAMES = re.compile(r"switch_mlp|^language_model\.|^model\.h\.")
-
 
 def merged_tensors(trained: Trained, precision: Precision) -> tuple[list[Tensor], dict[str, str]]:
     """Return the merged model's tensors, and the metadata for their files.
@@ -38,7 +35,7 @@ def merged_tensors(trained: Trained, precision: Precision) -> tuple[list[Tensor]
         stored, metadata = trained.base_tensors()
         tensors = _in_stored_layout(base, stored, updates)
     tensors = layout.for_transformers(base, trained.files.config, tensors)
-    has_mlx_names = any(_MLX_LM_NAMES.search(tensor.name) for tensor in tensors)
+    has_mlx_names = layout.is_laid_out_for_mlx(trained.files.config, tensors)
     if metadata.get("format") == "mlx" and has_mlx_names:
         notices.warn(
             "mlx-layout",
