@@ -1,103 +1,166 @@
-"""An Ollama Modelfile. Ollama's templates are Go's, so ours is worked out from sample chats."""
+"""An Ollama Modelfile. Ollama's templates are Go's, so ours is worked out from sample chats.
+
+Recent versions use the GGUF file's own template instead where that can do more, such as call tools.
+"""
 
 import json
 import re
+from typing import NamedTuple
 
 from mlxtune import notices
-from mlxtune.data.encode.errors import RecordError
-from mlxtune.data.encode.forms import Chat, Content
-from mlxtune.data.encode.tokenize import Encoder
-from mlxtune.data.splits import without_rows
+from mlxtune.data.encode.forms import Chat
+from mlxtune.data.encode.messages import turn
+from mlxtune.data.encode.prompt_format import PromptFormat
+from mlxtune.errors import InputError
+from mlxtune.exporting.prompting import gguf_template, render
 from mlxtune.exporting.trained import Trained
-from mlxtune.text import one_line, printable
 
-_MARK = "MLXTUNE{}MARK"
+_MESSAGE = "MLXTUNEMESSAGEMARK"
+_SYSTEM = "MLXTUNESYSTEMMARK"
 _TEMPLATE = (
-    "{{ if .System }}<before system>{{ .System }}<after system>{{ else }}<start>{{ end }}"
+    "{{ $first := true }}"
     "{{ range $i, $_ := .Messages }}{{ $last := eq (len (slice $.Messages $i)) 1 }}"
-    '{{ if eq .Role "user" }}{{ .Content }}{{ if $last }}<end>{{ else }}<after user>{{ end }}'
-    '{{ else if eq .Role "assistant" }}{{ .Content }}{{ if not $last }}<after answer>{{ end }}'
-    "{{ end }}{{ end }}"
+    '{{ if eq .Role "user" }}<before>{{ .Content }}<after>{{ $first = false }}'
+    '{{ else if eq .Role "assistant" }}{{ .Content }}{{ end }}{{ end }}'
 )
+# Ollama would sample at 0.8, and some versions penalize every token that is in the prompt.
+_AS_CHAT_SAMPLES = ["PARAMETER temperature 0", "PARAMETER repeat_penalty 1"]
 
 
-def modelfile(trained: Trained, adapter: str, base: str) -> str:
-    """Return the text of a Modelfile.
+class _Frame(NamedTuple):
+    """The texts that a template puts around a user's messages. Answers stand between them."""
 
-    `adapter` is the name of the file beside it. `base` is a GGUF file or a model of Ollama's.
-    """
-    name = printable(one_line(trained.files.name))
-    lines = [
-        f"# FROM has to name {name}, as a GGUF file or as one of Ollama's models.",
-        f"FROM {_quoted(base)}",
-        f"ADAPTER {_quoted(f'./{adapter}')}",
-    ]
-    if not trained.files.has_tokenizer:
-        return "\n".join(lines) + "\n"
-    encoder = without_rows(trained.config, trained.files).encoder
-    template = _template(encoder) if encoder.format.has_template else "{{ .Prompt }}"
-    if template:
-        lines.append(f'TEMPLATE """{template}"""')
-    else:
-        notices.warn(
-            "template-not-translated",
-            "The chat template could not be translated for Ollama, so it will use that of the model"
-            " in FROM. Compare the two, and add a TEMPLATE to the Modelfile if they differ.",
+    before_only: str
+    before_first: str
+    before_middle: str
+    before_last: str
+    after_earlier: str
+    after_last: str
+
+
+def modelfile(trained: Trained, file_name: str) -> str:
+    """Return the text of a Modelfile for the whole model in the GGUF file beside it."""
+    source = _quoted(f"./{file_name}")
+    if source is None:
+        raise InputError(f"--output: a Modelfile cannot name {file_name!r}. Choose a plainer name.")
+    lines = [f"FROM {source}"]
+    if prompt_format := trained.prompt_format:
+        lines += _prompting(trained, prompt_format)
+        stops = [_quoted(prompt_format.tokenizer.decode(stop)) for stop in prompt_format.stops]
+        lines += [f"PARAMETER stop {stop}" for stop in stops if stop]
+    return "\n".join([*lines, *_AS_CHAT_SAMPLES]) + "\n"
+
+
+def _prompting(trained: Trained, prompt_format: PromptFormat) -> list[str]:
+    """Return the lines that make Ollama prompt as training did, and warn where none can."""
+    if trained.files.config["model_type"].startswith("gemma4"):
+        if prompt_format.source or prompt_format.variables or not prompt_format.has_template:
+            notices.warn(
+                "ollama-own-format",
+                "Ollama prompts Gemma 4 in a built-in format, and ignores this run's chat template"
+                " and its variables. llama-server follows them. To turn off thinking in Ollama,"
+                " pass --think=false.",
+            )
+        return _system(prompt_format)
+    if not prompt_format.has_template:
+        return ['TEMPLATE """{{ .Prompt }}"""']
+    if template := _template(prompt_format, gguf_template(prompt_format, trained.template)):
+        return [f'TEMPLATE """{template}"""']
+    notices.warn(
+        "template-not-translated",
+        "The chat template could not be translated for the Modelfile. Ollama 0.30 and later read it"
+        " from the GGUF file. For an earlier version, add a TEMPLATE to the Modelfile.",
+    )
+    return _system(prompt_format)
+
+
+def _system(prompt_format: PromptFormat) -> list[str]:
+    """Return the line that gives the system prompt to a template which is not ours."""
+    if not prompt_format.system_prompt:
+        return []
+    if quoted := _quoted(prompt_format.system_prompt):
+        return [f"SYSTEM {quoted}"]
+    notices.warn(
+        "system-not-in-modelfile",
+        "The system prompt has characters that a Modelfile cannot hold. In Ollama, send it as a"
+        " system message.",
+    )
+    return []
+
+
+def _template(prompt_format: PromptFormat, jinja: str | None) -> str | None:
+    """Translate a chat template into Go, or return None if it does more than frame messages."""
+    usual = _frame(prompt_format, jinja, [])
+    if usual is None:
+        return None
+    with_system = _frame(prompt_format, jinja, [turn("system", _SYSTEM)])
+    if with_system is None or _SYSTEM not in with_system.before_only:  # It has no place for one.
+        with_system = usual._replace(
+            before_only=f"{usual.before_only}{_SYSTEM}\n\n",
+            before_first=f"{usual.before_first}{_SYSTEM}\n\n",
         )
-    for stop in encoder.stops:
-        lines.append(f"PARAMETER stop {_quoted(encoder.tokenizer.decode(stop))}")
-    return "\n".join(lines) + "\n"
-
-
-def _template(encoder: Encoder) -> str | None:
-    """Translate the chat template into Go, from the text that it puts around messages.
-
-    The result is None unless a longer chat, too, is just those pieces with messages between them.
-    """
-    system = []
-    if encoder.format.system_prompt:
-        system = [{"role": "system", "content": encoder.format.system_prompt}]
-    try:
-        shorter = _pieces(encoder, system, ["user", "assistant", "user"])
-        start, after_user, after_answer, end = shorter
-        longer = _pieces(encoder, system, ["user", "assistant", "user", "assistant", "user"])
-    except (RecordError, ValueError):
-        return None
-    if longer != [start, after_user, after_answer, after_user, after_answer, end]:
-        return None
-    try:
-        before_system, after_system, _ = _pieces(encoder, [], ["system", "user"])
-    except (RecordError, ValueError):  # This template has no place for a system message.
-        before_system, after_system = start, "\n\n"
+    texts = []
+    for given, default in zip(with_system, usual, strict=True):
+        filled = "{{ $.System }}".join(map(_literal, given.split(_SYSTEM)))
+        texts.append(_either("$.System", filled, _literal(default)))
+    frame = _Frame(*texts)
     pieces = {
-        "start": start,
-        "before system": before_system,
-        "after system": after_system,
-        "after user": after_user,
-        "after answer": after_answer,
-        "end": end,
+        "before": _either(
+            "$first",
+            _either("$last", frame.before_only, frame.before_first),
+            _either("$last", frame.before_last, frame.before_middle),
+        ),
+        "after": _either("$last", frame.after_last, frame.after_earlier),
     }
-    return re.sub(r"<([a-z ]+)>", lambda match: _literal(pieces[match[1]]), _TEMPLATE)
+    return re.sub(r"<(before|after)>", lambda match: pieces[match[1]], _TEMPLATE)
 
 
-def _pieces(encoder: Encoder, start: Chat, roles: list[str]) -> list[str]:
-    """Return the texts around messages of these roles, in a prompt that begins with `start`."""
-    marked = [{"role": role, "content": _MARK.format(number)} for number, role in enumerate(roles)]
-    text = encoder.prompt_text(Content("messages", messages=start + marked))
-    if encoder.format.adds_bos:  # llama.cpp adds the first token itself.
-        text = text.removeprefix(encoder.tokenizer.bos_token or "")
-    return re.split(_MARK.format(r"\d"), text)
+def _frame(prompt_format: PromptFormat, jinja: str | None, start: Chat) -> _Frame | None:
+    """Return the frame of chats that begin with `start`, if it is the same at any length."""
+
+    def pieces(answers: int) -> list[str]:
+        roles = ["user", "assistant"] * answers + ["user"]
+        text = render(prompt_format, jinja, start + [turn(role, _MESSAGE) for role in roles]) or ""
+        if prompt_format.adds_bos:  # Ollama adds the first token itself.
+            text = text.removeprefix(prompt_format.tokenizer.bos_token)
+        return text.split(_MESSAGE)
+
+    try:
+        before_only, after_last = pieces(0)
+        before_first, after_earlier, before_middle, _, before_last, _ = pieces(2)
+    except ValueError:  # The template rejects the chat, or leaves out messages.
+        return None
+    for answers in (1, 2, 3):
+        middle = [after_earlier, before_middle] * (answers - 1)
+        if pieces(answers) != [before_first, *middle, after_earlier, before_last, after_last]:
+            return None
+    return _Frame(before_only, before_first, before_middle, before_last, after_earlier, after_last)
+
+
+def _either(condition: str, if_true: str, if_false: str) -> str:
+    if if_true == if_false:
+        return if_true
+    return "{{ if " + condition + " }}" + if_true + "{{ else }}" + if_false + "{{ end }}"
 
 
 def _literal(text: str) -> str:
     """Make a string constant of text that would mean something to Go or to the Modelfile."""
-    is_plain = printable(text) == text and not re.search(r'["{}]', text)
-    return text if is_plain else "{{ " + json.dumps(text, ensure_ascii=False) + " }}"
+    if _is_kept(text) and not re.search(r'["{}]', text):
+        return text
+    escaped = "".join(
+        character if character.isprintable() else f"\\U{ord(character):08x}"
+        for character in json.dumps(text, ensure_ascii=False)
+    )
+    return "{{ " + escaped + " }}"
 
 
-def _quoted(text: str) -> str:
-    """Put a text in quotes.
+def _quoted(text: str) -> str | None:
+    """Put a text in quotes, or return None if it cannot be. A Modelfile has no escapes."""
+    if not _is_kept(text) or '"""' in text:
+        return None
+    return f'"""{text}"""' if re.search(r'["\n]', text) else f'"{text}"'
 
-    A Modelfile has no escapes, so what it cannot hold is spelled out and no longer matches.
-    """
-    return '"' + printable(one_line(text)).replace('"', "\\x22") + '"'
+
+def _is_kept(text: str) -> bool:
+    """Tell whether Ollama reads a text whole. It drops other characters that do not print."""
+    return all(character.isprintable() or character in "\n\t" for character in text)
