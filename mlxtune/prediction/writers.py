@@ -51,20 +51,15 @@ def write_jsonl(path: Path, results: Results) -> None:
 
 
 def write_csv(path: Path, results: Results) -> None:
-    """Write text that a spreadsheet would run as a formula with an apostrophe before it.
-
-    Cells that come from a CSV file stay as they are, since a spreadsheet has always read them so.
-    """
+    """Write text that a spreadsheet would run as a formula with an apostrophe before it."""
     source = results.source
     names = [*source.columns, *results.added.names.values()]
-    verbatim = set(source.columns) if source.suffix in (".csv", ".tsv") else set()
     guarded = 0
 
-    def cell(name: str, value: Any) -> str:
+    def cell(value: Any) -> str:
         nonlocal guarded
         text = _as_text(value) or ""
-        may_run = isinstance(value, str) and _FORMULA.match(text) and not _NUMBER.fullmatch(text)
-        if may_run and name not in verbatim:
+        if isinstance(value, str) and _FORMULA.match(text) and not _NUMBER.fullmatch(text):
             guarded += 1
             return "'" + text
         return text
@@ -72,9 +67,9 @@ def write_csv(path: Path, results: Results) -> None:
     encoding = "utf-8-sig" if _has_byte_order_mark(source.path) else "utf-8"  # Excel needs one.
     with path.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow(cell(name, name) for name in names)
+        writer.writerow(map(cell, names))
         for row in results.rows():
-            writer.writerow(cell(name, row.get(name)) for name in names)
+            writer.writerow(cell(row.get(name)) for name in names)
     if guarded:
         notices.warn(
             "formulas-guarded",
