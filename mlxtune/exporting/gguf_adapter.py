@@ -13,7 +13,7 @@ from mlxtune.exporting.gguf_file import declare_tensor, write_file
 from mlxtune.exporting.trained import Trained
 from mlxtune.model import lora
 
-_INSTEAD = "Use --format gguf, which writes the whole model."
+_INSTEAD = "Use --format gguf or --format merged, which write the whole model."
 
 
 def gguf_adapter_writer(trained: Trained) -> Callable[[Path], None]:
