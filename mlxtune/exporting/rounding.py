@@ -11,6 +11,7 @@ from mlxtune.exporting.layout import Tensor
 
 _WEIGHTS_AT_ONCE = 2**20
 _WELL_KEPT = 0.9
+_MOST_MADE_UP = 1.1
 
 
 class UpdateRetention:
@@ -129,6 +130,7 @@ def _rounded_at_random(
     steps = np.array(scales.astype(mx.float32))[..., None]
     moves = np.array(update).reshape(*scales.shape, -1) / np.where(steps == 0, np.inf, steps)
     codes = codes_of(packed, scales, bits)
+    moves *= _make_up_factor(codes.reshape(moves.shape), moves, steps, bits)
     # NumPy's legacy generator gives the same numbers on every machine and in every version.
     moves = np.floor(moves + np.random.RandomState(seed).random_sample(moves.shape))
     codes = np.clip(codes + moves.reshape(codes.shape), 0, 2**bits - 1).astype(np.uint8)
@@ -136,3 +138,14 @@ def _rounded_at_random(
     stream = np.unpackbits(codes[..., None], axis=-1, count=bits, bitorder="little")
     words = np.packbits(stream, bitorder="little").view("<u4").reshape(packed.shape)
     return [mx.array(words), scales, biases]
+
+
+def _make_up_factor(codes: np.ndarray, moves: np.ndarray, steps: np.ndarray, bits: int) -> float:
+    """Return how much further the codes have to move for the update to keep its size.
+
+    A code at either end of the grid cannot move outwards, so the others make up for its part.
+    """
+    possible = np.clip(moves, -codes, 2**bits - 1 - codes)
+    weighted = moves * steps**2
+    meant, kept = (float((each * weighted).sum(dtype=np.float64)) for each in (moves, possible))
+    return min(meant / kept, _MOST_MADE_UP) if kept else 1.0

@@ -121,6 +121,13 @@ def test_a_small_update_moves_a_few_codes_by_one_step(exported, cli, config, tmp
     assert [*contents(again).values()] == [*contents(output).values()]
 
 
+def test_codes_at_the_ends_of_the_grid_do_not_shrink_the_update(exported, tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 1}
+    model = tiny.save(tmp_path / "model", bits=4, **sizes)
+    said = exported("merged", "--quantize", model=model, learning_rate=3e-5, num_layers=1)[1]
+    assert 98.5 < float(re.search(r"([\d.]+)% of the update survives", said)[1]) < 101.5
+
+
 def test_an_update_of_nearly_nothing_leaves_the_codes_as_they_are(exported, tmp_path):
     model = tiny.save(tmp_path / "model", bits=4, **WIDE)
     output = exported("merged", "--quantize", model=model, learning_rate=1e-12)[2]
