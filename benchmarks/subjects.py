@@ -81,5 +81,6 @@ SUBJECTS = {
     },
     "export": {
         "merge": Part("export.merge", "The gain that a merged 4-bit model keeps"),
+        "gguf": Part("export.whole_gguf", "The gain that a 4-bit GGUF keeps, by llama.cpp"),
     },
 }
