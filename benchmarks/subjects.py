@@ -86,5 +86,6 @@ SUBJECTS = {
     "export": {
         "merge": Part("export.merge", "The gain that a merged 4-bit model keeps"),
         "shipping": Part("shipping.main", "From a CSV file to Ollama and two servers"),
+        "gguf": Part("export.whole_gguf", "The gain that a 4-bit GGUF keeps, by llama.cpp"),
     },
 }
