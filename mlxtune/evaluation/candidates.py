@@ -84,7 +84,7 @@ def _no_data(run: str) -> InputError:
     if errors.on_command_line:
         return InputError(f"{run} does not name its data. Name rows to score in --data.")
     return InputError(
-        f"{run} does not name its data, as is so if its rows came from Python. Pass rows to score,"
+        f"{run} does not name its data, and has kept no validation rows. Pass rows to score,"
         " as in evaluate(run, data=rows). Those that it has trained on are left out."
     )
 

@@ -208,14 +208,20 @@ def test_rows_from_python_score_as_those_of_a_file(trained, tmp_path, convert):
         assert found["results"][1][key] == expected["results"][1][key]
 
 
-def test_a_run_on_rows_from_python_asks_for_them_and_scores_those_it_held_out(trained):
-    with pytest.raises(mlxtune.InputError, match=r"evaluate\(run, data=rows\)"):
-        mlxtune.evaluate(trained, quiet=True)
-
-    result = mlxtune.evaluate(trained, data=animal_rows(60), quiet=True)
+@pytest.mark.parametrize("data", [None, animal_rows(60)])
+def test_a_run_on_rows_from_python_is_scored_on_those_it_held_out(trained, data):
+    result = mlxtune.evaluate(trained, data=data, quiet=True)
 
     assert result["rows"] == len(ledger_at(str(trained.adapter_path)).held_out) < 20
     assert result["results"][1]["loss"] == pytest.approx(trained.valid_loss, rel=1e-4)
+
+
+def test_a_run_that_has_no_rows_says_what_to_pass(trained, tmp_path):
+    without_rows = shutil.ignore_patterns("validation_rows.jsonl")
+    run = shutil.copytree(trained.adapter_path, tmp_path / "run", ignore=without_rows)
+
+    with pytest.raises(mlxtune.InputError, match=r"evaluate\(run, data=rows\)"):
+        mlxtune.evaluate(run, quiet=True)
 
 
 def test_metrics_may_be_functions_and_each_keeps_a_column(trained, new_rows):
