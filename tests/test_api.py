@@ -15,6 +15,7 @@ from tests.runs import metrics
 NAMES = {"Config", "Event", "InputError", "MlxtuneError", "Result", "train", "value_and_grad"}
 NAMES |= {"MemoryWatch", "OutOfMemoryError"}
 NAMES |= {"Example", "Objective", "Trainer"}
+NAMES |= {"evaluate", "export", "init", "load"}
 SIGNATURES = {
     "MemoryWatch": "(memory_budget=None)",
     "train": "(config, callbacks=(), *, train_data=None, valid_data=None, quiet=False,"
@@ -30,6 +31,12 @@ SIGNATURES = {
     "Trainer.save": "(self, path=None)",
     "Trainer.log": "(self, **metrics)",
     "Trainer.stop": "(self)",
+    "init": "(*, quiet=False, **settings)",
+    "load": "(run, *, quiet=False, **settings)",
+    "evaluate": "(*runs, data=None, metrics=None, rows=200, max_tokens=256, quiet=False,"
+    " **settings)",
+    "export": "(run, *, format, output, model=None, dtype=None, quantize=False, q_bits=None,"
+    " q_group_size=None, no_eval=False, base_gguf=None, trust_remote_code=False)",
     "value_and_grad": "(model, *, recompute=True, tile_tokens=None, loss=None)",
 }
 

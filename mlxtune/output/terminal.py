@@ -56,8 +56,13 @@ def printing_notices() -> Iterator[None]:
 @contextmanager
 def silence() -> Iterator[None]:
     """Print no notices, and none of the Hub's progress bars."""
-    with disable_progress_bars():
-        yield
+    handler = logging.NullHandler()  # Without any, `logging` prints warnings as a last resort.
+    notices.logger.addHandler(handler)
+    try:
+        with disable_progress_bars():
+            yield
+    finally:
+        notices.logger.removeHandler(handler)
 
 
 @contextmanager

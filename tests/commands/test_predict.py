@@ -126,6 +126,12 @@ def test_text_stays_text_in_a_spreadsheet_and_numbers_stay_numbers(predict, sayi
     assert "apostrophe is put before 12 cells" in said
 
 
+def test_a_formula_from_a_csv_file_is_guarded_too(predict, saying):
+    Path("in.csv").write_text("prompt,amount\n=1+1,-5\n")
+    predict("in.csv", "out.csv", adapter=saying("meow"))
+    assert read_csv("out.csv")[1] == ["'=1+1", "-5", "meow"]
+
+
 def test_reasoning_and_calls_get_columns_and_a_cut_thought_is_no_answer(predict, saying):
     call = {"name": "f", "arguments": {"x": 1}}
     run = saying("<think>", "Hm.", "</think>", "So.", f"<tool_call>{json.dumps(call)}</tool_call>")
