@@ -55,7 +55,7 @@ def test_the_tutorial_runs(cli, model_folder, tmp_path, monkeypatch):
         "adapters/report.html",
         "sweep/best.yaml",
         "tuned-model/README.md",
-        "ollama/Modelfile",
+        "tuned/Modelfile",
     ):
         assert Path(made).exists()
 

@@ -68,7 +68,7 @@ def test_a_table_keeps_its_names_cells_and_empty_rows(predict):
     assert (code, out) == (0, "Wrote 3 rows to out.csv.\n")
     assert read_csv("out.csv") == [
         ["", "Prompt", " note ", "prediction", "prediction_note"],
-        ["0", "3 cat", "=1+1", "meow", ""],
+        ["0", "3 cat", "'=1+1", "meow", ""],
         ["", "", "", "", "The prompt is empty."],
         ["2", "4 cat", 'a\n"b", ü', "meow", ""],
     ]
@@ -124,12 +124,6 @@ def test_text_stays_text_in_a_spreadsheet_and_numbers_stay_numbers(predict, sayi
     assert own == ("'=x", "-5", "-5", "+1.5e3", "-1,200.50", "'@home", "' -2+3", "'+A1", "a=b")
     assert set(predictions[1:]) == {"'=SUM(A1)"}
     assert "apostrophe is put before 12 cells" in said
-
-
-def test_a_formula_from_a_csv_file_is_guarded_too(predict, saying):
-    Path("in.csv").write_text("prompt,amount\n=1+1,-5\n")
-    predict("in.csv", "out.csv", adapter=saying("meow"))
-    assert read_csv("out.csv")[1] == ["'=1+1", "-5", "meow"]
 
 
 def test_reasoning_and_calls_get_columns_and_a_cut_thought_is_no_answer(predict, saying):

@@ -263,7 +263,8 @@ def test_the_manuals_commands_and_function_work(cli, model_folder, tmp_path, mon
     short = "--rows", 2, "--max-tokens", 2
     assert cli(*shlex.split(scoring)[1:], *short)[0] == 0
     assert shlex.split(scoring)[3:] == graders.metric_flags(load_config("configs/grpo.yaml"))
-    Path("own.py").write_text("".join(re.findall(r"```py\n(.*?)```", pages, re.DOTALL)))
+    fragments = re.findall(r"```py\n(.*?)```", pages, re.DOTALL)
+    Path("own.py").write_text("".join(code for code in fragments if "mlxtune." not in code))
     for as_messages in (False, True):
         rows = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.prompts(2, as_messages))
         own = "--data", rows, "--metric", "own.py:is_short", "own.py:has_thought"
