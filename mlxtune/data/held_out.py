@@ -1,6 +1,6 @@
 """Keep a score honest: find the rows that a run held out, and know those that it trained on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -172,7 +172,22 @@ def say_that_held_out_rows_are_tested(held: list[RowSet], training: Config) -> N
     )
 
 
-def without_trained(sets: list[RowSet], ledger: Ledger, run: str) -> list[RowSet] | None:
+def unseen_by(sets: list[RowSet], ledgers: Mapping[str, Ledger]) -> tuple[list[RowSet], bool]:
+    """Leave out the rows that any run has trained on. `ledgers` are by the runs' places.
+
+    If a run has trained on all that are left, they stay, and the second result is true.
+    """
+    was_trained = False
+    for place, ledger in ledgers.items():
+        if unseen := _without_trained(sets, ledger, place):
+            sets = unseen
+        else:
+            warn_of_overlap(sets, ledger, place)
+            was_trained = True
+    return sets, was_trained
+
+
+def _without_trained(sets: list[RowSet], ledger: Ledger, run: str) -> list[RowSet] | None:
     """Return the rows that the run has not trained on, or None if it has trained on all."""
     were_trained = [ledger.has_trained(rows.identities()) for rows in sets]
     if all(mask.all() for mask in were_trained):

@@ -26,8 +26,8 @@ from mlxtune.data.held_out import (
     say_that_held_out_rows_are_tested,
     sets_to_score,
     share_held_out,
+    unseen_by,
     warn_of_overlap,
-    without_trained,
 )
 from mlxtune.data.ledger import Ledger
 from mlxtune.data.order import Epochs, EvaluationBatches, TrainingBatches
@@ -365,13 +365,7 @@ def _held_out(config: Config, runs: Mapping[str, Config], most: int, encoder: En
         raise _nothing_to_learn(sets[0])
     if sets is named:  # Otherwise they are from the training set, whose notes the run has given.
         _give_notes(_notes([rows.store.summary for rows in sets], encoder), config)
-    was_trained = False
-    for run in known:
-        if unseen := without_trained(sets, run.ledger, run.place):
-            sets = unseen
-        else:
-            warn_of_overlap(sets, run.ledger, run.place)
-            was_trained = True
+    sets, was_trained = unseen_by(sets, {run.place: run.ledger for run in known})
     test = EvaluationBatches(sets, config.batch_size, most, config.seed)
     return replace(_empty(config, encoder), test=test, was_trained=was_trained)
 

@@ -12,7 +12,7 @@ from mlxtune.config import Config, DataSettings
 from mlxtune.config.objectives import OBJECTIVE_SETTINGS
 from mlxtune.config.stored import same_place
 from mlxtune.data.classes import labels_of
-from mlxtune.data.held_out import ledger_at, warn_of_overlap, without_trained
+from mlxtune.data.held_out import ledger_at, unseen_by
 from mlxtune.data.order import EvaluationBatches
 from mlxtune.data.sets import RowSet
 from mlxtune.data.splits import Splits, TrainerInputs, load_held_out, load_splits
@@ -97,20 +97,16 @@ def _load_records(
     data = load_splits(
         config.model_copy(update=only_a_test), files, TrainerInputs({"test": records})
     )
-    sets = list(data.test.sets)
-    was_trained = False
+    ledgers = {}
     for place in runs:
-        ledger = ledger_at(place)
-        if not ledger:
+        if ledger := ledger_at(place):
+            ledgers[place] = ledger
+        else:
             notices.warn(
                 "rows-not-compared",
                 f"{place} has no list of the rows that it trained on, so none are left out.",
             )
-        elif unseen := without_trained(sets, ledger, place):
-            sets = unseen
-        else:
-            warn_of_overlap(sets, ledger, place)
-            was_trained = True
+    sets, was_trained = unseen_by(list(data.test.sets), ledgers)
     test = EvaluationBatches(sets, config.batch_size, most, config.seed)
     return replace(data, test=test, was_trained=was_trained)
 
