@@ -63,7 +63,7 @@ class Activations:
         def call(function: Activation, *inputs: mx.array) -> mx.array:
             seen.inputs += inputs
             traced = [noting_cotangent(x, seen.cotangents) for x in inputs]
-            return _swiglu(traced, recompute=False) if function is _SWIGLU else function(*traced)
+            return _at_once(function, *traced)
 
         return self._swapped(call)
 
@@ -88,15 +88,16 @@ _handlers: list[Callable[..., mx.array]] = []  # The last of these overrules any
 @contextmanager
 def differentiated_at_once() -> Iterator[None]:
     """Neither recompute nor observe the functions, for a caller with its own backward pass."""
-
-    def call(function: Activation, *inputs: mx.array) -> mx.array:
-        return _swiglu(inputs, recompute=False) if function is _SWIGLU else function(*inputs)
-
-    _handlers.append(call)
+    _handlers.append(_at_once)
     try:
         yield
     finally:
         _handlers.pop()
+
+
+def _at_once(function: Activation, *inputs: mx.array) -> mx.array:
+    """Call `function` for a backward pass that follows at once, so nothing is computed again."""
+    return _swiglu(inputs, recompute=False) if function is _SWIGLU else function(*inputs)
 
 
 def _is_mlx_vlms_swiglu(value: object) -> bool:
