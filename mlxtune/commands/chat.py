@@ -16,7 +16,8 @@ from mlxtune.data.splits import without_rows
 from mlxtune.errors import InputError, OutOfMemoryError
 from mlxtune.generation.conversation_cache import ConversationCache
 from mlxtune.generation.replies import Reply, parse_reply, without_unfinished_tag
-from mlxtune.generation.sampler import Sample, Sampling, opening_of
+from mlxtune.generation.sample import Sample, opening_of
+from mlxtune.generation.sampler import Sampling
 from mlxtune.output.terminal import only_new_warnings
 from mlxtune.session.inference import inference_session, settings_for_answering, without_adapter
 from mlxtune.session.session import Session

@@ -20,7 +20,9 @@ _Scaling = Annotated[Literal["group", "batch", "none"], BeforeValidator(_scaling
 class SamplingSettings(Settings):
     """How the model writes completions for `grpo`, and for `distill` with `on_policy`."""
 
-    max_completion_length: Count = setting(512, "The most tokens in a sampled completion.")
+    max_completion_length: Count = setting(
+        512, "The most tokens in a sampled completion, or in one turn of an episode."
+    )
     temperature: Number = setting(
         1.0,
         "Divides the logits, in sampling and in the loss. With `distill`, the teacher's too.",
@@ -68,6 +70,25 @@ class RewardSettings(Settings):
     )
     mask_truncated_completions: bool = setting(
         False, "Do not train on completions that were cut before the model stopped."
+    )
+
+
+class EpisodeSettings(Settings):
+    """What the model acts on under `objective: grpo`, over several turns."""
+
+    tools: Annotated[tuple[Location, ...], BeforeValidator(as_list)] | None = setting(
+        None, "Functions that the model may call, each as `FILE.py:FUNCTION`."
+    )
+    environment: Location | None = setting(
+        None,
+        "A class with `reset`, as `FILE.py:CLASS`. Each episode gets an object of it, whose `step`"
+        " answers the model, or whose public methods are tools.",
+    )
+    max_turns: Count | None = setting(
+        None, "The most times that the model speaks in an episode. `max_seq_length` ends it too."
+    )
+    tool_timeout: Number = setting(
+        60.0, "Seconds after which a tool or an environment is given up on.", gt=0, le=1e6
     )
 
 
@@ -129,7 +150,11 @@ class Method:
         return "max_completion_length" in self.settings
 
 
-_OF_GRPO = (*SamplingSettings.model_fields, *RewardSettings.model_fields)
+_OF_GRPO = (
+    *SamplingSettings.model_fields,
+    *RewardSettings.model_fields,
+    *EpisodeSettings.model_fields,
+)
 _OF_DISTILL = (*SamplingSettings.model_fields, *DistillationSettings.model_fields)
 _OF_KTO = ("desirable_weight", "undesirable_weight")
 

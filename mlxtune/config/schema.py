@@ -17,6 +17,7 @@ from mlxtune.config.base import Settings, setting
 from mlxtune.config.objectives import (
     METHODS,
     DistillationSettings,
+    EpisodeSettings,
     Method,
     ObjectiveName,
     PreferenceSettings,
@@ -427,6 +428,7 @@ class Config(
     MemorySettings,
     PreferenceSettings,
     DistillationSettings,
+    EpisodeSettings,
     RewardSettings,
     SamplingSettings,
     TrainingSettings,

@@ -12,7 +12,8 @@ from mlxtune.evaluation.candidates import Candidate
 from mlxtune.evaluation.classes import Classified, expected_labels
 from mlxtune.evaluation.uncertainty import Column
 from mlxtune.generation.replies import Reply
-from mlxtune.generation.sampler import Sample, Sampling
+from mlxtune.generation.sample import Sample
+from mlxtune.generation.sampler import Sampling
 from mlxtune.graders import Grader
 from mlxtune.graders.builtin import BUILT_IN
 from mlxtune.output.progress_bar import ProgressBar

@@ -20,93 +20,10 @@ from mlxtune.engine.patches import intercept, original
 from mlxtune.errors import InputError, MlxtuneError
 from mlxtune.generation import prefill
 from mlxtune.generation.conversation_cache import ConversationCache
-from mlxtune.generation.replies import Reply, opening, parse_reply
-from mlxtune.generation.tool_calls import Tools
-from mlxtune.image_tokens import is_image
-from mlxtune.rows import Example
+from mlxtune.generation.sample import Stops, stop_at_end
 
 _COPIES = 2  # The caches are copied whenever they grow, or a sequence leaves the batch.
 _BYTES_FOR_A_LOGIT = 32  # In float32, and sorted for top-p.
-_OPENING_TOKENS = 64  # How far back in a prompt a thought or a header may have been opened.
-
-Stops = list[list[int]]
-"""The runs of tokens that end an answer."""
-
-
-class Sample(Example):
-    """A prompt with what the model wrote after it. Only the sampled tokens have the weight 1.
-
-    `text` is the answer alone. If `finish_reason` is `stop`, the last token is the one at which the
-    model stopped, and is not part of `text`. Otherwise it is `length`. `plain_text` leaves
-    out special tokens too. `message` is the answer as a chat's message.
-    """
-
-    def __init__(self, prompt: list[int], answer: list[int], tokenizer: Any, stops: Stops) -> None:
-        is_sampled = np.arange(len(prompt) + len(answer)) >= len(prompt)
-        super().__init__(prompt + answer, is_sampled)
-        stop = _stop_at_end(answer, stops)
-        written = answer[: len(answer) - len(stop)]
-        self.finish_reason = "stop" if stop else "length"
-        self.text: str = tokenizer.decode(written)
-        self.plain_text: str = tokenizer.decode(written, skip_special_tokens=True)
-        self._opening = opening_of(prompt, tokenizer)
-        self._special_tokens = []
-        if self.text != self.plain_text:
-            self._special_tokens = _special_tokens_in(written, tokenizer)
-
-    @property
-    def message(self) -> dict[str, Any]:
-        """The `role` and `content`, and any `reasoning_content` and `tool_calls`."""
-        return self.as_message(tools=None)
-
-    def as_message(self, tools: Tools) -> dict[str, Any]:
-        """Return a new `message`, in which the arguments of calls have the types of the tools."""
-        reply = self.reply(tools)
-        message: dict[str, Any] = {"role": "assistant", "content": self.plain(reply.content)}
-        if reply.reasoning:
-            message["reasoning_content"] = self.plain(reply.reasoning)
-        if reply.calls:
-            message["tool_calls"] = [
-                {"type": "function", "function": vars(call)} for call in reply.calls
-            ]
-        return message
-
-    def reply(self, tools: Tools = None) -> Reply:
-        """Return the parts of `text`, with any special tokens that are not tags left in them."""
-        return parse_reply(self._opening + self.text, tools, is_cut=self.finish_reason == "length")
-
-    def plain(self, part: str) -> str:
-        """Return a part of `text` without special tokens."""
-        if part == self.text:
-            return self.plain_text
-        for token in self._special_tokens:
-            part = part.replace(token, "")
-        return part
-
-    def __repr__(self) -> str:
-        return f"<Sample {self.text!r}>"
-
-
-def opening_of(prompt: list[int], tokenizer: Any) -> str:
-    """Return the tag or the header with which a prompt has begun its answer, if it has."""
-    end = np.array(prompt[-_OPENING_TOKENS:], np.int64)
-    return opening(tokenizer.decode(end[~is_image(end)].tolist()))
-
-
-def _stop_at_end(answer: list[int], stops: Stops) -> list[int]:
-    """Return the stop with which the answer ends, or an empty list."""
-    for stop in stops:
-        if answer[-len(stop) :] == stop:
-            return stop
-    return []
-
-
-def _special_tokens_in(tokens: list[int], tokenizer: Any) -> list[str]:
-    return sorted(
-        tokenizer.decode([token])
-        for token in set(tokens)
-        if not tokenizer.decode([token], skip_special_tokens=True)
-    )
 
 
 @dataclass(frozen=True)
@@ -245,7 +162,7 @@ class _Request:
     answer: list[int] = field(default_factory=list)
 
     def goes_on(self, stops: Stops) -> bool:
-        return len(self.answer) < self.max_tokens and not _stop_at_end(self.answer, stops)
+        return len(self.answer) < self.max_tokens and not stop_at_end(self.answer, stops)
 
 
 class _Decoder:

@@ -12,7 +12,7 @@ from typing import Any
 from mlxtune.config import Config
 from mlxtune.data.cases import Case
 from mlxtune.errors import InputError, near_miss
-from mlxtune.generation.sampler import Sample
+from mlxtune.generation.sample import Sample
 from mlxtune.graders.builtin import BUILT_IN, tools_of
 from mlxtune.graders.own_function import OwnFunction, Scores, TrainerState, describe_error
 

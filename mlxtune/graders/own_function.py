@@ -15,7 +15,7 @@ from typing import Any
 from mlxtune import notices
 from mlxtune.data.cases import Case
 from mlxtune.errors import InputError, TerminatedError, first_line
-from mlxtune.generation.sampler import Sample
+from mlxtune.generation.sample import Sample
 from mlxtune.graders.builtin import tools_of
 from mlxtune.graders.event_loop import wait_for
 

@@ -8,7 +8,8 @@ from mlxtune.config import Features
 from mlxtune.data.encode.errors import RecordError
 from mlxtune.data.row_prompts import Prompt, RowPrompts, column_of_bare_text
 from mlxtune.errors import InputError, OutOfMemoryError, WatchdogError
-from mlxtune.generation.sampler import Sample, Sampling
+from mlxtune.generation.sample import Sample
+from mlxtune.generation.sampler import Sampling
 from mlxtune.prediction.answers import Answer
 from mlxtune.prediction.classifier import Classifier
 from mlxtune.session.session import Session

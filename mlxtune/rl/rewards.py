@@ -8,7 +8,7 @@ import numpy as np
 from mlxtune.config import Config
 from mlxtune.data.cases import Case
 from mlxtune.errors import InputError
-from mlxtune.generation.sampler import Sample
+from mlxtune.generation.sample import Sample
 from mlxtune.graders.grader import TrainerState, find_graders
 
 

@@ -18,7 +18,8 @@ from mlxtune.data.order import EvaluationBatches
 from mlxtune.data.splits import Splits
 from mlxtune.engine.seeds import derive_seed
 from mlxtune.errors import InputError
-from mlxtune.generation.sampler import Sample, Sampling
+from mlxtune.generation.sample import Sample
+from mlxtune.generation.sampler import Sampling
 from mlxtune.objectives.grpo import GRPO
 from mlxtune.rl.reward_checks import NO_REWARD_FIX, RewardChecks
 from mlxtune.rl.rewards import Rewards

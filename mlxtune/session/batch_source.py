@@ -25,6 +25,7 @@ class TrainingBatch:
     peak_bytes: int = 0  # While sampling.
     shown: dict[str, Any] = field(default_factory=dict)  # The fields of a `Completions` event.
     sampled_tokens: int = 0
+    episodes: list[dict[str, Any]] = field(default_factory=list)  # Lines for `rollouts.jsonl`.
 
     @property
     def tokens(self) -> int:

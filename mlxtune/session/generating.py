@@ -5,7 +5,8 @@ from contextlib import AbstractContextManager
 
 from mlxtune.data.batch_reader import BatchReader
 from mlxtune.data.read.python_rows import Rows, as_sequence
-from mlxtune.generation.sampler import Sample, Sampling
+from mlxtune.generation.sample import Sample
+from mlxtune.generation.sampler import Sampling
 from mlxtune.session.session import Session
 
 

@@ -3,8 +3,9 @@
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import wait
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -19,7 +20,9 @@ from mlxtune.engine.seeds import derive_seed, random_stream_restored
 from mlxtune.engine.trees import Arrays
 from mlxtune.errors import InputError, MlxtuneError, OutOfMemoryError, WatchdogError
 from mlxtune.generation.conversation_cache import ConversationCache
-from mlxtune.generation.sampler import BatchLimits, Sample, Sampling, block_by_block
+from mlxtune.generation.dialogue import Dialogue
+from mlxtune.generation.sample import Sample
+from mlxtune.generation.sampler import BatchLimits, Sampling, block_by_block
 from mlxtune.model.attach import switched_off
 from mlxtune.plan.guard import Guard
 from mlxtune.rows import Row
@@ -196,6 +199,16 @@ class Session:
             Sample(prompt, answer, encoder.tokenizer, encoder.stops)
             for prompt, answer in zip(prompts, answers, strict=True)
         ]
+
+    def converse(self, dialogues: Sequence[Dialogue], sampling: Sampling) -> None:
+        """Answer the prompts of each dialogue until all are over."""
+        going = dict(zip(sampling.numbers or range(len(dialogues)), dialogues, strict=True))
+        while prompts := {n: p for n, each in going.items() if (p := each.next_prompt())}:
+            going = {number: going[number] for number in prompts}
+            samples = self.sample(list(prompts.values()), replace(sampling, numbers=list(going)))
+            work = [each.hear(sample) for each, sample in zip(going.values(), samples, strict=True)]
+            wait([each for each in work if each])
+            sampling = replace(sampling, seed=derive_seed(sampling.seed, 1))
 
     def sample_turn(
         self, prompt: list[int], sampling: Sampling, kept: ConversationCache, on_tokens: OnTokens

@@ -9,7 +9,7 @@ from mlxtune.data.batch_reader import BatchReader
 from mlxtune.data.cases import Case, cases_at
 from mlxtune.data.splits import Splits
 from mlxtune.errors import InputError, OutOfMemoryError
-from mlxtune.generation.sampler import Sample
+from mlxtune.generation.sample import Sample
 
 
 def sample_cases(settings: EvaluationSettings, data: Splits, reader: BatchReader) -> list[Case]:

@@ -14,7 +14,7 @@ from mlx_lm.utils import load_tokenizer
 
 from mlxtune.data.cases import Case
 from mlxtune.errors import InputError
-from mlxtune.generation.sampler import Sample
+from mlxtune.generation.sample import Sample
 from mlxtune.graders import find_graders
 from tests import tiny
 

@@ -11,7 +11,7 @@ from mlx_lm.utils import load_tokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 import mlxtune
-from mlxtune.generation.sampler import Sample
+from mlxtune.generation.sample import Sample
 from tests import scripted, tiny
 from tests.commands.conftest import chat
 

@@ -1,0 +1,1 @@
+"""Episodes: conversations in which a model calls tools, or acts on an environment."""
