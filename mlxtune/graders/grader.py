@@ -1,12 +1,7 @@
 """Find a grader by its name: a built-in one, or a function in a user's file."""
 
-import sys
 from collections.abc import Callable, Sequence
-from contextlib import redirect_stdout
 from dataclasses import dataclass
-from importlib import util
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from mlxtune.config import Config
@@ -14,7 +9,8 @@ from mlxtune.data.cases import Case
 from mlxtune.errors import InputError, near_miss
 from mlxtune.generation.sample import Sample
 from mlxtune.graders.builtin import BUILT_IN, tools_of
-from mlxtune.graders.own_function import OwnFunction, Scores, TrainerState, describe_error
+from mlxtune.graders.own_function import OwnFunction, Scores, TrainerState
+from mlxtune.user_code.files import UserFiles, is_code, name_of
 
 
 @dataclass(frozen=True)
@@ -24,11 +20,6 @@ class Grader:
     name: str
     score: Callable[[Sequence[Case], Sequence[Sample]], Scores]
     is_built_in: bool = False
-
-
-def is_code(name: str) -> bool:
-    """Tell whether a grader's name has the form `FILE.py:FUNCTION`."""
-    return name.rpartition(":")[0].endswith(".py")
 
 
 def metric_flags(config: Config) -> list[str] | None:
@@ -50,21 +41,23 @@ def find_graders(
     wanted: Sequence[str | Callable[..., Any]],
     state: TrainerState | None = None,
     kind: str = "metric",
+    files: UserFiles | None = None,
 ) -> list[Grader]:
     """Return a grader for each function, built-in name or `FILE.py:FUNCTION`.
 
-    Such a file is run, once. `kind` is what messages call a grader.
+    Such a file is run, unless it is among the `files` that have run. `kind` is what messages call
+    a grader.
     """
     state = state or TrainerState()
-    modules: dict[str, ModuleType] = {}
-    names = [each if isinstance(each, str) else _name_of(each) for each in wanted]
+    files = files or UserFiles()
+    names = [each if isinstance(each, str) else name_of(each) for each in wanted]
     short_names = [name.rpartition(":")[2] for name in names]
     graders = []
     for given, name, short_name in zip(wanted, names, short_names, strict=True):
         if isinstance(given, str) and not is_code(given):
             graders.append(_built_in(given, kind))
             continue
-        function = _function_in_file(given, modules) if isinstance(given, str) else given
+        function = files.find(given) if isinstance(given, str) else given
         if not callable(function):
             place = name.rpartition(":")[0] or f"{kind}s"
             raise InputError(f"{place} has no function {short_name}. Check its name.")
@@ -72,11 +65,6 @@ def find_graders(
         own = OwnFunction(name, function, state)
         graders.append(Grader(name if is_ambiguous else short_name, own.score))
     return graders
-
-
-def _name_of(function: Any) -> str:
-    function_within = getattr(function, "func", function)  # A `partial` has no name of its own.
-    return getattr(function_within, "__name__", type(function).__name__)
 
 
 def _built_in(name: str, kind: str) -> Grader:
@@ -96,29 +84,3 @@ def _built_in(name: str, kind: str) -> Grader:
         return scores
 
     return Grader(name, score, is_built_in=True)
-
-
-def _function_in_file(name: str, modules: dict[str, ModuleType]) -> Any:
-    """Return what `FILE.py:FUNCTION` names, or None. `modules` keeps the files that have run."""
-    file, _, function = name.rpartition(":")
-    if file not in modules:
-        modules[file] = _imported(Path(file).expanduser())
-    return getattr(modules[file], function, None)
-
-
-def _imported(path: Path) -> ModuleType:
-    """Run a file as a module. As when Python runs it, it can import the files beside it."""
-    if not path.is_file():
-        raise InputError(f"There is no file {path}. Check the path.")
-    spec = util.spec_from_file_location(f"_graders_{path.stem}", path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = util.module_from_spec(spec)
-    sys.path.append(str(path.parent.absolute()))
-    try:
-        with redirect_stdout(sys.stderr):
-            spec.loader.exec_module(module)
-    except (Exception, SystemExit) as error:
-        raise InputError(
-            f"{path} does not load: {describe_error(error, path)}. Correct it."
-        ) from None
-    return module

@@ -4,7 +4,6 @@ import inspect
 import math
 import reprlib
 import sys
-import traceback
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout, suppress
 from copy import deepcopy
@@ -14,10 +13,11 @@ from typing import Any
 
 from mlxtune import notices
 from mlxtune.data.cases import Case
-from mlxtune.errors import InputError, TerminatedError, first_line
+from mlxtune.errors import InputError, TerminatedError
 from mlxtune.generation.sample import Sample
 from mlxtune.graders.builtin import tools_of
-from mlxtune.graders.event_loop import wait_for
+from mlxtune.user_code.event_loop import wait_for
+from mlxtune.user_code.files import describe_error
 
 Scores = list[float | None]
 
@@ -130,11 +130,3 @@ def _completion(case: Case, sample: Sample) -> str | list[dict[str, Any]]:
         return sample.text
     # Without the special tokens, nothing might show where a thought or a header ends.
     return sample.plain(sample.reply().answer)
-
-
-def describe_error(error: BaseException, file: Path) -> str:
-    """Describe an error, with the last line of the user's file that it passed through."""
-    text = f"{type(error).__name__}: {first_line(error)}"
-    frames = traceback.extract_tb(error.__traceback__)
-    lines = [frame.lineno for frame in frames if Path(frame.filename).name == file.name]
-    return f"{text} (line {lines[-1]})" if lines else text

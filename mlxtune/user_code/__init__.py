@@ -1,0 +1,1 @@
+"""Load and call what users write: rewards, metrics, tools and environments."""
