@@ -81,6 +81,7 @@ def call_tool(
         return Outcome.failure(reason, has_timed_out=True)
     except BaseException as error:  # Ctrl-C and SIGTERM reach only the main thread, not this one.
         reason = _text_of(error)
+        error.__traceback__ = None  # Its frames would keep the episode and its thread alive.
     for symptom, fix in _BOUND_TO_A_THREAD.items():
         if symptom in reason:
             raise InputError(
