@@ -91,6 +91,15 @@ class EpisodeSettings(Settings):
         60.0, "Seconds after which a tool or an environment is given up on.", gt=0, le=1e6
     )
 
+    @property
+    def has_environment(self) -> bool:
+        return self.environment is not None
+
+    @property
+    def has_turns(self) -> bool:
+        """Whether anything responds to the model."""
+        return bool(self.tools) or self.has_environment
+
 
 class DistillationSettings(Settings):
     """For `objective: distill`."""

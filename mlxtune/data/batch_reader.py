@@ -80,6 +80,12 @@ class BatchReader:
             rows += [Row((example,), origin) for example in examples]
         return rows
 
+    def check_example(self, example: Example, origin: str) -> None:
+        """Raise an `EntryError` if the model cannot read the example."""
+        with _errors_naming(origin):
+            self.encoder.check_vocabulary(example.tokens)
+            self._check_length(len(example.tokens))
+
     def prompts(self, given: Sequence[Any], name: str = "prompts") -> list[list[int]]:
         """Tokenize each text, list of messages, record that has a prompt, or list of ids.
 

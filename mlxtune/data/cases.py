@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from mlxtune.config import Features
+from mlxtune.data.encode.errors import RecordError
 from mlxtune.data.encode.forms import Content, read_content
-from mlxtune.data.encode.messages import Chat
+from mlxtune.data.encode.messages import Chat, read_tools
 from mlxtune.data.encode.pairs import read_pair
 from mlxtune.data.encode.requests import read_exchange
 from mlxtune.data.encode.template import IMAGE_MARK, IMAGE_TAG
@@ -17,6 +18,7 @@ from mlxtune.data.encode.tokenize import Encoder
 from mlxtune.data.pipeline import as_row, encode, plain_opener
 from mlxtune.data.read.sources import Part
 from mlxtune.data.sets import RowSet
+from mlxtune.generation.tool_calls import Tools
 from mlxtune.rows import Example, Row
 
 
@@ -42,6 +44,14 @@ class Case:
     def of(cls, row: Row) -> "Case":
         """Return the case that a row has stored, as a prompt that is to be completed does."""
         return cls(row.origin, tokens=row.examples[0].tokens.tolist(), **json.loads(row.case))
+
+    @property
+    def tools(self) -> Tools:
+        """The functions that the row offers."""
+        try:
+            return read_tools(self.columns.get("tools"), wrap=True)
+        except RecordError:  # A row of plain strings may use that name for something else.
+            return None
 
     @property
     def request(self) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mlxtune import notices
+from mlxtune.agents.episode import Episode
 from mlxtune.data.cases import Case, cases_at
 from mlxtune.errors import InputError
 from mlxtune.evaluation.candidates import Candidate
@@ -105,7 +106,7 @@ def _grade_labels(session: Session, grader: Grader, classified: Classified) -> S
         answer = tokenizer.encode(choice.label, add_special_tokens=False) + next(iter(stops), [])
         # The prompt's end is left out, since a thought that it opens would swallow the label.
         samples.append(Sample(case.tokens[:1], answer, tokenizer, stops))
-    return grader.score(classified.cases, samples)
+    return grader.score(list(map(Episode.of_answer, classified.cases, samples)))
 
 
 def _answer(
@@ -120,7 +121,7 @@ def _answer(
             answers = session.sample([case.tokens for case in batch], sampling)
             samples.extend(answers)
             for grader, own in zip(graders, scores, strict=True):
-                own.extend(grader.score(batch, answers))
+                own.extend(grader.score(list(map(Episode.of_answer, batch, answers))))
             bar.update(len(samples))
     return samples, scores
 

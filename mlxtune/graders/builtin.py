@@ -5,24 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 from mlxtune.data.cases import Case
-from mlxtune.data.encode.errors import RecordError
-from mlxtune.data.encode.messages import read_tools
 from mlxtune.generation.replies import Reply, parse_reply
-from mlxtune.generation.tool_calls import Call, Tools
+from mlxtune.generation.tool_calls import Call
 from mlxtune.graders.numbers import final_number
 from mlxtune.graders.phrases import has_phrase
 
 
-def tools_of(case: Case) -> Tools:
-    """Return the functions that a row offers."""
-    try:
-        return read_tools(case.columns.get("tools"), wrap=True)
-    except RecordError:  # A row of plain strings may use that name for something else.
-        return None
-
-
 def _expected(case: Case) -> Reply:
-    return parse_reply(case.expected or "", tools_of(case))
+    return parse_reply(case.expected or "", case.tools)
 
 
 def _exact(reply: Reply, case: Case) -> bool | None:

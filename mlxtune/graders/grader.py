@@ -9,20 +9,20 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from mlxtune.agents.environment import Environments
+from mlxtune.agents.episode import Episode
 from mlxtune.config import Config
-from mlxtune.data.cases import Case
 from mlxtune.errors import InputError, near_miss
-from mlxtune.generation.sample import Sample
-from mlxtune.graders.builtin import BUILT_IN, tools_of
+from mlxtune.graders.builtin import BUILT_IN
 from mlxtune.graders.own_function import OwnFunction, Scores, TrainerState, describe_error
 
 
 @dataclass(frozen=True)
 class Grader:
-    """A metric or a reward. `score` gives a number for each answer, or None where it has none."""
+    """A metric or a reward. `score` gives a number for each episode, or None where it has none."""
 
     name: str
-    score: Callable[[Sequence[Case], Sequence[Sample]], Scores]
+    score: Callable[[Sequence[Episode]], Scores]
     is_built_in: bool = False
 
 
@@ -74,6 +74,15 @@ def find_graders(
     return graders
 
 
+def environment_grader(environments: Environments) -> Grader:
+    """Return the grader that asks each episode's environment for its reward."""
+
+    def score(episodes: Sequence[Episode]) -> Scores:
+        return [each.environment.reward() if each.environment else None for each in episodes]
+
+    return Grader(environments.name, score, is_built_in=True)
+
+
 def _name_of(function: Any) -> str:
     function_within = getattr(function, "func", function)  # A `partial` has no name of its own.
     return getattr(function_within, "__name__", type(function).__name__)
@@ -88,10 +97,12 @@ def _built_in(name: str, kind: str) -> Grader:
             " own as FILE.py:FUNCTION."
         )
 
-    def score(cases: Sequence[Case], samples: Sequence[Sample]) -> Scores:
+    def score(episodes: Sequence[Episode]) -> Scores:
         scores: Scores = []
-        for case, sample in zip(cases, samples, strict=True):
-            verdict = BUILT_IN[name](sample.reply(tools_of(case)), case)
+        for episode in episodes:
+            # A row's call is the first thing to do, and its answer the last.
+            sample = episode.samples[0 if name == "tool_call" else -1]
+            verdict = BUILT_IN[name](sample.reply(episode.tools), episode.case)
             scores.append(None if verdict is None else float(verdict))
         return scores
 

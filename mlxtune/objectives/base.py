@@ -76,6 +76,12 @@ class Objective:
     needs_teacher: ClassVar[bool] = False
     """`head_scorer` gets a `Teacher`."""
 
+    has_turns: bool = False
+    """Tools or an environment respond to what is sampled, so it may go on for several turns."""
+
+    has_environment: bool = False
+    """An environment may write the prompt, so a row needs none."""
+
     @property
     def completions_per_prompt(self) -> int:
         """How many rows are sampled from each prompt, or 0 if the data's own rows train."""

@@ -31,6 +31,9 @@ class GRPO(Objective):
     epsilon_high: float | None
     importance_sampling_level: str
     use_bias_correction_kl: bool
+    mask_truncated_completions: bool
+    has_turns: bool = False
+    has_environment: bool = False
 
     @property
     def completions_per_prompt(self) -> int:
@@ -70,7 +73,8 @@ class GRPO(Objective):
     def count(self, row: Row) -> float:
         if self.loss_type == "dapo":
             return super().count(row)
-        return self.max_completion_length if self.loss_type == "dr_grpo" else 1.0
+        share = float(row.examples[0].extras.get("share", 1))
+        return share * self.max_completion_length if self.loss_type == "dr_grpo" else share
 
     def consult_model(self, rows: Sequence[Row], model: Model) -> Sequence[Row]:
         """Add the log-probabilities under the model that sampled, and under the reference."""
@@ -80,20 +84,25 @@ class GRPO(Objective):
             rows = _with_logprobs(rows, "reference", model.logprobs(rows, reference=True))
         return rows
 
-    def loss(
+    def loss(  # noqa: PLR0913 (one for each extra)
         self,
         logprobs: mx.array,
         weights: mx.array,
         advantage: mx.array,
         sampled: mx.array | None = None,
         reference: mx.array | None = None,
+        share: mx.array | float = 1.0,
+        sampler: mx.array | None = None,
+        sampler_scale: mx.array | float = 1.0,
     ) -> Losses:
         """Compute the clipped policy loss, plus `beta` times the divergence from the `reference`.
 
-        `sampled` are the log-probabilities under the model that wrote the completions.
+        `sampled` are the log-probabilities under the model that wrote the completions. An example
+        has a `share` of its episode's sampled tokens. `sampler` are the log-probabilities as the
+        sampler itself found them, whose divergence is only reported, times `sampler_scale`.
         """
         lengths = weights.sum(axis=1, keepdims=True)
-        shares = weights / lengths if self.loss_type == "grpo" else weights
+        shares = share * weights / lengths if self.loss_type == "grpo" else weights
         change = logprobs - (mx.stop_gradient(logprobs) if sampled is None else sampled)
         ratio = change.exp()
         if self.importance_sampling_level == "sequence":
@@ -105,14 +114,22 @@ class GRPO(Objective):
         metrics = {}
         if sampled is not None:
             metrics["clipped_share"] = (shares * is_clipped).sum(axis=1)
+        if sampler is not None:
+            drift = _kl_estimate(sampler, logprobs if sampled is None else sampled)
+            metrics["sampler_kl"] = (sampler_scale * weights * drift).sum(axis=1)
         if reference is not None:
-            gap = reference - logprobs
-            kl = mx.expm1(gap) - gap
+            kl = _kl_estimate(logprobs, reference)
             if self.use_bias_correction_kl:
                 kl = kl * change.exp()
             losses = losses + self.beta * kl
             metrics["kl"] = (shares * kl).sum(axis=1)
         return (shares * losses).sum(axis=1), metrics
+
+
+def _kl_estimate(drawn_from: mx.array, other: mx.array) -> mx.array:
+    """Estimate a KL divergence from each token's two log-probabilities. It is never negative."""
+    gap = other - drawn_from
+    return mx.expm1(gap) - gap
 
 
 def _with_logprobs(rows: Sequence[Row], name: str, logprobs: list[np.ndarray]) -> list[Row]:

@@ -167,7 +167,9 @@ def _of_prompts(workload: Workload, config: Config, tile_cost: int) -> Demand:
     lengths = [(rows.store.summary.longest, rows.store.summary.longest_origin) for rows in sets]
     lengths += _first_lengths(data.train)
     prompt_length, origin = max(lengths, default=(2, ""))
-    length = min(data.encoder.limit, prompt_length + config.max_completion_length)
+    length = data.encoder.limit  # Nothing else bounds what tools and environments add.
+    if not data.encoder.objective.has_turns:
+        length = min(length, prompt_length + config.max_completion_length)
     rows = _made_up_rollouts(
         completions=data.encoder.objective.completions_per_prompt,
         prompts=_own_count(workload.share, config.batch_size),

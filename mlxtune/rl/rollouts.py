@@ -4,38 +4,44 @@ import base64
 import math
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
+from mlxtune.agents.environment import Environments
+from mlxtune.agents.episode import Episode
+from mlxtune.agents.play import play
 from mlxtune.config import Config
 from mlxtune.data.cases import Case
 from mlxtune.data.order import EvaluationBatches
 from mlxtune.data.splits import Splits
 from mlxtune.engine.seeds import derive_seed
 from mlxtune.errors import InputError
-from mlxtune.generation.sample import Sample
 from mlxtune.generation.sampler import Sampling
 from mlxtune.objectives.grpo import GRPO
+from mlxtune.rl.groups import Group, Scored, best_and_worst, episode_figures, rows_of
+from mlxtune.rl.policy_rows import is_trained, policy_rows
 from mlxtune.rl.reward_checks import NO_REWARD_FIX, RewardChecks
-from mlxtune.rl.rewards import Rewards
-from mlxtune.rows import Example, Row
+from mlxtune.rl.rewards import NO_REWARDS, Rewards, known_or_none, mean_and_std
+from mlxtune.rows import Row
 from mlxtune.session.batch_source import BatchSource, TrainingBatch
 from mlxtune.session.progress import Progress
 from mlxtune.session.session import Session
 
-_SHOWN_CHARACTERS = 2000
-_NEXT_TO_NOTHING = 1e-9  # What a batch counts for in its update if all its tokens are masked.
 
-
-def batch_source_for(session: Session, progress: Progress, rewards: Rewards | None) -> BatchSource:
+def batch_source_for(
+    session: Session,
+    progress: Progress,
+    rewards: Rewards | None = None,
+    environments: Environments | None = None,
+) -> BatchSource:
     """Return the source of a session's batches: its data set, or completions of its prompts."""
     if session.objective.completions_per_prompt:
-        return Rollouts(session, progress, rewards)
+        return Rollouts(session, progress, rewards, environments)
     return BatchSource(session)
 
 
@@ -53,25 +59,12 @@ def _round_length(config: Config) -> int:
 
 
 @dataclass(frozen=True)
-class _Group:
-    """A prompt's completions, with a line of `scores` for each."""
-
-    prompt: Row
-    samples: list[Sample]
-    scores: np.ndarray
-
-
-@dataclass(frozen=True)
 class _Sampled:
     """A group for each prompt, what the reward functions have `logged`, and sampling's peak."""
 
-    groups: list[_Group]
+    groups: list[Group]
     logged: dict[str, float]
     peak_bytes: int
-
-
-_Answer = tuple[list[int], list[float]]
-"""A completion's tokens and its scores, as they travel between ranks."""
 
 
 class Rollouts(BatchSource):
@@ -82,10 +75,17 @@ class Rollouts(BatchSource):
 
     phase = "sampling"
 
-    def __init__(self, session: Session, progress: Progress, rewards: Rewards | None) -> None:
+    def __init__(
+        self,
+        session: Session,
+        progress: Progress,
+        rewards: Rewards | None,
+        environments: Environments | None,
+    ) -> None:
         super().__init__(session)
         self._progress = progress
         self._rewards = rewards
+        self._environments = environments
         self._checks = RewardChecks(progress, speaks=self._ranks.leads)
 
     def next_batches(self, done: int, count: int) -> list[TrainingBatch]:
@@ -106,9 +106,17 @@ class Rollouts(BatchSource):
         return batches[first : first + count]
 
     def given(self, rows: Sequence[Row], done: int) -> TrainingBatch:
-        if self._config.num_iterations > 1:
-            raise InputError("step samples anew each time, so num_iterations needs fit.")
+        self._check_trains_once()
         return self._sample_round(rows, done, batch_count=1, is_last=False)[0]
+
+    def given_episodes(self, groups: Sequence[Group]) -> TrainingBatch:
+        """Make a batch of episodes that a program has played, whose one score is their reward."""
+        self._check_trains_once()
+        rewards = np.array([group.scores[:, 0] for group in groups])
+        advantages = self._advantages(groups, rewards, is_last=False)
+        figures = mean_and_std(rewards.ravel(), "reward", "reward_std")
+        figures |= episode_figures(groups, has_turns=False)
+        return self._policy_batch(groups, rewards, advantages, figures, by_name=lambda _: {})
 
     def held_out(self, evaluation: EvaluationBatches) -> Iterator[TrainingBatch]:
         """Yield batches with one completion of each prompt.
@@ -123,7 +131,7 @@ class Rollouts(BatchSource):
             self._checks.stop_if_untrained()  # Or else this validation would end it as a success.
         temperature = 0 if self._rewards else config.temperature
         sampled = self._sample(prompts, 1, temperature, config.seed)
-        rows = _rows_of(sampled.groups)
+        rows = rows_of(sampled.groups)
         if not self._rewards:
             for start in range(0, len(rows), config.batch_size):
                 yield self._prepared(rows[start : start + config.batch_size])
@@ -147,80 +155,82 @@ class Rollouts(BatchSource):
         sizes = [sum(rows[index].size for index in group) for group in groups]
         return [index for mine in self._ranks.share(sizes) for index in groups[mine]]
 
+    def _check_trains_once(self) -> None:
+        if self._config.num_iterations > 1:
+            raise InputError("step trains on each sample once, so num_iterations needs fit.")
+
     def _sample_round(
         self, prompts: Sequence[Row], done: int, batch_count: int, is_last: bool
     ) -> list[TrainingBatch]:
         """Sample and score completions of the prompts, and divide them into batches."""
-        config, objective = self._config, self._objective
-        per_prompt = objective.completions_per_prompt
+        config = self._config
+        if config.method.has_rewards and not self._rewards:
+            raise InputError(f"{NO_REWARDS} Or pass step your own episodes, and their rewards.")
         seed = derive_seed(config.seed, done, 3)
+        per_prompt = self._objective.completions_per_prompt
         sampled = self._sample(prompts, per_prompt, config.temperature, seed)
         groups = sampled.groups
-
-        advantages = np.zeros((len(groups), per_prompt))
-        if self._rewards and isinstance(objective, GRPO):
+        if self._rewards:
             rewards = np.array([self._rewards.totals(group.scores) for group in groups])
-            advantages = objective.advantages(rewards)
-            self._check(groups, rewards, advantages, is_last)
+            self._check_thoughts(groups, self._rewards)
+            advantages = self._advantages(groups, rewards, is_last)
 
         size = len(groups) // batch_count
         batches = []
         for start in range(0, len(groups), size):
             part = slice(start, start + size)
-            batches.append(self._batch(groups[part], advantages[part], sampled.logged))
+            figures = self._figures(groups[part]) | sampled.logged
+            if self._rewards:
+                batch = self._policy_batch(
+                    groups[part], rewards[part], advantages[part], figures, self._rewards.by_name
+                )
+            else:
+                batch = replace(self._prepared(rows_of(groups[part])), figures=figures)
+            batches.append(batch)
         batches[0] = replace(batches[0], peak_bytes=sampled.peak_bytes)
         return batches
 
     def _sample(
         self, prompts: Sequence[Row], per_prompt: int, temperature: float, seed: int
     ) -> _Sampled:
-        """Sample and score this rank's share of the prompts, and gather the groups of all ranks."""
+        """Play and score this rank's share of the prompts, and gather the groups of all ranks."""
+        cases = [Case.of(prompt) for prompt in prompts]
         mine = super().share(prompts)
-        own_answers: list[list[_Answer]] = []
+        numbers = [per_prompt * index + n for index in mine for n in range(per_prompt)]
+        own: list[Scored] = []
         peak_bytes = 0
         if mine:
-            own_cases = [Case.of(prompts[index]) for index in mine]
-            cases = [case for case in own_cases for _ in range(per_prompt)]
             sampling = Sampling(
                 max_tokens=self._config.max_completion_length,
                 temperature=temperature,
                 top_p=self._config.top_p,
                 top_k=self._config.top_k,
                 seed=seed,
-                numbers=[per_prompt * index + n for index in mine for n in range(per_prompt)],
+                numbers=numbers,
             )
-            samples = self.session.sample([case.tokens for case in cases], sampling)
+            own_cases = [cases[number // per_prompt] for number in numbers]
+            episodes = play(self.session, own_cases, sampling, self._environments)
             peak_bytes = mx.get_peak_memory()
-            answers = self._score(cases, samples)
-            own_answers = [
-                answers[start : start + per_prompt] for start in range(0, len(answers), per_prompt)
-            ]
-        all_answers = self._gather_in_order(mine, own_answers)
+            own = self._score(episodes)
+        gathered = iter(self._gather_in_order(numbers, [episode.as_json() for episode in own]))
         groups = [
-            self._group(prompt, answers)
-            for prompt, answers in zip(prompts, all_answers, strict=True)
+            Group(
+                case.origin, case.shown, list(map(Scored.from_json, islice(gathered, per_prompt)))
+            )
+            for case in cases
         ]
         own_logged = self._rewards.state.logged if self._rewards and mine else []
         return _Sampled(groups, self._mean_logged(own_logged), peak_bytes)
 
-    def _score(self, cases: Sequence[Case], samples: Sequence[Sample]) -> list[_Answer]:
-        """Return each sample's own tokens with its scores, of which a run may have none."""
-        scores = np.zeros((len(samples), 0))
-        if self._rewards:
-            state = self._rewards.state
-            state.global_step = self._progress.done // self._config.grad_accumulation_steps
-            state.max_steps = self._config.updates
-            scores = self._rewards.scores(cases, samples)
-        completions = [sample.tokens[sample.weights != 0].tolist() for sample in samples]
-        return list(zip(completions, scores.tolist(), strict=True))
-
-    def _group(self, prompt: Row, answers: Sequence[_Answer]) -> _Group:
-        encoder = self._data.encoder
-        prompt_tokens = prompt.examples[0].tokens.tolist()
-        samples = [
-            Sample(prompt_tokens, tokens, encoder.tokenizer, encoder.stops) for tokens, _ in answers
-        ]
-        return _Group(prompt, samples, np.array([scores for _, scores in answers]))
+    def _score(self, episodes: Sequence[Episode]) -> list[Scored]:
+        """Give each episode its scores, of which a run may have none."""
+        if not self._rewards:
+            return [Scored.of(episode, [], {}) for episode in episodes]
+        state = self._rewards.state
+        state.global_step = self._progress.done // self._config.grad_accumulation_steps
+        state.max_steps = self._config.updates
+        scores = self._rewards.scores(episodes).tolist()
+        return list(map(Scored.of, episodes, scores, self._rewards.extras(len(episodes))))
 
     def _mean_logged(self, own: Sequence[tuple[str, float]]) -> dict[str, float]:
         """Average, over all ranks, each figure that the reward functions have logged."""
@@ -230,86 +240,65 @@ class Rollouts(BatchSource):
                 values[name].append(value)
         return {f"logged/{name}": float(np.mean(each)) for name, each in values.items()}
 
-    def _batch(
-        self, groups: Sequence[_Group], advantages: np.ndarray, logged: dict[str, float]
-    ) -> TrainingBatch:
-        """Make a batch of the groups' completions. GRPO leaves out those that have no gradient."""
-        objective = self._objective
-        figures = self._figures(groups) | logged
-        all_rows = _rows_of(groups)
-        if not isinstance(objective, GRPO):
-            return replace(self._prepared(all_rows), figures=figures)
+    @property
+    def _grpo(self) -> GRPO:
+        assert isinstance(self._objective, GRPO)
+        return self._objective
 
-        rows = []
-        for group, group_advantages in zip(groups, advantages, strict=True):
-            for sample, advantage in zip(group.samples, group_advantages, strict=True):
-                weights = sample.weights if self._trains(sample) else np.zeros_like(sample.weights)
-                example = Example(sample.tokens, weights, advantage=advantage)
-                rows.append(Row((example,), group.prompt.origin))
-        count = sum(map(objective.count, rows)) or _NEXT_TO_NOTHING
-        teaching = [row for row in rows if objective.has_gradient(row)]
-        figures["equal_share"] = float(np.mean(~advantages.any(axis=1)))
+    def _advantages(
+        self, groups: Sequence[Group], rewards: np.ndarray, is_last: bool
+    ) -> np.ndarray:
+        """Compute a round's advantages. Warn, or stop the run, if they teach nothing."""
+        advantages = self._grpo.advantages(rewards)
+        trains = np.array(
+            [[is_trained(each, self._grpo) for each in group.episodes] for group in groups]
+        )
+        self._checks.note([group.origin for group in groups], rewards, advantages, trains, is_last)
+        return advantages
+
+    def _policy_batch(
+        self,
+        groups: Sequence[Group],
+        rewards: np.ndarray,
+        advantages: np.ndarray,
+        figures: dict[str, float],
+        by_name: Callable[[Sequence[float]], dict[str, float | None]],
+    ) -> TrainingBatch:
+        """Make a batch for GRPO. `by_name` names an episode's scores."""
+        rows, count = policy_rows(groups, advantages, self._grpo)
+        all_rows = rows_of(groups)
+        records = [
+            {
+                "row": group.origin,
+                "reward": known_or_none(rewards[line, column]),
+                "rewards": by_name(episode.scores),
+                "advantage": float(advantages[line, column]),
+                **episode.record,
+            }
+            for line, group in enumerate(groups)
+            for column, episode in enumerate(group.episodes)
+        ]
         return TrainingBatch(
-            objective.consult_model(teaching, self),
+            self._grpo.consult_model(rows, self),
             count,
-            figures,
+            figures | {"equal_share": float(np.mean(~advantages.any(axis=1)))},
             longest=max(row.length for row in all_rows),
-            shown=self._best_and_worst(groups),
+            shown=best_and_worst(groups, rewards),
             sampled_tokens=sum(row.targets for row in all_rows),
+            episodes=records,
         )
 
-    def _trains(self, sample: Sample) -> bool:
-        return sample.finish_reason == "stop" or not self._config.mask_truncated_completions
-
-    def _figures(self, groups: Sequence[_Group]) -> dict[str, float]:
-        """Sum up the rewards and the lengths of the groups' completions."""
+    def _figures(self, groups: Sequence[Group]) -> dict[str, float]:
+        """Sum up the groups' rewards and episodes."""
         figures = {}
         if self._rewards:
             figures = self._rewards.figures(np.concatenate([group.scores for group in groups]))
-        samples = [sample for group in groups for sample in group.samples]
-        lengths = [sample.weights.sum() for sample in samples]
-        are_truncated = [sample.finish_reason == "length" for sample in samples]
-        figures["completion_length"] = float(np.mean(lengths))
-        figures["truncated_share"] = float(np.mean(are_truncated))
-        return figures
+        return figures | episode_figures(groups, self._objective.has_turns)
 
-    def _best_and_worst(self, groups: Sequence[_Group]) -> dict[str, Any]:
-        """Return the fields of a `Completions` event, for the prompt whose rewards differ most."""
-        assert self._rewards
-        rated = []
-        for group in groups:
-            rewards = np.ma.masked_invalid(self._rewards.totals(group.scores))
-            if rewards.count():
-                rated.append((rewards, group))
-        if not rated:
-            return {}
-        rewards, group = max(rated, key=lambda pair: pair[0].ptp())
-        best, worst = rewards.argmax(), rewards.argmin()
-        return {
-            "row": group.prompt.origin,
-            "prompt": Case.of(group.prompt).shown[-_SHOWN_CHARACTERS:],
-            "best": group.samples[best].text[:_SHOWN_CHARACTERS],
-            "best_reward": float(rewards[best]),
-            "worst": group.samples[worst].text[:_SHOWN_CHARACTERS],
-            "worst_reward": float(rewards[worst]),
-        }
-
-    def _check(
-        self, groups: Sequence[_Group], rewards: np.ndarray, advantages: np.ndarray, is_last: bool
-    ) -> None:
-        """Warn, or stop the run, if the round's rewards teach nothing."""
-        assert self._rewards
+    def _check_thoughts(self, groups: Sequence[Group], rewards: Rewards) -> None:
         scores = np.concatenate([group.scores for group in groups])
-        replies = (sample.reply() for group in groups for sample in group.samples)
-        has_thought = [bool(reply.reasoning and reply.answer) for reply in replies]
-        self._checks.note_thoughts(self._rewards.of_own_functions(scores[has_thought]))
-        origins = [group.prompt.origin for group in groups]
-        trains = np.array([[self._trains(sample) for sample in group.samples] for group in groups])
-        self._checks.note(origins, rewards, advantages, trains, is_last)
-
-
-def _rows_of(groups: Sequence[_Group]) -> list[Row]:
-    return [Row((sample,), group.prompt.origin) for group in groups for sample in group.samples]
+        has_thought = [episode.has_thought for group in groups for episode in group.episodes]
+        self._checks.note_thoughts(rewards.of_own_functions(scores[has_thought]))
 
 
 def _as_json(batch: TrainingBatch) -> dict[str, Any]:

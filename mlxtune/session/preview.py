@@ -65,7 +65,7 @@ def _demand_without_rows(
     """Assume that every row is as long as it may be."""
     length = files.max_tokens(config.max_seq_length)
     if completions := objective.completions_per_prompt:
-        prompt = max(2, length - config.max_completion_length)
+        prompt = 2 if objective.has_turns else max(2, length - config.max_completion_length)
         return for_sampling(config, completions, prompt, length, tile_cost)
     largest = rectangle(config.batch_size * objective.examples_in_a_row, length)
     return Demand(largest if config.trains else None, largest, (), config.iters)

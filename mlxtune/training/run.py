@@ -1,12 +1,18 @@
 """What surrounds the updates of a run: starting it, validating, reporting and saving."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from mlxtune import events
+from mlxtune.agents.play import play
 from mlxtune.data.batch_reader import BatchReader
+from mlxtune.errors import InputError
 from mlxtune.generation.sampler import Sampling
-from mlxtune.rl.rollouts import batch_source_for, data_fingerprint
+from mlxtune.rl.groups import rows_of
+from mlxtune.rl.own_episodes import own_groups
+from mlxtune.rl.rollouts import Rollouts, batch_source_for, data_fingerprint
+from mlxtune.rows import fingerprint
 from mlxtune.session.batch_source import TrainingBatch
 from mlxtune.session.process import Process
 from mlxtune.training.folder import RunFolder
@@ -29,7 +35,8 @@ class Run:
         self.config = self.session.config
         self.folder = folder
         self.reader = BatchReader(self.session.data.encoder, self.config.features)
-        self.source = batch_source_for(self.session, self.progress, job.rewards)
+        self.source = batch_source_for(self.session, self.progress, job.rewards, job.environments)
+        self._environments = job.environments
         self.has_started = False
         self._model_name = job.source.name
         self._reporter = reporter
@@ -105,6 +112,24 @@ class Run:
             count = min(config.iters - self.done, until_due)
         return self.source.next_batches(self.done, count)
 
+    def batch_of(self, given: Sequence[Any], rewards: Any) -> Callable[[], TrainingBatch]:
+        """Check what a program has passed to `step`, and return the function that batches it."""
+        ranks = self.session.process.ranks
+        if rewards is None:
+            rows = self.reader.rows(given)
+            ranks.check_agree({"the rows of a step": fingerprint(rows)})
+            return partial(self.source.given, rows, self.done)
+        if not self.config.method.has_rewards or not isinstance(self.source, Rollouts):
+            raise InputError("rewards are passed, so set objective: grpo in the config.")
+        groups = own_groups(given, rewards, self.config.num_generations, self.reader)
+        ranks.check_agree(
+            {
+                "the episodes of a step": fingerprint(rows_of(groups)),
+                "their rewards": str([group.scores.tolist() for group in groups]),
+            }
+        )
+        return partial(self.source.given_episodes, groups)
+
     def record(self, batches: Sequence[TrainingBatch], outcome: Outcome) -> events.Step:
         """Count these batches as done, and report a step for each. Returns the last."""
         progress = self.progress
@@ -166,7 +191,7 @@ class Run:
     def _answer_samples(self) -> None:
         greedy = Sampling(self.config.sample_max_tokens, temperature=0, top_p=1, top_k=0, seed=0)
         with self.session.phase("validation", rare=True):
-            generate = partial(self.session.sample, sampling=greedy)
+            generate = partial(play, self.session, sampling=greedy, environments=self._environments)
             answers = answer_cases(self._cases, self.done, generate)
         with self._signals.held():
             self.progress.sampled_at = self.done

@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mlxtune import events, notices
+from mlxtune.agents.episode import Episode
 from mlxtune.config import EvaluationSettings
 from mlxtune.data.batch_reader import BatchReader
 from mlxtune.data.cases import Case, cases_at
 from mlxtune.data.splits import Splits
 from mlxtune.errors import InputError, OutOfMemoryError
-from mlxtune.generation.sample import Sample
 
 
 def sample_cases(settings: EvaluationSettings, data: Splits, reader: BatchReader) -> list[Case]:
@@ -39,17 +39,17 @@ def _as_message(prompt: Any) -> Any:
 
 
 def answer_cases(
-    cases: Sequence[Case], done: int, generate: Callable[[list[list[int]]], list[Sample]]
+    cases: Sequence[Case], done: int, generate: Callable[[Sequence[Case]], list[Episode]]
 ) -> list[events.SampleAnswer]:
     """Answer each case. If the answers do not fit in memory, warn and let the run go on."""
     try:
-        samples = generate([case.tokens for case in cases])
+        episodes = generate(cases)
     except OutOfMemoryError as error:
         notices.warn(
             "samples-do-not-fit", f"sample_prompts are not answered at iteration {done}. {error}"
         )
         return []
     return [
-        events.SampleAnswer(done, number, case.shown, sample.text, case.expected)
-        for number, (case, sample) in enumerate(zip(cases, samples, strict=True), 1)
+        events.SampleAnswer(done, number, each.case.shown, each.text, each.case.expected)
+        for number, each in enumerate(episodes, 1)
     ]

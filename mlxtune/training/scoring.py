@@ -61,7 +61,7 @@ def mean_loss(
 def row_losses(session: Session, title: str) -> RowLosses:
     """Score each of the session's test rows. They come in the order in which they were drawn."""
     test = session.data.test
-    source = batch_source_for(session, Progress(), rewards=None)
+    source = batch_source_for(session, Progress())
     origins: list[str] = []
     counts: list[float] = []
     metrics: list[Metrics] = []

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mlxtune import notices
+from mlxtune.agents.environment import Environments
 from mlxtune.config import Config
 from mlxtune.config.flags import groups
 from mlxtune.config.record import RunRecord
@@ -24,7 +25,8 @@ from mlxtune.model.files import ModelFiles
 from mlxtune.model.given import GivenModel
 from mlxtune.model.source import ModelSource
 from mlxtune.objectives import Objective, objective_of
-from mlxtune.rl.rewards import Rewards
+from mlxtune.objectives.grpo import GRPO
+from mlxtune.rl.rewards import NO_REWARDS, Rewards
 from mlxtune.rl.rollouts import data_fingerprint
 from mlxtune.session import checkpoint
 from mlxtune.session.build import Blueprint, build_session
@@ -48,6 +50,7 @@ class Job:
     source: ModelSource
     objective: Objective
     rewards: Rewards | None
+    environments: Environments
     rows: GivenData
 
 
@@ -134,13 +137,31 @@ def choose_objective(objective: Any, config: Config) -> Objective:
     return objective
 
 
-def find_rewards(functions: Sequence[Callable[..., Any]] | None, config: Config) -> Rewards | None:
-    """Return the run's rewards, or None if its method has none."""
-    if config.method.has_rewards:
-        return Rewards(config, functions)
-    if functions is not None:
-        raise InputError("rewards are passed, so set objective: grpo in the config.")
-    return None
+def acting_on(environments: Environments, objective: Objective, has_factory: bool) -> Objective:
+    """Tell the objective of the tools and the environment that a program has passed."""
+    if not environments:
+        return objective
+    if not isinstance(objective, GRPO):
+        raise InputError("Tools and environments need rewards, so set objective: grpo.")
+    has_environment = objective.has_environment or has_factory
+    return replace(objective, has_turns=True, has_environment=has_environment)
+
+
+def find_rewards(
+    functions: Sequence[Callable[..., Any]] | None,
+    config: Config,
+    environments: Environments,
+    has_data: bool,
+) -> Rewards | None:
+    """Return the run's rewards, if it has any. Without data, `step` may be given them later."""
+    if not config.method.has_rewards:
+        if functions is not None:
+            raise InputError("rewards are passed, so set objective: grpo in the config.")
+        return None
+    rewards = Rewards(config, functions, environments)
+    if has_data and not rewards:
+        raise InputError(NO_REWARDS)
+    return rewards or None
 
 
 def training_session(

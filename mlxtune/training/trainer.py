@@ -10,6 +10,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlxtune import events
+from mlxtune.agents.environment import Environments
 from mlxtune.config import Config, ConfigSource, load_config
 from mlxtune.data.batch_reader import BatchReader
 from mlxtune.data.read.python_rows import Rows, as_sequence, given_sets
@@ -20,7 +21,6 @@ from mlxtune.errors import InputError
 from mlxtune.model.loading import warn_of_limits
 from mlxtune.objectives import Objective
 from mlxtune.output.terminal import printing_notices, silence
-from mlxtune.rows import fingerprint
 from mlxtune.session.batch_source import TrainingBatch
 from mlxtune.session.cache_filling import fill_caches, report_cache
 from mlxtune.session.generating import Generating
@@ -48,6 +48,8 @@ def train(  # noqa: PLR0913 (a documented signature)
     tokenizer: Any = None,
     objective: Objective | None = None,
     rewards: Sequence[Callable[..., Any]] | None = None,
+    tools: Sequence[Callable[..., Any]] | None = None,
+    environment_factory: Any = None,
 ) -> Result:
     """Do what `mlxtune lora` does: make a `Trainer` with these arguments, and `fit` it."""
     return Trainer(
@@ -56,6 +58,8 @@ def train(  # noqa: PLR0913 (a documented signature)
         tokenizer,
         objective=objective,
         rewards=rewards,
+        tools=tools,
+        environment_factory=environment_factory,
         callbacks=callbacks,
         train_data=_DEFAULT_DATA if train_data is None else train_data,
         valid_data=valid_data,
@@ -74,6 +78,8 @@ class Trainer(Generating):
         tokenizer: Its tokenizer.
         objective: An `Objective` of one's own, in place of the one that the config names.
         rewards: Functions in TRL's form, for `objective: grpo`, in place of the config's `rewards`.
+        tools: Functions that the model may call under `grpo`, in place of the config's `tools`.
+        environment_factory: Makes each episode's environment, in place of `environment`.
         callbacks: Each is called with every event, as it happens.
         train_data: Records such as `{"text": ...}` or `Example`s, in place of the config's `data`.
         valid_data: The same for validation.
@@ -93,6 +99,8 @@ class Trainer(Generating):
         *,
         objective: Objective | None = None,
         rewards: Sequence[Callable[..., Any]] | None = None,
+        tools: Sequence[Callable[..., Any]] | None = None,
+        environment_factory: Any = None,
         callbacks: Iterable[events.Callback] = (),
         train_data: Rows | None = None,
         valid_data: Rows | None = None,
@@ -112,16 +120,20 @@ class Trainer(Generating):
             config = load_config(config)
             self._ranks = ranks = Ranks(config.rank_timeout)
             with ranks.together():
+                has_rows = train_data is not None or config.given_rows is not None
                 config = setup.complete_config(config, ranks, train_data is not None, needs_data)
                 rows = given_sets(train_data, valid_data, config)
                 objective = setup.choose_objective(objective, config)
-                own_rewards = setup.find_rewards(rewards, config)
+                environments = Environments(config, tools, environment_factory)
+                objective = setup.acting_on(environments, objective, bool(environment_factory))
+                has_data = config.names_data or has_rows
+                own_rewards = setup.find_rewards(rewards, config, environments, has_data)
                 self._folder = folder = RunFolder(config) if config.trains and ranks.leads else None
                 with folder.in_use(release_on_error=True) if folder else nullcontext():
                     config, source = setup.find_model(config, model, tokenizer)
                     self._reporter = Reporter(config, ranks, folder, callbacks, quiet)
                     self._next_commands = NextCommands(config, needs_python)
-                    job = setup.Job(config, source, objective, own_rewards, rows)
+                    job = setup.Job(config, source, objective, own_rewards, environments, rows)
                     self._supervisor = Supervisor(job, ranks, folder, self._reporter)
                     if folder and self.iter == 0:
                         warn_of_limits(self.model, self.config)
@@ -158,22 +170,24 @@ class Trainer(Generating):
             self._supervisor.with_reloads(self._fit)
             return self._reporter.result()
 
-    def step(self, rows: Rows) -> events.Step:
+    def step(self, rows: Rows, *, rewards: Sequence[float | None] | None = None) -> events.Step:
         """Train on one batch, and then validate, save and watch memory as `fit` would.
 
         Each row is a record as in a data file, an `Example`, or a pair of those. With several
         ranks, each passes the same rows.
+
+        With `rewards`, under `objective: grpo`, each row is an episode of one's own: a sample from
+        `generate`, or a list with one for each turn. Each `num_generations` in a row are a group.
         """
         self._check_trains("step")
         with self._working("step"):
             run = self._run
-            batch = run.reader.rows(as_sequence(rows, "rows"))
-            self._ranks.check_agree({"the rows of a step": fingerprint(batch)})
+            make_batch = run.batch_of(as_sequence(rows, "rows"), rewards)
             with explained(run.done), run.session.running(), self._supervisor.saving_on_error():
                 if not run.has_started:
                     run.start(has_an_end=False)
                 self._check_has_a_rate()
-                return self._iterate(lambda: [run.source.given(batch, run.done)])
+                return self._iterate(lambda: [make_batch()])
 
     def logprobs(self, rows: Rows, *, adapter: bool = True) -> list[mx.array]:
         """Return each example's log-probabilities: a token's if its weight is not 0, and else 0.
