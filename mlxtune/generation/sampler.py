@@ -62,14 +62,17 @@ class Sampling:
         prompts: list[list[int]],
         max_tokens: list[int],
         limits: BatchLimits,
+        logprobs: list[list[float]] | None = None,
     ) -> Iterator[list[list[int]]]:
-        """Yield all the answers so far, each time that they have grown.
+        """Yield all the answers so far, each time that they have grown, and fill `logprobs`.
 
         Each sequence has random numbers of its own, so its answer does not depend on which others
         are in its batch.
         """
         requests = self._requests(model, prompts, max_tokens)
         answers = [request.answer for request in requests]
+        if logprobs is not None:
+            logprobs[:] = [request.logprobs for request in requests]
         for start in range(0, len(requests), limits.sequences):
             together = requests[start : start + limits.sequences]
             for decoder in self._decoders(model, together, limits.tile_tokens):
@@ -83,7 +86,7 @@ class Sampling:
         [request] = self._requests(kept.model, [prompt], [most])
         cache = kept.take(prompt[:-1], tile_tokens)
         # The decoder empties its list when it is done.
-        for _ in _Decoder(kept.model, list(cache), [request], self._draw).steps(stops):
+        for _ in _Decoder(kept.model, list(cache), [request], self._scored).steps(stops):
             yield [request.answer]
         kept.keep(cache, prompt + request.answer[: most - 1])  # No token follows the last allowed.
 
@@ -110,7 +113,7 @@ class Sampling:
         starts = [request.prompt[:-1] for request in requests]
         try:
             decoder = _Decoder(
-                model, prefill.read_batch(model, starts, tile_tokens), requests, self._draw
+                model, prefill.read_batch(model, starts, tile_tokens), requests, self._scored
             )
         except MlxtuneError:
             raise
@@ -123,7 +126,16 @@ class Sampling:
             return
         for request, start in zip(requests, starts, strict=True):
             cache = prefill.read_one(model, start, tile_tokens)
-            yield _Decoder(model, cache, [request], self._draw)
+            yield _Decoder(model, cache, [request], self._scored)
+
+    def _scored(
+        self, logits: mx.array, noises: Sequence[np.random.Generator]
+    ) -> tuple[mx.array, mx.array]:
+        """Draw a token for each line, and return them with their log-probabilities."""
+        tokens = self._draw(logits, noises)
+        logits = logits.astype(mx.float32) / (self.temperature or 1)
+        chosen = mx.take_along_axis(logits, tokens[:, None], axis=-1)[:, 0]
+        return tokens, chosen - mx.logsumexp(logits, axis=-1)
 
     def _draw(self, logits: mx.array, noises: Sequence[np.random.Generator]) -> mx.array:
         """Draw a token for each line, by the Gumbel-max trick.
@@ -160,6 +172,7 @@ class _Request:
     noise: np.random.Generator
     images: ImageInputs | None
     answer: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
 
     def goes_on(self, stops: Stops) -> bool:
         return len(self.answer) < self.max_tokens and not stop_at_end(self.answer, stops)
@@ -176,7 +189,7 @@ class _Decoder:
         model: nn.Module,
         cache: prefill.Cache,
         requests: list[_Request],
-        draw: Callable[[mx.array, Sequence[np.random.Generator]], mx.array],
+        draw: Callable[[mx.array, Sequence[np.random.Generator]], tuple[mx.array, mx.array]],
     ) -> None:
         self._model = model
         self._cache = cache
@@ -187,16 +200,18 @@ class _Decoder:
     def steps(self, stops: Stops) -> Iterator[None]:
         """Add a token to each unfinished answer and yield, until all are finished."""
         while self._active:
-            drawn = self._upcoming
+            drawn, logprobs = self._upcoming
             if any(len(request.answer) + 1 < request.max_tokens for request in self._active):
                 self._upcoming = self._next_tokens(drawn)
             for request, token in zip(self._active, np.array(drawn).tolist(), strict=True):
                 request.answer.append(token)
+            for request, logprob in zip(self._active, np.array(logprobs).tolist(), strict=True):
+                request.logprobs.append(logprob)
             yield
             self._drop_finished(stops)
         self._cache.clear()
 
-    def _next_tokens(self, tokens: mx.array) -> mx.array:
+    def _next_tokens(self, tokens: mx.array) -> tuple[mx.array, mx.array]:
         """Start drawing the token that follows each of these."""
         images = [request.images for request in self._active if request.images]
         inputs = {"images": ImageInputs.of_texts(images)} if images else {}
@@ -208,7 +223,8 @@ class _Decoder:
     def _drop_finished(self, stops: Stops) -> None:
         kept = [line for line, request in enumerate(self._active) if request.goes_on(stops)]
         if 0 < len(kept) < len(self._active):
-            self._upcoming = self._upcoming[mx.array(kept)]
+            drawn, logprobs = self._upcoming
+            self._upcoming = drawn[mx.array(kept)], logprobs[mx.array(kept)]
             for layer in self._cache:
                 layer.filter(kept)
         self._active = [self._active[line] for line in kept]

@@ -181,12 +181,13 @@ class Session:
         engine = self.runner.engine
         lengths = [min(encoder.limit - len(prompt), sampling.max_tokens) for prompt in prompts]
         longest = max(len(prompt) + n for prompt, n in zip(prompts, lengths, strict=True))
+        logprobs: list[list[float]] = []
 
         def decode(at_once: int, loader: WeightLoader) -> list[list[int]]:
             limits = BatchLimits(at_once, self.guard.plan.tile_tokens)
             with block_by_block(engine, loader):
                 for answers in sampling.run(
-                    engine.model, encoder.stops, list(prompts), lengths, limits
+                    engine.model, encoder.stops, list(prompts), lengths, limits, logprobs
                 ):
                     if on_tokens:
                         on_tokens(answers)
@@ -196,8 +197,8 @@ class Session:
         with self._leaving_no_trace():
             answers = self.guard.run_sampling(decode, len(prompts), longest)
         return [
-            Sample(prompt, answer, encoder.tokenizer, encoder.stops)
-            for prompt, answer in zip(prompts, answers, strict=True)
+            Sample(prompt, answer, encoder.tokenizer, encoder.stops, own)
+            for prompt, answer, own in zip(prompts, answers, logprobs, strict=True)
         ]
 
     def converse(self, dialogues: Sequence[Dialogue], sampling: Sampling) -> None:

@@ -67,6 +67,16 @@ def test_greedy_answers_are_mlx_lms(trained, tmp_path, family, offload):
         assert sample.finish_reason == ("length" if written == answer else "stop")
 
 
+@pytest.mark.parametrize(("temperature", "top_k"), [(0, 0), (0.7, 3)])
+def test_a_sample_has_the_logprobs_at_the_temperature(trained, temperature, top_k):
+    trainer, tuned = trained()
+    for sample in trainer.generate(PROMPTS, max_tokens=5, temperature=temperature, top_k=top_k):
+        logits = tuned(mx.array(sample.tokens[None, :-1]))[0] / (temperature or 1)
+        logprobs = np.array(logits - mx.logsumexp(logits, axis=-1, keepdims=True))
+        expected = logprobs[np.arange(len(logprobs)), sample.tokens[1:]][sample.weights[1:] > 0]
+        np.testing.assert_allclose(sample.logprobs, expected, atol=1e-4)
+
+
 def test_a_sample_keeps_its_stop_token_and_ends_at_the_limit(config):
     settings = config | {
         "data": None,
