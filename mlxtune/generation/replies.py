@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from mlxtune.generation.tool_calls import Call, Tools, split_calls
+from mlxtune.generation.tool_calls import Call, Tools, has_broken_call, split_calls
 
 _THOUGHT_TAGS = {
     "<think>": "</think>",
@@ -49,7 +49,8 @@ class Reply:
     """The parts of an assistant's turn.
 
     `answer` is all that follows the `reasoning`, and consists of `content` and `calls`. A turn
-    that ends while it `is_thinking` has none of the three.
+    that ends while it `is_thinking` has none of the three. It `has_broken_call` if some of it is
+    marked as a call but cannot be read as one. That text stays in the `content`.
     """
 
     reasoning: str = ""
@@ -57,6 +58,7 @@ class Reply:
     content: str = ""
     calls: tuple[Call, ...] = ()
     is_thinking: bool = False
+    has_broken_call: bool = False
 
 
 def parse_reply(text: str, tools: Tools = None, is_cut: bool = False) -> Reply:
@@ -73,7 +75,15 @@ def parse_reply(text: str, tools: Tools = None, is_cut: bool = False) -> Reply:
     for tag in _ANSWER_TAGS:
         answer = answer.replace(tag, "")
     content, calls = split_calls(answer, tools)
-    return Reply(reasoning, answer, content, tuple(calls))
+    is_broken = has_broken_call(content, tools)
+    return Reply(reasoning, answer, content, tuple(calls), has_broken_call=is_broken)
+
+
+def has_thought(text: str) -> bool:
+    """Tell whether a turn has a thought, even one that is empty or was never finished."""
+    reply = parse_reply(text)
+    is_closed = any(tag in text for tag in _THOUGHT_TAGS.values())
+    return bool(reply.reasoning) or reply.is_thinking or is_closed
 
 
 def opening(prompt: str) -> str:
@@ -133,11 +143,14 @@ def _parse_messages(text: str, tools: Tools, is_cut: bool) -> Reply:
     """Sort a series of messages into the parts of a reply, by their channels and recipients."""
     thoughts, remarks, finals, call_texts = [], [], [], []
     calls: list[Call] = []
+    is_broken = False
     for header, body in _messages(text):
         channel = _named(_CHANNEL_NAME, header)
         recipient = _named(_RECIPIENT, header)
         is_call = recipient not in ("", "self", "user", "commentary")
         found = _calls_to(recipient, body, tools) if is_call else []
+        if is_call and not found:
+            is_broken = True
         if found:
             calls += found
             call_texts += [json.dumps(vars(call), ensure_ascii=False) for call in found]
@@ -149,12 +162,13 @@ def _parse_messages(text: str, tools: Tools, is_cut: bool) -> Reply:
             finals.append(body)
     reasoning = "\n".join(thoughts).strip()
     if not finals and not calls and (is_cut or not remarks):
-        return Reply(reasoning, is_thinking=True)
+        return Reply(reasoning, is_thinking=True, has_broken_call=is_broken)
     content = "\n".join(finals or remarks).strip()
     answer = "\n".join([content, *call_texts]).strip()
     if not calls:
         content, calls = split_calls(content, tools)
-    return Reply(reasoning, answer, content, tuple(calls))
+    is_broken = is_broken or has_broken_call(content, tools)
+    return Reply(reasoning, answer, content, tuple(calls), has_broken_call=is_broken)
 
 
 def _messages(text: str) -> Iterator[tuple[str, str]]:

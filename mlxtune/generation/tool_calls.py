@@ -20,6 +20,9 @@ Tools = list[Any] | None
 """The schemas of the functions on offer. They give arguments a type where a format has none."""
 
 _JSON_START = re.compile(r'(?:\[\s*+)?\{\s*+"')
+_JSON_CALL_START = re.compile(
+    r'\s*+(?:<\|python_tag\|>)?[\s\[]*+\{\s*+(?:"type":\s*+"function",\s*+)?"name"\s*+:\s*+"([^"]*+)"'
+)
 _NAME = re.compile(r"\s*+[\w.-]++\s*+(?:<arg_key>|$)")
 _MOST_TRIES = 256
 # On broken markup, the time of mlx-lm's patterns grows with the square or the cube of the length.
@@ -78,6 +81,17 @@ def split_calls(text: str, tools: Tools = None) -> tuple[str, list[Call]]:
     if not calls:
         return text, []
     return rest.strip(), calls
+
+
+def has_broken_call(text: str, tools: Tools = None) -> bool:
+    """Tell whether the text that `split_calls` has left over was meant to be a call.
+
+    It was if it has a call's opening tag, or if it starts as the JSON of a call to a known tool.
+    """
+    if any(form.start in text for form in _formats()):
+        return True
+    named = _JSON_CALL_START.match(text)
+    return named is not None and named[1] in _names(tools)
 
 
 @cache
@@ -198,6 +212,9 @@ def _is_meant_as_call(value: dict[str, Any], tools: Tools) -> bool:
     """Tell a call from a function's schema, and from any other object that has a name."""
     if "arguments" in value or ("parameters" in value and "description" not in value):
         return True
+    return value.keys() == {"name"} and value["name"] in _names(tools)
+
+
+def _names(tools: Tools) -> list[Any]:
     functions = (tool.get("function") for tool in tools or [])
-    names = [function.get("name") for function in functions if isinstance(function, dict)]
-    return value.keys() == {"name"} and value["name"] in names
+    return [function.get("name") for function in functions if isinstance(function, dict)]

@@ -1,13 +1,13 @@
 """Say what a template leaves out of a row, or would make the model misread."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from enum import Enum
 from typing import Any
 
 from mlxtune.data.encode import reasoning
-from mlxtune.data.encode.locate import Marked, PieceKind, unused_prefix
+from mlxtune.data.encode.locate import Marked, Piece, PieceKind, unused_prefix
 from mlxtune.data.encode.messages import Chat, is_empty_answer, last_request
 from mlxtune.data.encode.row_notices import LostToTemplate, Refusal, RowNotice
 from mlxtune.data.encode.template import Renderer, calls_of, with_calls_changed, with_function
@@ -31,7 +31,7 @@ class _ToolPart(Enum):
 def notices(render: Renderer, chat: Chat, text: str, marked: Marked) -> Iterator[RowNotice]:
     """Yield a notice for each thing that is lost when the `chat` is rendered as this `text`."""
     yield from _lost_pieces(chat, marked)
-    yield from _lost_tool_parts(render, chat, text, marked)
+    yield from lost_tool_parts(render, chat, text, marked.dropped)
     yield from _lost_fields(render, chat, text)
     yield from _unread_variables(render, chat, text)
     for token in _control_tokens(render, chat):
@@ -136,15 +136,15 @@ class _ToolMarks:
         return mark
 
 
-def _lost_tool_parts(
-    render: Renderer, chat: Chat, text: str, marked: Marked
+def lost_tool_parts(
+    render: Renderer, chat: Chat, text: str, dropped: Sequence[Piece] = ()
 ) -> Iterator[RowNotice]:
     """Render once more with marks in the tools and calls, and yield notices for those missing."""
     if not render.tools and not any(calls_of(chat)):
         return
     marks = _ToolMarks(unused_prefix(text))
     # A call that is dropped whole has its notice already.
-    reported = {index for index, kind in marked.dropped if kind is PieceKind.CALL}
+    reported = {index for index, kind in dropped if kind is PieceKind.CALL}
     probe = [
         message if index in reported else with_calls_changed(message, marks.in_call)
         for index, message in enumerate(chat)

@@ -20,7 +20,7 @@ from mlxtune.data.encode.identity import identity_of, identity_of_tokens
 from mlxtune.data.encode.image_text import TokenAt
 from mlxtune.data.encode.images import check_all_placed, images_for
 from mlxtune.data.encode.labels import check_label
-from mlxtune.data.encode.messages import holds_messages, is_empty_answer
+from mlxtune.data.encode.messages import Chat, holds_messages, is_empty_answer
 from mlxtune.data.encode.pairs import Pair, read_pair
 from mlxtune.data.encode.prompt_format import PromptFormat
 from mlxtune.data.encode.requests import Exchange, read_exchange
@@ -88,7 +88,7 @@ class Encoder:
         self._vocabulary = model.setting("vocab_size")
         self._bos = self.tokenizer.bos_token_id
         self._eos = self.tokenizer.eos_token_id
-        self._memo: dict[Any, Any] = {}  # What has been learnt about the chat template.
+        self.memo: dict[Any, Any] = {}  # What has been learnt about the chat template.
 
     @property
     def stops(self) -> list[list[int]]:
@@ -194,11 +194,14 @@ class Encoder:
         if request.tokens is not None:
             return self._whole(request).tokens.tolist()
         if request.messages:
-            tokens = self.images.tokenize(
-                self.prompt_text(request), request.messages, self._tokenize
-            )[0]
-        else:
-            tokens = self.tokenizer.encode(_checked(request.text), verbose=False)
+            return self.rendered_prompt(self.prompt_text(request), request.messages)
+        return self._as_prompt(self.tokenizer.encode(_checked(request.text), verbose=False))
+
+    def rendered_prompt(self, text: str, chat: Chat) -> list[int]:
+        """Tokenize what the template has written for a chat, with the chat's images."""
+        return self._as_prompt(self.images.tokenize(text, chat, self._tokenize)[0])
+
+    def _as_prompt(self, tokens: list[int]) -> list[int]:
         return self._with_one_bos("", tokens, np.zeros(len(tokens), bool), {}).tokens.tolist()
 
     def prompt_text(self, request: Content) -> str:
@@ -396,7 +399,7 @@ class Encoder:
         chat = content.messages
         train_on = "pair" if prompt_length else self._train_on
         _checked("".join(message["content"] for message in chat))
-        found = render_chat(self._renderer(content), chat, train_on, prompt_length, self._memo)
+        found = render_chat(self._renderer(content), chat, train_on, prompt_length, self.memo)
         text = _checked(found.text)
         tokens, token_at, image_places = self.images.tokenize(text, chat, self._tokenize)
         if found.ends_open and self._eos is not None and tokens[-1:] != [self._eos]:
