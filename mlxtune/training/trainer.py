@@ -121,12 +121,17 @@ class Trainer(Generating):
             self._ranks = ranks = Ranks(config.rank_timeout)
             with ranks.together():
                 has_rows = train_data is not None or config.given_rows is not None
-                config = setup.complete_config(config, ranks, train_data is not None, needs_data)
+                has_environment = config.has_environment or environment_factory is not None
+                config = setup.complete_config(
+                    config, ranks, has_rows or has_environment, needs_data
+                )
+                has_data = config.names_data or has_rows
+                if has_environment and not has_data:
+                    train_data = setup.empty_prompts(config)
                 rows = given_sets(train_data, valid_data, config)
                 objective = setup.choose_objective(objective, config)
                 environments = Environments(config, tools, environment_factory)
-                objective = setup.acting_on(environments, objective, bool(environment_factory))
-                has_data = config.names_data or has_rows
+                objective = setup.acting_on(environments, objective, has_environment)
                 own_rewards = setup.find_rewards(rewards, config, environments, has_data)
                 self._folder = folder = RunFolder(config) if config.trains and ranks.leads else None
                 with folder.in_use(release_on_error=True) if folder else nullcontext():
