@@ -39,6 +39,7 @@ def save(folder, pieces, template=tiny.TEMPLATE, chooses=False):
         tokens = list(map(tokenizer.token_to_id, pieces))
         places[tokens], head[:] = 1, 0
         head[tokens, 0] = head[tiny.EOS, 1] = 3
+        head[tokens, range(2, 2 + len(tokens))] = 3  # With these, training can tell them apart.
     weights["lm_head.weight"] = mx.array(head)
     weights["model.embed_tokens.weight"] = mx.eye(width)[mx.array(places)]
     for name in ("self_attn.o_proj", "mlp.down_proj"):

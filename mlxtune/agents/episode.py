@@ -36,11 +36,10 @@ class Episode:
     @classmethod
     def of_answer(cls, case: Case, sample: Sample) -> Self:
         """Make the episode in which the model answers once, and nothing responds."""
-        prompt = case.prompt
-        if isinstance(prompt, str):
-            prompt = [{"role": "user", "content": prompt}]
         finish_reason: FinishReason = "stop" if sample.finish_reason == "stop" else "length"
-        return cls(case, prompt, [sample.as_message(case.tools)], [sample], finish_reason)
+        return cls(
+            case, as_messages(case.prompt), [sample.as_message(case.tools)], [sample], finish_reason
+        )
 
     @property
     def tools(self) -> Tools:
@@ -65,6 +64,11 @@ class Episode:
             for example in joined(self.samples)
             for token in example.tokens[np.flatnonzero(example.weights)[0] :].tolist()
         ]
+
+
+def as_messages(prompt: str | Chat) -> Chat:
+    """Return a prompt's messages. A plain text is the user's."""
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
 def joined(turns: Sequence[Example]) -> list[Example]:

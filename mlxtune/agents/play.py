@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from typing import Protocol
 
 from mlxtune.agents.environment import Environment, Environments, Response
-from mlxtune.agents.episode import Episode, FinishReason
+from mlxtune.agents.episode import Episode, FinishReason, as_messages
 from mlxtune.agents.transcript import Transcript
 from mlxtune.config import Config
 from mlxtune.data.cases import Case
@@ -84,7 +84,7 @@ class TurnLoop:
         transcript = self._transcript
         return Episode(
             case,
-            transcript.prompt,
+            as_messages(transcript.prompt),
             transcript.messages,
             transcript.samples,
             self._finish_reason,

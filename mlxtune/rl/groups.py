@@ -50,7 +50,7 @@ class Scored:
 
     @property
     def sampled_tokens(self) -> int:
-        return sum(np.count_nonzero(example.weights) for example in self.examples)
+        return sum(int(example.weights.sum()) for example in self.examples)
 
     def as_json(self) -> dict[str, Any]:
         examples = []

@@ -57,8 +57,8 @@ class Job:
 def complete_config(config: Config, ranks: Ranks, has_rows: bool, needs_data: bool) -> Config:
     """Add all that follows from a stored run, an adapter and the number of ranks.
 
-    A trainer `has_rows` if a program or an environment gives them, and `needs_data` unless it may be handed its
-    batches later.
+    A trainer `has_rows` if a program or an environment gives them, and `needs_data` unless
+    it may be handed its batches later.
     """
     names_rewards = bool(config.rewards)
     config = with_optimizer_chosen(remembered(config, _reader(ranks)))

@@ -15,6 +15,7 @@ import pytest
 from transformers.utils import get_json_schema
 
 from mlxtune.agents.environment import Environments, Response
+from mlxtune.agents.episode import Episode
 from mlxtune.config import Config
 from mlxtune.data.cases import Case
 from mlxtune.errors import InputError
@@ -441,4 +442,4 @@ def test_a_tool_and_a_reward_of_one_file_share_their_state(tmp_path):
     [grader] = find_graders([name], files=environments.files)
     [environment] = environments.start([case()])
     say(environment, call("note") * 2)
-    assert grader.score([case()], [turn(environment, "Done.")[1]]) == [2]
+    assert grader.score([Episode.of_answer(case(), turn(environment, "Done.")[1])]) == [2]

@@ -2,6 +2,7 @@
 
 import json
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -94,7 +95,7 @@ def trained(monkeypatch):
 
 
 def episodes_of(settings):
-    with open(f"{settings['adapter_path']}/rollouts.jsonl") as file:  # noqa: PTH123
+    with Path(settings["adapter_path"], "rollouts.jsonl").open() as file:
         return [json.loads(line) for line in file]
 
 
