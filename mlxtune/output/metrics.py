@@ -23,10 +23,14 @@ def append(path: Path, event: Event) -> None:
             is_torn = file.tell() > 0 and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
             file.write(b"\n" + line if is_torn else line)
     except OSError as error:
-        remedy = "Check that the run's folder is still there, and can be written to."
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            remedy = "Make room on the disk."
-        raise MlxtuneError(f"{path}: {error.strerror}. {remedy}") from None
+        raise MlxtuneError(f"{path}: {error.strerror}. {remedy_for(error)}") from None
+
+
+def remedy_for(error: OSError) -> str:
+    """Say what to do about a failure to write into a run's folder."""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return "Make room on the disk."
+    return "Check that the run's folder is still there, and can be written to."
 
 
 def read(path: Path) -> list[dict[str, Any]]:

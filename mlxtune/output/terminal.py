@@ -23,6 +23,7 @@ from mlxtune.text import one_line, printable, size
 
 _REFRESHES_A_SECOND = 2
 _SHOWN_CHARACTERS = 200
+_NUMBER_FORMATS = {"completion_length": ".1f", "turns": ".1f", "calls": ".1f", "sampler_kl": ".0e"}
 
 
 class _NoticePrinter(logging.Handler):
@@ -94,7 +95,7 @@ class _Window:
 
     def __init__(self) -> None:
         self.sums = defaultdict[str, float](float)
-        self.count = 0.0
+        self.weights = defaultdict[str, float](float)  # A step may lack some of the figures.
         self.tokens = 0
         self.seconds = 0.0
         self.highest_peak = 0
@@ -104,13 +105,13 @@ class _Window:
         weight = 1 if "completion_length" in step.metrics else step.count
         for name, value in _chief_figures(step).items():
             self.sums[name] += weight * value
-        self.count += weight
+            self.weights[name] += weight
         self.tokens += step.tokens
         self.seconds += step.seconds
         self.highest_peak = max(self.highest_peak, step.peak_bytes)
 
     def means(self) -> dict[str, float]:
-        return {name: total / self.count for name, total in self.sums.items()}
+        return {name: total / self.weights[name] for name, total in self.sums.items()}
 
 
 class Display:
@@ -266,10 +267,15 @@ def _chief_figures(event: events.Step | events.Validation) -> dict[str, float]:
 
 
 def _formatted(figures: dict[str, float]) -> str:
+    figures = dict(figures)
+    failed_share = figures.pop("failed_calls_share", 0) if "calls" in figures else 0
     texts = []
     for name, value in figures.items():
-        shown = f"{value:.0%}" if name.endswith(("accuracy", "_share")) else f"{value:.3f}"
-        texts.append(f"{name.replace('_', ' ')} {shown}")
+        usual = ".0%" if name.endswith(("accuracy", "_share")) else ".3f"
+        text = f"{name.replace('_', ' ')} {value:{_NUMBER_FORMATS.get(name, usual)}}"
+        if name == "calls" and failed_share:
+            text += f" ({failed_share:.0%} failed)"
+        texts.append(text)
     return ", ".join(texts)
 
 

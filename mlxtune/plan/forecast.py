@@ -154,6 +154,8 @@ class Forecast:
         lines.extend(self._disk_lines())
         if self.seconds:
             lines.append(f"Time: roughly {duration(self.seconds)}.")
+        elif self.fits and any(phase.name == "sampling" for phase in self.phases):
+            lines.append("Time: the run gives a range once it has seen how much the model writes.")
         if self.max_seq_length and self.fits:
             line = f"Rows of up to {self.max_seq_length:,} tokens would fit"
             in_memory = self.max_seq_length_in_memory

@@ -71,6 +71,7 @@ class Guard:
         self.preferred_plan = forecast.need.plan
         self.caching = forecast.caching
         self.joins_batches = forecast.planner.joins_batches
+        self.longest_step_seconds = forecast.need.step.seconds
         self._engine = engine
         self._forecast = forecast
         self._planner = forecast.planner

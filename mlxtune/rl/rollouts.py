@@ -1,8 +1,6 @@
 """Batches that the model writes itself: completions of the data's prompts, with their rewards."""
 
-import base64
 import math
-import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -27,6 +25,7 @@ from mlxtune.rows import Example, Row
 from mlxtune.session.batch_source import BatchSource, TrainingBatch
 from mlxtune.session.progress import Progress
 from mlxtune.session.session import Session
+from mlxtune.session.waiting import Waiting, pack, unpack
 
 _SHOWN_CHARACTERS = 2000
 _NEXT_TO_NOTHING = 1e-9  # What a batch counts for in its update if all its tokens are masked.
@@ -90,19 +89,22 @@ class Rollouts(BatchSource):
 
     def next_batches(self, done: int, count: int) -> list[TrainingBatch]:
         """Take the batches from the round that is under way, or else sample a new round."""
-        config, stored = self._config, self._progress.rollouts
+        config, waiting = self._config, self._progress.waiting
         round_length = _round_length(config)
         round_number, done_in_round = divmod(done, round_length)
         batch_count = config.grad_accumulation_steps
         first = done_in_round % batch_count
-        if done_in_round and stored.get("round") == round_number:
-            return [_from_json(batch) for batch in stored["batches"][first : first + count]]
+        round_end = (round_number + 1) * round_length
+        if done_in_round and waiting.until == round_end:
+            has_trained = done_in_round >= batch_count
+            due = waiting.batches[first : first + count]
+            return [_unpacked(packed, has_trained) for packed in due]
 
         prompts = self._data.train.batch(round_number * batch_count, batch_count)
-        is_last = (round_number + 1) * round_length >= config.iters
+        is_last = round_end >= config.iters
         batches = self._sample_round(prompts, done, batch_count, is_last)
         if round_length > 1:
-            stored.update(round=round_number, batches=[_as_json(batch) for batch in batches])
+            self._progress.waiting = Waiting(round_end, tuple(map(_packed, batches)))
         return batches[first : first + count]
 
     def given(self, rows: Sequence[Row], done: int) -> TrainingBatch:
@@ -312,16 +314,11 @@ def _rows_of(groups: Sequence[_Group]) -> list[Row]:
     return [Row((sample,), group.prompt.origin) for group in groups for sample in group.samples]
 
 
-def _as_json(batch: TrainingBatch) -> dict[str, Any]:
-    rows = [
-        [base64.b64encode(zlib.compress(row.to_bytes())).decode(), row.origin] for row in batch.rows
-    ]
-    return vars(batch) | {"rows": rows, "peak_bytes": 0}
+def _packed(batch: TrainingBatch) -> bytes:
+    return pack(vars(batch) | {"peak_bytes": 0}, batch.rows)
 
 
-def _from_json(stored: dict[str, Any]) -> TrainingBatch:
-    rows = [
-        Row.from_bytes(zlib.decompress(base64.b64decode(text)), origin)
-        for text, origin in stored["rows"]
-    ]
-    return replace(TrainingBatch(**stored), rows=rows)
+def _unpacked(packed: bytes, has_trained: bool) -> TrainingBatch:
+    """Restore a waiting batch. Its episodes are reported only the first time that it trains."""
+    batch = TrainingBatch(**unpack(packed))
+    return replace(batch, episodes=[]) if has_trained else batch

@@ -13,6 +13,7 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 
 from mlxtune import notices
 from mlxtune.config import Config
@@ -25,8 +26,9 @@ from mlxtune.places import CHECKPOINT_FILE
 from mlxtune.session import checksums
 from mlxtune.session.progress import Progress
 from mlxtune.session.updates import MASTER, Updater
+from mlxtune.session.waiting import Waiting, pack_from_format_3
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _FIRST_WITH_CHECKSUM = 3
 FILE = CHECKPOINT_FILE
 _IDENTITY_OF_FORMAT_1 = {"group_by_length": False, "objective": "sft", "q_bits": None}
@@ -73,8 +75,14 @@ def save(path: Path, updater: Updater, progress: Progress, run: dict[str, Any]) 
             if MASTER in entry:  # The model's own values follow from them by rounding.
                 tensors[f"adapter/{name}"] = tensors.pop(f"optimizer/{name}/{MASTER}")
     tensors["updates"] = updater.optimizer.step
+    waiting = progress.waiting
+    if progress.done < waiting.until:
+        for number, packed in enumerate(waiting.batches):
+            tensors[f"waiting/{number}"] = mx.array(np.frombuffer(packed, np.uint8))
+    counts = dataclasses.asdict(progress)
+    counts["waiting"] = {"until": waiting.until}
     state = run | {
-        "progress": dataclasses.asdict(progress),
+        "progress": counts,
         "pending": {"weight": updater.count, "culprits": updater.culprits},
     }
     metadata = {"mlxtune_format_version": str(FORMAT_VERSION), "state": json.dumps(state)}
@@ -101,7 +109,7 @@ class Checkpoint:
                 state = json.loads(metadata["state"])
                 state["identity"] = _IDENTITY_OF_FORMAT_1 | state["identity"]
                 found = cls(path, state, tensors)
-                found.progress(1)  # An older format has no checksum to find damage with.
+                found._counts(1)  # An older format has no checksum to find damage with.
                 return found
         except (OSError, RuntimeError, ValueError, KeyError, TypeError) as error:
             raise InputError(
@@ -112,14 +120,17 @@ class Checkpoint:
         raise InputError(f"{path} was written by a newer mlxtune. Upgrade to read it.")
 
     def progress(self, batches_in_an_update: int) -> Progress:
-        """Return the run's counts as they were stored."""
-        stored = dict(self.state["progress"])
-        # Formats 1 and 2 do not count the updates.
-        stored.setdefault(
-            "validated_updates", (stored["validated_at"] or 0) // batches_in_an_update
-        )
-        stored["divergence"] = Divergence(**stored.get("divergence", {}))
-        return Progress(**stored)
+        """Return the run's counts as they were stored, and hand over its waiting batches."""
+        progress = self._counts(batches_in_an_update)
+        if "batches" in progress.rollouts:  # Format 3 has them in the header.
+            round_length = batches_in_an_update * self.state["identity"]["num_iterations"]
+            until = (progress.rollouts.pop("round") + 1) * round_length
+            batches = map(pack_from_format_3, progress.rollouts.pop("batches"))
+            progress.waiting = Waiting(until, tuple(batches))
+        elif arrays := self._take("waiting/"):
+            packed = (bytes(memoryview(arrays[number])) for number in sorted(arrays, key=int))
+            progress.waiting = Waiting(self.state["progress"]["waiting"]["until"], tuple(packed))
+        return progress
 
     @property
     def done(self) -> int:
@@ -200,6 +211,15 @@ class Checkpoint:
         updater.grads = self._take("gradient/")
         updater.count = self.state["pending"]["weight"]
         updater.culprits = self.state["pending"]["culprits"]
+
+    def _counts(self, batches_in_an_update: int) -> Progress:
+        stored = self.state["progress"] | {"waiting": Waiting()}
+        # Formats 1 and 2 do not count the updates.
+        stored.setdefault(
+            "validated_updates", (stored["validated_at"] or 0) // batches_in_an_update
+        )
+        stored["divergence"] = Divergence(**stored.get("divergence", {}))
+        return Progress(**stored)
 
     def _take(self, prefix: str) -> Arrays:
         names = [name for name in self.tensors if name.startswith(prefix)]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mlxtune.output.divergence import Divergence
+from mlxtune.session.waiting import Waiting
 
 
 @dataclass
@@ -13,7 +14,8 @@ class Progress:
 
     `validation_set` (a fingerprint) and `objective_settings` are what its losses were measured
     with. `validated_updates` is how many updates had been made at the last validation.
-    `rollouts` has sampled completions that later iterations will train on.
+    `rollouts` has counts about the rewards so far, and `waiting` the sampled batches that later
+    iterations will train on.
     """
 
     done: int = 0
@@ -29,6 +31,7 @@ class Progress:
     objective_settings: dict[str, Any] = field(default_factory=dict)
     divergence: Divergence = field(default_factory=Divergence)
     rollouts: dict[str, Any] = field(default_factory=dict)
+    waiting: Waiting = field(default_factory=Waiting)
 
     def is_due(self, last_at: int | None, every: int, end: int) -> bool:
         """Tell whether to validate or to sample: at the start, `every` so often, and at the end."""

@@ -8,7 +8,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from mlxtune.engine.trees import Arrays
 from mlxtune.errors import InputError, MlxtuneError, as_option
 from mlxtune.events import Event
 from mlxtune.model import adapter_files
-from mlxtune.output import metrics
+from mlxtune.output import metrics, rollouts
 from mlxtune.places import (
     BEST_FOLDER,
     EVALUATION_FILE,
@@ -52,6 +52,7 @@ _RUN_FILES = (
     reference.WEIGHTS_FILE,
     reference.TABLE_FILE,
     metrics.FILE,
+    rollouts.FILE,
     REPORT_FILE,
     TENSORBOARD_FOLDER,
 )
@@ -166,9 +167,10 @@ class RunFolder:
         self.is_open = True
 
     def rewind(self, progress: Progress) -> None:
-        """Forget the events that came after the point from which the run goes on."""
+        """Forget the events and episodes that came after the point from which the run goes on."""
         if self._holds_this_run:
             metrics.rewind(self.path / metrics.FILE, progress.done, progress.still_to_report)
+            rollouts.rewind(self.path / rollouts.FILE, progress.done)
             notices.inform("resuming", f"Resuming after iteration {progress.done}.")
 
     def set_best_aside(self) -> Path | None:
@@ -280,6 +282,11 @@ class RunFolder:
             self.check()
             metrics.append(self.path / metrics.FILE, event)
             self._has_events = True
+
+    def record_episodes(self, iteration: int, episodes: Sequence[rollouts.Episode]) -> None:
+        """Add the episodes that an iteration has trained on to the run's rollouts."""
+        self.check()
+        rollouts.append(self.path / rollouts.FILE, iteration, episodes)
 
     def _set_earlier_run_aside(self) -> None:
         earlier = _run_files_in(self.path) + self._numbered()

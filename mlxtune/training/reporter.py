@@ -13,7 +13,7 @@ from mlxtune import events, notices
 from mlxtune.config import Config
 from mlxtune.device.meter import Reading
 from mlxtune.errors import MlxtuneError, format_list
-from mlxtune.output import metrics
+from mlxtune.output import metrics, sampler_kl
 from mlxtune.output.terminal import Display
 from mlxtune.output.trackers import Trackers
 from mlxtune.session.batch_source import TrainingBatch
@@ -77,6 +77,7 @@ class Reporter:
         self._callbacks = list(callbacks)
         self._steps_per_report = config.steps_per_report
         self._has_rewards = config.method.has_rewards
+        self._sampler_check = sampler_kl.SamplerCheck()
         self._outputs: list[Display | Trackers] = []
         if ranks.leads and not quiet:
             self._outputs.append(Display(config.steps_per_report))
@@ -122,6 +123,10 @@ class Reporter:
             if message := progress.divergence.note_step(step.iter, step.loss, step.tokens):
                 key = _DIVERGED if progress.divergence.training else _RECOVERED
                 warnings.append((key, message))
+        for step, batch in zip(steps, batches, strict=True):
+            kl = step.metrics.get(sampler_kl.FIGURE)
+            if batch.episodes and kl is not None and (message := self._sampler_check.note(kl)):
+                warnings.append(("sampler-differs", message))
 
         news: list[events.Event] = []
         for step, batch in zip(steps, batches, strict=True):
@@ -130,7 +135,10 @@ class Reporter:
                 news.append(events.Completions(step.iter, **batch.shown))
         if skipped:
             news.append(events.Skip(progress.done, skipped))
-        self.emit(*news)
+        try:
+            self._record_episodes(steps, batches)  # First, so that a callback can read them.
+        finally:
+            self.emit(*news)
 
         for key, message in warnings:
             self._warn(key, message)
@@ -211,6 +219,11 @@ class Reporter:
         """Warn on rank 0 alone, of something that all ranks find alike."""
         if self._ranks.leads:
             notices.warn(key, message)
+
+    def _record_episodes(self, steps: list[events.Step], batches: Sequence[TrainingBatch]) -> None:
+        for step, batch in zip(steps, batches, strict=True):
+            if self._folder and batch.episodes:
+                self._folder.record_episodes(step.iter, batch.episodes)
 
     def _forward_alarm(self, event: events.Event) -> events.Event:
         """If the event is an alarm, mark it with this rank and post it to rank 0 for the record."""

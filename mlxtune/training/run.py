@@ -1,5 +1,6 @@
 """What surrounds the updates of a run: starting it, validating, reporting and saving."""
 
+import time
 from collections.abc import Sequence
 from functools import partial
 
@@ -10,6 +11,7 @@ from mlxtune.rl.rollouts import batch_source_for, data_fingerprint
 from mlxtune.session.batch_source import TrainingBatch
 from mlxtune.session.process import Process
 from mlxtune.training.folder import RunFolder
+from mlxtune.training.pace import Pace
 from mlxtune.training.reporter import Outcome, Reporter, step_events
 from mlxtune.training.samples import answer_cases, sample_cases
 from mlxtune.training.scoring import mean_loss
@@ -36,6 +38,7 @@ class Run:
         self._signals = process.signals
         self._cases = sample_cases(self.config, self.session.data, self.reader) if folder else []
         self._joins_batches = any(process.ranks.gather(self.session.guard.joins_batches))
+        self._pace: Pace | None = None
 
     @property
     def done(self) -> int:
@@ -77,6 +80,9 @@ class Run:
         )
         self._reporter.start(progress, change, start)
         self._write_checkpoint()
+        self._pace = None
+        if has_an_end and self.folder and session.objective.completions_per_prompt:
+            self._pace = Pace(self.config, session.guard.longest_step_seconds)
         session.runner.set_mode(training=True)  # The guard may plan again.
         session.guard.start(self.done)
         self.validate_if_due()
@@ -103,7 +109,11 @@ class Run:
             periods = config.grad_accumulation_steps, config.save_every, config.steps_per_eval
             until_due = min(period - self.done % period for period in periods)
             count = min(config.iters - self.done, until_due)
-        return self.source.next_batches(self.done, count)
+        started = time.perf_counter()
+        batches = self.source.next_batches(self.done, count)
+        if self._pace:
+            self._pace.sampling_seconds += time.perf_counter() - started
+        return batches
 
     def record(self, batches: Sequence[TrainingBatch], outcome: Outcome) -> events.Step:
         """Count these batches as done, and report a step for each. Returns the last."""
@@ -118,6 +128,8 @@ class Run:
             progress.done += len(batches)
             steps = step_events(self.done, batches, outcome, reading)
             self._reporter.steps(progress, steps, batches, skipped)
+            if self._pace:
+                self._pace.note(steps)
         return steps[-1]
 
     def validate_if_due(self, is_the_end: bool = False) -> None:
@@ -155,6 +167,8 @@ class Run:
         session, progress = self.session, self.progress
         with session.phase("validation", rare=True):
             score = mean_loss(events.Validation, self.done, session.data.valid, self.source)
+        if self._pace:
+            self._pace.validation_seconds = score.seconds
         with self._signals.held():
             updates = session.updater.updates
             if self.folder and progress.is_best(score.loss):

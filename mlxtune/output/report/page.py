@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 
 from mlxtune.atomic import replacing
-from mlxtune.output.report import plots, tables
+from mlxtune.output.report import episodes, plots, tables
 from mlxtune.output.report.history import History
 from mlxtune.output.report.verdict import judge
 from mlxtune.places import COMPARISON_FILE, REPORT_FILE
@@ -26,6 +26,7 @@ def write_report(folder: Path, path: Path | None = None) -> Path:
         start=starts[-1] if starts else None,
         verdict=judge(history),
         samples=list(tables.samples(history)),
+        groups=episodes.groups(folder),
         completions=tables.completions(history),
         evaluation=tables.evaluated(folder, history),
         learning=list(plots.of_learning(history)),

@@ -2,8 +2,9 @@
 
 import io
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import partial
 from itertools import cycle
 
@@ -11,15 +12,24 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from mlxtune import notices
-from mlxtune.output import charts
+from mlxtune.output import charts, sampler_kl
 from mlxtune.output.charts import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SKY_BLUE
 from mlxtune.output.report.history import History
 from mlxtune.text import one_line, printable
 
 _POINTS = 400
+_MOST_DOTS = 50
 _MOST_METRICS = 24
 _LEGEND_CHARACTERS = 112  # So many fit in a line of a legend.
 _GRID = 90  # Of the scattered points, one is drawn for each cell of such a square.
+_COLOURS = BLUE, ORANGE, GREEN, RED, PURPLE, GREY, SKY_BLUE, "black"
+# In a run with rewards, the metrics that match the patterns of one title share a chart.
+_SHARED_CHARTS = {
+    "Each function's reward": ("rewards/*/mean",),
+    "Standard deviation of the rewards": ("reward_std", "rewards/*/std"),
+    "Turns and calls in an episode": ("turns", "calls"),
+    "Shares": ("equal_share", "truncated_share", "failed_calls_share", "clipped_share"),
+}
 
 
 @dataclass(frozen=True)
@@ -40,13 +50,7 @@ def of_learning(history: History) -> Iterator[Plot]:
         if history.done > _POINTS:
             caption = "A line is the mean of neighbouring iterations, and its band spans them all."
         yield _plot("Loss", partial(_loss, history), caption)
-    reward_first = sorted(history.metrics, key=lambda name: name != "reward")
-    for name in reward_first[:_MOST_METRICS]:
-        yield _plot(name.replace("_", " ").capitalize(), partial(_metric, history, name))
-    if len(history.metrics) > _MOST_METRICS:
-        notices.warn(
-            "too-many-metrics", f"The report draws only the first {_MOST_METRICS} metrics."
-        )
+    yield from _of_metrics(history)
     caption = (
         "Before clipping. A spike is an odd batch, and a steady rise often precedes divergence."
     )
@@ -89,6 +93,36 @@ def of_runs(runs: Mapping[str, History]) -> Iterator[Plot]:
         yield _plot(title, partial(_side_by_side, runs, name), height=3.4)
 
 
+def _of_metrics(history: History) -> Iterator[Plot]:
+    """Yield the charts of the objective's metrics and of logged ones, with the reward first."""
+    names = sorted(history.metrics, key=lambda name: name != "reward")
+    if len(names) > _MOST_METRICS:
+        notices.warn(
+            "too-many-metrics", f"The report draws only the first {_MOST_METRICS} metrics."
+        )
+    by_shared_title: dict[str, list[str]] = {}
+    for name in names[:_MOST_METRICS]:
+        title = _shared_title(name) if history.is_of_rewards else None
+        by_shared_title.setdefault(title or name, []).append(name)
+
+    for title, (name, *others) in by_shared_title.items():
+        if others:
+            caption = "Large dots are validations." if history.of("validation") else ""
+            yield _plot(title, partial(_metrics_together, history, [name, *others]), caption)
+        elif name == sampler_kl.FIGURE:
+            caption = f"How far training's probabilities are from sampling's. {sampler_kl.USUAL}"
+            yield _plot("Sampler KL", partial(_metric, history, name), caption, height=2)
+        else:
+            yield _plot(name.replace("_", " ").capitalize(), partial(_metric, history, name))
+
+
+def _shared_title(metric: str) -> str | None:
+    for title, patterns in _SHARED_CHARTS.items():
+        if any(fnmatchcase(metric, pattern) for pattern in patterns):
+            return title
+    return None
+
+
 def _plot(
     title: str,
     draw: Callable[[Axes], None],
@@ -116,15 +150,31 @@ def _loss(history: History, axes: Axes) -> None:
 
 
 def _metric(history: History, name: str, axes: Axes) -> None:
-    def points_of(kind: str) -> np.ndarray:
-        return np.array(history.metrics[name][kind], float).reshape(-1, 2).T
-
     for kind, colour, label in (("step", BLUE, "training"), ("log", GREEN, "logged")):
-        iters, values = points_of(kind)
+        iters, values = _points(history, name, kind)
         _series(axes, iters, values, colour, label)
-    iters, values = points_of("validation")
+    iters, values = _points(history, name, "validation")
     _validations(axes, iters, values)
     _mark_resumes(axes, history)
+
+
+def _metrics_together(history: History, names: Sequence[str], axes: Axes) -> None:
+    """Draw each metric in a colour of its own, as a line in training and dots in validation."""
+    for name, colour in zip(names, cycle(_COLOURS), strict=False):
+        for kind in ("step", "log"):
+            iters, values = _points(history, name, kind)
+            _series(axes, iters, values, colour, printable(one_line(name, 50)))
+        iters, values = _points(history, name, "validation")
+        stride = 1 + len(iters) // _MOST_DOTS
+        axes.plot(iters[::stride], values[::stride], "o", color=colour, markersize=5)
+    if all(name.endswith("_share") for name in names):
+        axes.yaxis.set_major_formatter("{x:.0%}")
+    _mark_resumes(axes, history)
+
+
+def _points(history: History, metric: str, kind: str) -> np.ndarray:
+    """Return the iterations and the values that a metric has in one kind of event."""
+    return np.array(history.metrics[metric][kind], float).reshape(-1, 2).T
 
 
 def _validations(axes: Axes, iters: np.ndarray, values: np.ndarray) -> None:
@@ -174,8 +224,7 @@ def _last_in_each_cell(points: np.ndarray) -> np.ndarray:
 
 def _side_by_side(runs: Mapping[str, History], name: str, axes: Axes) -> None:
     """Draw a line for each run. `name` is `validation_loss`, or a column of the steps."""
-    colours = cycle([BLUE, ORANGE, GREEN, RED, PURPLE, GREY, SKY_BLUE, "black"])
-    for (run, history), colour in zip(runs.items(), colours, strict=False):
+    for (run, history), colour in zip(runs.items(), cycle(_COLOURS), strict=False):
         label = " " + printable(one_line(run, -50))  # A legend hides labels that start with "_".
         if name == "validation_loss":
             iters = history.column("validation", "iter")

@@ -22,7 +22,7 @@ Lines = list[list[str]]
 _MOST_BETWEEN = 12  # Of the samples or completions between the first and the last.
 _MOST_ANSWERS = 50
 _LONGEST_TEXT = 2000
-_OF_A_DAMAGED_FILE = (
+OF_A_DAMAGED_FILE = (
     OSError,
     ValueError,
     LookupError,
@@ -99,7 +99,7 @@ def evaluated(folder: Path, history: History) -> dict[str, Any] | None:
         }
     except FileNotFoundError:
         return None
-    except _OF_A_DAMAGED_FILE as error:
+    except OF_A_DAMAGED_FILE as error:
         notices.warn(
             "damaged-evaluation", f"The report leaves out {path} ({error}). Run mlxtune eval again."
         )
