@@ -11,7 +11,7 @@ from mlxtune.cli import main
 from mlxtune.device import footprint, retries
 from tests import tiny
 
-pytest_plugins = ["tests.speed"]
+pytest_plugins = ["tests.speed", "tests.browser"]
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["MLX_ENABLE_TF32"] = "0"  # On a GPU, float32 has to mean float32.

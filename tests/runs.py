@@ -28,3 +28,8 @@ def figures(folder, names, kinds=("step", "validation")):
 
 def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def episodes(folder):
+    lines = (Path(folder) / "rollouts.jsonl").read_text("utf-8").splitlines()
+    return [json.loads(line) for line in lines]
