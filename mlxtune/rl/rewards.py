@@ -40,7 +40,7 @@ class Rewards:
                 " Give one weight for each."
             )
         self.state = TrainerState()
-        self._graders = find_graders(wanted, self.state, "reward")
+        self._graders = find_graders(wanted, self.state, "reward", environments.files)
         if environments.gives_reward:
             self._graders.append(environment_grader(environments))
             weights.append(1.0)

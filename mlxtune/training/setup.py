@@ -57,10 +57,9 @@ class Job:
 def complete_config(config: Config, ranks: Ranks, has_rows: bool, needs_data: bool) -> Config:
     """Add all that follows from a stored run, an adapter and the number of ranks.
 
-    A trainer `has_rows` if a program has passed them, and `needs_data` unless it may be handed its
-    batches later.
+    A trainer `has_rows` if a program or an environment gives them, and `needs_data` unless
+    it may be handed its batches later.
     """
-    has_rows = has_rows or config.given_rows is not None
     names_rewards = bool(config.rewards)
     config = with_optimizer_chosen(remembered(config, _reader(ranks)))
     if not names_rewards and any(map(is_code, config.rewards or ())):
@@ -137,14 +136,24 @@ def choose_objective(objective: Any, config: Config) -> Objective:
     return objective
 
 
-def acting_on(environments: Environments, objective: Objective, has_factory: bool) -> Objective:
+def acting_on(environments: Environments, objective: Objective, has_environment: bool) -> Objective:
     """Tell the objective of the tools and the environment that a program has passed."""
     if not environments:
         return objective
     if not isinstance(objective, GRPO):
         raise InputError("Tools and environments need rewards, so set objective: grpo.")
-    has_environment = objective.has_environment or has_factory
     return replace(objective, has_turns=True, has_environment=has_environment)
+
+
+def empty_prompts(config: Config) -> list[dict[str, Any]]:
+    """Return an update's rows for a run without data, whose environment writes every prompt."""
+    if config.epochs or config.valid_fraction:
+        raise InputError(
+            "epochs and valid_fraction need data. Name some, with the columns that reset takes, or"
+            " set only iters."
+        )
+    rows = config.batch_size * config.grad_accumulation_steps
+    return [{"prompt": [{"role": "user", "content": ""}]}] * rows
 
 
 def find_rewards(

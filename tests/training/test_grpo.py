@@ -326,7 +326,7 @@ def test_the_terminal_and_the_report_show_rewards_and_completions(
     _, shown, said = cli("lora", "-c", file)
     assert re.search(r"Iter 4: reward [\d.]+, rewards/letters .*truncated share \d+%", shown)
     assert "validation reward went from" in said
-    assert said.count("log_extra") == 1
+    assert "log_extra" not in said
     assert metrics(config["adapter_path"], "step")[0]["metrics"]["logged/seen"] == 8
     [event] = metrics(config["adapter_path"], "completions")
     assert {event["best"], event["worst"]} <= {sample.text for sample in sampled[1]}
