@@ -16,7 +16,6 @@ from functools import partial
 from typing import Any
 
 from mlxtune import notices
-from mlxtune.agents.bad_calls import has_bad_call
 from mlxtune.agents.environment_class import EnvironmentClass, Factory
 from mlxtune.agents.results import ResultWriter
 from mlxtune.agents.tools import Outcome, call_tool, schemas_of
@@ -53,8 +52,9 @@ class Environments:
         config: Config,
         tools: Sequence[Callable[..., Any]] | None = None,
         factory: Factory | Mapping[str, Factory] | None = None,
+        files: UserFiles | None = None,
     ) -> None:
-        self.files = UserFiles()
+        self.files = files or UserFiles()
         self.timeout = config.tool_timeout
         self.notes = notices.Once()
         self.writer = ResultWriter(config.max_seq_length, self.notes)
@@ -67,6 +67,14 @@ class Environments:
         rewarding = {each.name for each in self._classes.values() if each.gives_reward}
         self.gives_reward = bool(rewarding)
         self.name = rewarding.pop() if len(rewarding) == 1 else "environment"
+        if not self:
+            _refuse_limits(config)
+
+    @property
+    def has_tools(self) -> bool:
+        """Whether the model is offered tools in every episode."""
+        of_classes = [each.schemas for each in self._classes.values()]
+        return all(of_classes or [self.schemas])
 
     def __bool__(self) -> bool:
         return bool(self.tools or self._classes)
@@ -206,7 +214,7 @@ class Environment:
     def _has_bad_call(self, sample: Sample) -> bool:
         if not self._tools or sample.finish_reason == "length":  # It was cut, and not miswritten.
             return False
-        return has_bad_call(sample.reply(self.schemas).content)
+        return sample.reply(self.schemas).has_broken_call
 
     def _call_tools(self, calls: list[dict[str, Any]], has_bad_call: bool) -> Response:
         """Make a turn's calls in the order in which they were written, as one may need another.
@@ -281,6 +289,16 @@ class Environment:
             f"{self._kind.name}.{method} returned {reprlib.repr(result)} for {self._origin}. It"
             f" should return {wanted}."
         )
+
+
+def _refuse_limits(config: Config) -> None:
+    """Raise if episodes are limited although there are none: the tools may have been forgotten."""
+    for name in ("max_turns", "tool_timeout"):
+        if getattr(config, name) != Config.model_fields[name].default:
+            raise InputError(
+                f"{name} is set, but nothing responds to the model, so it speaks only once. Name"
+                f" tools or an environment, or remove {name}."
+            )
 
 
 def _is_truth_value(value: Any) -> bool:

@@ -6,11 +6,19 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from mlxtune import notices
+from mlxtune.agents.environment import Environment, Environments
+from mlxtune.agents.episode import Episode
+from mlxtune.agents.play import TurnLoop
+from mlxtune.agents.transcript import Transcript
 from mlxtune.config import Config
+from mlxtune.config.named_code import note_unnamed_code, with_only_named_code
 from mlxtune.data.batch_reader import BatchReader, EntryError
+from mlxtune.data.cases import Case
 from mlxtune.data.encode.errors import RecordError, TooLongError
+from mlxtune.data.encode.messages import Chat
 from mlxtune.data.encode.template import shared_start
 from mlxtune.data.splits import without_rows
 from mlxtune.errors import InputError, OutOfMemoryError
@@ -18,6 +26,7 @@ from mlxtune.generation.conversation_cache import ConversationCache
 from mlxtune.generation.replies import Reply, parse_reply, without_unfinished_tag
 from mlxtune.generation.sample import Sample, opening_of
 from mlxtune.generation.sampler import Sampling
+from mlxtune.generation.tool_calls import Tools
 from mlxtune.output.terminal import only_new_warnings
 from mlxtune.session.inference import inference_session, settings_for_answering, without_adapter
 from mlxtune.session.session import Session
@@ -39,6 +48,9 @@ def run(arguments: argparse.Namespace, given: Config) -> None:
     with only_new_warnings():
         changes = {"vision": True} if arguments.images else {}
         config, files = settings_for_answering(arguments.run, given, **changes)
+        note_unnamed_code(config, given)
+        config = with_only_named_code(config, given, passed=())
+        environments = Environments(config)
         if arguments.base:
             config = without_adapter(config)
         data = without_rows(config, files)
@@ -47,7 +59,7 @@ def run(arguments: argparse.Namespace, given: Config) -> None:
         except RecordError as error:
             raise InputError(f"--image: {error}") from None
         with inference_session(config, files, data) as session:
-            conversation = _Conversation(session, config, sampling, images)
+            conversation = _Conversation(session, config, sampling, images, environments)
             if arguments.prompt is None:
                 conversation.hold()
             else:
@@ -58,16 +70,28 @@ class _Conversation:
     """The messages so far, and the model that answers the next one.
 
     A model without a chat template continues each prompt, and remembers nothing.
-    `images` are the tags that open each conversation.
+    `images` are the tags that open each conversation. With `environments`, each of the user's
+    messages starts an episode. An environment lasts as long as the conversation, and a game until
+    its episode ends.
     """
 
-    def __init__(self, session: Session, config: Config, sampling: Sampling, images: str) -> None:
+    def __init__(
+        self,
+        session: Session,
+        config: Config,
+        sampling: Sampling,
+        images: str,
+        environments: Environments,
+    ) -> None:
+        self._config = config
+        self._environments = environments
+        self._environment: Environment | None = None
         self._images = images
         self._session = session
         self._sampling = sampling
         self._encoder = session.data.encoder
         self._reader = BatchReader(self._encoder, config.features)
-        self._messages: list[dict[str, str]] = []
+        self._messages: Chat = []
         self._cache = ConversationCache(session.model)
 
     def hold(self) -> None:
@@ -76,7 +100,7 @@ class _Conversation:
             if line.strip() == _QUIT:
                 return
             if line.strip() == _RESET:
-                self._messages.clear()
+                self._messages, self._environment = [], None
             elif line.strip():
                 try:
                     self.answer(line)
@@ -95,24 +119,68 @@ class _Conversation:
         messages = [*self._messages, {"role": "user", "content": prompt}]
         is_chat = self._encoder.format.has_template or self._images
         [tokens] = self._reader.prompts([messages if is_chat else prompt])
+        if self._environments:
+            request = messages if is_chat else prompt
+            self._play(Case("the conversation", request, tokens, columns={"prompt": prompt}))
+            return
         self._cache.settled = self._settled_length(messages, tokens) if is_chat else 0
-        self._sampling = replace(self._sampling, seed=self._sampling.seed + 1)
         screen = _Screen()
+        sample = self._sample(tokens, screen)
+        screen.finish(sample.reply())
+        self._end_with(messages, sample)
+
+    def _play(self, case: Case) -> None:
+        """Play an episode. Its calls, and all that responds to the model, go to standard error."""
+        environment = self._environment or self._environments.start([case])[0]
+        observation = None if self._environment else environment.observation
+        transcript = Transcript(self._encoder, case, environment.schemas, observation)
+        if observation:
+            _show_aside(observation)
+        if not isinstance(transcript.prompt, str):
+            self._cache.settled = self._settled_length(
+                transcript.prompt, transcript.tokens, environment.schemas
+            )
+        turns = TurnLoop(transcript, environment, self._config.max_turns)
+        shown = 0
+        while tokens := turns.next_prompt():
+            for message in transcript.messages[shown:]:
+                _show_response(message)
+            # Until a turn is over, it is not known whether it is the answer or a call.
+            screen = _Screen(streams_answer=not environment.schemas)
+            sample = self._sample(tokens, screen)
+            reply = sample.reply(environment.schemas)
+            is_call = bool(environment.schemas and (reply.calls or reply.has_broken_call))
+            screen.finish(reply, is_call)
+            turns.hear(sample)
+            shown = len(transcript.messages)
+        episode = turns.episode(case)
+        _explain_end_of_episode(episode)
+        history = None
+        if not environment.is_dialogue and not isinstance(episode.prompt, str):
+            history = [*episode.prompt, *episode.messages[:-1]]
+        self._end_with(history, sample)
+        self._environment = environment if self._messages else None
+
+    def _sample(self, tokens: list[int], screen: "_Screen") -> Sample:
+        self._sampling = replace(self._sampling, seed=self._sampling.seed + 1)
         watch = partial(self._stream, screen, opening_of(tokens, self._encoder.tokenizer))
-        sample = self._session.sample_turn(tokens, self._sampling, self._cache, watch)
+        return self._session.sample_turn(tokens, self._sampling, self._cache, watch)
+
+    def _end_with(self, history: Chat | None, sample: Sample) -> None:
+        """Take the model's last answer, and remember it after the `history`, if there is one."""
         reply = sample.reply()
-        screen.finish(reply)
         self._explain_ending(sample, reply)
-        if not reply.is_thinking:
+        if history and not reply.is_thinking:
             # Calls stay as they were written. No tool answers them, which some templates demand.
             content = reply.answer if reply.calls else sample.plain(reply.answer)
-            self._messages = [*messages, {"role": "assistant", "content": content}]
+            self._messages = [*history, {"role": "assistant", "content": content}]
 
-    def _settled_length(self, messages: list[dict[str, str]], tokens: list[int]) -> int:
+    def _settled_length(self, messages: Chat, tokens: list[int], tools: Tools = None) -> int:
         """Return how many of a prompt's tokens the template will write alike in the next turn."""
         later = [*messages, {"role": "assistant", "content": "a"}, {"role": "user", "content": "b"}]
+        record = {self._config.features.chat_feature: later, "tools": tools}
         try:
-            return shared_start(tokens, self._reader.prompts([later])[0])
+            return shared_start(tokens, self._reader.prompts([record])[0])
         except InputError:  # There is no room for another turn, or the template takes none.
             return 0
 
@@ -144,27 +212,56 @@ class _Conversation:
 class _Screen:
     """Prints a reply as it grows: its reasoning to standard error, and its answer to the output."""
 
-    def __init__(self) -> None:
+    def __init__(self, streams_answer: bool = True) -> None:
+        self._streams_answer = streams_answer
+        self._has_reached_answer = False
         self._reasoning = ""
         self._answer = ""
 
     def extend(self, reply: Reply) -> None:
         """Print what the reply has gained since the last call."""
-        if not self._answer and reply.reasoning.startswith(self._reasoning):
+        if not self._has_reached_answer and reply.reasoning.startswith(self._reasoning):
             more = reply.reasoning.removeprefix(self._reasoning)
             if reply.reasoning and reply.answer:
                 more += "\n\n"
             print(printable(more), end="", file=sys.stderr, flush=True)
             self._reasoning = reply.reasoning
-        if reply.answer.startswith(self._answer):
+        if reply.answer:
+            self._has_reached_answer = True
+        if self._streams_answer and reply.answer.startswith(self._answer):
             print(printable(reply.answer.removeprefix(self._answer)), end="", flush=True)
             self._answer = reply.answer
 
-    def finish(self, reply: Reply) -> None:
+    def finish(self, reply: Reply, is_call: bool = False) -> None:
+        """Print the rest of the reply. If it `is_call`, none of it goes to the output."""
+        self._streams_answer = not is_call
         self.extend(reply)
+        if is_call:
+            _show_aside(reply.answer)
+            return
         if self._answer != reply.answer:  # A late tag has shown that this was not the answer.
             print("\n" + printable(reply.answer), end="")
         print(flush=True)
+
+
+def _show_aside(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def _show_response(message: dict[str, Any]) -> None:
+    """Show a tool's result under the tool's name, or what a game has answered."""
+    content = message["content"]
+    _show_aside(f"{message['name']}: {content}" if message["role"] == "tool" else content)
+
+
+def _explain_end_of_episode(episode: Episode) -> None:
+    if episode.finish_reason == "max_turns":
+        notices.warn("episode-cut", "The model has had all its turns. --max-turns allows more.")
+    elif episode.finish_reason == "length" and episode.samples[-1].finish_reason == "stop":
+        notices.warn("episode-cut", "The episode ends here, because it fills the model's context.")
+    game = episode.environment
+    if game and game.is_dialogue and (reward := game.reward()) is not None:
+        notices.inform("episode-reward", f"The episode's reward is {reward:g}.")
 
 
 def _reason_for(error: InputError) -> str:

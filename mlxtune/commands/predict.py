@@ -8,6 +8,7 @@ from pathlib import Path
 from mlxtune import notices
 from mlxtune.atomic import replacing, writable
 from mlxtune.config import Config
+from mlxtune.config.named_code import note_single_answers
 from mlxtune.data.row_prompts import RowPrompts, has_images
 from mlxtune.data.splits import Splits, without_rows
 from mlxtune.device import system
@@ -33,6 +34,7 @@ def run(arguments: argparse.Namespace, given: Config) -> None:
         raise InputError("Name one file with the rows to answer: --data FILE.")
     with only_new_warnings(), Signals(), system.awake():
         config, files = settings_for_answering(arguments.run, given)
+        note_single_answers(config)
         source = InputFile(Path(given.data_sets[0].path), config.features)
         if _needs_vision(config, files, source):
             config, files = settings_for_answering(arguments.run, given, vision=True)

@@ -22,6 +22,7 @@ _RUN = (
 )
 _JSON_FILE = "Also write the results here; - for standard output alone."
 _FOR_INFERENCE = ("model", "trust_remote_code", "memory_budget", "system_prompt")
+_OF_EPISODES = ("tools", "environment", "max_turns", "tool_timeout")
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -135,7 +136,7 @@ COMMANDS = {
             ),
             Flag("--json", action="store_true", help="Print the results as a JSON object."),
         ],
-        settings=SettingFlags(shown=("data", *_FOR_INFERENCE), shows_defaults=False),
+        settings=SettingFlags(shown=("data", *_FOR_INFERENCE, *_OF_EPISODES), shows_defaults=False),
         read_config=config_for_inference,
     ),
     "chat": Command(
@@ -183,7 +184,7 @@ COMMANDS = {
             ),
         ],
         settings=SettingFlags(
-            shown=(*_FOR_INFERENCE, "chat_template_kwargs"), shows_defaults=False
+            shown=(*_FOR_INFERENCE, "chat_template_kwargs", *_OF_EPISODES), shows_defaults=False
         ),
         read_config=config_for_inference,
     ),

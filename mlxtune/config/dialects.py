@@ -4,9 +4,9 @@ import os
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from mlxtune import notices
 from mlxtune.config import methods
@@ -210,6 +210,9 @@ class Translation:
             self._set((others.RENAMED[name],), value, name, self.where(name))
         for name, value in in_completions:
             self._set_batch_size_in_prompts(name, _read(value, Count, self.where(name), name))
+        for name, value in self._take(others.IN_ROUNDS_OF_CALLS):
+            rounds = _read(value, Annotated[Whole, Field(ge=0)], self.where(name), name)
+            self._set(("max_turns",), rounds + 1, name, self.where(name))
 
     def _set_batch_size_in_prompts(self, name: str, completions: int) -> None:
         """Set `batch_size` from a key that counts a batch's completions.

@@ -11,7 +11,7 @@ from mlxtune.config import other_trainers
 from mlxtune.config.schema import Config
 from mlxtune.config.yaml_file import LISTS_OF_NAMES, parse_yaml
 
-_LISTS = ("sample_prompts", "rewards", "reward_weights", *LISTS_OF_NAMES)
+_LISTS = ("sample_prompts", "rewards", "reward_weights", "tools", *LISTS_OF_NAMES)
 _NESTED = (
     "chat_template_kwargs",
     "hf_dataset",

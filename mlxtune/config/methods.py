@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from mlxtune import notices
-from mlxtune.config.objectives import METHODS, OBJECTIVE_SETTINGS, SamplingSettings
+from mlxtune.config.objectives import METHODS, OBJECTIVE_SETTINGS, EpisodeSettings, SamplingSettings
 from mlxtune.config.schema import Config
 from mlxtune.errors import InputError
 
@@ -20,7 +20,7 @@ _OTHER_METHODS = re.compile(
 )
 
 # Whoever sets one of these wants the objective that reads it, whichever is named.
-_DECISIVE = ("rewards", "teacher", "on_policy")
+_DECISIVE = ("rewards", "tools", "environment", "teacher", "on_policy")
 
 
 def names_a_method(key: str, value: Any) -> bool:
@@ -66,6 +66,8 @@ def drop_settings_of_other_objectives(
         return  # Its own validation says what is wrong.
     trains = will_train(values)
     keys = [key for key in values if key == "beta" or key in OBJECTIVE_SETTINGS]
+    if not trains and not values.get("test"):  # Any run can be used with tools.
+        keys = [key for key in keys if key not in EpisodeSettings.model_fields]
     for key in keys:
         value = _unwrapped(values[key]) if key == "loss_type" else values[key]
         readers = _objectives_that_read(key, value)

@@ -74,7 +74,7 @@ class RewardSettings(Settings):
 
 
 class EpisodeSettings(Settings):
-    """What the model acts on under `objective: grpo`, over several turns."""
+    """What the model acts on over several turns: under `objective: grpo`, in `eval` and `chat`."""
 
     tools: Annotated[tuple[Location, ...], BeforeValidator(as_list)] | None = setting(
         None, "Functions that the model may call, each as `FILE.py:FUNCTION`."
@@ -90,15 +90,6 @@ class EpisodeSettings(Settings):
     tool_timeout: Number = setting(
         60.0, "Seconds after which a tool or an environment is given up on.", gt=0, le=1e6
     )
-
-    @property
-    def has_environment(self) -> bool:
-        return self.environment is not None
-
-    @property
-    def has_turns(self) -> bool:
-        """Whether anything responds to the model."""
-        return bool(self.tools) or self.has_environment
 
 
 class DistillationSettings(Settings):

@@ -70,6 +70,9 @@ IN_UPDATES = {
 # With grpo, these count completions, while batch_size counts prompts.
 IN_COMPLETIONS = ("per_device_train_batch_size", "micro_batch_size")
 
+# These count rounds of calls. The model speaks once more than that.
+IN_ROUNDS_OF_CALLS = ("max_tool_calling_iterations",)
+
 # A switch sets the key to the first value when it is on, and to the second, if any, when off.
 SWITCHES: dict[str, tuple[str, Any, Any]] = _each(
     {
@@ -169,6 +172,9 @@ REFUSED: dict[str, str] = _each(
         "off_policy_mask_threshold multi_objective_aggregation": _PLAIN_GRPO,
         "advantage_estimator kl_in_reward dynamic_sample": _PLAIN_GRPO,
         " ".join(OF_SAMPLING): "Remove it. Sampling has only temperature, top_p and top_k.",
+        "environment_factory rollout_func multi_turn_scheduler gym_env": (
+            "Write environment: FILE.py:CLASS, or pass environment_factory to train in Python."
+        ),
         "kd_trainer seq_kd": "Write objective: distill and teacher: MODEL.",
         "lmbda": "Write on_policy: true for 1, or remove it for 0. The two cannot be mixed.",
         "sft_alpha kd_ce_alpha": "Write sft_weight, the cross-entropy's share of the loss.",
@@ -222,6 +228,7 @@ NAMES = {
     *RENAMED,
     *IN_LORA_PARAMETERS,
     *IN_UPDATES,
+    *IN_ROUNDS_OF_CALLS,
     *SWITCHES,
     *REFUSED,
     *NEEDLESS,

@@ -32,6 +32,7 @@ class RunRecord(Settings):
 
     `notes` are the keys of the notes about its rows that the run has given. A run that
     `began_in_format_1` keeps the rows that it had, also those that would be refused today.
+    `passed_from_python` names the arguments in which it got functions that no setting names.
     """
 
     base: BaseRecord = BaseRecord.model_construct()
@@ -39,3 +40,4 @@ class RunRecord(Settings):
     teacher_commit: str | None = None
     notes: tuple[str, ...] = ()
     began_in_format_1: bool = False
+    passed_from_python: tuple[str, ...] = ()

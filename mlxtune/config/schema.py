@@ -493,6 +493,17 @@ class Config(
         return method
 
     @property
+    def has_environment(self) -> bool:
+        """Whether an environment is named, or a program has passed one."""
+        return bool(self.environment) or "environment_factory" in self.run_record.passed_from_python
+
+    @property
+    def has_turns(self) -> bool:
+        """Whether anything responds to the model."""
+        has_tools = bool(self.tools) or "tools" in self.run_record.passed_from_python
+        return has_tools or self.has_environment
+
+    @property
     def trains(self) -> bool:
         """Whether the run trains. Unless `train` says so, it does if `test` is off."""
         return not self.test if self.train is None else self.train

@@ -26,7 +26,7 @@ def choose_task(draft: Draft, survey: Survey) -> bool:
     if _has_answers(draft.config(), survey) and not config.is_classifier:
         _choose_verdicts(draft, survey)
     config = draft.config()
-    if config.method.has_rewards and not config.rewards:
+    if config.method.has_rewards and not config.rewards and not config.environment:
         raise InputError(
             "--objective grpo needs rewards. Pass --rewards exact if the model should write just"
             " the expected answer, --rewards number if it should end with the right number, or"

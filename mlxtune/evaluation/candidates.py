@@ -9,6 +9,7 @@ from typing import Any
 
 from mlxtune import errors, notices
 from mlxtune.config import Config, DataSettings
+from mlxtune.config.named_code import refuse_unnamed_code, with_only_named_code
 from mlxtune.config.objectives import OBJECTIVE_SETTINGS
 from mlxtune.config.stored import same_place
 from mlxtune.data.classes import labels_of
@@ -44,13 +45,23 @@ class Candidate:
 
 
 def load_candidates(
-    names: Sequence[str], given: Config, most: int, records: Sequence[Any] | None
+    names: Sequence[str],
+    given: Config,
+    most: int,
+    records: Sequence[Any] | None,
+    passed: Sequence[str],
 ) -> list[Candidate]:
     """Read each run's settings, and encode up to `most` rows for it.
 
-    They come from a program's `records`, or else from what the first run has held out.
+    They come from a program's `records`, or else from what the first run has held out. `passed`
+    names the arguments in which the program has passed tools or an environment.
     """
-    configs = [settings_for_use(name, given) for name in names]
+    configs = []
+    for name in names:
+        config = settings_for_use(name, given)
+        refuse_unnamed_code(config, given, passed)
+        of_rewards = {"rewards"} & {*config.run_record.passed_from_python}
+        configs.append(with_only_named_code(config, given, [*passed, *of_rewards]))
     as_trained = {
         name: read_config(Path(config.adapter_path))
         for name, config in zip(names, configs, strict=True)

@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from mlxtune import errors, notices
+from mlxtune.agents.environment import Environments
 from mlxtune.atomic import write_json
 from mlxtune.config import Config
+from mlxtune.config.named_code import passed_among
 from mlxtune.config.sources import load_config_for_inference
 from mlxtune.config.stored import run_folder
 from mlxtune.data.cases import cases_at
@@ -23,6 +25,7 @@ from mlxtune.evaluation.candidates import Candidate, load_candidates
 from mlxtune.evaluation.measure import SHOWN_ROWS, Measured, measure
 from mlxtune.evaluation.uncertainty import difference, difference_of_shares
 from mlxtune.graders import Grader, find_graders, is_code
+from mlxtune.graders.grader import environment_grader, has_only_environment_reward
 from mlxtune.output import evaluation
 from mlxtune.output import metrics as metrics_file
 from mlxtune.output.report.page import write_report
@@ -30,15 +33,18 @@ from mlxtune.output.terminal import only_new_warnings, printing_notices, silence
 from mlxtune.places import EVALUATION_FILE
 from mlxtune.session.inference import without_adapter
 from mlxtune.training.reporter import Result
+from mlxtune.user_code.files import UserFiles
 
 Metric = str | Callable[..., Any]
 """A built-in metric's name, `FILE.py:FUNCTION`, or a function in the form of TRL's rewards."""
 
 
-def evaluate(
+def evaluate(  # noqa: PLR0913 (a documented signature)
     *runs: str | os.PathLike[str] | Result,
     data: str | os.PathLike[str] | Rows | None = None,
     metrics: Metric | Sequence[Metric] | None = None,
+    tools: str | Sequence[str] | Sequence[Callable[..., Any]] | None = None,
+    environment_factory: Any = None,
     rows: int = 200,
     max_tokens: int = 256,
     quiet: bool = False,
@@ -53,8 +59,11 @@ def evaluate(
         data: What to score: a path, or rows such as a list, a DataFrame or a `datasets` set. By
             default, the first run's test set or the rows that it held out.
         metrics: Names as for `--metric`, or functions in the form of TRL's rewards.
+        tools: Functions that the model may call, or their names as for `--tools`. A run that was
+            trained with tools needs them again, or `[]` to go without.
+        environment_factory: Makes each episode's environment, in place of `environment`.
         rows: The most rows to score, or -1 for all.
-        max_tokens: The longest answer.
+        max_tokens: The longest answer, or turn of an episode.
         quiet: Print nothing. Notices still go to the `mlxtune` logger.
         settings: Any that replace the runs' own, such as `memory_budget`.
 
@@ -72,7 +81,9 @@ def evaluate(
         records = as_sequence(data, "data")
         if not len(records):
             raise InputError("data has no rows. Pass some, or leave it out.")
-    request = Request(_listed(metrics or ()), rows, max_tokens, records)
+    if _are_names(tools):
+        settings["tools"], tools = tools, None
+    request = Request(_listed(metrics or ()), rows, max_tokens, records, tools, environment_factory)
     with silence() if quiet else printing_notices():
         given = load_config_for_inference(names[0], settings, {})
         result = compare(names, given, request)
@@ -91,6 +102,10 @@ def _place_of(run: object) -> str:
     )
 
 
+def _are_names(tools: Any) -> bool:
+    return isinstance(tools, Sequence) and all(isinstance(each, str) for each in tools)
+
+
 def _listed(metrics: Any) -> list[Metric]:
     listed = list(metrics) if isinstance(metrics, list | tuple) else [metrics]
     for metric in listed:
@@ -103,12 +118,17 @@ def _listed(metrics: Any) -> list[Metric]:
 
 @dataclass(frozen=True)
 class Request:
-    """What to measure: on how many `rows`, and on a program's `records` if not on a run's own."""
+    """What to measure: on how many `rows`, and on a program's `records` if not on a run's own.
+
+    `tools` and `environment_factory` are those that a program has passed.
+    """
 
     metrics: Sequence[Metric]
     rows: int
     max_tokens: int
     records: Sequence[Any] | None = None
+    tools: Any = None
+    environment_factory: Any = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.rows, Integral) or (self.rows < 1 and self.rows != -1):
@@ -119,17 +139,30 @@ class Request:
 def compare(names: Sequence[str], given: Config, request: Request) -> evaluation.Result:
     """Measure the base model and the runs of these names, with the `given` settings."""
     wanted = list(dict.fromkeys(request.metrics))
-    graders = find_graders([each for each in wanted if each != "macro_f1"])
+    files = UserFiles()
+    graders = find_graders([each for each in wanted if each != "macro_f1"], files=files)
+    passed = passed_among(tools=request.tools, environment_factory=request.environment_factory)
     with only_new_warnings():
-        runs = load_candidates(names, given, request.rows, request.records)
+        runs = load_candidates(names, given, request.rows, request.records, passed)
         base = replace(runs[0], name="base", config=without_adapter(runs[0].config))
         if "macro_f1" in wanted and not base.config.classes:
             raise InputError(
                 f"macro_f1 is for classifiers, and {names[0]} has no classes. Set classes to its"
                 " labels, or choose another metric."
             )
-        graders = _completed(graders, base)
-        measured = [measure(each, graders, request.max_tokens) for each in [base, *runs]]
+        environments = Environments(base.config, request.tools, request.environment_factory, files)
+        if environments and base.config.classes:
+            raise InputError(
+                f"{names[0]} is a classifier, which only chooses a label. Leave out the tools and"
+                " the environment."
+            )
+        if not (environments.gives_reward and has_only_environment_reward(base.config)):
+            graders = _completed(graders, base)
+        if environments.gives_reward:
+            graders.append(environment_grader(environments))
+        measured = [
+            measure(each, graders, request.max_tokens, environments) for each in [base, *runs]
+        ]
     return metrics_file.finite(_result(measured))
 
 
@@ -231,6 +264,8 @@ def _entry(own: Measured, earlier: Sequence[Measured]) -> dict[str, Any]:
     by_row = own.losses.sums["loss"] / own.losses.counts
     worst = np.argsort(-np.nan_to_num(by_row, nan=np.inf), kind="stable")[:SHOWN_ROWS]
     entry["worst"] = [{"row": own.losses.origins[row], "loss": float(by_row[row])} for row in worst]
+    if own.episodes:
+        entry["episodes"] = own.episodes
     if own.classified:
         means["macro_f1"] = own.classified.macro_f1.mean
         entry["classes"] = own.classified.macro_f1.by_class()

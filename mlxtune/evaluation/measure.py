@@ -1,16 +1,20 @@
 """What one model makes of the rows: its losses, its answers, and their grades."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from mlxtune import notices
+from mlxtune.agents.environment import Environments
 from mlxtune.agents.episode import Episode
+from mlxtune.agents.play import play
 from mlxtune.data.cases import Case, cases_at
 from mlxtune.errors import InputError
 from mlxtune.evaluation.candidates import Candidate
 from mlxtune.evaluation.classes import Classified, expected_labels
+from mlxtune.evaluation.episodes import before_its_calls, episode_figures, note_unfinished_episodes
 from mlxtune.evaluation.uncertainty import Column
 from mlxtune.generation.replies import Reply
 from mlxtune.generation.sample import Sample
@@ -37,7 +41,8 @@ class Measured:
     """What a model has made of the rows.
 
     `columns` has the loss, the objective's other figures, and each grader's scores. A classifier's
-    `answers` are labels, and `classified` has more about them.
+    `answers` are labels, and `classified` has more about them. With tools or an environment,
+    `episodes` has the figures of their turns and calls.
     """
 
     candidate: Candidate
@@ -46,9 +51,12 @@ class Measured:
     cases: list[Case]
     answers: list[str]
     classified: Classified | None
+    episodes: dict[str, float] | None
 
 
-def measure(candidate: Candidate, graders: Sequence[Grader], max_tokens: int) -> Measured:
+def measure(
+    candidate: Candidate, graders: Sequence[Grader], max_tokens: int, environments: Environments
+) -> Measured:
     """Load a model, and score its losses and its answers.
 
     Without graders, it answers only the few rows that are shown.
@@ -57,9 +65,12 @@ def measure(candidate: Candidate, graders: Sequence[Grader], max_tokens: int) ->
     classes = candidate.config.classes
     drawn = candidate.data.test.drawn
     cases = cases_at(drawn if graders else drawn[:SHOWN_ROWS])
-    _check_some_apply(graders, cases)
+    if environments.has_tools:
+        cases = list(map(before_its_calls, cases))
+    if not environments.gives_reward:
+        _check_some_apply(graders, cases)
     labels = expected_labels(cases, classes) if classes else []
-    losses = classified = None
+    losses = classified = figures = None
     with inference_session(candidate.config, candidate.files, candidate.data) as session:
         if not candidate.config.method.has_rewards:
             losses = row_losses(session, f"Scoring {candidate.name}")
@@ -69,15 +80,19 @@ def measure(candidate: Candidate, graders: Sequence[Grader], max_tokens: int) ->
             answers = [choice.label for choice in choices]
             scores = [_grade_labels(session, grader, classified) for grader in graders]
         else:
-            samples, scores = _answer(session, candidate.name, cases, graders, greedy)
-            answers = [sample.text for sample in samples]
+            play_all = partial(play, session, sampling=greedy, environments=environments)
+            episodes, scores = _play(candidate.name, cases, graders, play_all)
+            answers = [episode.text for episode in episodes]
+            figures = episode_figures(episodes) if environments else None
             if graders:
+                note_unfinished_episodes(candidate.name, episodes)
+                samples = [sample for episode in episodes for sample in episode.samples]
                 _note_unfinished_answers(candidate.name, samples, max_tokens)
     if losses is None:  # Prompts have no loss of their own, so it is minus the sum of their scores.
         totals = 0 - np.nansum(np.array(scores, float), axis=0)  # A bare minus would give -0.
         losses = RowLosses([case.origin for case in cases], {"loss": totals}, np.ones(len(cases)))
     columns = _columns(losses, graders, scores, is_classifier=bool(classes))
-    return Measured(candidate, losses, columns, cases, answers, classified)
+    return Measured(candidate, losses, columns, cases, answers, classified, figures)
 
 
 def _classify(
@@ -109,21 +124,23 @@ def _grade_labels(session: Session, grader: Grader, classified: Classified) -> S
     return grader.score(list(map(Episode.of_answer, classified.cases, samples)))
 
 
-def _answer(
-    session: Session, name: str, cases: list[Case], graders: Sequence[Grader], sampling: Sampling
-) -> tuple[list[Sample], list[Scores]]:
-    """Return the model's answers, and each grader's scores for them."""
-    samples: list[Sample] = []
+def _play(
+    name: str,
+    cases: list[Case],
+    graders: Sequence[Grader],
+    play_all: Callable[[list[Case]], list[Episode]],
+) -> tuple[list[Episode], list[Scores]]:
+    """Return the model's episode for each case, and each grader's scores for them."""
+    episodes: list[Episode] = []
     scores: list[Scores] = [[] for _ in graders]
     with ProgressBar(f"Answering with {name}", "rows", len(cases)) as bar:
         for start in range(0, len(cases), _PROMPTS_AT_ONCE):
-            batch = cases[start : start + _PROMPTS_AT_ONCE]
-            answers = session.sample([case.tokens for case in batch], sampling)
-            samples.extend(answers)
+            played = play_all(cases[start : start + _PROMPTS_AT_ONCE])
             for grader, own in zip(graders, scores, strict=True):
-                own.extend(grader.score(list(map(Episode.of_answer, batch, answers))))
-            bar.update(len(samples))
-    return samples, scores
+                own.extend(grader.score(played))
+            episodes += [replace(each, environment=None) for each in played]  # This frees them.
+            bar.update(len(episodes))
+    return episodes, scores
 
 
 def _columns(

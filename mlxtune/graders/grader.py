@@ -31,10 +31,16 @@ def metric_flags(config: Config) -> list[str] | None:
     if not config.method.has_rewards:
         return []
     if not config.rewards:
-        return None
+        return [] if has_only_environment_reward(config) else None
     if any(is_code(name) for name in config.rewards):
         return ["--metric", *dict.fromkeys(config.rewards)]
     return []
+
+
+def has_only_environment_reward(config: Config) -> bool:
+    """Tell whether a run has an environment, and no reward function beside it."""
+    has_functions = bool(config.rewards) or "rewards" in config.run_record.passed_from_python
+    return config.has_environment and not has_functions
 
 
 def find_graders(

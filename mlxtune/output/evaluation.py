@@ -53,7 +53,7 @@ def cells(result: Result) -> list[list[str]]:
 
 
 def as_text(result: Result) -> str:
-    parts = [heading(result), table(cells(result)), LEGEND]
+    parts = [heading(result), table(cells(result)), LEGEND, *_episodes(result)]
     if "majority" in result:
         for entry in result["results"][1:]:
             parts += classes.as_text(entry)
@@ -74,6 +74,16 @@ def _change(change: dict[str, float | None]) -> str:
     if "low" in change:
         return f"{mean:+.3f} ({change['low']:+.3f} to {change['high']:+.3f})"
     return f"{mean:+.3f} ± {'?' if margin is None else number(margin)}"
+
+
+def _episodes(result: Result) -> Iterator[str]:
+    lines = [["Per episode", "turns", "calls", "calls that failed"]]
+    for entry in result["results"]:
+        if figures := entry.get("episodes"):
+            turns, calls = f"{figures['turns']:.1f}", f"{figures['calls']:.1f}"
+            lines.append([entry["name"], turns, calls, f"{figures['failed_calls_share']:.0%}"])
+    if len(lines) > 1:
+        yield table(lines)
 
 
 def _answers(result: Result) -> Iterator[str]:

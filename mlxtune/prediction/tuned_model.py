@@ -8,6 +8,7 @@ from typing import Any
 import mlx.nn as nn
 
 from mlxtune.config import Config
+from mlxtune.config.named_code import note_single_answers
 from mlxtune.config.sources import load_config_for_inference
 from mlxtune.data.batch_reader import BatchReader
 from mlxtune.data.read.python_rows import Rows, as_sequence
@@ -40,6 +41,7 @@ def load(run: str | os.PathLike[str], *, quiet: bool = False, **settings: Any) -
         config, files = settings_for_answering(
             place, load_config_for_inference(place, settings, {})
         )
+        note_single_answers(config)
         return TunedModel(load_session(config, files, without_rows(config, files)), quiet)
 
 

@@ -11,6 +11,7 @@ from mlxtune import notices
 from mlxtune.agents.environment import Environments
 from mlxtune.config import Config
 from mlxtune.config.flags import groups
+from mlxtune.config.named_code import refuse_unnamed_code, with_only_named_code
 from mlxtune.config.record import RunRecord
 from mlxtune.config.remembered import Reader, continuing, remembered, stored_config
 from mlxtune.config.sources import with_default_data
@@ -25,7 +26,6 @@ from mlxtune.model.files import ModelFiles
 from mlxtune.model.given import GivenModel
 from mlxtune.model.source import ModelSource
 from mlxtune.objectives import Objective, objective_of
-from mlxtune.objectives.grpo import GRPO
 from mlxtune.rl.rewards import NO_REWARDS, Rewards
 from mlxtune.rl.rollouts import data_fingerprint
 from mlxtune.session import checkpoint
@@ -54,20 +54,24 @@ class Job:
     rows: GivenData
 
 
-def complete_config(config: Config, ranks: Ranks, has_rows: bool, needs_data: bool) -> Config:
+def complete_config(
+    config: Config, ranks: Ranks, has_rows: bool, needs_data: bool, passed: Sequence[str]
+) -> Config:
     """Add all that follows from a stored run, an adapter and the number of ranks.
 
     A trainer `has_rows` if a program or an environment gives them, and `needs_data` unless
-    it may be handed its batches later.
+    it may be handed its batches later. `passed` names the arguments that it got functions in.
     """
-    names_rewards = bool(config.rewards)
+    given = config
     config = with_optimizer_chosen(remembered(config, _reader(ranks)))
-    if not names_rewards and any(map(is_code, config.rewards or ())):
+    if not given.rewards and any(map(is_code, config.rewards or ())):
         rewards = shlex.quote(",".join(config.rewards or ()))
         raise InputError(  # Anyone may have written the run's settings.
             "The run's rewards are code, which runs only if you name it. If you trust it, pass the"
             f" run's config again, or --rewards {rewards}."
         )
+    refuse_unnamed_code(config, given, passed)
+    config = with_only_named_code(config, given, passed)
     if config.on_leak == "restart" and ranks.size > 1:
         notices.warn(
             "ranks-cannot-restart",
@@ -136,15 +140,6 @@ def choose_objective(objective: Any, config: Config) -> Objective:
     return objective
 
 
-def acting_on(environments: Environments, objective: Objective, has_environment: bool) -> Objective:
-    """Tell the objective of the tools and the environment that a program has passed."""
-    if not environments:
-        return objective
-    if not isinstance(objective, GRPO):
-        raise InputError("Tools and environments need rewards, so set objective: grpo.")
-    return replace(objective, has_turns=True, has_environment=has_environment)
-
-
 def empty_prompts(config: Config) -> list[dict[str, Any]]:
     """Return an update's rows for a run without data, whose environment writes every prompt."""
     if config.epochs or config.valid_fraction:
@@ -166,6 +161,8 @@ def find_rewards(
     if not config.method.has_rewards:
         if functions is not None:
             raise InputError("rewards are passed, so set objective: grpo in the config.")
+        if environments:
+            raise InputError("Tools and environments need rewards, so set objective: grpo.")
         return None
     rewards = Rewards(config, functions, environments)
     if has_data and not rewards:
@@ -272,6 +269,7 @@ def _record(blueprint: Blueprint, data: Splits) -> RunRecord:
         teacher_commit=teacher.commit if teacher else None,
         notes=tuple(sorted({*earlier.notes, *data.notes()})),
         began_in_format_1=earlier.began_in_format_1,
+        passed_from_python=earlier.passed_from_python,
     )
 
 

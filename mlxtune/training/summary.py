@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from mlxtune.config import Config
+from mlxtune.config.named_code import episode_flags
 from mlxtune.graders import metric_flags
 from mlxtune.output import metrics
 from mlxtune.places import BEST_FOLDER
@@ -36,8 +37,10 @@ class NextCommands:
         return self._command("chat", run, [])
 
     def _command(self, name: str, run: Path, flags: list[str]) -> str | None:
-        if not self.config.model:  # It was passed from Python, without a name.
+        of_episodes = episode_flags(self.config)
+        if not self.config.model or of_episodes is None:  # A program passed what has no name.
             return None
+        flags = [*of_episodes, *flags]
         if self.config.trust_remote_code:
             flags = [*flags, "--trust-remote-code"]
         place = f"./{run}" if str(run).startswith("-") else str(run)

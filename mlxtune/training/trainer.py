@@ -12,6 +12,7 @@ import mlx.nn as nn
 from mlxtune import events
 from mlxtune.agents.environment import Environments
 from mlxtune.config import Config, ConfigSource, load_config
+from mlxtune.config.named_code import passed_among
 from mlxtune.data.batch_reader import BatchReader
 from mlxtune.data.read.python_rows import Rows, as_sequence, given_sets
 from mlxtune.device import system
@@ -115,15 +116,16 @@ class Trainer(Generating):
         if needs_data:
             train_data = None
         needs_python = any(given is not None for given in (objective, train_data, valid_data))
+        passed = passed_among(rewards=rewards, tools=tools, environment_factory=environment_factory)
 
         with self._notices():
             config = load_config(config)
             self._ranks = ranks = Ranks(config.rank_timeout)
             with ranks.together():
                 has_rows = train_data is not None or config.given_rows is not None
-                has_environment = config.has_environment or environment_factory is not None
+                has_environment = bool(config.environment) or environment_factory is not None
                 config = setup.complete_config(
-                    config, ranks, has_rows or has_environment, needs_data
+                    config, ranks, has_rows or has_environment, needs_data, passed
                 )
                 has_data = config.names_data or has_rows
                 if has_environment and not has_data:
@@ -131,7 +133,6 @@ class Trainer(Generating):
                 rows = given_sets(train_data, valid_data, config)
                 objective = setup.choose_objective(objective, config)
                 environments = Environments(config, tools, environment_factory)
-                objective = setup.acting_on(environments, objective, has_environment)
                 own_rewards = setup.find_rewards(rewards, config, environments, has_data)
                 self._folder = folder = RunFolder(config) if config.trains and ranks.leads else None
                 with folder.in_use(release_on_error=True) if folder else nullcontext():
