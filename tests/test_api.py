@@ -19,12 +19,14 @@ NAMES |= {"evaluate", "export", "init", "load"}
 SIGNATURES = {
     "MemoryWatch": "(memory_budget=None)",
     "train": "(config, callbacks=(), *, train_data=None, valid_data=None, quiet=False,"
-    " model=None, tokenizer=None, objective=None, rewards=None)",
+    " model=None, tokenizer=None, objective=None, rewards=None, tools=None,"
+    " environment_factory=None)",
     "Example": "(tokens, weights=None, **extras)",
     "Trainer": "(config, model=None, tokenizer=None, *, objective=None, rewards=None,"
+    " tools=None, environment_factory=None,"
     " callbacks=(), train_data=None, valid_data=None, quiet=False)",
     "Trainer.fit": "(self)",
-    "Trainer.step": "(self, rows)",
+    "Trainer.step": "(self, rows, *, rewards=None)",
     "Trainer.logprobs": "(self, rows, *, adapter=True)",
     "Trainer.generate": "(self, prompts, *, max_tokens=256, temperature=1.0, top_p=1.0, top_k=0,"
     " seed=None)",

@@ -5,7 +5,7 @@ import numpy as np
 from benchmarks.alarms.tiny_runs import train_for_alarms
 from benchmarks.support import targets
 from benchmarks.support.runs import on_step
-from tests import tiny
+from tests import scripted, tiny
 
 SETTINGS = {"batch_size": 2, "tile_tokens": 96, "lora_parameters": {"dropout": 0.1}}
 GRPO = {"objective": "grpo", "max_completion_length": 12, "num_generations": 4, "beta": 0.04}
@@ -13,7 +13,28 @@ RUNS = {
     "keeping": {"iters": 10_000},
     "recomputing": {"iters": 10_000, "grad_checkpoint": True},
     "grpo": {"iters": 2000} | GRPO,
+    "tools": {"iters": 2000, "max_turns": 4, "chat_template": "chatml"} | GRPO,
 }
+CALLS = [
+    '<tool_call>{"name": "repeat", "arguments": {"times": %d}}</tool_call>' % times  # noqa: UP031
+    for times in (-1, 3, 20)
+]
+
+
+def repeat(times: int) -> str:
+    """Repeat a word.
+
+    Args:
+        times: How often.
+    """
+    if times < 0:
+        raise ValueError("times is negative")
+    return "word " * times
+
+
+def luck(completions):
+    """Nothing can be learned from this reward, so the model goes on calling to the end."""
+    return np.random.default_rng(len(str(completions))).random(len(completions))
 
 
 def lengths(completions):
@@ -24,12 +45,13 @@ def data_for(name):
     """Return the arguments of `mlxtune.train` that give a run its rows and its rewards."""
     train = tiny.texts(500, 10, 120)
     valid = tiny.texts(8, 10, 120, seed=1)
-    if name != "grpo":
+    if "objective" not in RUNS[name]:
         return {"train_data": train, "valid_data": valid}
     return {
         "train_data": [{"prompt": row["text"]} for row in train],
         "valid_data": [{"prompt": row["text"]} for row in valid],
-        "rewards": [lengths],
+        "rewards": [luck if name == "tools" else lengths],
+        "tools": [repeat] if name == "tools" else None,
     }
 
 
@@ -44,6 +66,8 @@ def measure(scratch, name):
         process[step.iter - 1] = step.process_bytes
 
     settings = SETTINGS | RUNS[name]
+    if name == "tools":
+        settings["model"] = scripted.save(scratch / "model", [*CALLS, "Done."], chooses=True)
     alarms = train_for_alarms(scratch, settings, [on_step(note)], blocks=2, **data_for(name))
     targets.at_most(f"{name}: alarms", len(alarms), 0)
     targets.at_most(f"{name}: growth of live MLX bytes", live.max() - live[0], 0)

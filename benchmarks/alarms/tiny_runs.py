@@ -13,7 +13,7 @@ def train_for_alarms(scratch, settings, callbacks=(), *, blocks=1, **data):
             alarms.append(event)
 
     config = {
-        "model": tiny.save(scratch / "model", num_hidden_layers=blocks),
+        "model": settings.get("model") or tiny.save(scratch / "model", num_hidden_layers=blocks),
         "adapter_path": str(scratch / "run"),
         "batch_size": 1,
     }

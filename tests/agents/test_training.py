@@ -9,6 +9,7 @@ import pytest
 
 import mlxtune
 from mlxtune.errors import InputError
+from mlxtune.events import Step
 from mlxtune.session.session import Session
 from tests import scripted
 from tests.runs import of_kind, weights
@@ -163,7 +164,7 @@ def test_an_episode_ends_where_the_context_is_full(run, settings, trained):
 
 @pytest.mark.slow
 def test_a_game_needs_no_data_and_no_other_reward_and_is_learned(run, settings):
-    changes = {"iters": 12, "learning_rate": 3e-3, "max_seq_length": 200}
+    changes = {"iters": 6, "learning_rate": 2e-4, "max_seq_length": 200}
     steps = run(environment_factory=Guessing, train_data=None, changes=changes)
     assert steps[0].metrics["reward"] < 1.5 < 2.5 < steps[-1].metrics["reward"]
     for episode in episodes_of(settings):
@@ -186,7 +187,7 @@ def test_a_games_last_allowed_move_is_rewarded_and_functions_see_the_environment
 @pytest.mark.parametrize("changes", [{}, {"num_iterations": 2, "grad_accumulation_steps": 2}])
 def test_resuming_is_exact(run, settings, tmp_path, changes):
     def stop(event):
-        if event.kind == "step" and event.iter == 3:
+        if isinstance(event, Step) and event.iter == 3:
             raise KeyboardInterrupt
 
     changes = changes | {"iters": 8}

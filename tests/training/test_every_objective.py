@@ -1,4 +1,4 @@
-"""What a run can do holds for GRPO, distillation and KTO too."""
+"""What a run can do holds for GRPO, episodes, distillation and KTO too."""
 
 import pytest
 
@@ -8,16 +8,31 @@ from tests.runs import figures, of_kind, weights
 from tests.training.test_resume import PowerCutError, assert_same_run, fail_at
 
 REWARD = "def letters(completions):\n    return [sum(map(str.isalpha, c)) for c in completions]"
+GAME = """
+class Echo:
+    def reset(self, **row):
+        return "Speak."
+
+    def step(self, reply):
+        letters = sum(map(str.isalpha, reply))
+        return f"{letters} letters", letters, letters > 2
+"""
 SAMPLED = {"max_completion_length": 6, "temperature": 0.8}
 
 
-@pytest.fixture(params=["grpo", "distill", "on_policy", "kto"])
+@pytest.fixture(params=["grpo", "episodes", "distill", "on_policy", "kto"])
 def settings(request, tmp_path, one_block):
     (tmp_path / "reward.py").write_text(REWARD)
+    (tmp_path / "game.py").write_text(GAME)
+    game = {"environment": f"{tmp_path}/game.py:Echo", "max_turns": 3, "max_seq_length": 160}
     rewards = {"rewards": [f"{tmp_path}/reward.py:letters"], "num_generations": 3}
     teacher = {"objective": "distill", "teacher": one_block}
     own, rows = {
         "grpo": ({"objective": "grpo", "beta": 0.1} | rewards | SAMPLED, tiny.prompts(12)),
+        "episodes": (
+            {"objective": "grpo", "num_generations": 3} | game | SAMPLED,
+            tiny.prompts(12),
+        ),
         "distill": (teacher | {"sft_weight": 0.2}, tiny.texts(12)),
         "on_policy": (teacher | SAMPLED | {"on_policy": True}, tiny.prompts(12)),
         "kto": ({"objective": "kto"}, tiny.labelled(12)),
