@@ -12,12 +12,15 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
-from mlxtune.agents.outline import Exchange, Outline, Place
+from mlxtune.agents.outline import Answer, Exchange, Outline, forms_of
+from mlxtune.data.encode.errors import RecordError
 from mlxtune.data.encode.forms import Content
 from mlxtune.data.encode.messages import Chat
 from mlxtune.data.encode.template import IMAGE_TAG, Renderer
 from mlxtune.data.encode.tokenize import Encoder
+from mlxtune.generation.replies import closes_thought
 from mlxtune.generation.sample import Sample, stop_at_end
+from mlxtune.generation.tool_calls import call_ids
 
 _BREAK = "~70318264~"
 """Splits a control token that a message spells, so that its halves are tokenized as text."""
@@ -68,24 +71,42 @@ class ChatContext:
         """Return the context after an answer and the messages to it, or None if it is too long."""
         if _cannot_fit(self.encoder, messages):
             return None
-        exchange = Exchange(
-            sample=sample,
-            tokens=sample.tokens[len(self.tokens) :].tolist(),
-            answer=_as_text(self.encoder, sample.as_message(self.render.tools)),
-            responses=_as_text(self.encoder, messages),
-        )
-        exchanges = (*self.exchanges, exchange)
-        outline = Outline.of(self.render, self.prompt, exchanges, self.encoder.memo)
-        tokens = self._tokenized(self._pieces(outline, exchanges))
+        outline = self._outline(self._answer(sample), _as_text(self.encoder, messages))
+        tokens = self._tokenized(self._pieces(outline))
         if len(tokens) >= self.encoder.limit:
             return None
-        last_gap = outline.text[outline.places[-1].end :]
-        return replace(self, tokens=tokens, gaps=(*self.gaps, last_gap), exchanges=exchanges)
+        gaps = (*self.gaps, outline.text[outline.places[-1].end :])
+        return replace(self, tokens=tokens, gaps=gaps, exchanges=outline.exchanges)
 
-    def _pieces(self, outline: Outline, exchanges: tuple[Exchange, ...]) -> Iterator[_Piece]:
+    def _outline(self, answer: Answer, responses: Chat) -> Outline:
+        """Return the outline with one more exchange, in the first form that the template takes."""
+        problems = []
+        for exchange in forms_of(answer, responses):
+            exchanges = (*self.exchanges, exchange)
+            try:
+                return Outline(self.render, self.prompt, exchanges, self.encoder.memo)
+            except RecordError as error:
+                problems.append(str(error).partition(". ")[0])
+        raise RecordError(
+            f"the conversation cannot go on, because {problems[0]}. Set chat_template to chatml or"
+            " to another Jinja file."
+        )
+
+    def _answer(self, sample: Sample) -> Answer:
+        reply = sample.reply(self.render.tools)
+        return Answer(
+            tokens=sample.tokens[len(self.tokens) :].tolist(),
+            message=_as_text(self.encoder, sample.as_message(self.render.tools)),
+            text=_as_text(self.encoder, sample.plain(reply.answer)),
+            has_thought=bool(reply.reasoning) or reply.is_thinking or closes_thought(sample.text),
+            call_ids=call_ids(reply.answer),
+        )
+
+    def _pieces(self, outline: Outline) -> Iterator[_Piece]:
         """Yield the template's texts and the sampled tokens, in their order."""
         done = 0
-        for exchange, place, sampled_gap in zip(exchanges, outline.places, self.gaps, strict=True):
+        turns = zip(outline.exchanges, outline.places, self.gaps, strict=True)
+        for exchange, place, sampled_gap in turns:
             gap = outline.text[done : place.start]
             done = place.end
             if place.without_thought is not None:
@@ -93,26 +114,38 @@ class ChatContext:
                 continue
             # The template may start an answer with text that the model writes itself, and its
             # generation prompt may open the thought that the model went on with.
-            opens_thought = exchange.has_thought and sampled_gap.startswith(gap)
+            opens_thought = exchange.answer.has_thought and sampled_gap.startswith(gap)
             yield sampled_gap if opens_thought or gap.startswith(sampled_gap) else gap
-            yield from self._closed(exchange, place)
+            yield from self._closed(exchange, place.closing, outline.final_closing)
         yield outline.text[done:]
 
-    def _closed(self, exchange: Exchange, place: Place) -> Iterator[_Piece]:
-        """Yield an answer's tokens, and what they lack of the template's end of an answer."""
-        tokens = exchange.tokens
+    def _closed(self, exchange: Exchange, closing: str, final_closing: str) -> Iterator[_Piece]:
+        """Yield an answer's tokens, so that they end as the template ends that answer."""
+        tokens = exchange.answer.tokens
         decode = self.encoder.tokenizer.decode
         stop = stop_at_end(tokens, self.encoder.stops)
-        if stop and (place.takes_any_stop or place.closing.endswith(decode(stop))):
+        if stop and self._keeps_stop(decode(stop), exchange, closing, final_closing):
             yield tokens
             return
-        yield tokens[: len(tokens) - len(stop)]
-        yield place.closing[self._written_part(place.closing, exchange.sample.text) :]
+        written = tokens[: len(tokens) - len(stop)]
+        yield written
+        # The model may have written the first tags of a closing that has several.
+        last_words = decode(written[-len(closing) :]) if closing else ""
+        ends = [tag.end() for tag in self.render.template.added.finditer(closing)]
+        yield closing[max((end for end in ends if last_words.endswith(closing[:end])), default=0) :]
 
-    def _written_part(self, closing: str, answer: str) -> int:
-        """Return the length of the closing's first tokens with which the answer already ends."""
-        ends = [token.end() for token in self.render.template.added.finditer(closing)]
-        return max((end for end in ends if answer.endswith(closing[:end])), default=0)
+    def _keeps_stop(self, stop: str, exchange: Exchange, closing: str, final_closing: str) -> bool:
+        """Tell whether the token at which the model stopped can stand for the template's closing.
+
+        A call may end with a stop of its own, as Llama's do. That does not hold if the closing is
+        the header of the result, or if the template itself swaps this stop for another.
+        """
+        if closing.endswith(stop):
+            return True
+        is_call = any(message["role"] == "tool" for message in exchange.responses)
+        is_a_stop = closing in map(self.encoder.tokenizer.decode, self.encoder.stops)
+        closes_answers = bool(final_closing.strip())
+        return is_call and is_a_stop and closes_answers and stop not in final_closing
 
     def _tokenized(self, pieces: Iterator[_Piece]) -> list[int]:
         tokens: list[int] = []

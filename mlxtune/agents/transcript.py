@@ -3,17 +3,18 @@
 from dataclasses import replace
 from typing import Any
 
-from mlxtune import notices
 from mlxtune.agents.context import ChatContext, TextContext
 from mlxtune.data.cases import Case
 from mlxtune.data.encode.drops import lost_tool_parts
 from mlxtune.data.encode.errors import RecordError, TemplateError, TooLongError
 from mlxtune.data.encode.forms import Content, with_chat_settings
-from mlxtune.data.encode.messages import Chat
+from mlxtune.data.encode.messages import Chat, turn
 from mlxtune.data.encode.record import Record
 from mlxtune.data.encode.row_notices import LostToTemplate
+from mlxtune.data.encode.template import Renderer
 from mlxtune.data.encode.tokenize import Encoder
 from mlxtune.errors import InputError
+from mlxtune.generation.replies import parse_reply
 from mlxtune.generation.sample import Sample
 from mlxtune.generation.tool_calls import Tools
 
@@ -70,9 +71,10 @@ class Transcript:
         return True
 
     def _first_tokens(self) -> list[int]:
+        request = self._request()
         if self._schemas:
-            self._check_tools_are_shown()
-        tokens = self._encoder.prompt(self._request())
+            self._check_tools(request)
+        tokens = self._encoder.prompt(request)
         if len(tokens) >= self._encoder.limit:
             added = "the tools' schemas" if self._schemas else "the text from reset"
             raise RecordError(
@@ -105,15 +107,15 @@ class Transcript:
         if not self._schemas:
             return request
         if request.tools and request.tools != self._schemas:
-            notices.warn(
+            self._encoder.notes.warn(
                 "tools-of-rows",
                 f"{self._origin} has a tools field, which is not used. The model is shown the tools"
                 " that it can call: those of the settings tools and environment.",
             )
         return replace(request, tools=self._schemas)
 
-    def _check_tools_are_shown(self) -> None:
-        request = self._request()
+    def _check_tools(self, request: Content) -> None:
+        """Refuse a template that hides the tools, and warn of one whose calls cannot be read."""
         if not request.messages:
             fix = "Give the prompt as messages."
             if not self._encoder.format.has_template:
@@ -124,6 +126,24 @@ class Transcript:
         for notice in lost_tool_parts(render, chat, text):
             if isinstance(notice, LostToTemplate):
                 raise TemplateError(f"{self._origin}: {notice.about('this run')}")
+        if not _has_readable_calls(render):
+            self._encoder.notes.warn(
+                "calls-unreadable",
+                "The chat template writes tool calls in a form that mlxtune cannot read, so a model"
+                " that follows it will call no tool. chat_template: chatml avoids that.",
+            )
+
+
+def _has_readable_calls(render: Renderer) -> bool:
+    """Tell whether a call is read back from the template's text. One that writes none passes."""
+    call = {"name": "sample_call", "arguments": {"text": "sample"}}
+    answer = turn("assistant", "") | {"tool_calls": [{"type": "function", "function": call}]}
+    try:
+        text = render.accepted([turn("user", "~request~"), answer])[1].partition("~request~")[2]
+    except RecordError:
+        return True
+    turns = [part for part in render.template.stop.split(text) if "sample_call" in part]
+    return not turns or call in map(vars, parse_reply(turns[0]).calls)
 
 
 def _with_observation(prompt: str | Chat, observation: str | None) -> str | Chat:

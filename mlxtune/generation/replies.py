@@ -79,11 +79,9 @@ def parse_reply(text: str, tools: Tools = None, is_cut: bool = False) -> Reply:
     return Reply(reasoning, answer, content, tuple(calls), has_broken_call=is_broken)
 
 
-def has_thought(text: str) -> bool:
-    """Tell whether a turn has a thought, even one that is empty or was never finished."""
-    reply = parse_reply(text)
-    is_closed = any(tag in text for tag in _THOUGHT_TAGS.values())
-    return bool(reply.reasoning) or reply.is_thinking or is_closed
+def closes_thought(text: str) -> bool:
+    """Tell whether a text has the end of a thought, which may be an empty one."""
+    return any(tag in text for tag in _THOUGHT_TAGS.values())
 
 
 def opening(prompt: str) -> str:

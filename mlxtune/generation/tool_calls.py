@@ -3,6 +3,7 @@
 The tags in the text choose the parser, and not the model, since a run may use another template.
 """
 
+import ast
 import json
 import pkgutil
 import re
@@ -14,7 +15,7 @@ from importlib import import_module
 from typing import Any
 
 from mlx_lm import tool_parsers
-from mlx_lm.tool_parsers import glm47, qwen3_coder
+from mlx_lm.tool_parsers import glm47, mistral, qwen3_coder
 
 Tools = list[Any] | None
 """The schemas of the functions on offer. They give arguments a type where a format has none."""
@@ -24,6 +25,7 @@ _JSON_CALL_START = re.compile(
     r'\s*+(?:<\|python_tag\|>)?[\s\[]*+\{\s*+(?:"type":\s*+"function",\s*+)?"name"\s*+:\s*+"([^"]*+)"'
 )
 _NAME = re.compile(r"\s*+[\w.-]++\s*+(?:<arg_key>|$)")
+_CALL_ID = re.compile(r'(?:\[CALL_ID\]|\}, ?"id": ?")([A-Za-z0-9]{9})\b')  # Mistral's two forms.
 _MOST_TRIES = 256
 # On broken markup, the time of mlx-lm's patterns grows with the square or the cube of the length.
 _LONGEST_MARKUP = 32_000
@@ -94,9 +96,14 @@ def has_broken_call(text: str, tools: Tools = None) -> bool:
     return named is not None and named[1] in _names(tools)
 
 
+def call_ids(text: str) -> list[str]:
+    """Return the ids that a model has given to its calls, as Mistral's do."""
+    return _CALL_ID.findall(text)
+
+
 @cache
 def _formats() -> list[_Format]:
-    """Return the formats of all of mlx-lm's parsers, one for each opening tag."""
+    """Return the formats of all of mlx-lm's parsers and Olmo's, one for each opening tag."""
     by_start = {}
     for found in pkgutil.iter_modules(tool_parsers.__path__):
         module = import_module(f"{tool_parsers.__name__}.{found.name}")
@@ -104,7 +111,36 @@ def _formats() -> list[_Format]:
         by_start[start] = _Format(start, module.tool_call_end, module.parse_tool_call)
     for name in ("tool_call", "seed:tool_call"):
         by_start[f"<{name}>"] = _Format(f"<{name}>", f"</{name}>", _parse_shared_tag)
+    by_start["[TOOL_CALLS]"] = _Format("[TOOL_CALLS]", "", _parse_mistral)
+    by_start["<function_calls>"] = _Format("<function_calls>", "</function_calls>", _parse_olmo)
     return list(by_start.values())
+
+
+def _parse_mistral(body: str, tools: Tools) -> Any:
+    """Read `name[CALL_ID]id[ARGS]{...}` too, in which mlx-lm takes the id for the name."""
+    return mistral.parse_tool_call(re.sub(r"\[CALL_ID\]\w*", "", body), tools)
+
+
+def _parse_olmo(body: str, tools: Tools) -> list[dict[str, Any]]:
+    """Read one call in Python's syntax from each line. Nothing is run: arguments are literals."""
+    calls = []
+    for line in ast.parse(body.strip()).body:
+        call = line.value if isinstance(line, ast.Expr) else None
+        if not isinstance(call, ast.Call) or call.args or not all(k.arg for k in call.keywords):
+            raise ValueError("not a call with named arguments")
+        arguments = {keyword.arg: _literal(keyword.value) for keyword in call.keywords}
+        calls.append({"name": ast.unparse(call.func), "arguments": arguments})
+    return calls
+
+
+def _literal(node: ast.expr) -> Any:
+    """Return a value that is written as in Python, or as in JSON."""
+    return ast.literal_eval(_JsonWords().visit(node))
+
+
+class _JsonWords(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.Constant:
+        return ast.Constant(json.loads(node.id))  # true, false and null
 
 
 def _parse_shared_tag(body: str, tools: Tools) -> Any:

@@ -29,6 +29,7 @@ from mlxtune.data.encode.template import Renderer, shared_start
 from mlxtune.data.read.text import MAX_ROW_CHARACTERS
 from mlxtune.image_tokens import as_tokens, is_image
 from mlxtune.model.source import ModelSource
+from mlxtune.notices import Once
 from mlxtune.objectives import Objective
 from mlxtune.rows import Example, Identity
 
@@ -89,6 +90,7 @@ class Encoder:
         self._bos = self.tokenizer.bos_token_id
         self._eos = self.tokenizer.eos_token_id
         self.memo: dict[Any, Any] = {}  # What has been learnt about the chat template.
+        self.notes = Once()  # For what holds of many rows, and is found only as they are used.
 
     @property
     def stops(self) -> list[list[int]]:
