@@ -17,10 +17,11 @@ CHANNELS = (
 )
 
 
-def save(folder, pieces, template=tiny.TEMPLATE):
+def save(folder, pieces, template=tiny.TEMPLATE, chooses=False):
     """Each piece becomes a token, which is special if it starts with `<|`. No two may be equal.
 
-    The block adds nothing, so a token's embedding alone decides which token follows it.
+    The block adds nothing, so a token's embedding alone decides which token follows it. A model
+    that `chooses` answers with just one of the pieces, each as likely as the others.
     """
     folder = Path(tiny.save(folder, template=template, num_hidden_layers=1))
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
@@ -34,6 +35,10 @@ def save(folder, pieces, template=tiny.TEMPLATE):
     for place, token in enumerate([*map(tokenizer.token_to_id, pieces), tiny.EOS]):
         head[token, place], places[token] = 10, place + 1
     places[tiny.EOS] = 0
+    if chooses:
+        tokens = list(map(tokenizer.token_to_id, pieces))
+        places[tokens], head[:] = 1, 0
+        head[tokens, 0] = head[tiny.EOS, 1] = 3
     weights["lm_head.weight"] = mx.array(head)
     weights["model.embed_tokens.weight"] = mx.eye(width)[mx.array(places)]
     for name in ("self_attn.o_proj", "mlp.down_proj"):
