@@ -46,3 +46,7 @@ def test_the_game_trains_a_tiny_model_with_textarenas_own_rewards(cli, tmp_path)
         moves = [each["content"] for each in episode["messages"] if each["role"] == "assistant"]
         assert [game.step(move)[0] for move in moves] == [False] * (len(moves) - 1) + [True]
         assert episode["reward"] == pytest.approx(game.close()[0][0])
+
+    scoring = "eval", run, "--environment", "examples/textarena_game/game.py:Game", "--rows", 2
+    result = json.loads(cli(*scoring, "--json")[1])
+    assert (result["rows_available"], [*result["results"][1]["metrics"]]) == (16, ["Game"])
