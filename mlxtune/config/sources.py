@@ -96,8 +96,8 @@ def _read_source(source: ConfigSource) -> tuple[Mapping[Any, Any], Where]:
 
 
 def with_default_data(config: Config) -> Config:
-    """Name the default data set, unless the config names another."""
-    if config.names_data or config.given_rows is not None:
+    """Name the default data set, unless the config names another, or an environment."""
+    if config.names_data or config.given_rows is not None or config.has_environment:
         return config
     return config.model_copy(update={"data": config.data})  # This marks it as set.
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from math import ceil
 from pathlib import Path
+from typing import Any
 
 from mlxtune import notices
 from mlxtune.config import Config
@@ -57,7 +58,8 @@ class Splits:
 
     `held_out` are the sets that `valid_fraction` took from the training rows. `earlier` has the
     rows of an adapter that the run continues. The test set `was_trained` if a run that is to be
-    scored on it has trained on all its rows.
+    scored on it has trained on all its rows. A run that `has_no_data` leaves every prompt to its
+    environment.
     """
 
     encoder: Encoder
@@ -68,6 +70,7 @@ class Splits:
     held_out: Sequence[RowSet] = ()
     earlier: Ledger | None = None
     was_trained: bool = False
+    has_no_data: bool = False
 
     def ledger(self, keeps_validation_rows: bool = False) -> Ledger:
         """Return what a run stores of its rows. A stream's training rows are not among them."""
@@ -109,7 +112,7 @@ class Splits:
 
     def announce(self, config: Config) -> None:
         """Say how long the run is, and how much of its rows it learns."""
-        if not self.train.sets:
+        if not self.train.sets or self.has_no_data:
             return
         rows = sum(map(len, self.train.sets))
         epochs = float(f"{config.iters / config.num_iterations * self.train.size / rows:.3g}")
@@ -182,6 +185,9 @@ def load_splits(
     rows = dict(inputs.rows)
     if rows.get("train") is None:
         rows["train"] = config.given_rows
+    has_no_data = objective.has_environment and rows["train"] is None and not config.names_data
+    if has_no_data and config.trains:
+        rows["train"] = _empty_prompts(config)
     sources = find_sources(config, rows)
     if not config.run_record.began_in_format_1:
         _check_columns(config, sources, objective)
@@ -190,13 +196,24 @@ def load_splits(
     else:
         ledger = inherited_ledger(config, inputs.locate)
     load = partial(_splits, config, sources, tested, ledger)
-    data = _with_any_images(load, config, model, objective)
+    data = replace(_with_any_images(load, config, model, objective), has_no_data=has_no_data)
     if gives_notes:
         _give_notes(data.notes(), config)
         has_begun = config.resume and config.run_record.base.weights
         if config.trains and not has_begun:
             _warn_at_the_start(config, data)
     return data
+
+
+def _empty_prompts(config: Config) -> list[dict[str, Any]]:
+    """Return the rows of one update, to which an environment's `reset` adds the prompts."""
+    if config.epochs or config.valid_fraction:
+        raise InputError(
+            "epochs and valid_fraction need data. Name some, with the columns that reset takes, or"
+            " set only iters."
+        )
+    rows = config.batch_size * config.grad_accumulation_steps
+    return [{"prompt": [{"role": "user", "content": ""}]}] * rows
 
 
 def _parts_of(sources: list[Source], split: str) -> list[Part]:
@@ -428,7 +445,7 @@ def _held_out_of_stream(
 def _warn_at_the_start(config: Config, data: Splits) -> None:
     if not config.classes:  # Whoever has listed them has seen them.
         _give_notes(data.doubts_about_classes())
-    if config.val_batches and data.train.feeds and not data.valid:
+    if config.val_batches and data.train.feeds and not data.valid and not data.has_no_data:
         notices.warn(
             "no-validation-set",
             "There is no validation set, so the run will not be validated."

@@ -145,17 +145,6 @@ def acting_on(environments: Environments, objective: Objective, has_environment:
     return replace(objective, has_turns=True, has_environment=has_environment)
 
 
-def empty_prompts(config: Config) -> list[dict[str, Any]]:
-    """Return an update's rows for a run without data, whose environment writes every prompt."""
-    if config.epochs or config.valid_fraction:
-        raise InputError(
-            "epochs and valid_fraction need data. Name some, with the columns that reset takes, or"
-            " set only iters."
-        )
-    rows = config.batch_size * config.grad_accumulation_steps
-    return [{"prompt": [{"role": "user", "content": ""}]}] * rows
-
-
 def find_rewards(
     functions: Sequence[Callable[..., Any]] | None,
     config: Config,

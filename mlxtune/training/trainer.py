@@ -126,8 +126,6 @@ class Trainer(Generating):
                     config, ranks, has_rows or has_environment, needs_data
                 )
                 has_data = config.names_data or has_rows
-                if has_environment and not has_data:
-                    train_data = setup.empty_prompts(config)
                 rows = given_sets(train_data, valid_data, config)
                 objective = setup.choose_objective(objective, config)
                 environments = Environments(config, tools, environment_factory)
