@@ -18,7 +18,7 @@ from typing import Any
 from mlxtune import notices
 from mlxtune.agents.environment_class import EnvironmentClass, Factory
 from mlxtune.agents.results import ResultWriter
-from mlxtune.agents.tools import Outcome, call_tool, schemas_of
+from mlxtune.agents.tools import Outcome, call_tool, schemas_of, thread_problem
 from mlxtune.config import Config
 from mlxtune.data.cases import Case
 from mlxtune.errors import InputError
@@ -202,9 +202,24 @@ class Environment:
         """Return the sum of what `step` and `get_reward` give, once the episode is over."""
         if self._kind and self._kind.has_get_reward and not self._is_scored:
             divert_printing()
-            self._add_reward(self._run(self.instance.get_reward), "get_reward")
+            self._add_reward(self._get_reward(), "get_reward")
             self._is_scored = True
         return sum(self._rewards) if self._rewards else None
+
+    def _get_reward(self) -> Any:
+        """Call `get_reward`. A call that is stuck may hold what it needs, such as a database."""
+        may_be_held_up = self._worker.has_lost_its_thread
+        try:
+            return self._run(self.instance.get_reward)
+        except InputError as error:
+            if not may_be_held_up:
+                raise
+            self._owner.notes.warn(
+                "reward-after-stuck-call",
+                "An episode in which a call is still running gets nothing from get_reward if that"
+                f" fails, as it did here. {error}",
+            )
+            return None
 
     def _calls_in(self, message: Message) -> list[dict[str, Any]]:
         if not self._tools:
@@ -253,12 +268,17 @@ class Environment:
                 f"The tool {name} did not finish in {worker.timeout:g} seconds, so the call counts"
                 " as failed. If tools need longer, raise tool_timeout.",
             )
+        elif not outcome.has_failed and (problem := thread_problem(name, outcome.text)):
+            self._owner.notes.warn("tool-needs-main-thread", problem)  # It caught the error itself.
         return outcome
 
     def _step(self, reply: str) -> Response:
         assert self._kind
         result = self._run(partial(self.instance.step, reply))
-        wanted = "(observation, reward, done): a text, a number, and True or False"
+        wanted = (
+            "(observation, reward, done): a text, a number, and True or False. If step is meant as"
+            " a tool, give it the return type str"
+        )
         if not isinstance(result, tuple | list) or len(result) != 3:
             raise self._wrong_result("step", result, wanted)
         observation, reward, is_done = result

@@ -82,13 +82,20 @@ def call_tool(
     except BaseException as error:  # Ctrl-C and SIGTERM reach only the main thread, not this one.
         reason = _text_of(error)
         error.__traceback__ = None  # Its frames would keep the episode and its thread alive.
+    if not worker.has_lost_its_thread and (problem := thread_problem(name, reason)):
+        raise InputError(problem)
+    return Outcome.failure(writer.text_of(reason, f"The tool {name}"))
+
+
+def thread_problem(name: str, text: str) -> str | None:
+    """Say what to change if a tool's text shows that it has failed for its thread alone."""
     for symptom, fix in _BOUND_TO_A_THREAD.items():
-        if symptom in reason:
-            raise InputError(
+        if symptom in text:
+            return (
                 f"The tool {name} works only in the main thread, but tools run side by side in"
                 f" threads of their own. {fix}"
             )
-    return Outcome.failure(writer.text_of(reason, f"The tool {name}"))
+    return None
 
 
 def _text_of(error: BaseException) -> str:

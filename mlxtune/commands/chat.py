@@ -131,7 +131,7 @@ class _Conversation:
 
     def _play(self, case: Case) -> None:
         """Play an episode. Its calls, and all that responds to the model, go to standard error."""
-        environment = self._environment or self._environments.start([case])[0]
+        environment = self._environment or self._start(case)
         observation = None if self._environment else environment.observation
         transcript = Transcript(self._encoder, case, environment.schemas, observation)
         if observation:
@@ -160,6 +160,14 @@ class _Conversation:
             history = [*episode.prompt, *episode.messages[:-1]]
         self._end_with(history, sample)
         self._environment = environment if self._messages else None
+
+    def _start(self, case: Case) -> Environment:
+        try:
+            return self._environments.start([case])[0]
+        except InputError as error:
+            raise InputError(
+                f"{error} In chat, reset gets only prompt, so its other arguments need defaults."
+            ) from None
 
     def _sample(self, tokens: list[int], screen: "_Screen") -> Sample:
         self._sampling = replace(self._sampling, seed=self._sampling.seed + 1)
@@ -261,7 +269,7 @@ def _explain_end_of_episode(episode: Episode) -> None:
         notices.warn("episode-cut", "The episode ends here, because it fills the model's context.")
     game = episode.environment
     if game and game.is_dialogue and (reward := game.reward()) is not None:
-        notices.inform("episode-reward", f"The episode's reward is {reward:g}.")
+        _show_aside(f"The episode's reward is {reward:g}.")
 
 
 def _reason_for(error: InputError) -> str:

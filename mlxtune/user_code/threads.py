@@ -77,5 +77,6 @@ class _OutputByThread:
         self._output = output
 
     def __getattr__(self, name: str) -> Any:
-        is_users = isinstance(threading.current_thread(), UserThread)
-        return getattr(sys.stderr if is_users else self._output, name)
+        if isinstance(threading.current_thread(), UserThread) and sys.stderr is not self:
+            return getattr(sys.stderr, name)
+        return getattr(self._output, name)

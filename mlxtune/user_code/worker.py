@@ -26,11 +26,12 @@ class Worker:
     """Makes one call after another, all in the same thread.
 
     So what one call makes, such as a connection of sqlite3, can be used by the next. Only if a
-    call is stuck for good does a new thread take over.
+    call is stuck for good does a new thread take over, and then it `has_lost_its_thread`.
     """
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
+        self.has_lost_its_thread = False
         self._thread: UserThread | None = None
 
     def call(self, function: Callable[[], Any]) -> Any:
@@ -44,6 +45,7 @@ class Worker:
             if not (outcome.done() and isinstance(outcome.exception(), Interrupted)):
                 self._end_thread()
                 self._thread = None
+                self.has_lost_its_thread = True
             raise TimeLimitError
         result = outcome.result()
         return wait_for(result, self.timeout) if inspect.isawaitable(result) else result

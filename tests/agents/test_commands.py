@@ -121,6 +121,7 @@ def run(trained, tmp_path, loads):
     return shutil.copytree(trained, tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_eval_plays_whole_episodes(run, code, cli, loads):
     flags = "--tools", f"{code}:look", "--metric", "exact", f"{code}:has_looked"
     status, out, said = cli("eval", run, *flags, "--json")
@@ -183,6 +184,14 @@ def test_chat_keeps_its_environment_and_its_calls_until_reset(run, code, cli, mo
     assert "One" not in prompts[4]
 
 
+def test_chat_plays_a_game_to_its_end(run, cli):
+    game = "--tools", "null", "--environment", "tests/agents/test_training.py:Guessing"
+    status, out, said = cli("chat", run, *game, "--prompt", "Hi")
+    assert (status, out) == (0, f"{CALL}\n" * 3)
+    assert said == "Go.\nMOVE 1\nMOVE 2\nThe episode's reward is 0.\n"
+
+
+@pytest.mark.slow
 def test_what_a_program_passed_has_to_be_passed_again(settings, tmp_path):
     run = str(tmp_path / "run")
     config = settings | {"adapter_path": run}

@@ -238,6 +238,51 @@ def test_an_environment_keeps_its_thread_even_after_an_endless_loop():
     assert environment.reward() == 4
 
 
+def test_a_query_that_is_stuck_costs_only_its_own_episode(caplog):
+    release = threading.Event()
+
+    class Database:
+        def reset(self):
+            self.connection = sqlite3.connect(":memory:")
+            self.connection.create_function("wait", 0, release.wait)
+
+        @tool
+        def stuck(self):
+            self.connection.execute("select wait()")
+
+        @tool
+        def count(self):
+            return self.connection.execute("select 4").fetchone()[0]
+
+        def get_reward(self):
+            return self.count()
+
+    one, other = start(factory=Database, count=2, tool_timeout=0.2)
+    try:
+        assert say(one, call("stuck") + call("count")).failed_calls == 2
+        assert (one.reward(), other.reward()) == (None, 4)
+    finally:
+        release.set()
+    assert [record.key for record in caplog.records] == [
+        "tool-timed-out",
+        "reward-after-stuck-call",
+    ]
+
+
+def test_a_tool_that_hides_its_need_for_the_main_thread_gets_a_warning(caplog):
+    connection = sqlite3.connect(":memory:")
+
+    @tool
+    def careful():
+        try:
+            connection.execute("select 1")
+        except sqlite3.Error as error:
+            return {"error": str(error)}
+
+    say(*start([careful]), call("careful"))
+    assert "check_same_thread=False" in caplog.text
+
+
 @pytest.mark.parametrize("fix", ["check_same_thread=False", "Leave out the signal"])
 def test_a_tool_that_needs_the_main_thread_is_the_users_to_fix(fix):
     connection = sqlite3.connect(":memory:")
