@@ -13,6 +13,7 @@ from itertools import groupby
 from typing import Any
 
 from mlxtune.agents.outline import Answer, Exchange, Outline, forms_of
+from mlxtune.data.encode import reasoning
 from mlxtune.data.encode.errors import RecordError
 from mlxtune.data.encode.forms import Content
 from mlxtune.data.encode.messages import Chat
@@ -25,6 +26,7 @@ from mlxtune.generation.tool_calls import call_ids
 _BREAK = "~70318264~"
 """Splits a control token that a message spells, so that its halves are tokenized as text."""
 
+_THOUGHT_TAG = re.compile(reasoning.TAGS)
 _LONGEST_TOKEN = 256  # In characters. A text that cannot fit is not even tokenized.
 
 _Piece = str | list[int]
@@ -168,7 +170,7 @@ def _cannot_fit(encoder: Encoder, messages: Chat) -> bool:
 
 
 def _as_text(encoder: Encoder, value: Any) -> Any:
-    """Return a copy in whose strings nothing is read as a control token or as an image."""
+    """Return a copy in whose strings nothing is read as a control token, a thought or an image."""
     if isinstance(value, dict):
         return {_as_text(encoder, key): _as_text(encoder, item) for key, item in value.items()}
     if isinstance(value, list):
@@ -180,7 +182,9 @@ def _as_text(encoder: Encoder, value: Any) -> Any:
         return token[0][0] + _BREAK + token[0][1:]
 
     text = value.encode(errors="replace").decode()  # A tokenizer refuses half a surrogate pair.
-    return IMAGE_TAG.sub(broken, encoder.format.template.control.sub(broken, text))
+    for pattern in (encoder.format.template.control, _THOUGHT_TAG, IMAGE_TAG):
+        text = pattern.sub(broken, text)
+    return text
 
 
 def _continuation(encoder: Encoder, text: str, after: list[int]) -> list[int]:

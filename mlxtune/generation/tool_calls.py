@@ -21,9 +21,7 @@ Tools = list[Any] | None
 """The schemas of the functions on offer. They give arguments a type where a format has none."""
 
 _JSON_START = re.compile(r'(?:\[\s*+)?\{\s*+"')
-_JSON_CALL_START = re.compile(
-    r'\s*+(?:<\|python_tag\|>)?[\s\[]*+\{\s*+(?:"type":\s*+"function",\s*+)?"name"\s*+:\s*+"([^"]*+)"'
-)
+_JSON_CALL_START = re.compile(r'"name"\s*+:\s*+"[\w.-]++"\s*+,\s*+"(?:arguments|parameters)"\s*+:')
 _NAME = re.compile(r"\s*+[\w.-]++\s*+(?:<arg_key>|$)")
 _CALL_ID = re.compile(r'(?:\[CALL_ID\]|\}, ?"id": ?")([A-Za-z0-9]{9})\b')  # Mistral's two forms.
 _MOST_TRIES = 256
@@ -86,14 +84,12 @@ def split_calls(text: str, tools: Tools = None) -> tuple[str, list[Call]]:
 
 
 def has_broken_call(text: str, tools: Tools = None) -> bool:
-    """Tell whether the text that `split_calls` has left over was meant to be a call.
+    """Tell whether the text that `split_calls` has left over has the start of a call.
 
-    It was if it has a call's opening tag, or if it starts as the JSON of a call to a known tool.
+    JSON without tags counts only if there are `tools`.
     """
-    if any(form.start in text for form in _formats()):
-        return True
-    named = _JSON_CALL_START.match(text)
-    return named is not None and named[1] in _names(tools)
+    has_tag = any(form.start in text for form in _formats())
+    return has_tag or bool(tools and _JSON_CALL_START.search(text))
 
 
 def call_ids(text: str) -> list[str]:
@@ -248,9 +244,6 @@ def _is_meant_as_call(value: dict[str, Any], tools: Tools) -> bool:
     """Tell a call from a function's schema, and from any other object that has a name."""
     if "arguments" in value or ("parameters" in value and "description" not in value):
         return True
-    return value.keys() == {"name"} and value["name"] in _names(tools)
-
-
-def _names(tools: Tools) -> list[Any]:
     functions = (tool.get("function") for tool in tools or [])
-    return [function.get("name") for function in functions if isinstance(function, dict)]
+    names = [function.get("name") for function in functions if isinstance(function, dict)]
+    return value.keys() == {"name"} and value["name"] in names

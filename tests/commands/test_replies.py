@@ -79,6 +79,7 @@ def test_a_thought_is_told_from_the_answer_wherever_it_is_cut(sample, name):
     [
         *(TRLS / f"{name}.jinja" for name in (*THINKERS, "llama3_1", "lfm2_v2", "minicpm5")),
         TRLS / "mistral_nemo.jinja",
+        TRLS / "olmo3_instruct.jinja",
         Path("mlxtune/data/encode/chatml.jinja"),
         *sorted(Path("examples/function_calling").glob("*.jinja")),
     ],
@@ -130,6 +131,37 @@ def test_what_is_content(sample, prompt, answer, content):
     assert (message["content"], "tool_calls" in message) == (content, False)
 
 
+@pytest.mark.parametrize(
+    "answer",
+    [
+        '[TOOL_CALLS]order[CALL_ID]a1B2c3D4e[ARGS]{"count": 2, "gift": [true, null]}',
+        "<function_calls>order(count=2, gift=[true, None])</function_calls>",
+    ],
+)
+def test_other_forms_of_a_call(sample, answer):
+    [call] = sample(answer).reply(TOOLS).calls
+    assert vars(call) == {"name": "order", "arguments": {"count": 2, "gift": [True, None]}}
+
+
+@pytest.mark.parametrize(
+    ("answer", "calls", "is_broken"),
+    [
+        ('<tool_call>{"name": "order", "arguments": {</tool_call>', 0, True),
+        ('<tool_call>{"name": "order"}</tool_call><tool_call>{"name"', 1, True),
+        ('<|python_tag|>{"name": "order", "parameters": {"count": two}}', 0, True),
+        ('Now: {"name": "buy", "arguments": {"count": two}}', 0, True),
+        ('<|channel|>commentary to=functions.order<|message|>{"count": ', 0, True),
+        ("<function_calls>order(count=two())</function_calls>", 0, True),
+        ('<tool_call>{"name": "order"}</tool_call>', 1, False),
+        ("<think>I could write <tool_call>.</think>Two.", 0, False),
+        ('{"name": "Ann", "age": 3}', 0, False),
+    ],
+)
+def test_a_broken_call_is_told_from_a_plain_answer(sample, answer, calls, is_broken):
+    reply = sample(answer).reply(TOOLS)
+    assert (len(reply.calls), reply.has_broken_call) == (calls, is_broken)
+
+
 def test_a_call_is_never_run(sample, tmp_path):
     code = f"__import__('os').mkdir({str(tmp_path / 'ran')!r})"
     for text in (
@@ -137,6 +169,7 @@ def test_a_call_is_never_run(sample, tmp_path):
         f"<tool_call>f<arg_key>a</arg_key><arg_value>{code}</arg_value></tool_call>",
     ):
         assert "mkdir" in sample(text).message["tool_calls"][0]["function"]["arguments"]["a"]
+    assert "tool_calls" not in sample(f"<function_calls>f(a={code})</function_calls>").message
     assert not (tmp_path / "ran").exists()
 
 

@@ -14,11 +14,14 @@ from tests import tiny
 CONTROL = ["<|user|>", "<|bot|>", "<|result|>", "<|open|>", "<|close|>"]
 
 
-def encoder(folder, template, stops=(), **settings):
-    """For a model that has `template` as its own, and stops at `</s>` and at `stops`."""
+def encoder(folder, template, stops=(), tags=(), **settings):
+    """For a model that has `template` as its own, and stops at `</s>` and at `stops`.
+
+    `tags` are further special tokens.
+    """
     tiny.save_tokenizer(folder, template)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.add_special_tokens(CONTROL)
+    tokenizer.add_special_tokens([*CONTROL, *stops, *tags])
     tokenizer.add_tokens(["<think>", "</think>"])
     tokenizer.save(str(folder / "tokenizer.json"))
     ends = [tiny.EOS, *map(tokenizer.token_to_id, stops)]
