@@ -10,7 +10,7 @@ import pytest
 
 import mlxtune
 from mlxtune.config import load_config
-from tests.runs import metrics
+from tests.runs import episodes, metrics
 
 # Each was interrupted in the middle of its second update, and has a loss that it would have ended
 # with. The second is DPO, with rows enough for their order to depend on their lengths.
@@ -63,6 +63,39 @@ def test_completions_that_wait_in_a_checkpoint_are_trained(stored_copy):
     last = metrics("run", "step")[-1]
     assert (last["iter"], last["reward"]) == (4, 4.5)
     assert last["loss"] == pytest.approx(-0.049627, rel=1e-3)
+
+
+def test_waiting_batches_of_format_4_are_trained_and_their_episodes_written(stored_copy, cli):
+    """It was interrupted after the first of two batches, each of which trains twice."""
+    stored_copy("rollouts4")
+    assert cli("report", "run")[0] == 0
+    assert "Best of 3" in Path("run/report.html").read_text("utf-8")
+    before = episodes("run")
+    settings = load_config("run.yaml", {"resume": True})
+    mlxtune.train(settings, rewards=[lambda completions: [0] * len(completions)], quiet=True)
+    assert metrics("run", "step")[-1]["loss"] == pytest.approx(-0.030402, rel=1e-3)
+    assert episodes("run")[:6] == before
+    added = episodes("run")[6:]
+    assert ({each["iter"] for each in added}, sum(each["reward"] for each in added)) == ({2}, 8)
+
+
+def test_a_run_with_a_record_and_profiles_resumes_by_its_folder_alone(stored_copy):
+    stored_copy("record3")
+    result = mlxtune.train({"adapter_path": "run", "resume": True}, quiet=True)
+    assert result.valid_loss == pytest.approx(4.154630, rel=1e-4)
+
+
+def test_stored_digests_find_the_held_out_rows_in_a_changed_file(stored_copy):
+    def held_out_prompts():
+        answers = mlxtune.evaluate("run", max_tokens=1, quiet=True)["answers"]
+        return sorted(answer["prompt"] for answer in answers)
+
+    stored_copy("record3")
+    before = held_out_prompts()
+    data = Path("data.jsonl")
+    new_row = '{"prompt": "Say more:", "completion": "no"}\n'
+    data.write_text("".join([new_row, *reversed(data.read_text().splitlines(keepends=True))]))
+    assert (len(before), held_out_prompts()) == (3, before)
 
 
 @pytest.mark.parametrize("by_folder_alone", [True, False])

@@ -5,6 +5,7 @@ transposed convolutions and, in some families, 1 added to its norms. All of this
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -62,17 +63,24 @@ _GPT_NEOX_NAMES = {
 }
 _NUMBERED_LAYERS = {r"\.gate_proj\.": ".w1.", r"\.down_proj\.": ".w2.", r"\.up_proj\.": ".w3."}
 _NEMOTRON_H_NAMES = {r"\.fc1\.": ".up_proj.", r"\.fc2\.": ".down_proj."}
+_BAILING_NAMES = {r"\.mlp\.gate\.gate_proj\.": ".mlp.gate."}
+_EXAONE_MOE_NAMES = {r"\.gate\.e_score_": ".e_score_"}
+_LAGUNA_NAMES = {r"\.gate\.proj\.": ".gate.", r"\.gate\.e_score_": ".experts.e_score_"}
+_LONGCAT_NGRAM_NAMES = {r"\.ngram_embeddings\.word_embeddings\.": ".embed_tokens."}
 
+_DBRX_EXPERT = re.compile(r"\.experts\.(\d+)\.(v1|w1|w2)\.weight$")
 _STACK_OF_EXPERTS = re.compile(r"\.(?:switch_mlp|experts)\.(?=\w+\.(?:weight|bias)$)")
 _ONLY_IN_MLX = re.compile(rf"{_STACK_OF_EXPERTS.pattern}|\.switch_glu\.|\.embed_q\.|^model\.h\.")
 # Their published files, too, have names that start with `language_model`.
 _PUBLISHED_WITH_PREFIX = "gemma3", "kimi_k25", "kimi_vl", "llama4", "mistral3", "pixtral"
+# mlx-lm has these in a layout of its own, and the names do not tell what the original's was.
+_NOT_RESTORED = "hunyuan", "llama4_text", "muse_glimmer", "nanochat", "rwkv7"
 
 
 def is_laid_out_for_mlx(config: dict[str, Any], tensors: Tensors) -> bool:
     """Tell whether tensors that were converted for MLX have names that transformers lacks."""
     names = [tensor.name for tensor in tensors]
-    if any(_ONLY_IN_MLX.search(name) for name in names):
+    if config.get("model_type") in _NOT_RESTORED or any(map(_ONLY_IN_MLX.search, names)):
         return True
     if config.get("model_type") in _PUBLISHED_WITH_PREFIX:
         return any(name.startswith("vision_tower.") for name in names)  # It may be transposed.
@@ -114,8 +122,9 @@ def _subtracted_if_vector(tensor: Tensor, added: Arrays) -> Tensor:
 
 def _changes(config: dict[str, Any]) -> Sequence[_Change]:
     """Return the changes to try, in an order in which each can be read back without the rest."""
+    stacked_and_fused = partial(_experts_fused, stack="switch_mlp", published="experts.")
     qwen3_5: list[_Change] = [
-        partial(_experts_fused, stack="switch_mlp", published="experts."),
+        stacked_and_fused,
         _channels_first,
         partial(_renamed, names=_QWEN3_5_NAMES if "text_config" in config else _UNWRAPPED),
     ]
@@ -125,7 +134,19 @@ def _changes(config: dict[str, Any]) -> Sequence[_Change]:
         partial(_experts_apart, names=_NUMBERED_LAYERS),
         _depthwise_channels_first,
     ]
+    usual: list[_Change] = [
+        partial(_experts_apart, names={}),
+        _latent_joined,
+        _depthwise_channels_first,
+    ]
+    bailing = [*usual, partial(_renamed, names=_BAILING_NAMES)]
     by_family: dict[str, Sequence[_Change]] = {
+        "apertus": [_alphas_as_vectors],
+        "bailing_hybrid": bailing,
+        "bailing_moe": bailing,
+        "bailing_moe_linear": bailing,
+        "dbrx": [_dbrx_experts],
+        "exaone_moe": [*usual, partial(_renamed, names=_EXAONE_MOE_NAMES)],
         "gemma4": [gemma4_experts, in_a_vision_model],
         "gemma4_text": [gemma4_experts],
         "gpt2": [_gpt2_inputs_first],
@@ -133,9 +154,12 @@ def _changes(config: dict[str, Any]) -> Sequence[_Change]:
         "gptj": [partial(_renamed, names={r"^model\.": "transformer."})],
         "granitemoe": [_granite_fused],
         "granitemoehybrid": [_granite_fused, _depthwise_channels_first],
+        "laguna": [*usual, partial(_renamed, names=_LAGUNA_NAMES)],
         "lfm2_moe": numbered,
         "llama4": [_llama4_experts],
+        "longcat_flash_ngram": [*usual, partial(_renamed, names=_LONGCAT_NGRAM_NAMES)],
         "minimax": numbered,
+        "mistral4": [stacked_and_fused, _latent_joined],
         "mixtral": numbered,
         "nemotron_h": [partial(_experts_apart, names=_NEMOTRON_H_NAMES), _depthwise_channels_first],
         "phimoe": numbered,
@@ -145,12 +169,10 @@ def _changes(config: dict[str, Any]) -> Sequence[_Change]:
         "qwen3_vl": [in_a_vision_model],
         "step3p5": [partial(_renamed, names=_STEP3P5_NAMES)],
     }
-    usual: list[_Change] = [
-        partial(_experts_apart, names={}),
-        _latent_joined,
-        _depthwise_channels_first,
-    ]
-    return by_family.get(config.get("model_type", ""), usual)
+    for level in (config, config.get("text_config") or {}):  # A wrapper may add nothing of its own.
+        if level.get("model_type") in by_family:
+            return by_family[level["model_type"]]
+    return usual
 
 
 def _made_of(name: str, parts: Tensors, arrange: Callable[..., mx.array]) -> Tensor:
@@ -219,6 +241,30 @@ def _llama4_experts(tensors: Tensors) -> Tensors:
         return tensors
     fused = _experts_fused(tensors, stack="experts", published="experts.")
     return [_transposed(tensor) if ".experts." in tensor.name else tensor for tensor in fused]
+
+
+def _dbrx_experts(tensors: Tensors) -> Tensors:
+    """Put each layer of all experts into one matrix, with a row for each of their hidden units."""
+    arranged = []
+    experts = defaultdict[str, dict[int, Tensor]](dict)
+    for tensor in tensors:
+        if match := _DBRX_EXPERT.search(tensor.name):
+            name = _DBRX_EXPERT.sub(r".experts.mlp.\2", tensor.name)
+            experts[name][int(match[1])] = _transposed(tensor) if match[2] == "w2" else tensor
+        else:
+            arranged.append(tensor)
+    for name, by_number in experts.items():
+        parts = [by_number[number] for number in sorted(by_number)]
+        arranged.append(_made_of(name, parts, lambda *matrices: mx.concatenate(list(matrices))))
+    return arranged
+
+
+def _alphas_as_vectors(tensors: Tensors) -> Tensors:
+    """Give an axis back to the parameters of Apertus's activation function."""
+    return [
+        _made_of(tensor.name, [tensor], mx.atleast_1d) if ".alpha_" in tensor.name else tensor
+        for tensor in tensors
+    ]
 
 
 def _latent_joined(tensors: Tensors) -> Tensors:

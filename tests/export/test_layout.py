@@ -29,10 +29,19 @@ _TEXT |= {"hidden_size": 64}  # Routers are quantized in groups of 64.
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _EXPERTS |= {"shared_expert_intermediate_size": 32, "norm_topk_prob": True}
 _EXPERTS |= {"decoder_sparse_step": 1, "mlp_only_layers": []}
+# The two libraries have different defaults for these.
+_SPELLED_OUT = {"pad_token_id": 0, "rope_parameters": zoo.REQUIRED["rope_parameters"]}
+_LAGUNA = {"pad_token_id": 0, "hidden_size": 64, "partial_rotary_factor": 1.0}
+_LAGUNA |= {"rope_parameters": {"full_attention": _ROPE, "sliding_attention": _ROPE}}
 CONFIGS = {
     "qwen3_5": {"text_config": _TEXT | {"model_type": "qwen3_5_text"}},
     "qwen3_5_moe": {"text_config": _TEXT | _EXPERTS | {"model_type": "qwen3_5_moe_text"}},
     "qwen3_next": _SCANS | _EXPERTS | {"hidden_size": 64},
+    "apertus": zoo.config("apertus") | _SPELLED_OUT,
+    "dbrx": zoo.config("dbrx"),
+    "exaone_moe": zoo.config("exaone_moe") | _SPELLED_OUT,
+    "laguna": zoo.config("laguna") | _LAGUNA,
+    "olmo_hybrid": zoo.config("olmo_hybrid") | _SPELLED_OUT,
     "lfm2": zoo.config("lfm2") | {"block_auto_adjust_ff_dim": False},
 }
 
@@ -103,14 +112,17 @@ def as_published(family, **changes):
     model_class, arguments_class = mlx_lm.utils._get_classes(settings)
     model = model_class(arguments_class.from_dict(copy.deepcopy(settings)))
     options = copy.deepcopy(settings) | {"pad_token_id": 0}
-    if "text_config" in options:
+    if "text_config" in options and family != "mistral3":  # That wraps several kinds of model.
         del options["text_config"]["model_type"]
     described = transformers.AutoConfig.for_model(**options)
     auto = transformers.AutoModelForCausalLM
     if "text_config" in options:
         auto = transformers.AutoModelForImageTextToText
     with torch.device("meta"):
-        theirs = auto.from_config(described)
+        if family == "mistral4":  # It is published only inside a vision model.
+            theirs = transformers.Mistral4ForCausalLM(described)
+        else:
+            theirs = auto.from_config(described)
     return model, settings, revert_weight_conversion(theirs, dict(theirs.state_dict()))
 
 
@@ -121,6 +133,8 @@ REARRANGED = {
     **{family: {} for family in ("afmoe", "deepseek_v3", "dots1", "glm4_moe_lite", "gpt2")},
     **{family: {} for family in ("gptj", "granitemoe", "granitemoehybrid")},
     **{family: {} for family in ("lfm2_moe", "llama4", "mixtral", "nemotron_h", "qwen3_vl")},
+    **{family: {} for family in ("apertus", "dbrx", "exaone_moe", "laguna", "mistral4")},
+    "mistral3": {"text_config": zoo.config("mistral4")},
     "gpt_neox": {"intermediate_size": 128},
     "gemma4": {"text_config": _GEMMA4},
     "gemma4_text": _GEMMA4,
@@ -142,6 +156,27 @@ def test_tensors_get_transformers_names_and_shapes_and_load_back(family):
     loaded = sanitized(model, {tensor.name: tensor.base + tensor.update for tensor in arranged})
     for tensor in tensors:
         assert mx.array_equal(loaded[tensor.name], tensor.base + tensor.update), tensor.name
+
+
+# transformers builds no model from the zoo's settings for these. Some have a test above.
+_NOT_COMPARED = {"exaone4", "gemma3n", "gemma4", "gemma4_text", "mamba2", "muse_glimmer"}
+_NOT_COMPARED |= {"muse_spark", "pixtral", "recurrent_gemma", "step3p5"}
+IN_BOTH = {name for name in zoo.NAMES if name in transformers.CONFIG_MAPPING} - {*zoo.NOT_BUILT}
+
+
+@pytest.mark.slow
+def test_every_family_gets_back_the_names_that_it_was_converted_from_or_is_noticed():
+    silently_changed = {}
+    for family in sorted(IN_BOTH - _NOT_COMPARED):
+        model, settings, published = as_published(family)
+        shapes = {name: tuple(tensor.shape) for name, tensor in published.items()}
+        loaded = sanitized(model, {name: mx.zeros(shape) for name, shape in shapes.items()})
+        tensors = [layout.Tensor(*named) for named in loaded.items()]
+        arranged = layout.for_transformers(model, settings, tensors)
+        changed = [each.name for each in arranged if each.base.shape != shapes.get(each.name)]
+        if changed and not layout.is_laid_out_for_mlx(settings, arranged):
+            silently_changed[family] = changed[0]
+    assert not silently_changed
 
 
 def test_a_layout_that_mlx_lm_could_not_read_back_is_left_and_noticed():

@@ -121,6 +121,19 @@ def test_two_ranks_write_what_one_does(train, config_file, run, tmp_path):
     assert episodes(run) == episodes(tmp_path / "alone")
 
 
+@pytest.mark.slow
+def test_each_candidate_of_a_sweep_has_its_own(cli, config_file, run):
+    file = config_file(valid_fraction=0.25, iters=6)
+    code, _, said = cli("sweep", "-c", file, "--grid", "learning_rate=1e-3,1e-2")
+    assert code == 0, said
+    folders = [path.parent for path in run.glob(f"*/{rollouts.FILE}")]
+    assert len(folders) == 2
+    for folder in folders:
+        assert by_iteration(folder) == {
+            step["iter"]: IN_A_BATCH for step in metrics(folder, "step")
+        }
+
+
 def test_no_export_ships_them(train, cli, run, tmp_path):
     train(iters=1)
     for kind in ("merged", "peft"):
