@@ -139,7 +139,7 @@ def _changes(config: dict[str, Any]) -> Sequence[_Change]:
         _latent_joined,
         _depthwise_channels_first,
     ]
-    bailing = [*usual, partial(_renamed, names=_BAILING_NAMES)]
+    bailing: list[_Change] = [*usual, partial(_renamed, names=_BAILING_NAMES)]
     by_family: dict[str, Sequence[_Change]] = {
         "apertus": [_alphas_as_vectors],
         "bailing_hybrid": bailing,
@@ -262,7 +262,7 @@ def _dbrx_experts(tensors: Tensors) -> Tensors:
 def _alphas_as_vectors(tensors: Tensors) -> Tensors:
     """Give an axis back to the parameters of Apertus's activation function."""
     return [
-        _made_of(tensor.name, [tensor], mx.atleast_1d) if ".alpha_" in tensor.name else tensor
+        _made_of(tensor.name, [tensor], mx.flatten) if ".alpha_" in tensor.name else tensor
         for tensor in tensors
     ]
 

@@ -102,8 +102,9 @@ class _Window:
 
     def add(self, step: events.Step) -> None:
         # The figures of sampled batches are not means over `count`, so each step weighs the same.
-        weight = 1 if "completion_length" in step.metrics else step.count
+        usual_weight = 1 if "completion_length" in step.metrics else step.count
         for name, value in _chief_figures(step).items():
+            weight = step.metrics.get("calls", 1) if name == "failed_calls_share" else usual_weight
             self.sums[name] += weight * value
             self.weights[name] += weight
         self.tokens += step.tokens
@@ -111,7 +112,7 @@ class _Window:
         self.highest_peak = max(self.highest_peak, step.peak_bytes)
 
     def means(self) -> dict[str, float]:
-        return {name: total / self.weights[name] for name, total in self.sums.items()}
+        return {name: total / (self.weights[name] or 1) for name, total in self.sums.items()}
 
 
 class Display:

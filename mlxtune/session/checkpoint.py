@@ -128,7 +128,7 @@ class Checkpoint:
             batches = map(pack_from_format_3, progress.rollouts.pop("batches"))
             progress.waiting = Waiting(until, tuple(batches))
         elif arrays := self._take("waiting/"):
-            packed = (bytes(memoryview(arrays[number])) for number in sorted(arrays, key=int))
+            packed = (np.array(arrays[number]).tobytes() for number in sorted(arrays, key=int))
             progress.waiting = Waiting(self.state["progress"]["waiting"]["until"], tuple(packed))
         return progress
 

@@ -119,7 +119,7 @@ class Run:
         started = time.perf_counter()
         batches = self.source.next_batches(self.done, count)
         if self._pace:
-            self._pace.sampling_seconds += time.perf_counter() - started
+            self._pace.note_sampling(time.perf_counter() - started)
         return batches
 
     def batch_of(self, given: Sequence[Any], rewards: Any) -> Callable[[], TrainingBatch]:
@@ -154,7 +154,7 @@ class Run:
             steps = step_events(self.done, batches, outcome, reading)
             self._reporter.steps(progress, steps, batches, skipped)
             if self._pace:
-                self._pace.note(steps)
+                self._pace.note_steps(steps)
         return steps[-1]
 
     def validate_if_due(self, is_the_end: bool = False) -> None:

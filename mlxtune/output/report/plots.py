@@ -94,8 +94,8 @@ def of_runs(runs: Mapping[str, History]) -> Iterator[Plot]:
 
 
 def _of_metrics(history: History) -> Iterator[Plot]:
-    """Yield the charts of the objective's metrics and of logged ones, with the reward first."""
-    names = sorted(history.metrics, key=lambda name: name != "reward")
+    """Yield the charts of the objective's metrics and of logged ones, with the rewards first."""
+    names = sorted(history.metrics, key=lambda name: (name != "reward", not name.endswith("/mean")))
     if len(names) > _MOST_METRICS:
         notices.warn(
             "too-many-metrics", f"The report draws only the first {_MOST_METRICS} metrics."
@@ -111,7 +111,7 @@ def _of_metrics(history: History) -> Iterator[Plot]:
             yield _plot(title, partial(_metrics_together, history, [name, *others]), caption)
         elif name == sampler_kl.FIGURE:
             caption = f"How far training's probabilities are from sampling's. {sampler_kl.USUAL}"
-            yield _plot("Sampler KL", partial(_metric, history, name), caption, height=2)
+            yield _plot("Sampler KL", partial(_sampler_kl, history), caption, height=2)
         else:
             yield _plot(name.replace("_", " ").capitalize(), partial(_metric, history, name))
 
@@ -156,6 +156,12 @@ def _metric(history: History, name: str, axes: Axes) -> None:
     iters, values = _points(history, name, "validation")
     _validations(axes, iters, values)
     _mark_resumes(axes, history)
+
+
+def _sampler_kl(history: History, axes: Axes) -> None:
+    _metric(history, sampler_kl.FIGURE, axes)
+    axes.yaxis.set_major_formatter("{x:.2g}")
+    axes.set_ylim(bottom=0)
 
 
 def _metrics_together(history: History, names: Sequence[str], axes: Axes) -> None:
