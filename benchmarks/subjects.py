@@ -47,6 +47,7 @@ SUBJECTS = {
         "frozen-speed": Part("metal.frozen_cache.speed", "Epochs with the frozen cache"),
         "frozen-memory": Part("metal.frozen_cache.memory", "Models larger than their budget"),
         "grpo": Part("metal.objectives.grpo", "The memory of GRPO"),
+        "sampling": Part("metal.sampling.main", "Groups of completions, against waves"),
         "distillation": Part("metal.objectives.distillation", "The memory of distillation"),
         "vision": Part("metal.vision.main", "A step on an image, against mlx-vlm"),
         "predict": Part("metal.predict.main", "predict, against mlx_lm.generate"),

@@ -16,7 +16,7 @@ from tokenizers import Tokenizer, pre_tokenizers, trainers
 import mlxtune
 from mlxtune.data.encode.requests import read_exchange
 from mlxtune.data.splits import without_rows
-from mlxtune.generation.sampler import SequenceCost
+from mlxtune.generation.cache_layout import CacheLayout
 from mlxtune.model.files import ModelFiles
 from mlxtune.prediction.classifier import Classifier
 from mlxtune.session.inference import inference_session
@@ -235,7 +235,9 @@ def test_no_more_rows_run_at_once_than_the_budget_has_room_for(one_block, positi
         expected = classifier.choose(prompts)
         assert positions[-1] == 8
         room = session.guard._room(session.guard._budget)
-        monkeypatch.setattr(SequenceCost, "at", lambda *_: int(room / 4.5))  # Two for each row.
+        monkeypatch.setattr(
+            CacheLayout, "line_bytes", lambda *_: int(room / 4.5)
+        )  # Two for each row.
         found = classifier.choose(prompts)
 
     assert positions[-1] == 2

@@ -2,22 +2,13 @@
 
 import json
 
-import mlx.core as mx
 import pytest
 
 import mlxtune
-from mlxtune.generation.sampler import BatchLimits, Sampling
 from tests import tiny, zoo
+from tests.sampling import answers, greedy
 
 PROMPTS = [list(range(10, 45)), [5, 6, 7, 8, 9], [9]]
-
-
-def greedy(model, prompt, max_tokens):
-    """The prompt and its likeliest answer, from whole forward passes without a cache."""
-    tokens = list(prompt)
-    while len(tokens) < len(prompt) + max_tokens and tokens[-1] != tiny.EOS:
-        tokens.append(model(mx.array([tokens]))[0, -1].argmax().item())
-    return tokens
 
 
 @pytest.mark.parametrize("family", ["gpt_bigcode", "llama4"])
@@ -49,9 +40,6 @@ def test_prompts_of_other_lengths_in_the_batch_change_no_answer(family):
         [*start, 9, 9],
         *([*start, *range(20 + n, 20 + 4 * n)] for n in (2, 4)),
     ]
-    sampling = Sampling(max_tokens=3, temperature=0, top_p=1, top_k=0, seed=0)
     for batch in (prompts, prompts[:4]):
-        limits = BatchLimits(sequences=8, tile_tokens=48)
-        *_, answers = sampling.run(model, [[tiny.EOS]], batch, [3] * len(batch), limits)
-        for prompt, answer in zip(batch, answers, strict=True):
+        for prompt, answer in zip(batch, answers(model, batch), strict=True):
             assert prompt + answer == greedy(model, prompt, max_tokens=3)

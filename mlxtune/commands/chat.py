@@ -68,7 +68,7 @@ class _Conversation:
         self._encoder = session.data.encoder
         self._reader = BatchReader(self._encoder, config.features)
         self._messages: list[dict[str, str]] = []
-        self._cache = ConversationCache(session.model)
+        self._cache = ConversationCache()
 
     def hold(self) -> None:
         """Answer line after line, until the input ends or the user quits."""
@@ -99,7 +99,7 @@ class _Conversation:
         self._sampling = replace(self._sampling, seed=self._sampling.seed + 1)
         screen = _Screen()
         watch = partial(self._stream, screen, opening_of(tokens, self._encoder.tokenizer))
-        sample = self._session.sample_turn(tokens, self._sampling, self._cache, watch)
+        [sample] = self._session.sample([tokens], self._sampling, watch, self._cache)
         reply = sample.reply()
         screen.finish(reply)
         self._explain_ending(sample, reply)

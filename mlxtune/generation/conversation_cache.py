@@ -1,86 +1,97 @@
-"""Keep a model's cache from one turn of a conversation to the next."""
+"""What a model has read of one sequence, which its next prompt goes on from."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
+import numpy as np
 from mlx.utils import tree_flatten
-from mlx_lm.models.cache import KVCache, make_prompt_cache
+from mlx_lm.models.cache import KVCache
 
-from mlxtune.generation import prefill
+from mlxtune.generation.shared_keys import Slots
+
+Cache = list[Any]
+"""One of mlx-lm's caches for each layer, or None for a layer whose keys are in a pool."""
 
 
 class ConversationCache:
-    """The cache of the last prompt and its answer, which the next prompt goes on from.
+    """The cache of one sequence's `tokens`: its own `layers`, and its `slots` in a pool.
+
+    While the sequence is in a batch, the batch has its layers and no tokens count as kept. So a
+    failure leaves nothing half written.
 
     A chat template may write the last turn otherwise than it was sampled, as when it drops the
     reasoning. Plain attention's cache is then trimmed. A sliding window or a recurrent state cannot
-    go back, so a copy of those is kept from where the history is `settled`: the caller sets that to
-    the number of the coming prompt's tokens that later prompts will start with too.
+    go back, so a copy of those is kept from where the history is `settled`: that is the number of
+    the coming prompt's tokens that later prompts will start with too.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self) -> None:
         self.settled = 0
-        self.needs_copy = not all(map(_can_be_trimmed, make_prompt_cache(model)))
-        self.model = model
-        self._tokens: list[int] = []
-        self._cache: prefill.Cache = []
+        self.tokens: list[int] = []
+        self.layers: Cache = []
+        self.slots: Slots | None = None
+        self.copied_at = 0
         self._copy: dict[int, Any] = {}  # By the number of the layer.
-        self._copied_at = 0
 
     @property
     def nbytes(self) -> int:
-        states = tree_flatten([layer.state for layer in (*self._cache, *self._copy.values())])
-        arrays = {id(state): state for _, state in states if isinstance(state, mx.array)}
-        return sum(array.nbytes for array in arrays.values())
+        """The size of all but its slots."""
+        return bytes_of([*self.layers, *self._copy.values()])
 
     def clear(self) -> None:
-        self._tokens, self._cache = [], []
-        self._copy, self._copied_at = {}, 0
+        self.tokens = []
+        self.layers = []
+        self.slots = None
+        self.drop_copy()
 
-    def take(self, tokens: list[int], tile_tokens: int) -> prefill.Cache:
-        """Return a cache of these tokens, and read only those that are new.
+    def drop_copy(self) -> None:
+        self._copy = {}
+        self.copied_at = 0
 
-        Nothing counts as kept until `keep` is called, so a failure leaves nothing half written.
-        """
-        cache, known = self._take_shared_start(tokens)
-        settled = min(self.settled, len(tokens))
-        if self.needs_copy and settled >= known and settled > self._copied_at:
-            self._copy = {}  # This frees the old one before the new one is read.
-            prefill.read_on(self.model, cache, tokens[:settled], known, tile_tokens)
-            self._copy = {
-                number: copy.deepcopy(layer)
-                for number, layer in enumerate(cache)
-                if not _can_be_trimmed(layer)
-            }
-            self._copied_at = known = settled
-        prefill.read_on(self.model, cache, tokens, known, tile_tokens)
-        return cache
+    def make_copy(self) -> None:
+        """Copy the layers that could not come back to this point."""
+        self._copy = {
+            number: copy.deepcopy(layer)
+            for number, layer in enumerate(self.layers)
+            if not can_be_trimmed(layer)
+        }
+        self.copied_at = len(self.tokens)
 
-    def keep(self, cache: prefill.Cache, tokens: list[int]) -> None:
-        """Take back the cache, which has these tokens by now."""
-        mx.synchronize()  # Metal reports a failure only here.
-        self._cache, self._tokens = cache, tokens
-
-    def _take_shared_start(self, tokens: list[int]) -> tuple[prefill.Cache, int]:
-        """Return a cache of as long a start of the tokens as can be had, and its length."""
-        cache, kept = self._cache, self._tokens
-        self._cache, self._tokens = [], []
-        shared = 0
-        while shared < min(len(kept), len(tokens)) and kept[shared] == tokens[shared]:
-            shared += 1
-        if shared < len(kept) and self.needs_copy:
-            shared = self._copied_at if self._copied_at <= shared else 0
+    def rewind(self, tokens: list[int]) -> None:
+        """Keep as long a start of these tokens as can be had."""
+        length = common_length(self.tokens, tokens)
+        if length < len(self.tokens) and not all(map(can_be_trimmed, self.layers)):
+            length = self.copied_at if self.copied_at <= length else 0
             for number, layer in self._copy.items():
-                cache[number] = copy.deepcopy(layer)
-        if not shared:
+                self.layers[number] = copy.deepcopy(layer)
+        if not length:
             self.clear()
-            return make_prompt_cache(self.model), 0
-        for layer in filter(_can_be_trimmed, cache):
-            layer.trim(len(kept) - shared)
-        return cache, shared
+            return
+        for layer in self.layers:
+            if type(layer) is KVCache:
+                layer.trim(len(self.tokens) - length)
+        if self.slots:
+            self.slots = self.slots.start(length)
+        self.tokens = self.tokens[:length]
 
 
-def _can_be_trimmed(layer: Any) -> bool:
-    return type(layer) is KVCache
+def can_be_trimmed(layer: Any) -> bool:
+    return layer is None or type(layer) is KVCache
+
+
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """Count the tokens with which both begin."""
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(np.array(first[:length]) != np.array(second[:length]))
+    return int(differences[0]) if len(differences) else length
+
+
+def arrays_of(layers: Cache) -> list[mx.array]:
+    states = tree_flatten([layer.state for layer in layers if layer is not None])
+    return list({id(x): x for _, x in states if isinstance(x, mx.array)}.values())
+
+
+def bytes_of(layers: Cache) -> int:
+    return sum(array.nbytes for array in arrays_of(layers))

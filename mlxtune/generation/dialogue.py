@@ -17,3 +17,19 @@ class Dialogue(Protocol):
 
         The result is the work that `next_prompt` has to wait for, while others go on decoding.
         """
+
+
+class SingleTurn:
+    """The dialogue of one prompt, which keeps its `sample`."""
+
+    sample: Sample
+
+    def __init__(self, prompt: list[int]) -> None:
+        self._prompt: list[int] | None = prompt
+
+    def next_prompt(self) -> list[int] | None:
+        return self._prompt
+
+    def hear(self, sample: Sample) -> None:
+        self.sample = sample
+        self._prompt = None

@@ -1,85 +1,226 @@
 """Read prompts into the caches that sampling goes on from."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
-import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from mlx_lm.generate import PromptProcessingBatch
 from mlx_lm.models.cache import BatchKVCache, KVCache, RotatingKVCache, make_prompt_cache
 
 from mlxtune.engine.batch import tile_edges
 from mlxtune.engine.modality import forward, modality_of
+from mlxtune.generation.cache_batch import CacheBatch
+from mlxtune.generation.conversation_cache import Cache, ConversationCache, common_length
+from mlxtune.generation.shared_keys import Pool, Slots
 
+MOST_POOLED_LINES = 8  # Each line that is read at once takes a copy of one layer's keys.
 _WORTH_SHARING_TOKENS = 8
 
-Cache = list[Any]
-"""One of mlx-lm's caches for each layer."""
+# Some recurrent layers read the padding of a shorter line into their state. These do not.
+RECURRENT_AND_PADDABLE = frozenset(
+    {"granitemoehybrid", "lfm2", "mamba2", "nemotron_h", "qwen3_5", "qwen3_5_moe", "qwen3_next"}
+)
 
-_Prompt = tuple[int, ...]
-_Tile = tuple[Cache, np.ndarray, int]  # Its cache, its line from the start, and its width.
+
+@dataclass(frozen=True)
+class Prompt:
+    """The `tokens` to have in a `cache`, which has a start of them or is empty.
+
+    Empty caches whose first `shared` tokens are the same read those once, and get one pool.
+    """
+
+    cache: ConversationCache
+    tokens: list[int]
+    shared: int
+
+    @property
+    def unread(self) -> list[int]:
+        return self.tokens[len(self.cache.tokens) :]
 
 
 def read_batch(model: nn.Module, prompts: list[list[int]], tile_tokens: int) -> Cache:
     """Return a batched cache with a line for each prompt. Equal prompts are read once."""
-    distinct = sorted(dict.fromkeys(map(tuple, prompts)), key=len, reverse=True)
-    if modality_of(model).prefills_prompts_apart:
-        cache = _merged(_read_apart(model, distinct, tile_tokens))
-    else:
-        cache = _read_side_by_side(model, distinct, tile_tokens)
-    line_of = {prompt: line for line, prompt in enumerate(distinct)}
-    for layer in cache:
-        layer.filter([line_of[tuple(prompt)] for prompt in prompts])
-    return cache
+    wanted = [Prompt(ConversationCache(), tokens, len(tokens)) for tokens in prompts]
+    batch = Reader(model, tile_tokens, merges=True).read(wanted)
+    line_of = {cache: line for line, cache in enumerate(batch.lines)}
+    batch.keep([line_of[prompt.cache] for prompt in wanted])
+    return batch.layers
 
 
 def read_one(model: nn.Module, prompt: list[int], tile_tokens: int) -> Cache:
     """Return the model's own kind of cache for a single prompt."""
-    [cache] = _read_apart(model, [tuple(prompt)], tile_tokens)
-    return cache
+    wanted = Prompt(ConversationCache(), prompt, len(prompt))
+    return Reader(model, tile_tokens, merges=False).read([wanted]).layers
 
 
-def read_on(
-    model: nn.Module, cache: Cache, prompt: list[int], known: int, tile_tokens: int
-) -> None:
-    """Read the rest of a prompt into a cache that has its first `known` tokens."""
-    _read_tiles(model, _tiles_of(cache, prompt, known, tile_tokens))
+@dataclass(frozen=True)
+class Reader:
+    """Reads what caches lack. Without `merges`, it takes one prompt and makes no batched cache.
 
+    The layers with the `pooled` numbers keep their keys and values in pools.
+    """
 
-def _read_side_by_side(model: nn.Module, prompts: list[_Prompt], tile_tokens: int) -> Cache:
-    """Read as many prompts at once as fill a tile. The start that all share is read only once."""
+    model: nn.Module
+    tile_tokens: int
+    merges: bool
+    pooled: Collection[int] = ()
 
-    def read(lines: list[list[int]], past: Cache) -> PromptProcessingBatch:
-        batch = PromptProcessingBatch(
-            model, uids=[0] * len(lines), caches=[past] * len(lines), prefill_step_size=tile_tokens
-        )
-        with _without_spare_room(batch.prompt_cache):
-            batch.prompt(lines)
+    def read(self, prompts: Sequence[Prompt]) -> CacheBatch:
+        """Return a batch of the prompts' caches, in any order."""
+        for prompt in prompts:
+            if not prompt.cache.layers and not prompt.shared:
+                self._start_empty(prompt.cache)
+        fresh = [prompt for prompt in prompts if not prompt.cache.layers]
+        going_on = [prompt for prompt in prompts if prompt.cache.layers]
+        batches = []
+        if fresh:
+            batches.append(self._read_shared_starts(fresh))
+            if any(p.shared < len(p.tokens) or _wants_copy(p) for p in fresh):
+                _hand_back(batches.pop(), {p.cache: p.tokens[: p.shared] for p in fresh})
+                going_on += fresh
+        if going_on:
+            for prompt in filter(_wants_copy, going_on):
+                self._copy_where_settled(prompt)
+            batches.append(self._read_on(going_on))
+        return _joined(batches)
+
+    def _read_shared_starts(self, prompts: list[Prompt]) -> CacheBatch:
+        """Read the `shared` tokens of empty caches, once for all that have the same."""
+        groups: dict[tuple[int, ...], list[ConversationCache]] = {}
+        for prompt in prompts:
+            groups.setdefault(tuple(prompt.tokens[: prompt.shared]), []).append(prompt.cache)
+        starts = self._begun([list(tokens) for tokens in groups])
+        members = {start.cache: group for start, group in zip(starts, groups.values(), strict=True)}
+        batch = self._read_on(starts)
+        first_lines = batch.lines
+        batch.keep([index for index, line in enumerate(first_lines) for _ in members[line]])
+        batch.lines = [member for line in first_lines for member in members[line]]
+        for line in first_lines:
+            if line.slots:
+                for member in members[line]:
+                    member.slots = line.slots.start(line.slots.length)
         return batch
 
-    past = make_prompt_cache(model)
-    # Some recurrent layers would read the padding of a shorter line into their state.
-    may_pad = all(isinstance(layer, KVCache | RotatingKVCache) for layer in past)
-    shared = _tokens_to_share(prompts)
-    if shared:
-        past = read([list(prompts[0][:shared])], past).extract_cache(0)
-    cache: Cache = []
-    waiting = [list(prompt[shared:]) for prompt in prompts]
-    while waiting:
-        lines = max(1, tile_tokens // max(1, len(waiting[0])))
-        if not may_pad or len(waiting[0]) == 1:  # A window's cache refuses to pad a single token.
-            lines = sum(len(line) == len(waiting[0]) for line in waiting[:lines])
-        more = read(waiting[:lines], past).prompt_cache
-        waiting = waiting[lines:]
-        if cache:
-            for layer, more_lines in zip(cache, more, strict=True):
-                layer.extend(more_lines)
-        else:
-            cache = more
-    return cache
+    def _begun(self, prompts: list[list[int]]) -> list[Prompt]:
+        """Make a cache for each prompt. A start that all have in common is read into it, once."""
+        common = min(common_length(prompts[0], prompt) for prompt in prompts)
+        is_worth_it = common * (len(prompts) - 1) > _WORTH_SHARING_TOKENS
+        if not is_worth_it or modality_of(self.model).prefills_prompts_apart:
+            return [Prompt(self._start_empty(ConversationCache()), tokens, 0) for tokens in prompts]
+        root = self._start_empty(ConversationCache())
+        self._read_apart([Prompt(root, prompts[0][:common], 0)])
+        begun = []
+        for tokens in prompts:
+            cache = ConversationCache()
+            cache.tokens = root.tokens
+            cache.layers = root.layers  # They are only merged, which copies them.
+            if root.slots:
+                cache.slots = root.slots.in_new_pool(capacity=len(tokens))
+            begun.append(Prompt(cache, tokens, 0))
+        return begun
+
+    def _start_empty(self, cache: ConversationCache) -> ConversationCache:
+        cache.layers = [
+            None if number in self.pooled else layer
+            for number, layer in enumerate(make_prompt_cache(self.model))
+        ]
+        if self.pooled:
+            cache.slots = Slots(Pool())
+        return cache
+
+    def _copy_where_settled(self, prompt: Prompt) -> None:
+        cache = prompt.cache
+        cache.drop_copy()  # This frees the old one before the new one is read.
+        self._read_apart([Prompt(cache, prompt.tokens[: cache.settled], 0)])
+        cache.make_copy()
+
+    def _read_on(self, prompts: list[Prompt]) -> CacheBatch:
+        """Read the rest of each prompt, as many at once as fill a tile."""
+        if not self.merges or modality_of(self.model).prefills_prompts_apart:
+            self._read_apart(prompts)
+            return CacheBatch([prompt.cache for prompt in prompts], self.merges)
+        may_pad = getattr(self.model, "model_type", None) in RECURRENT_AND_PADDABLE or all(
+            isinstance(layer, KVCache | RotatingKVCache | None) for layer in prompts[0].cache.layers
+        )
+        waiting = sorted(prompts, key=lambda prompt: len(prompt.unread), reverse=True)
+        batches = []
+        while waiting:
+            width = len(waiting[0].unread)
+            lines = max(1, self.tile_tokens // width) if width else len(waiting)
+            if self.pooled and width:
+                lines = min(lines, MOST_POOLED_LINES)
+            # A window's cache refuses to pad a single token.
+            shortest = 1 if may_pad and width > 1 else width
+            lines = sum(len(prompt.unread) >= shortest for prompt in waiting[:lines])
+            batches.append(self._read_side_by_side(waiting[:lines]))
+            batches = [_joined(batches)]
+            waiting = waiting[lines:]
+        return batches[0]
+
+    def _read_side_by_side(self, prompts: list[Prompt]) -> CacheBatch:
+        unread = [prompt.unread for prompt in prompts]
+        lengths = [len(tokens) for tokens in unread]
+        padding = [max(lengths) - length for length in lengths]
+        tokens = np.array([line + [0] * n for line, n in zip(unread, padding, strict=True)])
+        batch = CacheBatch([prompt.cache for prompt in prompts], merges=True)
+        batch.reserve([len(p.tokens) + n for p, n in zip(prompts, padding, strict=True)])
+        if any(padding):
+            for layer in batch.own_layers:
+                layer.prepare(lengths=lengths, right_padding=padding)
+        with _without_spare_room(batch.own_layers):
+            for start in range(0, max(lengths), self.tile_tokens):
+                tile = tokens[:, start : start + self.tile_tokens]
+                with batch.reading(tile.shape[1]) as cache:
+                    forward(self.model, tile, cache, None)
+                batch.evaluate()
+        if any(padding):
+            for layer in batch.own_layers:
+                layer.finalize()
+            for slots, prompt in zip(batch.slots, prompts, strict=False):
+                slots.length = len(prompt.tokens)
+            batch.evaluate()  # Frees the lines as they were before they were aligned.
+        return batch
+
+    def _read_apart(self, prompts: list[Prompt]) -> None:
+        """Read each prompt into its own cache, tile by tile."""
+        tiles = [_tiles_of(prompt, self.tile_tokens) for prompt in prompts]
+        # A vision tower is told of all the images at once, so that it is loaded once.
+        images = iter(modality_of(self.model).inputs_at(tile for own in tiles for tile in own))
+        for prompt, own_tiles in zip(prompts, tiles, strict=True):
+            batch = CacheBatch([prompt.cache], merges=False)
+            batch.reserve([len(prompt.tokens)])
+            for history, width in own_tiles:
+                with batch.reading(width) as cache:
+                    forward(self.model, history[:, -width:], cache, next(images, None))
+                batch.evaluate()
+            batch.hand_back(0, prompt.tokens)
+
+
+def _wants_copy(prompt: Prompt) -> bool:
+    cache = prompt.cache
+    return cache.copied_at < cache.settled and len(cache.tokens) <= cache.settled
+
+
+def _hand_back(batch: CacheBatch, tokens: dict[ConversationCache, list[int]]) -> None:
+    for index, line in enumerate(batch.lines):
+        batch.hand_back(index, tokens[line])
+
+
+def _joined(batches: list[CacheBatch]) -> CacheBatch:
+    first, *others = batches
+    for other in others:
+        first.extend(other)
+    return first
+
+
+def _tiles_of(prompt: Prompt, tile_tokens: int) -> list[tuple[np.ndarray, int]]:
+    """Return each tile that is still to be read, as its line from the start and its width."""
+    known = len(prompt.cache.tokens)
+    line = np.array([prompt.tokens], np.int64)
+    edges = pairwise(tile_edges(line[:, known:], tile_tokens))
+    return [(line[:, : known + end], end - start) for start, end in edges if start < end]
 
 
 @contextmanager
@@ -95,42 +236,3 @@ def _without_spare_room(cache: Cache) -> Iterator[None]:
     yield
     for layer in layers:
         layer.step = BatchKVCache.step
-
-
-def _tokens_to_share(prompts: list[_Prompt]) -> int:
-    """Return the length of the prompts' common start, or 0 if it is not worth reading apart."""
-    length = 0
-    for column in zip(*prompts, strict=False):
-        if len(set(column)) > 1:
-            break
-        length += 1
-    saved_tokens = length * (len(prompts) - 1)
-    return length if saved_tokens > _WORTH_SHARING_TOKENS else 0
-
-
-def _read_apart(model: nn.Module, prompts: list[_Prompt], tile_tokens: int) -> list[Cache]:
-    """Read each prompt into a cache of its own, tile by tile."""
-    caches = [make_prompt_cache(model) for _ in prompts]
-    tiles = []
-    for cache, prompt in zip(caches, prompts, strict=True):
-        tiles += _tiles_of(cache, prompt, 0, tile_tokens)
-    _read_tiles(model, tiles)
-    return caches
-
-
-def _tiles_of(cache: Cache, prompt: Sequence[int], known: int, tile_tokens: int) -> list[_Tile]:
-    line = np.array([prompt], np.int64)
-    edges = pairwise(tile_edges(line[:, known:], tile_tokens))
-    return [(cache, line[:, : known + end], end - start) for start, end in edges if start < end]
-
-
-def _read_tiles(model: nn.Module, tiles: list[_Tile]) -> None:
-    image_inputs = modality_of(model).inputs_at((history, width) for _, history, width in tiles)
-    for number, (cache, history, width) in enumerate(tiles):
-        images = image_inputs[number] if image_inputs else None
-        forward(model, history[:, -width:], cache, images)
-        mx.eval([layer.state for layer in cache])  # The logits are never computed.
-
-
-def _merged(caches: list[Cache]) -> Cache:
-    return [layers[0].merge(layers) for layers in zip(*caches, strict=True)]

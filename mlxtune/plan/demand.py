@@ -40,6 +40,8 @@ class Demand:
     span: int = 1  # So many iterations run as one batch.
     positions: float = 0  # How many the whole run computes, in training and in evaluation.
     completions: int = 0  # How many an update samples.
+    group_size: int = 1  # How many of them have the same prompt.
+    prompt_length: int = 0  # The most tokens that such a prompt has.
     sampled_length: int = 0  # The most tokens that a completion has with its prompt.
     may_grow: bool = False  # Whether a stream may bring longer rows than it has so far.
     batches: Sequence[Sequence[Row]] = ()  # A few that are typical of its training.
@@ -151,9 +153,14 @@ def _made_up_rollouts(
 
 def _of_rollouts(rows: Sequence[Row], length: int, config: Config, tile_cost: int) -> Demand:
     shape = shape_of(rows, tile_cost)
+    examples = [row.examples[0] for row in rows]
+    prompt_length = int(np.count_nonzero(examples[0].weights == 0))
+    prompts = {example.tokens[:prompt_length].tobytes() for example in examples}
     return Demand(
         train=shape if config.trains else None,
         score=shape,
+        group_size=len(rows) // len(prompts),
+        prompt_length=prompt_length,
         completions=len(rows) * config.grad_accumulation_steps,
         sampled_length=length,
         batches=[rows],

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Protocol, TypeVar
 
 import mlx.core as mx
@@ -19,13 +19,14 @@ from mlxtune.engine import Engine, Plan, WeightLoader
 from mlxtune.engine.patches import swapped
 from mlxtune.engine.trees import Arrays
 from mlxtune.errors import OutOfMemoryError
-from mlxtune.generation.sampler import SequenceCost
+from mlxtune.generation.cache_layout import CacheLayout
+from mlxtune.generation.sampler import Allowance
 from mlxtune.leaks.detector import LeakDetector
 from mlxtune.plan import explanation
 from mlxtune.plan.demand import shape_of
 from mlxtune.plan.extrapolation import Shape
 from mlxtune.plan.forecast import Forecast, describe
-from mlxtune.plan.phases import reading_bytes
+from mlxtune.plan.phases import planned_length, reading_bytes
 from mlxtune.plan.planner import Need
 from mlxtune.rows import Row
 from mlxtune.text import duration, size
@@ -79,7 +80,6 @@ class Guard:
         self._emit = owner.emit
         self._retries = owner.retries
         self._lag = FootprintLag()
-        self._sequence_cost: SequenceCost | None = None
         self._done = 0
         self._seen_bytes = 0  # The most that an iteration has really needed under this plan.
         self._squeezed_to: int | None = None  # The free memory that has forced a leaner plan.
@@ -91,6 +91,10 @@ class Guard:
     @property
     def plan(self) -> Plan:
         return self._need.plan
+
+    @cached_property
+    def cache_layout(self) -> CacheLayout:
+        return CacheLayout.of(self._engine.model)
 
     def explain(self, heading: str) -> None:
         """Show the first plan, and say where it is not what the settings ask for."""
@@ -140,40 +144,42 @@ class Guard:
                 self._take_leaner_plan(result)
 
     def run_sampling(
-        self, decode: Callable[[int, WeightLoader], T], count: int, length: int, held_bytes: int = 0
+        self,
+        decode: Callable[[Allowance, WeightLoader], T],
+        count: int,
+        length: int,
+        held_bytes: int = 0,
     ) -> T:
-        """Sample `count` sequences of this `length`, and try again as `run` does.
+        """Sample `count` sequences of up to this `length`, and try again as `run` does.
 
-        `decode` is told how many sequences fit at once, and which loader to read weights with.
-        `held_bytes` of their caches are in memory already.
+        `decode` is told what it may use, which is enough for one such sequence, and which loader
+        to read weights with. `held_bytes` of the caches are in memory already.
         """
-        self._sequence_cost = self._sequence_cost or SequenceCost.of(self._engine.model)
-        sequence_bytes = self._sequence_cost.at(length)
-        room = self._room(self._budget) + held_bytes
-        loader, fixed_bytes = self._sampling_loader(length, sequence_bytes, room)
-        at_once = min(count, (room - fixed_bytes) // sequence_bytes)
-        if at_once <= 0:
+        least_bytes = self.cache_layout.line_bytes(length)
+        free_bytes = self._room(self._budget)
+        room = free_bytes + held_bytes
+        reading = reading_bytes(self._planner, self.plan, length, free_bytes)
+        loader, fixed_bytes = self._sampling_loader(reading, room - least_bytes)
+        if fixed_bytes + least_bytes > room:
             raise OutOfMemoryError(
-                f"Sampling {length:,} tokens needs {size(fixed_bytes + sequence_bytes)}, but the"
+                f"Sampling {length:,} tokens needs {size(fixed_bytes + least_bytes)}, but the"
                 f" budget leaves {size(max(0, room))}. Sample fewer tokens, or raise memory_budget."
             )
+        length = planned_length(length)
+        allowance = Allowance(count, room - fixed_bytes, length, self.plan.tile_tokens)
+        most_bytes = count * self.cache_layout.line_bytes(length)
         while True:
             # Above MLX's memory limit a GPU waits after each command buffer, and reuses no buffer.
-            self._update_limits(fixed_bytes + at_once * sequence_bytes)
+            self._update_limits(fixed_bytes + min(allowance.bytes, most_bytes))
             try:
-                result = _attempt(partial(decode, at_once, loader))
+                result = _attempt(partial(decode, allowance, loader))
             finally:
                 self._update_limits()
             if not isinstance(result, Failure):
                 return result
             self._recover(result)
             if result.kind == "memory":
-                if at_once == 1:
-                    raise stop_for(result, self._done, ", also for one sequence at a time")
-                at_once //= 2
-                notices.warn(
-                    "sampling-fewer", f"Sampling {at_once} at a time, because {result.what}."
-                )
+                allowance = self._halved(allowance, least_bytes, result)
 
     def admit(self, rows: Sequence[Row], trains: bool = True) -> None:
         """Plan anew for a batch that is larger than any that the data had announced."""
@@ -262,18 +268,23 @@ class Guard:
         self.preferred_plan = leaner[0]
         self._adopt(replace(self._need, plan=leaner[0]))  # Measuring might fail likewise.
 
-    def _sampling_loader(
-        self, length: int, sequence_bytes: int, room: int
-    ) -> tuple[WeightLoader, int]:
+    def _halved(self, allowance: Allowance, least_bytes: int, failure: Failure) -> Allowance:
+        """Allow half as many sequences after the device has run out of memory, or raise."""
+        if allowance.sequences == 1:
+            raise stop_for(failure, self._done, ", also for one sequence at a time")
+        at_once = max(1, min(allowance.sequences, allowance.bytes // least_bytes) // 2)
+        notices.warn("sampling-fewer", f"Sampling {at_once} at a time, because {failure.what}.")
+        return replace(allowance, sequences=at_once, bytes=max(least_bytes, allowance.bytes // 2))
+
+    def _sampling_loader(self, needed: int, room: int) -> tuple[WeightLoader, int]:
         """Choose sampling's loader, and return it with what sampling needs apart from sequences.
 
         The weights that the frozen cache stands in for are read once if there is room for them,
         and otherwise for each token.
         """
         engine = self._engine
-        needed = reading_bytes(self._planner, self.plan, length, room)
         with_all_weights = needed + self.caching.unread_bytes
-        if not engine.loader.streamed and with_all_weights + sequence_bytes <= room:
+        if not engine.loader.streamed and with_all_weights <= room:
             return engine.loader, with_all_weights
         if self._planner.fill:
             needed += self._planner.fill.bytes

@@ -1,5 +1,6 @@
 """Work beside a step that has a peak of its own: sampling, a teacher or a vision tower."""
 
+from bisect import bisect_right
 from dataclasses import dataclass
 from math import prod
 from typing import TYPE_CHECKING
@@ -10,7 +11,7 @@ from mlxtune.device import meter
 from mlxtune.engine import Plan
 from mlxtune.frozen.cache import GROUP_TOKENS
 from mlxtune.frozen.teacher import LoadedTeacher
-from mlxtune.generation.sampler import SequenceCost
+from mlxtune.generation.cache_layout import CacheLayout
 from mlxtune.plan.demand import Demand
 from mlxtune.plan.estimated_costs import EstimatedCosts
 from mlxtune.plan.extrapolation import ProbeRoom, Shape
@@ -34,10 +35,14 @@ class Phase:
     is_within_a_step: bool = True
 
 
+def planned_length(length: int) -> int:
+    """Round a length up to a power of two, which lets later calls reuse a probe."""
+    return 1 << (length - 1).bit_length()
+
+
 def reading_bytes(planner: Planner, plan: Plan, length: int, room: int) -> int:
     """Return what sampling needs apart from its sequences, which is for reading a prompt."""
-    power_of_two = 1 << (length - 1).bit_length()  # Rounding up lets later calls reuse a probe.
-    return planner.scoring_bytes(plan, power_of_two, room)
+    return planner.scoring_bytes(plan, planned_length(length), room)
 
 
 def sampling_phase(
@@ -46,9 +51,16 @@ def sampling_phase(
     """Plan to sample as many of an update's completions at once as fit in `room`."""
     length = demand.sampled_length
     fixed_bytes = reading_bytes(planner, plan, length, room) + planner.pending_bytes
-    sequence_bytes = SequenceCost.of(model).at(length)
-    at_once = max(1, min(demand.completions, (room - fixed_bytes) // sequence_bytes))
-    needed = fixed_bytes + at_once * sequence_bytes
+    layout = CacheLayout.of(model)
+    most = demand.completions if layout.takes_batches else 1
+
+    def bytes_for(completions: int) -> int:
+        return fixed_bytes + layout.batch_bytes(
+            completions, demand.group_size, demand.prompt_length, length
+        )
+
+    at_once = max(1, bisect_right(range(1, most + 1), room, key=bytes_for))
+    needed = bytes_for(at_once)
     return Phase(
         "sampling",
         needed,

@@ -16,7 +16,8 @@ from mlxtune.engine.patches import swapped
 from mlxtune.engine.seeds import random_stream_restored
 from mlxtune.errors import InputError, MlxtuneError
 from mlxtune.generation import prefill
-from mlxtune.generation.sampler import block_by_block
+from mlxtune.generation.conversation_cache import Cache
+from mlxtune.generation.sampler import Allowance, block_by_block
 from mlxtune.prediction.label_tokens import LabelTokens
 from mlxtune.prediction.label_trie import Node, Search
 from mlxtune.session.session import Session
@@ -56,15 +57,17 @@ class Classifier:
         questions = [self._labels.after(prompt) for prompt in prompts]
         longest = max(len(start) + _depth(root) - len(root.path) for start, root in questions)
 
-        def search(sequences: int, loader: WeightLoader) -> list[Choice]:
+        def search(allowance: Allowance, loader: WeightLoader) -> list[Choice]:
             rows = [_Row(start, Search(root)) for start, root in questions]
             undecided = [row for row in rows if row.search.fork]
             undecided.sort(key=lambda row: len(row.start))  # Rows of like length need no padding.
+            line_bytes = session.guard.cache_layout.line_bytes(longest)
+            sequences = min(allowance.sequences, allowance.bytes // line_bytes)
             at_once = max(1, sequences // _CACHES_FOR_A_ROW)
             with block_by_block(engine, loader), swapped(BatchKVCache, "step", _CACHE_STEP_TOKENS):
                 for first in range(0, len(undecided), at_once):
                     batch = undecided[first : first + at_once]
-                    _search_batch(engine.model, batch, session.guard.plan.tile_tokens)
+                    _search_batch(engine.model, batch, allowance.tile_tokens)
             return [Choice(row.search.best, math.exp(row.search.best_logprob)) for row in rows]
 
         wanted = _CACHES_FOR_A_ROW * min(len(prompts), _MOST_ROWS_AT_ONCE)
@@ -123,7 +126,7 @@ def _search_batch(model: nn.Module, rows: list[_Row], tile_tokens: int) -> None:
         _finish_searches(model, cache, [row])
 
 
-def _finish_searches(model: nn.Module, at_first_fork: prefill.Cache, rows: list[_Row]) -> None:
+def _finish_searches(model: nn.Module, at_first_fork: Cache, rows: list[_Row]) -> None:
     """Go down from the first fork, again and again, until no row can find a better label."""
     while True:
         for row in rows:
@@ -136,7 +139,7 @@ def _finish_searches(model: nn.Module, at_first_fork: prefill.Cache, rows: list[
         _follow_labels(model, copy.deepcopy(at_first_fork), rows)
 
 
-def _follow_labels(model: nn.Module, cache: prefill.Cache, rows: list[_Row]) -> None:
+def _follow_labels(model: nn.Module, cache: Cache, rows: list[_Row]) -> None:
     """Run each row from fork to fork, until it has reached a label or has nothing to gain.
 
     All lines advance by as many tokens as the nearest fork is away, so none is padded. Logits are
@@ -155,7 +158,7 @@ def _follow_labels(model: nn.Module, cache: prefill.Cache, rows: list[_Row]) -> 
 
 
 def _run(
-    model: nn.Module, cache: prefill.Cache, rows: list[_Row], tokens: Sequence[Sequence[int]]
+    model: nn.Module, cache: Cache, rows: list[_Row], tokens: Sequence[Sequence[int]]
 ) -> mx.array:
     """Add a line of tokens to each row's cache, and return the lazy logits after the last."""
     images = [row.images for row in rows if row.images]
@@ -174,7 +177,7 @@ def _descend(rows: list[_Row], logits: mx.array, lines: Sequence[int]) -> None:
         search.descend(own)
 
 
-def _keep_searching(cache: prefill.Cache, rows: list[_Row]) -> list[_Row]:
+def _keep_searching(cache: Cache, rows: list[_Row]) -> list[_Row]:
     """Return the rows that have a fork to go to, and drop the others' lines from the cache."""
     kept = [line for line, row in enumerate(rows) if row.search.fork]
     if 0 < len(kept) < len(rows):

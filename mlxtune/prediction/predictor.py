@@ -58,7 +58,9 @@ class Predictor:
     def __init__(self, session: Session, prompts: RowPrompts, max_tokens: int) -> None:
         self._session = session
         self._prompts = prompts
-        self._greedy = Sampling(max_tokens, temperature=0, top_p=1, top_k=0, seed=0)
+        self._greedy = Sampling(
+            max_tokens, temperature=0, top_p=1, top_k=0, seed=0, with_logprobs=False
+        )
         classes = session.config.classes
         self._classifier = Classifier(session, classes) if classes else None
 

@@ -1,6 +1,7 @@
 """The method `generate`, which a trainer and a loaded run share."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 from mlxtune.data.batch_reader import BatchReader
@@ -22,15 +23,21 @@ class Generating(ABC):
         top_p: float = 1.0,
         top_k: int = 0,
         seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
     ) -> list[Sample]:
         """Sample an answer to each prompt, as many at once as the memory budget allows.
 
         A prompt is a text, a list of messages, a record that has a prompt, or token ids. A
-        temperature of 0 takes the likeliest token. Without a `seed`, each call draws anew.
+        temperature of 0 takes the likeliest token. Without a `seed`, each call draws anew. An
+        answer ends as soon as it contains a `stop` string, and its text ends before that.
         """
         if seed is None:
             seed = self._fresh_seed()
-        sampling = Sampling(max_tokens, temperature, top_p, top_k, seed)
+        if isinstance(stop, str):
+            stop = [stop]
+        sampling = Sampling(
+            max_tokens, temperature, top_p, top_k, seed, stop=() if stop is None else stop
+        )
         with self._public_call():
             tokens = self._reader.prompts(as_sequence(prompts, "prompts"))
             return self.session.sample(tokens, sampling)

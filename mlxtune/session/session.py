@@ -3,9 +3,8 @@
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import wait
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
@@ -18,20 +17,18 @@ from mlxtune.device import meter
 from mlxtune.engine import WeightLoader
 from mlxtune.engine.seeds import derive_seed, random_stream_restored
 from mlxtune.engine.trees import Arrays
-from mlxtune.errors import InputError, MlxtuneError, OutOfMemoryError, WatchdogError
+from mlxtune.errors import InputError, MlxtuneError
 from mlxtune.generation.conversation_cache import ConversationCache
-from mlxtune.generation.dialogue import Dialogue
-from mlxtune.generation.sample import Sample
-from mlxtune.generation.sampler import BatchLimits, Sampling, block_by_block
+from mlxtune.generation.dialogue import Dialogue, SingleTurn
+from mlxtune.generation.queue import OnTokens, Queue
+from mlxtune.generation.sample import Endings, Sample
+from mlxtune.generation.sampler import Allowance, Sampling, block_by_block
 from mlxtune.model.attach import switched_off
 from mlxtune.plan.guard import Guard
 from mlxtune.rows import Row
 from mlxtune.session.loss_runner import LossRunner, Metrics
 from mlxtune.session.process import Process
 from mlxtune.session.updates import Updater
-
-OnTokens = Callable[[list[list[int]]], object]
-"""Is shown all answers as they grow."""
 
 _IN_USE = threading.RLock()  # The engine's patches and MLX's limits hold for the whole process.
 
@@ -174,74 +171,42 @@ class Session:
             return self.guard.run(partial(self.runner.logprobs, rows))
 
     def sample(
-        self, prompts: Sequence[list[int]], sampling: Sampling, on_tokens: OnTokens | None = None
+        self,
+        prompts: Sequence[list[int]],
+        sampling: Sampling,
+        on_tokens: OnTokens | None = None,
+        kept: ConversationCache | None = None,
     ) -> list[Sample]:
-        """Sample an answer to each prompt, as many at once as the budget allows."""
-        encoder = self.data.encoder
-        engine = self.runner.engine
-        lengths = [min(encoder.limit - len(prompt), sampling.max_tokens) for prompt in prompts]
-        longest = max(len(prompt) + n for prompt, n in zip(prompts, lengths, strict=True))
-        logprobs: list[list[float]] = []
+        """Sample an answer to each prompt, as `converse` does."""
+        dialogues = [SingleTurn(prompt) for prompt in prompts]
+        self.converse(dialogues, sampling, on_tokens, kept)
+        return [dialogue.sample for dialogue in dialogues]
 
-        def decode(at_once: int, loader: WeightLoader) -> list[list[int]]:
-            limits = BatchLimits(at_once, self.guard.plan.tile_tokens)
-            with block_by_block(engine, loader):
-                for answers in sampling.run(
-                    engine.model, encoder.stops, list(prompts), lengths, limits, logprobs
-                ):
-                    if on_tokens:
-                        on_tokens(answers)
-            return answers
+    def converse(
+        self,
+        dialogues: Sequence[Dialogue],
+        sampling: Sampling,
+        on_tokens: OnTokens | None = None,
+        kept: ConversationCache | None = None,
+    ) -> None:
+        """Answer the prompts of each dialogue until all are over, as many at once as fit.
+
+        A single dialogue may bring a cache that is `kept` from call to call, so that only what its
+        prompt adds is read.
+        """
+        encoder = self.data.encoder
+        endings = Endings(encoder.tokenizer, encoder.stops, encoder.limit, sampling.stop)
+
+        def decode(allowance: Allowance, loader: WeightLoader) -> None:
+            with block_by_block(self.runner.engine, loader):
+                queue.run(allowance, on_tokens)
 
         self.runner.set_mode(training=False)
         with self._leaving_no_trace():
-            answers = self.guard.run_sampling(decode, len(prompts), longest)
-        return [
-            Sample(prompt, answer, encoder.tokenizer, encoder.stops, own)
-            for prompt, answer, own in zip(prompts, answers, logprobs, strict=True)
-        ]
-
-    def converse(self, dialogues: Sequence[Dialogue], sampling: Sampling) -> None:
-        """Answer the prompts of each dialogue until all are over."""
-        going = dict(zip(sampling.numbers or range(len(dialogues)), dialogues, strict=True))
-        while prompts := {n: p for n, each in going.items() if (p := each.next_prompt())}:
-            going = {number: going[number] for number in prompts}
-            samples = self.sample(list(prompts.values()), replace(sampling, numbers=list(going)))
-            work = [each.hear(sample) for each, sample in zip(going.values(), samples, strict=True)]
-            wait([each for each in work if each])
-            sampling = replace(sampling, seed=derive_seed(sampling.seed, 1))
-
-    def sample_turn(
-        self, prompt: list[int], sampling: Sampling, kept: ConversationCache, on_tokens: OnTokens
-    ) -> Sample:
-        """Sample the next answer of a conversation, and read only what its `kept` cache lacks.
-
-        If the budget has no room to keep the cache, the whole prompt is read.
-        """
-        encoder = self.data.encoder
-        most = min(encoder.limit - len(prompt), sampling.max_tokens)
-
-        def decode(_: int, loader: WeightLoader) -> list[int]:
-            tile_tokens = self.guard.plan.tile_tokens
-            with block_by_block(self.runner.engine, loader):
-                for answers in sampling.run_turn(kept, encoder.stops, prompt, most, tile_tokens):
-                    on_tokens(answers)
-            return answers[0]
-
-        self.runner.set_mode(training=False)
-        length = len(prompt) + most
-        if kept.needs_copy:
-            length += length // 2  # A sequence counts as two caches, and the copy may be a third.
-        try:
-            with self._leaving_no_trace():
-                answer = self.guard.run_sampling(decode, 1, length, held_bytes=kept.nbytes)
-            return Sample(prompt, answer, encoder.tokenizer, encoder.stops)
-        except WatchdogError:
-            raise
-        except OutOfMemoryError:
-            kept.clear()
-        mx.clear_cache()
-        return self.sample([prompt], sampling, on_tokens)[0]
+            queue = Queue(self.model, self.guard.cache_layout, sampling, endings)
+            queue.start(dialogues, kept)
+            while queue:  # It comes back early when a conversation outgrows its allowance.
+                self.guard.run_sampling(decode, len(queue), queue.longest, queue.nbytes)
 
     def gather(self, value: Any) -> list[Any]:
         """Exchange a value with all ranks. No signal cuts that short."""

@@ -29,14 +29,14 @@ def test_the_adapter_answers_and_the_base_does_not(taught, cli):
 def prompts(monkeypatch):
     """The texts that the model gets."""
 
-    sample = Session.sample_turn
+    sample = Session.sample
     found = []
 
-    def noting(self, tokens, *rest):
-        found.append(self.data.encoder.tokenizer.decode(tokens))
-        return sample(self, tokens, *rest)
+    def noting(self, prompts, *rest):
+        found.extend(map(self.data.encoder.tokenizer.decode, prompts))
+        return sample(self, prompts, *rest)
 
-    monkeypatch.setattr(Session, "sample_turn", noting)
+    monkeypatch.setattr(Session, "sample", noting)
     return found
 
 

@@ -13,7 +13,7 @@ from mlxtune.generation.sampler import Sampling
 from mlxtune.session.session import Session
 from tests import tiny
 from tests.commands.conftest import chat
-from tests.test_unbatched_sampling import greedy
+from tests.sampling import greedy
 
 FAMILIES = ["llama", "gemma3_text", "qwen3_5"]  # Plain attention, a window, and a recurrent state.
 # The history has no trace of the tag with which each answer is asked for.
@@ -47,13 +47,13 @@ def run_of(train, config, tmp_path):
 
 def ask(tuned, cache, prompt, settled=0, on_tokens=lambda answers: None):
     cache.settled = settled
-    return tuned.session.sample_turn(prompt, GREEDY, cache, on_tokens).tokens.tolist()
+    return tuned.session.sample([prompt], GREEDY, on_tokens, cache)[0].tokens.tolist()
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_prompt_is_read_only_from_where_it_leaves_the_last(run_of, read, family):
     tuned = mlxtune.load(run_of(family), quiet=True)
-    cache = ConversationCache(tuned.model)
+    cache = ConversationCache()
     first = list(range(10, 50))
     whole = ask(tuned, cache, first)
     going_on = [*whole, *range(60, 80)]
@@ -79,16 +79,17 @@ def test_a_template_that_rewrites_the_last_turn_costs_only_that_turn(
     run_of, cli, read, monkeypatch, family
 ):
     turns = []
-    sample_turn = Session.sample_turn
+    sample_each = Session.sample
 
-    def checked(session, prompt, *rest):
+    def checked(session, prompts, *rest):
+        [prompt] = prompts
         read.clear()
-        sample = sample_turn(session, prompt, *rest)
+        [sample] = sample_each(session, prompts, *rest)
         turns.append((len(prompt), sum(read)))
         assert sample.tokens.tolist() == greedy(session.model, prompt, 5)
-        return sample
+        return [sample]
 
-    monkeypatch.setattr(Session, "sample_turn", checked)
+    monkeypatch.setattr(Session, "sample", checked)
     monkeypatch.setattr(sys, "stdin", io.StringIO("one cat\ntwo cats\nthree cats\n"))
     assert cli("chat", run_of(family, FORGETFUL), "--max-tokens", 5)[0] == 0
     (first, _), (second, read_second), (third, read_third) = turns
@@ -108,16 +109,16 @@ def test_a_turn_that_fails_leaves_no_broken_cache(run_of):
             raise KeyboardInterrupt
 
     tuned = mlxtune.load(run_of("qwen3_5"), quiet=True)
-    cache = ConversationCache(tuned.model)
+    cache = ConversationCache()
     prompt = [*ask(tuned, cache, list(range(10, 30)), settled=15), 7, 8, 9]
     with pytest.raises(KeyboardInterrupt):
         ask(tuned, cache, prompt, on_tokens=interrupt)
     assert ask(tuned, cache, prompt) == greedy(tuned.model, prompt, 6)
 
 
-def test_the_cache_counts_once_in_the_budget_and_gives_way(run_of, read, monkeypatch):
+def test_the_cache_counts_once_in_the_budget_and_its_copy_gives_way(run_of, read, monkeypatch):
     tuned = mlxtune.load(run_of("gemma3_text"), quiet=True)
-    guard, cache = tuned.session.guard, ConversationCache(tuned.model)
+    guard, cache = tuned.session.guard, ConversationCache()
     prompt = [*ask(tuned, cache, list(range(10, 250)), settled=200), 7, 8]
     length = len(prompt) + GREEDY.max_tokens
     monkeypatch.setattr("mlxtune.plan.guard.reading_bytes", lambda *_: 0)
@@ -125,13 +126,13 @@ def test_the_cache_counts_once_in_the_budget_and_gives_way(run_of, read, monkeyp
     without_cache = mx.get_active_memory() - cache.nbytes
 
     def leave_room_for(tokens):
-        room = guard._sequence_cost.at(tokens) + 2000
+        room = guard.cache_layout.line_bytes(tokens) + 2000
         monkeypatch.setattr(guard, "_room", lambda _: room + without_cache - mx.get_active_memory())
         read.clear()
 
-    leave_room_for(length * 3 // 2)
+    leave_room_for(2 * length)
     assert ask(tuned, cache, prompt, settled=240) == greedy(tuned.model, prompt, 6)
     assert sum(read) == 2
     leave_room_for(length)
     assert ask(tuned, cache, prompt, settled=240) == greedy(tuned.model, prompt, 6)
-    assert cache.nbytes == 0
+    assert not cache.copied_at

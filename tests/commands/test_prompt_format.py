@@ -11,7 +11,7 @@ import transformers
 from tokenizers import Tokenizer
 
 import mlxtune
-from mlxtune.generation.sampler import Sampling
+from mlxtune.generation.queue import Queue
 from mlxtune.session.loss_runner import LossRunner
 from tests import tiny
 
@@ -89,11 +89,11 @@ def thinker(tmp_path_factory):
 @pytest.fixture
 def seen(monkeypatch):
     """What the model is given: the tokens before each trained answer, and each sampled prompt."""
-    found, requests, forward_backward = set(), Sampling._requests, LossRunner.forward_backward
+    found, begin_turn, forward_backward = set(), Queue._begin_turn, LossRunner.forward_backward
 
-    def sample(self, model, prompts, *others):
-        found.update(map(tuple, prompts))
-        return requests(self, model, prompts, *others)
+    def sample(self, seat, prompt):
+        found.add(tuple(prompt))
+        return begin_turn(self, seat, prompt)
 
     def train(self, rows, *others):
         for example in (example for row in rows for example in row.examples):
@@ -105,7 +105,7 @@ def seen(monkeypatch):
         found.clear()
         return prompts
 
-    monkeypatch.setattr(Sampling, "_requests", sample)
+    monkeypatch.setattr(Queue, "_begin_turn", sample)
     monkeypatch.setattr(LossRunner, "forward_backward", train)
     return since_last_time
 

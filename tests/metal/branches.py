@@ -7,7 +7,7 @@ from mlx_lm.models.cache import make_prompt_cache
 import mlxtune
 import twin
 from mlxtune.engine import Batch, Engine, Plan, engine_for
-from mlxtune.generation.sampler import Sampling
+from mlxtune.generation.decoder import Decoder
 from mlxtune.grad import of_logprobs
 from mlxtune.plan.extrapolation import ProbeRoom, Shape
 from mlxtune.plan.measured_costs import MeasuredCosts
@@ -124,19 +124,18 @@ def test_a_plan_counts_dropout_in_whatever_mode_it_is_made():
 
 
 def test_sampling_has_a_memory_limit_of_its_own(mac, config, tmp_path, monkeypatch):
-    def noting(*arguments):
-        for answers in run(*arguments):
-            spare.append(mx.get_memory_limit() - mx.get_active_memory())
-            yield answers
+    def noting(decoder):
+        spare.append(mx.get_memory_limit() - mx.get_active_memory())
+        return step(decoder)
 
-    spare, run = [], Sampling.run
-    monkeypatch.setattr(Sampling, "run", noting)
+    spare, step = [], Decoder.step
+    monkeypatch.setattr(Decoder, "step", noting)
     mac(dry=True)
     shallow = models.CONFIGS["Qwen3-4B"] | {"num_hidden_layers": 12}
     settings = {"model": models.save(tmp_path / "model", shallow), "data": None}
     trainer = mlxtune.Trainer(config | settings | {"grad_checkpoint": True}, quiet=True)
     before = mx.get_memory_limit()
-    trainer.generate([[5] * 1500] * 32, max_tokens=2)
+    trainer.generate([[5 + number] * 1500 for number in range(32)], max_tokens=2)
     assert min(spare) > 0
     assert mx.get_memory_limit() == before
 

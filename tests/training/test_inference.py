@@ -10,12 +10,12 @@ from mlx_lm.generate import generate_step
 
 import mlxtune
 from mlxtune.engine.patches import intercept, original
-from mlxtune.generation.sampler import BatchLimits, Sampling, SequenceCost
 from mlxtune.layers import embedding_table
 from mlxtune.plan import guard
 from tests import tiny
 from tests.failing_gpu import NO_MEMORY, WATCHDOG, FailingGpu
 from tests.oracle import branching, peak, trimmed
+from tests.sampling import answers, layout_of
 from tests.training.test_objective import plain_logprobs
 
 PROMPTS = ["abc", "a" * 70, [{"role": "user", "content": "Hello"}], [7, 8, 9]]
@@ -77,6 +77,26 @@ def test_a_sample_has_the_logprobs_at_the_temperature(trained, temperature, top_
         np.testing.assert_allclose(sample.logprobs, expected, atol=1e-4)
 
 
+def test_a_text_ends_before_the_first_stop_string(trained):
+    trainer, _ = trained()
+    options = {"max_tokens": 200, "seed": 1}
+    [whole] = trainer.generate(["abc"], **options)
+    pairs = [whole.text[at : at + 2] for at in range(len(whole.text) - 1)]
+    first, second, *_ = (pair for pair in pairs[3:] if pair.isascii() and pair.isalnum())
+    for stop in (first, [second, first, "never"]):
+        [sample] = trainer.generate(["abc"], stop=stop, **options)
+        assert (sample.text, sample.finish_reason) == (whole.text.partition(first)[0], "stop")
+        assert sample.tokens.tolist() == whole.tokens[: len(sample.tokens)].tolist()
+        assert trainer.tokenizer.decode(sample.tokens[4:].tolist()) == sample.text + first
+        assert first not in sample.plain_text + sample.message["content"]
+
+
+@pytest.mark.parametrize("stop", ["", [""], 7, [7], b"a"])
+def test_a_stop_that_is_no_text_is_refused(config, stop):
+    with pytest.raises(mlxtune.InputError, match="should be a string or a list of strings"):
+        mlxtune.Trainer(config | {"data": None}, quiet=True).generate(["a"], stop=stop)
+
+
 def test_a_sample_keeps_its_stop_token_and_ends_at_the_limit(config):
     settings = config | {
         "data": None,
@@ -118,11 +138,13 @@ def test_calls_draw_anew_and_leave_the_random_stream_alone(trained):
 
 def test_sampling_stays_within_the_budget(config, monkeypatch):
     def generate():
-        found = trainer.generate(["a" * 300] * 12, max_tokens=20, temperature=0)
+        found = trainer.generate(
+            [letter * 300 for letter in "abcdefghijkl"], max_tokens=20, temperature=0
+        )
         texts.append([sample.text for sample in found])
 
     trainer, texts = mlxtune.Trainer(config | {"data": None, "tile_tokens": 64}, quiet=True), []
-    each, unbounded = SequenceCost.of(trainer.model).at(321), peak(generate)
+    each, unbounded = trainer.session.guard.cache_layout.line_bytes(321), peak(generate)
     assert 12 * each / 6 < unbounded < 12 * each
 
     reading = trainer.session.guard._planner.scoring_bytes(trainer.session.guard.plan, 512, 10**9)
@@ -147,10 +169,8 @@ def test_sampling_survives_a_failure_and_keeps_the_plan(trained, monkeypatch, me
 
 
 def draws(model, prompts, at_once=64, max_tokens=1, **options):
-    sampling = Sampling(**{"max_tokens": 1, "top_p": 1, "top_k": 0, "seed": 0} | options)
-    limits = BatchLimits(at_once, tile_tokens=16)
-    *_, answers = sampling.run(model, [[7]], prompts, [max_tokens] * len(prompts), limits)
-    return answers
+    options |= {"at_once": at_once, "max_tokens": max_tokens}
+    return answers(model, prompts, tile_tokens=16, stops=[[7]], **options)
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(0, 1), (5, 1), (0, 0.3)])
@@ -175,7 +195,7 @@ def test_an_answer_does_not_depend_on_its_batch_and_a_prompt_is_read_once(family
         return original(layer, tokens)
 
     model, positions = tiny.model(family), []
-    model.eval()
+    layout_of(model)
     prompts = [list(range(9, 49))] * 3 + [[1], [1, 2, 3], [1, 2, 3], list(range(60, 80))]
     prompts = [start + prompt for prompt in prompts]
     with intercept([embedding_table(model)], counting):

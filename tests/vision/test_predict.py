@@ -44,14 +44,14 @@ def test_images_beside_the_file_are_seen_and_a_missing_one_gets_a_note(vision_mo
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5", "gemma3"])
 def test_chats_cache_changes_no_answer(vision_model, cli, tmp_path, monkeypatch, family):
     pairs = []
-    sample_turn = Session.sample_turn
+    sample = Session.sample
 
-    def compared(session, prompt, sampling, *rest):
-        kept = sample_turn(session, prompt, sampling, *rest)
-        pairs.append((kept.text, session.sample([prompt], sampling)[0].text))
+    def compared(session, prompts, sampling, *rest):
+        kept = sample(session, prompts, sampling, *rest)
+        pairs.append((kept[0].text, sample(session, prompts, sampling)[0].text))
         return kept
 
-    monkeypatch.setattr(Session, "sample_turn", compared)
+    monkeypatch.setattr(Session, "sample", compared)
     monkeypatch.setattr(sys, "stdin", io.StringIO("Who?\nWhere?\nWhy?\n"))
     picture(0).save(tmp_path / "a.png")
     run = tuned_on_text(vision_model(family), tmp_path / "run", vision=True)
