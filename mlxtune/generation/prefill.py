@@ -20,7 +20,7 @@ _WORTH_SHARING_TOKENS = 8
 
 # Some recurrent layers read the padding of a shorter line into their state. These do not.
 RECURRENT_AND_PADDABLE = frozenset(
-    {"granitemoehybrid", "lfm2", "mamba2", "nemotron_h", "qwen3_5", "qwen3_5_moe", "qwen3_next"}
+    {"granitemoehybrid", "lfm2", "mamba2", "qwen3_5", "qwen3_5_moe", "qwen3_next"}
 )
 
 

@@ -67,7 +67,7 @@ class Pool:
         """Begin with these slots of the `source`, which may be this pool."""
         taken = mx.array(np.pad(indices, (0, capacity - len(indices))))
         for layer in source.layers:
-            self.layers[layer] = [mx.take(x, taken, axis=2) for x in source.layers[layer]]
+            self.layers[layer] = [_gather(x, taken) for x in source.layers[layer]]
             mx.eval(self.layers[layer])  # Frees the old arrays, so only one layer is held twice.
         self.capacity = capacity
 
@@ -77,8 +77,11 @@ class Pool:
             self.layers[layer] = [
                 mx.zeros((1, x.shape[1], self.capacity, x.shape[3]), x.dtype) for x in new
             ]
-        for stored, x in zip(self.layers[layer], new, strict=True):
-            stored[:, :, indices] = x
+        # Nothing else holds the old arrays, so MLX writes in place.
+        self.layers[layer] = [
+            mx.put_along_axis(stored, indices[None, None, :, None], x, axis=2)
+            for stored, x in zip(self.layers[layer], new, strict=True)
+        ]
         return self.layers[layer]
 
 
@@ -136,7 +139,7 @@ class Reading:
 
         def gathered(part: int) -> mx.array:
             lines = zip(self._pools, self._all, strict=True)
-            return mx.concatenate([mx.take(p.layers[layer][part], at, axis=2) for p, at in lines])
+            return mx.concatenate([_gather(p.layers[layer][part], at) for p, at in lines])
 
         return gathered(0), gathered(1)
 
@@ -229,6 +232,13 @@ class PooledLayer:
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Any, Any]:
         self.offset = self.offset + keys.shape[2]
         return self._call.update(self._layer, keys, values)
+
+
+def _gather(stored: mx.array, indices: mx.array) -> mx.array:
+    """Copy these slots. `mx.take` along their axis would give a transposed array."""
+    _, heads, capacity, dims = stored.shape
+    rows = capacity * mx.arange(heads)[:, None] + indices
+    return mx.take(stored.reshape(-1, dims), rows, axis=0)[None]
 
 
 def _offset_of(lines: Sequence[Slots]) -> mx.array | int:
