@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from mlx_lm.utils import load_tokenizer
 
+from mlxtune.agents.episode import Episode
 from mlxtune.data.cases import Case
 from mlxtune.errors import InputError
 from mlxtune.generation.sample import Sample
@@ -40,7 +41,9 @@ def sample(one_block):
 def grade(sample):
     def score(name, answer, expected, **fields):
         [grader] = find_graders([name])
-        return grader.score([Case("a:1", "", [], expected, **fields)], [sample(answer)])[0]
+        return grader.score(
+            [Episode.of_answer(Case("a:1", "", [], expected, **fields), sample(answer))]
+        )[0]
 
     return score
 
@@ -194,14 +197,14 @@ def test_async_functions_keep_one_loop_even_within_another(sample):
         sys.exit()
 
     async def as_in_a_notebook():
-        return grader.score(cases, samples)
+        return grader.score(episodes)
 
     loops = set()
-    cases, samples = [Case("a:1", "", [])], [sample("a")]
+    episodes = [Episode.of_answer(Case("a:1", "", []), sample("a"))]
     grader, other = find_graders([waiting, leaving])
-    assert grader.score(cases, samples) == [1]
+    assert grader.score(episodes) == [1]
     with pytest.raises(InputError, match="SystemExit"):
-        other.score(cases, samples)
+        other.score(episodes)
     assert asyncio.run(as_in_a_notebook()) == [1]
     assert len(loops) == 1
 
@@ -216,4 +219,4 @@ def test_what_a_function_changes_reaches_no_other_completion_or_function(sample)
     prompt = [{"role": "user", "content": "Hi"}]
     case = Case("a:1", prompt, [], columns={"hints": {"seen": []}}, is_text=False)
     for grader in find_graders([appending, appending]):
-        assert grader.score([case, case], [sample("a"), sample("b")]) == [3, 3]
+        assert grader.score([Episode.of_answer(case, sample(text)) for text in "ab"]) == [3, 3]
