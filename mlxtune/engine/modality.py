@@ -63,6 +63,11 @@ class Modality:
     prefills_prompts_apart = False
     """Whether sampling has to read each prompt in a call of its own."""
 
+    @property
+    def may_share_keys(self) -> bool:
+        """Whether its images can be read into keys that a group of completions shares."""
+        return True
+
     def __init__(self, model: nn.Module) -> None:
         self.model = model
 

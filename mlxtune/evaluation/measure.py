@@ -53,7 +53,7 @@ def measure(candidate: Candidate, graders: Sequence[Grader], max_tokens: int) ->
 
     Without graders, it answers only the few rows that are shown.
     """
-    greedy = Sampling(max_tokens, temperature=0, top_p=1, top_k=0, seed=0)
+    greedy = Sampling(max_tokens, temperature=0, top_p=1, top_k=0, seed=0, with_logprobs=False)
     classes = candidate.config.classes
     drawn = candidate.data.test.drawn
     cases = cases_at(drawn if graders else drawn[:SHOWN_ROWS])

@@ -46,8 +46,8 @@ class CacheLayout:
         growth = bytes_of(long) - bytes_of(short)
         takes_batches = _decodes(model, pooled=())
         poolable = tuple(n for n, layer in enumerate(short) if type(layer) is KVCache)
-        is_vision = modality_of(model).prefills_prompts_apart
-        if not (poolable and takes_batches and not is_vision and _decodes(model, poolable)):
+        may_pool = poolable and takes_batches and modality_of(model).may_share_keys
+        if not (may_pool and _decodes(model, poolable)):
             poolable = ()
         return cls(
             logit_bytes=_BYTES_FOR_A_LOGIT * logits.shape[-1],
@@ -111,14 +111,18 @@ def _decodes(model: nn.Module, pooled: Collection[int]) -> bool:
         own = enumerate(make_prompt_cache(model))
         line.layers = [None if number in pooled else layer for number, layer in own]
         line.slots = Slots(pool) if pooled else None
+    # With all the slots reserved, the pool never grows, which would evaluate it.
+    pool.reserve({line.slots: 3 for line in lines if line.slots})
     try:
         if modality_of(model).prefills_prompts_apart:
             for line in lines:
-                model(mx.ones((1, 2), mx.int32), cache=line.layers)
+                alone = CacheBatch([line], merges=False)
+                with alone.reading(2) as cache:
+                    model(mx.ones((1, 2), mx.int32), cache=cache)
+                line.layers = alone.layers
             batch = CacheBatch(lines, merges=True)
         else:
             batch = CacheBatch(lines, merges=True)
-            batch.reserve([3] * len(lines))
             with batch.reading(2) as cache:
                 model(mx.ones((len(lines), 2), mx.int32), cache=cache)
         with batch.decoding() as cache:

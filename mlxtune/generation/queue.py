@@ -288,7 +288,7 @@ class Queue:
                 ready[0].cache.settled = 0
                 ready[0].cache.drop_copy()
                 return ready[:1]
-        return ready[: bisect_left(range(1, len(ready)), True, key=is_too_many)]
+        return ready[: bisect_left(range(1, len(ready) + 1), True, key=is_too_many)]
 
     def _needed_bytes(self, joining: list[_Seat], ahead: int) -> int:
         """Return the memory that is needed if these join, and all decode `ahead` more tokens."""

@@ -14,7 +14,7 @@ from mlxtune.engine import WeightLoader
 from mlxtune.engine.modality import ImageInputs, modality_of
 from mlxtune.engine.patches import swapped
 from mlxtune.engine.seeds import random_stream_restored
-from mlxtune.errors import InputError, MlxtuneError
+from mlxtune.errors import InputError
 from mlxtune.generation import prefill
 from mlxtune.generation.conversation_cache import Cache
 from mlxtune.generation.sampler import Allowance, block_by_block
@@ -61,13 +61,13 @@ class Classifier:
             rows = [_Row(start, Search(root)) for start, root in questions]
             undecided = [row for row in rows if row.search.fork]
             undecided.sort(key=lambda row: len(row.start))  # Rows of like length need no padding.
-            line_bytes = session.guard.cache_layout.line_bytes(longest)
-            sequences = min(allowance.sequences, allowance.bytes // line_bytes)
+            layout = session.guard.cache_layout
+            sequences = min(allowance.sequences, allowance.bytes // layout.line_bytes(longest))
             at_once = max(1, sequences // _CACHES_FOR_A_ROW)
             with block_by_block(engine, loader), swapped(BatchKVCache, "step", _CACHE_STEP_TOKENS):
                 for first in range(0, len(undecided), at_once):
                     batch = undecided[first : first + at_once]
-                    _search_batch(engine.model, batch, allowance.tile_tokens)
+                    _search_batch(engine.model, batch, allowance.tile_tokens, layout.takes_batches)
             return [Choice(row.search.best, math.exp(row.search.best_logprob)) for row in rows]
 
         wanted = _CACHES_FOR_A_ROW * min(len(prompts), _MOST_ROWS_AT_ONCE)
@@ -101,21 +101,14 @@ def _depth(node: Node) -> int:
     return max(map(_depth, forks), default=len(node.path))
 
 
-def _search_batch(model: nn.Module, rows: list[_Row], tile_tokens: int) -> None:
-    """Finish the rows' searches together, or one by one if the model takes no batch."""
+def _search_batch(model: nn.Module, rows: list[_Row], tile_tokens: int, together: bool) -> None:
+    """Finish the rows' searches, `together` or one by one."""
     last_tokens = ((np.array([row.start]), 1) for row in rows)
     for row, images in zip(rows, modality_of(model).inputs_at(last_tokens), strict=False):
         row.images = images
-    try:
+    if together:
         cache = prefill.read_batch(model, [row.start[:-1] for row in rows], tile_tokens)
         logits = _run(model, cache, rows, [row.start[-1:] for row in rows])
-    except MlxtuneError:
-        raise
-    except (ValueError, TypeError):
-        # Some models have caches that cannot be joined, or take one offset for all lines.
-        # An error with another cause comes again below, and is raised there.
-        pass
-    else:
         _descend(rows, logits, range(len(rows)))
         del logits
         _finish_searches(model, cache, rows)

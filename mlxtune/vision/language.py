@@ -228,6 +228,10 @@ class VisionModality(Modality):
         return self.model.model_type
 
     @property
+    def may_share_keys(self) -> bool:
+        return self.family in PROVEN
+
+    @property
     def towers(self) -> list[Tower]:
         return [self.model.tower]
 

@@ -7,10 +7,11 @@ import sys
 import pytest
 
 import mlxtune
+from mlxtune.generation.cache_layout import CacheLayout
 from mlxtune.session.session import Session
 from tests.tiny import write_jsonl
 from tests.vision.oracle import Oracle
-from tests.vision.tiny import chat, picture
+from tests.vision.tiny import FAMILIES, chat, picture
 
 pytestmark = pytest.mark.slow
 
@@ -58,3 +59,20 @@ def test_chats_cache_changes_no_answer(vision_model, cli, tmp_path, monkeypatch,
     code, _, said = cli("chat", run, "--image", tmp_path / "a.png", "--max-tokens", 5)
     assert (code, len(pairs)) == (0, 3), said
     assert all(kept == read_again for kept, read_again in pairs)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_group_shares_the_keys_of_its_image(vision_model, tmp_path, monkeypatch, family):
+    def sampled():
+        return trainer.generate(prompts, max_tokens=4, seed=0)
+
+    settings = {"model": vision_model(family), "adapter_path": str(tmp_path), "vision": True}
+    trainer = mlxtune.Trainer(settings | {"tile_tokens": 16}, quiet=True)
+    question = "Who is it that can be seen in this picture?"
+    prompts = [chat([picture(seed), question + "?" * seed]) for seed in (0, 0, 1, 1)]
+    assert trainer.session.guard.cache_layout.pools_pay(2, len(question), 4)
+    shared = sampled()
+    monkeypatch.setattr(CacheLayout, "pools_pay", lambda *_, **__: False)
+    for found, expected in zip(shared, sampled(), strict=True):
+        assert found.tokens.tolist() == expected.tokens.tolist()
+        assert found.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
