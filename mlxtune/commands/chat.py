@@ -92,7 +92,7 @@ class _Conversation:
         self._encoder = session.data.encoder
         self._reader = BatchReader(self._encoder, config.features)
         self._messages: Chat = []
-        self._cache = ConversationCache(session.model)
+        self._cache = ConversationCache()
 
     def hold(self) -> None:
         """Answer line after line, until the input ends or the user quits."""
@@ -172,7 +172,7 @@ class _Conversation:
     def _sample(self, tokens: list[int], screen: "_Screen") -> Sample:
         self._sampling = replace(self._sampling, seed=self._sampling.seed + 1)
         watch = partial(self._stream, screen, opening_of(tokens, self._encoder.tokenizer))
-        return self._session.sample_turn(tokens, self._sampling, self._cache, watch)
+        return self._session.sample([tokens], self._sampling, watch, self._cache)[0]
 
     def _end_with(self, history: Chat | None, sample: Sample) -> None:
         """Take the model's last answer, and remember it after the `history`, if there is one."""

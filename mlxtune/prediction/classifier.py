@@ -14,9 +14,10 @@ from mlxtune.engine import WeightLoader
 from mlxtune.engine.modality import ImageInputs, modality_of
 from mlxtune.engine.patches import swapped
 from mlxtune.engine.seeds import random_stream_restored
-from mlxtune.errors import InputError, MlxtuneError
+from mlxtune.errors import InputError
 from mlxtune.generation import prefill
-from mlxtune.generation.sampler import block_by_block
+from mlxtune.generation.conversation_cache import Cache
+from mlxtune.generation.sampler import Allowance, block_by_block
 from mlxtune.prediction.label_tokens import LabelTokens
 from mlxtune.prediction.label_trie import Node, Search
 from mlxtune.session.session import Session
@@ -56,15 +57,17 @@ class Classifier:
         questions = [self._labels.after(prompt) for prompt in prompts]
         longest = max(len(start) + _depth(root) - len(root.path) for start, root in questions)
 
-        def search(sequences: int, loader: WeightLoader) -> list[Choice]:
+        def search(allowance: Allowance, loader: WeightLoader) -> list[Choice]:
             rows = [_Row(start, Search(root)) for start, root in questions]
             undecided = [row for row in rows if row.search.fork]
             undecided.sort(key=lambda row: len(row.start))  # Rows of like length need no padding.
+            layout = session.guard.cache_layout
+            sequences = min(allowance.sequences, allowance.bytes // layout.line_bytes(longest))
             at_once = max(1, sequences // _CACHES_FOR_A_ROW)
             with block_by_block(engine, loader), swapped(BatchKVCache, "step", _CACHE_STEP_TOKENS):
                 for first in range(0, len(undecided), at_once):
                     batch = undecided[first : first + at_once]
-                    _search_batch(engine.model, batch, session.guard.plan.tile_tokens)
+                    _search_batch(engine.model, batch, allowance.tile_tokens, layout.takes_batches)
             return [Choice(row.search.best, math.exp(row.search.best_logprob)) for row in rows]
 
         wanted = _CACHES_FOR_A_ROW * min(len(prompts), _MOST_ROWS_AT_ONCE)
@@ -98,21 +101,14 @@ def _depth(node: Node) -> int:
     return max(map(_depth, forks), default=len(node.path))
 
 
-def _search_batch(model: nn.Module, rows: list[_Row], tile_tokens: int) -> None:
-    """Finish the rows' searches together, or one by one if the model takes no batch."""
+def _search_batch(model: nn.Module, rows: list[_Row], tile_tokens: int, together: bool) -> None:
+    """Finish the rows' searches, `together` or one by one."""
     last_tokens = ((np.array([row.start]), 1) for row in rows)
     for row, images in zip(rows, modality_of(model).inputs_at(last_tokens), strict=False):
         row.images = images
-    try:
+    if together:
         cache = prefill.read_batch(model, [row.start[:-1] for row in rows], tile_tokens)
         logits = _run(model, cache, rows, [row.start[-1:] for row in rows])
-    except MlxtuneError:
-        raise
-    except (ValueError, TypeError):
-        # Some models have caches that cannot be joined, or take one offset for all lines.
-        # An error with another cause comes again below, and is raised there.
-        pass
-    else:
         _descend(rows, logits, range(len(rows)))
         del logits
         _finish_searches(model, cache, rows)
@@ -123,7 +119,7 @@ def _search_batch(model: nn.Module, rows: list[_Row], tile_tokens: int) -> None:
         _finish_searches(model, cache, [row])
 
 
-def _finish_searches(model: nn.Module, at_first_fork: prefill.Cache, rows: list[_Row]) -> None:
+def _finish_searches(model: nn.Module, at_first_fork: Cache, rows: list[_Row]) -> None:
     """Go down from the first fork, again and again, until no row can find a better label."""
     while True:
         for row in rows:
@@ -136,7 +132,7 @@ def _finish_searches(model: nn.Module, at_first_fork: prefill.Cache, rows: list[
         _follow_labels(model, copy.deepcopy(at_first_fork), rows)
 
 
-def _follow_labels(model: nn.Module, cache: prefill.Cache, rows: list[_Row]) -> None:
+def _follow_labels(model: nn.Module, cache: Cache, rows: list[_Row]) -> None:
     """Run each row from fork to fork, until it has reached a label or has nothing to gain.
 
     All lines advance by as many tokens as the nearest fork is away, so none is padded. Logits are
@@ -155,7 +151,7 @@ def _follow_labels(model: nn.Module, cache: prefill.Cache, rows: list[_Row]) -> 
 
 
 def _run(
-    model: nn.Module, cache: prefill.Cache, rows: list[_Row], tokens: Sequence[Sequence[int]]
+    model: nn.Module, cache: Cache, rows: list[_Row], tokens: Sequence[Sequence[int]]
 ) -> mx.array:
     """Add a line of tokens to each row's cache, and return the lazy logits after the last."""
     images = [row.images for row in rows if row.images]
@@ -174,7 +170,7 @@ def _descend(rows: list[_Row], logits: mx.array, lines: Sequence[int]) -> None:
         search.descend(own)
 
 
-def _keep_searching(cache: prefill.Cache, rows: list[_Row]) -> list[_Row]:
+def _keep_searching(cache: Cache, rows: list[_Row]) -> list[_Row]:
     """Return the rows that have a fork to go to, and drop the others' lines from the cache."""
     kept = [line for line, row in enumerate(rows) if row.search.fork]
     if 0 < len(kept) < len(rows):
