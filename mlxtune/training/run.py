@@ -1,15 +1,23 @@
 """What surrounds the updates of a run: starting it, validating, reporting and saving."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from mlxtune import events
+from mlxtune.agents.play import play
 from mlxtune.data.batch_reader import BatchReader
+from mlxtune.errors import InputError
 from mlxtune.generation.sampler import Sampling
-from mlxtune.rl.rollouts import batch_source_for, data_fingerprint
+from mlxtune.rl.groups import rows_of
+from mlxtune.rl.own_episodes import own_groups
+from mlxtune.rl.rollouts import Rollouts, batch_source_for, data_fingerprint
+from mlxtune.rows import fingerprint
 from mlxtune.session.batch_source import TrainingBatch
 from mlxtune.session.process import Process
 from mlxtune.training.folder import RunFolder
+from mlxtune.training.pace import Pace
 from mlxtune.training.reporter import Outcome, Reporter, step_events
 from mlxtune.training.samples import answer_cases, sample_cases
 from mlxtune.training.scoring import mean_loss
@@ -29,13 +37,15 @@ class Run:
         self.config = self.session.config
         self.folder = folder
         self.reader = BatchReader(self.session.data.encoder, self.config.features)
-        self.source = batch_source_for(self.session, self.progress, job.rewards)
+        self.source = batch_source_for(self.session, self.progress, job.rewards, job.environments)
+        self._environments = job.environments
         self.has_started = False
         self._model_name = job.source.name
         self._reporter = reporter
         self._signals = process.signals
         self._cases = sample_cases(self.config, self.session.data, self.reader) if folder else []
         self._joins_batches = any(process.ranks.gather(self.session.guard.joins_batches))
+        self._pace: Pace | None = None
 
     @property
     def done(self) -> int:
@@ -77,6 +87,9 @@ class Run:
         )
         self._reporter.start(progress, change, start)
         self._write_checkpoint()
+        self._pace = None
+        if has_an_end and self.folder and session.objective.completions_per_prompt:
+            self._pace = Pace(self.config, session.guard.longest_step_seconds)
         session.runner.set_mode(training=True)  # The guard may plan again.
         session.guard.start(self.done)
         self.validate_if_due()
@@ -103,7 +116,29 @@ class Run:
             periods = config.grad_accumulation_steps, config.save_every, config.steps_per_eval
             until_due = min(period - self.done % period for period in periods)
             count = min(config.iters - self.done, until_due)
-        return self.source.next_batches(self.done, count)
+        started = time.perf_counter()
+        batches = self.source.next_batches(self.done, count)
+        if self._pace:
+            self._pace.sampling_seconds += time.perf_counter() - started
+        return batches
+
+    def batch_of(self, given: Sequence[Any], rewards: Any) -> Callable[[], TrainingBatch]:
+        """Check what a program has passed to `step`, and return the function that batches it."""
+        ranks = self.session.process.ranks
+        if rewards is None:
+            rows = self.reader.rows(given)
+            ranks.check_agree({"the rows of a step": fingerprint(rows)})
+            return partial(self.source.given, rows, self.done)
+        if not self.config.method.has_rewards or not isinstance(self.source, Rollouts):
+            raise InputError("rewards are passed, so set objective: grpo in the config.")
+        groups = own_groups(given, rewards, self.config.num_generations, self.reader)
+        ranks.check_agree(
+            {
+                "the episodes of a step": fingerprint(rows_of(groups)),
+                "their rewards": str([group.scores.tolist() for group in groups]),
+            }
+        )
+        return partial(self.source.given_episodes, groups)
 
     def record(self, batches: Sequence[TrainingBatch], outcome: Outcome) -> events.Step:
         """Count these batches as done, and report a step for each. Returns the last."""
@@ -118,6 +153,8 @@ class Run:
             progress.done += len(batches)
             steps = step_events(self.done, batches, outcome, reading)
             self._reporter.steps(progress, steps, batches, skipped)
+            if self._pace:
+                self._pace.note(steps)
         return steps[-1]
 
     def validate_if_due(self, is_the_end: bool = False) -> None:
@@ -155,6 +192,8 @@ class Run:
         session, progress = self.session, self.progress
         with session.phase("validation", rare=True):
             score = mean_loss(events.Validation, self.done, session.data.valid, self.source)
+        if self._pace:
+            self._pace.validation_seconds = score.seconds
         with self._signals.held():
             updates = session.updater.updates
             if self.folder and progress.is_best(score.loss):
@@ -166,7 +205,7 @@ class Run:
     def _answer_samples(self) -> None:
         greedy = Sampling(self.config.sample_max_tokens, temperature=0, top_p=1, top_k=0, seed=0)
         with self.session.phase("validation", rare=True):
-            generate = partial(self.session.sample, sampling=greedy)
+            generate = partial(play, self.session, sampling=greedy, environments=self._environments)
             answers = answer_cases(self._cases, self.done, generate)
         with self._signals.held():
             self.progress.sampled_at = self.done
