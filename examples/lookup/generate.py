@@ -11,20 +11,19 @@ from pathlib import Path
 from examples.jsonl import as_jsonl, write
 
 FOLDER = Path(__file__).with_name("data")
-CITIES = """Paris London Berlin Rome Madrid Vienna Dublin Athens Boston Chicago Tokyo Sydney"""
-# The questions about each of a parcel's places. They do not use the tool's words for them.
-QUESTIONS = {
-    "origin": ["Where was parcel {code} posted?", "Which city sent parcel {code}?"],
-    "customs": ["Where was parcel {code} inspected?", "Which city checked parcel {code}?"],
-    "depot": ["Where is parcel {code} now?", "Which city is holding parcel {code}?"],
-    "target": ["Where is parcel {code} going?", "Which city will receive parcel {code}?"],
-}
+CITIES = "Paris London Rome Boston Chicago Washington Oxford Cambridge Lincoln Madison"
+PLACES = ["origin", "port", "depot", "destination"]
+QUESTIONS = [
+    "What is the {place} of parcel {code}?",
+    "Which city is parcel {code}'s {place}?",
+    "Find the {place} for parcel {code}.",
+]
 ROWS = {"train": 400, "valid": 48, "test": 200}
 
 
 def row(rng, code, parcel):
-    place = rng.choice(list(QUESTIONS))
-    question = rng.choice(QUESTIONS[place]).format(code=code)
+    place = rng.choice(PLACES)
+    question = rng.choice(QUESTIONS).format(place=place, code=code)
     return {"prompt": [{"role": "user", "content": question}], "answer": parcel[place]}
 
 
@@ -37,8 +36,9 @@ def files():
         rows = []
         for _ in range(count):
             code = str(next(codes))
-            cities = rng.sample(CITIES.split(), len(QUESTIONS))
-            parcels[code] = dict(zip(QUESTIONS, cities, strict=True))
+            cities = rng.sample(CITIES.split(), len(PLACES))
+            places = rng.sample(PLACES, len(PLACES))
+            parcels[code] = dict(zip(places, cities, strict=True))
             rows.append(row(rng, code, parcels[code]))
         texts[f"{name}.jsonl"] = as_jsonl(rows)
     return texts | {"parcels.json": json.dumps(parcels)}
