@@ -11,12 +11,13 @@ tools: ["examples/lookup/parcels.py:lookup"]
 rewards: [exact]
 max_turns: 2 # One for the call, and one for the answer.
 max_completion_length: 24
-num_generations: 8
+max_seq_length: 128
+num_generations: 4
 
 iters: 40
-batch_size: 4 # This counts questions, so a batch has 32 episodes.
-learning_rate: 1.0e-4
+batch_size: 8 # This counts questions, so a batch has 32 episodes.
+learning_rate: 2.0e-5 # At 1.0e-4, the model soon answers with the same place for every question.
 warmup_steps: 3
 max_grad_norm: 1.0
 steps_per_report: 5
-steps_per_eval: 20
+steps_per_eval: 40

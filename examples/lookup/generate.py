@@ -12,13 +12,13 @@ from examples.jsonl import as_jsonl, write
 
 FOLDER = Path(__file__).with_name("data")
 CITIES = "Paris London Rome Boston Chicago Washington Oxford Cambridge Lincoln Madison"
-PLACES = ["origin", "port", "depot", "destination"]
+PLACES = ["origin", "port", "hub", "depot", "destination"]
 QUESTIONS = [
     "What is the {place} of parcel {code}?",
     "Which city is parcel {code}'s {place}?",
     "Find the {place} for parcel {code}.",
 ]
-ROWS = {"train": 400, "valid": 48, "test": 200}
+ROWS = {"train": 400, "valid": 48, "test": 100}
 
 
 def row(rng, code, parcel):
