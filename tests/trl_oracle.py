@@ -16,10 +16,11 @@ from tests.runs import of_kind, weights
 class SecondStep:
     """Our second step from a trained adapter, so that the policy, reference and base all differ.
 
-    With plain SGD at a rate of 1, the change of the weights is the gradient.
+    With plain SGD, the change of the weights is the gradient times the `rate`. A small gradient
+    needs a large rate, or it is lost in the rounding of the weights.
     """
 
-    def __init__(self, train, config, scratch, rows, first_rate, **settings):
+    def __init__(self, train, config, scratch, rows, first_rate, rate=1, **settings):
         self.folder, self.scratch, self.rows = config["model"], scratch, rows
         self.start, self.first = scratch / "start", scratch / "first"
         plain = {"objective": "sft", "train_data": tiny.texts(4), "val_batches": 0}
@@ -28,9 +29,9 @@ class SecondStep:
         settings |= {"train_data": rows, "batch_size": len(rows)}
         train(iters=1, learning_rate=first_rate, **settings)
         shutil.copytree(config["adapter_path"], self.first)
-        [self.event] = of_kind(train(iters=2, learning_rate=1, resume=True, **settings), "step")
+        [self.event] = of_kind(train(iters=2, learning_rate=rate, resume=True, **settings), "step")
         before, after = weights(self.first), weights(config["adapter_path"])
-        self.grads = {name: before[name] - after[name] for name in before}
+        self.grads = {name: (before[name] - after[name]) / rate for name in before}
 
     def peer(self, adapter: Path):
         return Peer(self.folder, load(self.folder, adapter_path=adapter)[0])

@@ -11,8 +11,10 @@ import pytest
 from PIL import Image
 
 import mlxtune
+from mlxtune.agents.play import TurnLoop
 from mlxtune.config import load_config
 from mlxtune.frozen.store import HiddenStateStore
+from mlxtune.image_tokens import images_in
 from mlxtune.session.preview import preview
 from mlxtune.text import printable
 from tests.oracle import error
@@ -134,6 +136,27 @@ def test_rewards_train_on_prompts_with_images(config):
     config = {key: value for key, value in config.items() if key != "train_on"} | settings
     mlxtune.train(config | {"val_batches": 0}, rewards=[length], quiet=True)
     assert metrics(config["adapter_path"], "step")[0]["grad_norm"] > 0
+
+
+def test_a_game_keeps_the_image_of_its_prompt_through_all_turns(config):
+    class Game:
+        def reset(self):
+            return " Look."
+
+        def step(self, reply):
+            return "Again.", float(sum(map(ord, reply))), False
+
+    settings = {"objective": "grpo", "iters": 1, "num_generations": 2, "max_completion_length": 3}
+    config = {key: value for key, value in config.items() if key != "train_on"} | settings
+    events = []
+    with mock.patch.object(TurnLoop, "hear", autospec=True, side_effect=TurnLoop.hear) as hear:
+        config |= {"val_batches": 0, "max_turns": 3}
+        mlxtune.train(config, [events.append], environment_factory=Game, quiet=True)
+    [step] = of_kind(events, "step")
+    assert all(len(images_in(call.args[1].tokens)) == 1 for call in hear.call_args_list)
+    assert step.metrics["turns"] == 3
+    assert step.metrics["sampler_kl"] < 1e-6
+    assert step.grad_norm > 0
 
 
 @pytest.fixture(scope="module")
