@@ -16,10 +16,9 @@ from functools import partial
 from typing import Any
 
 from mlxtune import notices
-from mlxtune.agents.bad_calls import has_bad_call
 from mlxtune.agents.environment_class import EnvironmentClass, Factory
 from mlxtune.agents.results import ResultWriter
-from mlxtune.agents.tools import Outcome, call_tool, schemas_of
+from mlxtune.agents.tools import Outcome, call_tool, schemas_of, thread_problem
 from mlxtune.config import Config
 from mlxtune.data.cases import Case
 from mlxtune.errors import InputError
@@ -53,8 +52,9 @@ class Environments:
         config: Config,
         tools: Sequence[Callable[..., Any]] | None = None,
         factory: Factory | Mapping[str, Factory] | None = None,
+        files: UserFiles | None = None,
     ) -> None:
-        self.files = UserFiles()
+        self.files = files or UserFiles()
         self.timeout = config.tool_timeout
         self.notes = notices.Once()
         self.writer = ResultWriter(config.max_seq_length, self.notes)
@@ -67,6 +67,14 @@ class Environments:
         rewarding = {each.name for each in self._classes.values() if each.gives_reward}
         self.gives_reward = bool(rewarding)
         self.name = rewarding.pop() if len(rewarding) == 1 else "environment"
+        if not self:
+            _refuse_limits(config)
+
+    @property
+    def has_tools(self) -> bool:
+        """Whether the model is offered tools in every episode."""
+        of_classes = [each.schemas for each in self._classes.values()]
+        return all(of_classes or [self.schemas])
 
     def __bool__(self) -> bool:
         return bool(self.tools or self._classes)
@@ -194,9 +202,24 @@ class Environment:
         """Return the sum of what `step` and `get_reward` give, once the episode is over."""
         if self._kind and self._kind.has_get_reward and not self._is_scored:
             divert_printing()
-            self._add_reward(self._run(self.instance.get_reward), "get_reward")
+            self._add_reward(self._get_reward(), "get_reward")
             self._is_scored = True
         return sum(self._rewards) if self._rewards else None
+
+    def _get_reward(self) -> Any:
+        """Call `get_reward`. A call that is stuck may hold what it needs, such as a database."""
+        may_be_held_up = self._worker.has_lost_its_thread
+        try:
+            return self._run(self.instance.get_reward)
+        except InputError as error:
+            if not may_be_held_up:
+                raise
+            self._owner.notes.warn(
+                "reward-after-stuck-call",
+                "An episode in which a call is still running gets nothing from get_reward if that"
+                f" fails, as it did here. {error}",
+            )
+            return None
 
     def _calls_in(self, message: Message) -> list[dict[str, Any]]:
         if not self._tools:
@@ -206,7 +229,7 @@ class Environment:
     def _has_bad_call(self, sample: Sample) -> bool:
         if not self._tools or sample.finish_reason == "length":  # It was cut, and not miswritten.
             return False
-        return has_bad_call(sample.reply(self.schemas).content)
+        return sample.reply(self.schemas).has_broken_call
 
     def _call_tools(self, calls: list[dict[str, Any]], has_bad_call: bool) -> Response:
         """Make a turn's calls in the order in which they were written, as one may need another.
@@ -245,12 +268,17 @@ class Environment:
                 f"The tool {name} did not finish in {worker.timeout:g} seconds, so the call counts"
                 " as failed. If tools need longer, raise tool_timeout.",
             )
+        elif not outcome.has_failed and (problem := thread_problem(name, outcome.text)):
+            self._owner.notes.warn("tool-needs-main-thread", problem)  # It caught the error itself.
         return outcome
 
     def _step(self, reply: str) -> Response:
         assert self._kind
         result = self._run(partial(self.instance.step, reply))
-        wanted = "(observation, reward, done): a text, a number, and True or False"
+        wanted = (
+            "(observation, reward, done): a text, a number, and True or False. If step is meant as"
+            " a tool, give it the return type str"
+        )
         if not isinstance(result, tuple | list) or len(result) != 3:
             raise self._wrong_result("step", result, wanted)
         observation, reward, is_done = result
@@ -281,6 +309,16 @@ class Environment:
             f"{self._kind.name}.{method} returned {reprlib.repr(result)} for {self._origin}. It"
             f" should return {wanted}."
         )
+
+
+def _refuse_limits(config: Config) -> None:
+    """Raise if episodes are limited although there are none: the tools may have been forgotten."""
+    for name in ("max_turns", "tool_timeout"):
+        if getattr(config, name) != Config.model_fields[name].default:
+            raise InputError(
+                f"{name} is set, but nothing responds to the model, so it speaks only once. Name"
+                f" tools or an environment, or remove {name}."
+            )
 
 
 def _is_truth_value(value: Any) -> bool:
