@@ -20,7 +20,8 @@ class SecondStep:
     needs a large rate, or it is lost in the rounding of the weights.
     """
 
-    def __init__(self, train, config, scratch, rows, first_rate, rate=1, **settings):
+    def __init__(self, train, config, scratch, rows, first_rate, **settings):
+        rate = settings.pop("rate", 1)
         self.folder, self.scratch, self.rows = config["model"], scratch, rows
         self.start, self.first = scratch / "start", scratch / "first"
         plain = {"objective": "sft", "train_data": tiny.texts(4), "val_batches": 0}

@@ -9,7 +9,6 @@ what came earlier, as some do by stripping reasoning, the context changes in the
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import groupby
 from typing import Any
 
 from mlxtune.agents.outline import Answer, Exchange, Outline, forms_of
@@ -150,18 +149,20 @@ class ChatContext:
         return is_call and is_a_stop and closes_answers and stop not in final_closing
 
     def _tokenized(self, pieces: Iterator[_Piece]) -> list[int]:
+        """Return the tokens of all pieces. Texts that follow each other are tokenized as one."""
         tokens: list[int] = []
-        for is_text, run in groupby(pieces, lambda piece: isinstance(piece, str)):
-            if not is_text:
-                tokens += [token for piece in run for token in piece]
+        text = ""
+        for piece in (*pieces, []):
+            if isinstance(piece, str):
+                text += piece
                 continue
-            text = "".join(run)
-            if not tokens:
-                start, found, text = text.partition(_BREAK)
+            if not tokens:  # Only the first text can have images, or need a BOS.
+                start, _, text = text.partition(_BREAK)
                 tokens = self.encoder.rendered_prompt(start, self.prompt)
-                if not found:
-                    continue
-            tokens += _continuation(self.encoder, text, after=tokens[-1:])
+            if text:
+                tokens += _continuation(self.encoder, text, after=tokens[-1:])
+            tokens += piece
+            text = ""
         return tokens
 
 
