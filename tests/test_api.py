@@ -35,8 +35,8 @@ SIGNATURES = {
     "Trainer.stop": "(self)",
     "init": "(*, quiet=False, **settings)",
     "load": "(run, *, quiet=False, **settings)",
-    "evaluate": "(*runs, data=None, metrics=None, rows=200, max_tokens=256, quiet=False,"
-    " **settings)",
+    "evaluate": "(*runs, data=None, metrics=None, tools=None, environment_factory=None,"
+    " rows=200, max_tokens=256, quiet=False, **settings)",
     "export": "(run, *, format, output, model=None, dtype=None, quantize=False, q_bits=None,"
     " q_group_size=None, no_eval=False, base_gguf=None, trust_remote_code=False)",
     "value_and_grad": "(model, *, recompute=True, tile_tokens=None, loss=None)",

@@ -1,6 +1,7 @@
 """A user's functions as tools: their schemas, and what the model is told of a call."""
 
 import inspect
+import re
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
@@ -58,6 +59,8 @@ def _schema_of(function: Callable[..., Any]) -> dict[str, Any]:
         fix = (
             "Give each argument a type hint, and write a docstring that describes each under Args:."
         )
+        if re.search(r"Args:[ \t]+\n", function.__doc__ or ""):
+            fix = "Remove the spaces after Args: in its docstring."
         if inspect.ismethod(function):
             fix += " A method whose name starts with _ is not a tool."
         raise InputError(

@@ -68,6 +68,10 @@ def add(a: int, b: int) -> int:
     return a + b
 
 
+def spaced(a: int):
+    "Do it.\n\nArgs: \n    a: A number."
+
+
 class Counter:
     def reset(self, first=0, **_):
         self.count = first
@@ -462,6 +466,7 @@ def test_a_fault_of_the_environment_is_the_users_to_fix(tmp_path, method, body, 
     ("given", "told"),
     [
         ({"tools": [lambda x: x]}, "<lambda> cannot be described to the model"),
+        ({"tools": [spaced]}, "Remove the spaces after Args:"),
         ({"tools": [add, add]}, "Two tools are named add"),
         ({"tools": add}, "should be a list of functions"),
         ({"factory": Counter()}, "Pass the class itself"),
