@@ -146,3 +146,9 @@ def test_figures_of_a_kind_share_a_chart(cli, tmp_path, view):
     assert {"Reward", "Sampler KL"} <= set(titles)
     legend = page.get_by_label("Turns and calls").locator("text").all_text_contents()
     assert {"turns", "calls"} <= set(legend)
+
+
+def test_a_run_without_the_file_shows_the_completions_of_its_events(cli, stored_copy, view):
+    stored_copy("rollouts3")
+    assert cli("report", "run")[0] == 0
+    assert "Best, reward" in view(Path.cwd() / "run").get_by_label("Completions").inner_text()

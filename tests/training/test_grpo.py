@@ -335,7 +335,7 @@ def test_the_terminal_and_the_report_show_rewards_and_completions(
     )
     assert event["best_reward"] == letters / 10 > event["worst_reward"]
     page = Path(config["adapter_path"], "report.html").read_text("utf-8")
-    assert ("Best, reward" in page, "&lt;script&gt;Say" in page) == (True, True)
+    assert ("Best of 4" in page, "&lt;script&gt;Say" in page) == (True, True)
     assert ("<script>Say" in page, "diverged" in page) == (False, False)
 
 
