@@ -74,7 +74,9 @@ def decode_wave(model, turns, sampling, tile_tokens):
     cache = prefill.read_batch(model, [turn.prompt[:-1] for turn in turns], tile_tokens)
     upcoming = draw_after(mx.array([turn.prompt[-1] for turn in turns]))
     while turns:
-        drawn, upcoming = upcoming, draw_after(upcoming)
+        drawn = upcoming
+        if len(turns[0].answer) + 1 < sampling.max_tokens:
+            upcoming = draw_after(drawn)
         for turn, token in zip(turns, np.array(drawn).tolist(), strict=True):
             turn.answer.append(token)
         kept = [line for line, turn in enumerate(turns) if len(turn.answer) < turn.max_tokens]
