@@ -68,7 +68,7 @@ def grpo(_scratch):
     targets.figure("GRPO, keeping activations: the step's MB", keeping.step)
     recomputing = in_own_process(measure_grpo, {"grad_checkpoint": True})
     targets.at_most("GRPO, recomputing: the step's MB", recomputing.step, 1500)
-    targets.figure("GRPO: MB for sampling all 8 completions at once", recomputing.iteration)
+    targets.figure("GRPO, recomputing: the iteration's MB, with sampling", recomputing.iteration)
 
 
 def measure_text(scratch, recompute, teacher=None):

@@ -167,13 +167,13 @@ def test_the_commands_that_a_run_prints_work(settings, code, cli, tmp_path, load
 
 
 def test_chat_keeps_its_environment_and_its_calls_until_reset(run, code, cli, monkeypatch):
-    prompts, real = [], Session.sample_turn
+    prompts, real = [], Session.sample
 
-    def noting(session, tokens, *rest):
-        prompts.append(session.data.encoder.tokenizer.decode(tokens))
-        return real(session, tokens, *rest)
+    def noting(session, given, *rest):
+        prompts.extend(map(session.data.encoder.tokenizer.decode, given))
+        return real(session, given, *rest)
 
-    monkeypatch.setattr(Session, "sample_turn", noting)
+    monkeypatch.setattr(Session, "sample", noting)
     monkeypatch.setattr(sys, "stdin", io.StringIO("One\nTwo\n/reset\nThree\n"))
     status, out, said = cli("chat", run, "--tools", "null", "--environment", f"{code}:Tally")
     assert (status, out) == (0, "yes\n" * 3)
