@@ -29,7 +29,7 @@ SIGNATURES = {
     "Trainer.step": "(self, rows, *, rewards=None)",
     "Trainer.logprobs": "(self, rows, *, adapter=True)",
     "Trainer.generate": "(self, prompts, *, max_tokens=256, temperature=1.0, top_p=1.0, top_k=0,"
-    " seed=None)",
+    " seed=None, stop=None)",
     "Trainer.save": "(self, path=None)",
     "Trainer.log": "(self, **metrics)",
     "Trainer.stop": "(self)",
