@@ -71,6 +71,7 @@ SUBJECTS = {
         "tool-calls": Part("learning.examples.tool_calls", "configs/function-calling.yaml"),
         "preference": Part("learning.examples.preference", "configs/preference.yaml"),
         "grpo": Part("learning.examples.grpo", "configs/grpo.yaml"),
+        "agent": Part("learning.examples.agent", "configs/lookup-sft.yaml and lookup-grpo.yaml"),
         "vision": Part("learning.examples.vision", "configs/vision.yaml"),
         "distillation": Part("learning.distillation.main", "Distillation, against plain tuning"),
     },

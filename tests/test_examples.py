@@ -1,6 +1,7 @@
 """The shipped data sets, configs and programs."""
 
 import json
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -12,6 +13,9 @@ from examples import policy_gradient
 from examples.distillation import generate as distillation
 from examples.feedback import generate as feedback
 from examples.function_calling import generate as calls
+from examples.lookup import generate as lookup
+from examples.lookup import generate_calls as lookup_calls
+from examples.lookup import parcels
 from examples.persona import generate as persona
 from examples.pictures import generate as pictures
 from examples.preference import generate as pairs
@@ -20,13 +24,29 @@ from tests.runs import metrics, of_kind
 from tests.vision import tiny as tiny_vision
 
 
-@pytest.mark.parametrize("generate", [calls, pairs, persona, rewards, feedback, distillation])
+@pytest.mark.parametrize(
+    "generate", [calls, pairs, persona, rewards, feedback, distillation, lookup, lookup_calls]
+)
 def test_a_data_set_is_what_its_generator_writes(generate):
     files = generate.files()
     assert {name: (generate.FOLDER / name).read_text() for name in files} == files
-    rows = ([json.loads(line) for line in text.splitlines()] for text in files.values())
+    texts = [text for name, text in files.items() if name.endswith(".jsonl")]
+    rows = ([json.loads(line) for line in text.splitlines()] for text in texts)
     asked = [{str(row.get("prompt") or row["messages"][0]) for row in part} for part in rows]
     assert len(set().union(*asked)) == sum(map(len, asked))
+
+
+def test_the_lookup_tool_answers_each_question_about_a_parcel_that_no_other_row_names():
+    seen = set(re.findall(r"\d+", "".join(lookup_calls.files().values())))
+    for name in lookup.ROWS:
+        for line in (lookup.FOLDER / f"{name}.jsonl").read_text().splitlines():
+            row = json.loads(line)
+            question = row["prompt"][0]["content"]
+            [code] = re.findall(r"\d+", question)
+            [place] = [place for place in lookup.PLACES if place in question]
+            assert f"{place}: {row['answer']}" in parcels.lookup(code).split(", ")
+            assert code not in seen
+            seen.add(code)
 
 
 @pytest.mark.slow
@@ -40,6 +60,9 @@ def test_a_shipped_config_trains_a_tiny_model(path, train, config, one_block, tm
         pictures.generate(data)
         settings |= {"data": str(data), "model": tiny_vision.save(tmp_path / "model", "smolvlm")}
         del settings["epochs"], settings["steps_per_eval"]
+    if "tools" in settings:  # Without the stage before it, only a near miss can earn a reward.
+        del settings["resume_adapter_file"], settings["max_seq_length"]
+        settings["rewards"].append("examples/rewards/closeness.py:closeness")
     events = train(**settings)
     first, last = of_kind(events, "validation")
     if "rewards" in settings:  # A random model finds no right answer, so only its gradients tell.

@@ -1,7 +1,9 @@
 """What the shipped examples in configs/ learn, judged on rows that they have not trained on."""
 
+import json
 import math
 import random
+import shutil
 import time
 
 import mlx.core as mx
@@ -14,6 +16,8 @@ from benchmarks.support.mlx_lm_peer import token_losses
 from benchmarks.support.models import save_smol
 from benchmarks.support.processes import mlxtune_command, mlxtune_eval
 from benchmarks.support.runs import shipped_config
+from examples.lookup import generate as lookup
+from examples.lookup import parcels
 from examples.pictures import generate as pictures
 from examples.preference.generate import FOLDER as PAIRS_FOLDER
 from tests import tiny
@@ -26,6 +30,12 @@ def train_example(name, run, *flags):
 def metrics_before_and_after(run, *flags):
     base, tuned = mlxtune_eval(run, *flags)["results"]
     return base["metrics"], tuned["metrics"]
+
+
+def at_chance(name, share, chance, rows):
+    """Hold a share of right answers to that of guessing, within two standard errors."""
+    margin = 2 * math.sqrt(chance * (1 - chance) / rows)
+    targets.at_most(f"{name} (chance is {chance:.2f})", share, chance + margin)
 
 
 def tool_calls(scratch):
@@ -80,6 +90,40 @@ def grpo(scratch):
     targets.at_most("minutes of training", minutes, 20)
 
 
+def shuffled_lookup(folder):
+    """Copy the tool beside a table that gives each parcel another's route, and return its name."""
+    codes = list(parcels.PARCELS)
+    random.Random(0).shuffle(codes)
+    others = codes[1:] + codes[:1]
+    table = {code: parcels.PARCELS[other] for code, other in zip(codes, others, strict=True)}
+    (folder / "data").mkdir(parents=True)
+    (folder / "data" / "parcels.json").write_text(json.dumps(table))
+    return f"{shutil.copy(parcels.__file__, folder)}:lookup"
+
+
+def agent(scratch):
+    """Judge both stages by `eval` on the test set, and again with the tool's answers shuffled."""
+    sft_run = scratch / "sft"
+    grpo_run = scratch / "grpo"
+    train_example("lookup-sft.yaml", sft_run)
+    started = time.perf_counter()
+    train_example("lookup-grpo.yaml", grpo_run, "--resume-adapter-file", sft_run)
+    targets.figure("minutes of GRPO", (time.perf_counter() - started) / 60)
+
+    flags = ("--max-turns", 2, "--max-tokens", 24)
+    scores = mlxtune_eval(grpo_run, sft_run, "--tools", f"{parcels.__file__}:lookup", *flags)
+    base, after_grpo, after_sft = (result["metrics"]["exact"] for result in scores["results"])
+    targets.figure("test questions", scores["rows"])
+    targets.at_most("right answers, base", base, 0.4)
+    targets.at_most("right answers, after SFT", after_sft, 0.4)
+    targets.at_least("right answers, after GRPO", after_grpo, 0.8)
+
+    tool = shuffled_lookup(scratch / "shuffled")
+    _, shuffled = metrics_before_and_after(grpo_run, "--tools", tool, *flags)
+    chance = 1 / len(lookup.CITIES.split())
+    at_chance("with the tool's answers shuffled", shuffled["exact"], chance, scores["rows"])
+
+
 def vision(scratch):
     """Judge by `eval` on the test set, and again with its pictures shuffled among the rows."""
     data = scratch / "data"
@@ -95,7 +139,4 @@ def vision(scratch):
     mixed = [row | {"image": image} for row, image in zip(rows, images, strict=True)]
     file = tiny.write_jsonl(scratch / "test.jsonl", mixed)
     _, shuffled = metrics_before_and_after(run, "--max-tokens", 12, "--data", file)
-    chance = 1 / len(pictures.BINS)
-    margin = 2 * math.sqrt(chance * (1 - chance) / len(rows))
-    name = f"with shuffled pictures (chance is {chance:.2f})"
-    targets.at_most(name, shuffled["exact"], chance + margin)
+    at_chance("with shuffled pictures", shuffled["exact"], 1 / len(pictures.BINS), len(rows))
