@@ -93,13 +93,14 @@ class GRPO(Objective):
         reference: mx.array | None = None,
         share: mx.array | float = 1.0,
         sampler: mx.array | None = None,
-        sampler_scale: mx.array | float = 1.0,
+        metric_scale: mx.array | float = 1.0,
     ) -> Losses:
         """Compute the clipped policy loss, plus `beta` times the divergence from the `reference`.
 
         `sampled` are the log-probabilities under the model that wrote the completions. An example
         has a `share` of its episode's sampled tokens. `sampler` are the log-probabilities as the
-        sampler itself found them, whose divergence is only reported, times `sampler_scale`.
+        sampler itself found them, whose divergence is only reported. `metric_scale` makes each
+        metric a mean over the batch's tokens, whatever the loss is divided by.
         """
         lengths = weights.sum(axis=1, keepdims=True)
         shares = share * weights / lengths if self.loss_type == "grpo" else weights
@@ -113,16 +114,16 @@ class GRPO(Objective):
         losses = -advantage * mx.where(is_clipped, bound, ratio)
         metrics = {}
         if sampled is not None:
-            metrics["clipped_share"] = (shares * is_clipped).sum(axis=1)
+            metrics["clipped_share"] = (metric_scale * weights * is_clipped).sum(axis=1)
         if sampler is not None:
             drift = _kl_estimate(sampler, logprobs if sampled is None else sampled)
-            metrics["sampler_kl"] = (sampler_scale * weights * drift).sum(axis=1)
+            metrics["sampler_kl"] = (metric_scale * weights * drift).sum(axis=1)
         if reference is not None:
             kl = _kl_estimate(logprobs, reference)
             if self.use_bias_correction_kl:
                 kl = kl * change.exp()
             losses = losses + self.beta * kl
-            metrics["kl"] = (shares * kl).sum(axis=1)
+            metrics["kl"] = (metric_scale * weights * kl).sum(axis=1)
         return (shares * losses).sum(axis=1), metrics
 
 

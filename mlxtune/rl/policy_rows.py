@@ -35,8 +35,5 @@ def policy_rows(
             rows.append(Row((trained,), origin))
     count = sum(map(objective.count, rows)) or _NEXT_TO_NOTHING
     rows = [row for row in rows if objective.has_gradient(row)]
-    if has_sampler and rows:
-        # A metric is divided by `count`. This makes `sampler_kl` a mean over the tokens that run.
-        scale = count / sum(row.targets for row in rows)
-        rows = [row.with_extras(sampler_scale=scale) for row in rows]
-    return rows, count
+    tokens = sum(row.targets for row in rows)
+    return [row.with_extras(metric_scale=count / tokens) for row in rows], count

@@ -155,6 +155,7 @@ def test_the_loss_and_gradients_are_trls(
         assert 0 < step.metrics["clipped_share"] < 1
     if "beta" in shared:
         assert step.metrics["kl"] > 1e-4
+        assert step.metrics["kl"] == pytest.approx(theirs["kl"][0], rel=1e-3)
 
 
 @pytest.mark.slow
