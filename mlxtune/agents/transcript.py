@@ -40,6 +40,11 @@ class Transcript:
         self.samples: list[Sample] = []
         self.tokens = case.tokens
         self._columns = case.columns
+        if not observation and not case.request:
+            raise InputError(
+                f"{self._origin}: the prompt is empty. Have reset return one, or name the column"
+                " that holds it in prompt_feature."
+            )
         if schemas or observation:
             try:
                 self.tokens = self._first_tokens()

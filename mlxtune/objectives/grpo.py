@@ -32,6 +32,9 @@ class GRPO(Objective):
     importance_sampling_level: str
     use_bias_correction_kl: bool
     mask_truncated_completions: bool
+    tools: tuple[str, ...] | None
+    environment: str | None
+    max_turns: int | None
     has_turns: bool = False
     has_environment: bool = False
 
@@ -46,7 +49,9 @@ class GRPO(Objective):
     @property
     def settings(self) -> dict[str, Any]:
         """Those that change the reward, which is all that validation measures."""
-        names = "rewards", "reward_weights", "max_completion_length"
+        names = ["rewards", "reward_weights", "max_completion_length"]
+        if self.has_turns:
+            names += ["tools", "environment", "max_turns"]
         return {name: str(getattr(self, name)) for name in names}
 
     def head_scorer(self, teacher: Teacher | None) -> Scorer:

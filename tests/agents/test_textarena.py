@@ -50,3 +50,4 @@ def test_the_game_trains_a_tiny_model_with_textarenas_own_rewards(cli, tmp_path)
     scoring = "eval", run, "--environment", "examples/textarena_game/game.py:Game", "--rows", 2
     result = json.loads(cli(*scoring, "--json")[1])
     assert (result["rows_available"], [*result["results"][1]["metrics"]]) == (16, ["Game"])
+    assert result["data"] == "examples/textarena_game/data/valid.jsonl"  # Not "training rows".

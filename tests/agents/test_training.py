@@ -221,6 +221,17 @@ def test_a_tool_that_hangs_raises_or_floods_loses_nothing(run, settings):
     assert len(results) < 10**5
 
 
+def test_a_row_needs_no_prompt_if_reset_writes_one(run, settings):
+    class Numbered(Guessing):
+        def reset(self, n):
+            return super().reset() if n < 2 else None
+
+    run(environment_factory=Numbered, train_data=[{"n": 0}, {"n": 1}])
+    assert episodes_of(settings)[0]["messages"][0] == {"role": "user", "content": "Go."}
+    with pytest.raises(InputError, match=r"train_data\[1\]: the prompt is empty"):
+        run(environment_factory=Numbered, train_data=[{"n": 0}, {"n": 2}])
+
+
 def test_tools_need_grpo_and_grpo_needs_a_reward(run):
     with pytest.raises(InputError, match="needs rewards"):
         run(rewards=None)

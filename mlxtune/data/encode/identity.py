@@ -1,6 +1,8 @@
 """Tell rows apart by what they say, wherever they stand and however they are tokenized."""
 
 import json
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -23,6 +25,13 @@ def identity_of(sides: list[Content], prompt: Content | None = None) -> Identity
         before_last_answer = said[0][:-1]
         asked = before_last_answer or said[0]
     return Identity(_digest(json.dumps(asked).encode()), _digest(json.dumps(said).encode()))
+
+
+def with_columns(identity: Identity, columns: Mapping[Any, Any]) -> Identity:
+    """Tell apart rows with the same prompt, which an environment makes into different tasks."""
+    named = {key: value for key, value in columns.items() if isinstance(key, str)}
+    written = json.dumps(sorted(named.items()), default=str, skipkeys=True)
+    return Identity(identity.prompt, _digest(written.encode()))
 
 
 def identity_of_tokens(sides: list[np.ndarray]) -> Identity:

@@ -58,8 +58,10 @@ class Exchange:
         return float(label)
 
 
-def read_exchange(written: Any, features: Features, prompt_format: PromptFormat) -> Exchange:
-    """Read a record that has a prompt, and may have an answer."""
+def read_exchange(
+    written: Any, features: Features, prompt_format: PromptFormat, needs_prompt: bool = True
+) -> Exchange:
+    """Read a record that may have an answer. Without a prompt, it gets an empty message."""
     if not isinstance(written, Mapping):
         raise RecordError('a row should be an object, such as {"prompt": "..."}.')
     record = forms.as_record(written, features, _EXPECTED_FIELDS)
@@ -74,6 +76,8 @@ def read_exchange(written: Any, features: Features, prompt_format: PromptFormat)
     answer = forms.turns(record, answer_key, "assistant") if answer_key else []
     if not answer and prompt_key not in record and chat and chat[-1]["role"] == "assistant":
         chat, answer = chat[:-1], chat[-1:]
+    if not chat and not needs_prompt:
+        chat = [{"role": "user", "content": ""}]
     if not chat:
         raise RecordError(
             f"the row has the fields {record.names()}. It needs a prompt: {prompt_key},"

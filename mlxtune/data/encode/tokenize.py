@@ -16,7 +16,7 @@ from mlxtune.config import Config, Features
 from mlxtune.data.encode.chats import render_chat
 from mlxtune.data.encode.errors import RecordError
 from mlxtune.data.encode.forms import Content, is_left_out, read_content
-from mlxtune.data.encode.identity import identity_of, identity_of_tokens
+from mlxtune.data.encode.identity import identity_of, identity_of_tokens, with_columns
 from mlxtune.data.encode.image_text import TokenAt
 from mlxtune.data.encode.images import check_all_placed, images_for
 from mlxtune.data.encode.labels import check_label
@@ -118,6 +118,8 @@ class Encoder:
         ]
         if self.classes:
             facts.append(self.classes)
+        if self.objective.has_environment:
+            facts.append("environment")
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
     def check_notices(self, found: Encoded, origin: str) -> None:
@@ -155,12 +157,15 @@ class Encoder:
             return self._given_examples(given)
         kind = self.objective.rows
         if kind in ("prompts", "labelled"):
-            exchange = read_exchange(record, features, self.format)
+            needs_prompt = not self.objective.has_environment
+            exchange = read_exchange(record, features, self.format, needs_prompt)
             if kind == "prompts":
                 found = self._to_complete(exchange, features)
             else:
                 found = self._labelled(exchange, features)
             identity = identity_of([exchange.whole or exchange.prompt], exchange.prompt)
+            if self.objective.has_environment:
+                identity = with_columns(identity, exchange.record.written)
             return replace(found, identity=identity)
         if kind == "pairs":
             pair = read_pair(record, features, self.format)
