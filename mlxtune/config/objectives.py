@@ -96,7 +96,12 @@ class DistillationSettings(Settings):
     """For `objective: distill`."""
 
     teacher: Location | None = setting(
-        None, "The model to learn from: a folder, or a name on the Hub. It needs the same tokens."
+        None,
+        "The model to learn from: a folder, or a name on the Hub, with the same tokens."
+        " Or `self`, the model that the run started from.",
+    )
+    teacher_context: str | None = setting(
+        None, "Text that only the teacher sees. A row's own field of that name wins."
     )
     sft_weight: Number = setting(
         0.0, "The share of the loss that is plain cross-entropy on the rows' tokens.", ge=0, le=1

@@ -1,0 +1,1 @@
+"""`mlxtune questions`: a model writes questions and answers about documents."""
