@@ -125,7 +125,7 @@ COMMANDS = {
                 action="extend",
                 default=[],
                 metavar="NAME",
-                help="exact, contains, number, json, tool_call, or FILE.py:FUNCTION."
+                help="exact, contains, f1, number, json, tool_call, or FILE.py:FUNCTION."
                 " Default: exact.",
             ),
             Flag(

@@ -40,8 +40,8 @@ class RewardSettings(Settings):
 
     rewards: Annotated[tuple[Location, ...], BeforeValidator(as_list)] | None = setting(
         None,
-        "What scores a completion: `exact`, `contains`, `number`, `json`, `tool_call`, or your own"
-        " `FILE.py:FUNCTION`. Several are added up.",
+        "What scores a completion: `exact`, `contains`, `f1`, `number`, `json`, `tool_call`, or"
+        " your own `FILE.py:FUNCTION`. Several are added up.",
     )
     reward_weights: Annotated[tuple[Number, ...], BeforeValidator(as_list)] | None = setting(
         None, "A factor for each of the `rewards`."

@@ -5,10 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 from mlxtune.data.cases import Case
+from mlxtune.data.gold_answers import gold_answers
 from mlxtune.generation.replies import Reply, parse_reply
 from mlxtune.generation.tool_calls import Call
 from mlxtune.graders.numbers import final_number
 from mlxtune.graders.phrases import has_phrase
+from mlxtune.graders.token_f1 import token_f1
 
 
 def _expected(case: Case) -> Reply:
@@ -25,6 +27,16 @@ def _exact(reply: Reply, case: Case) -> bool | None:
 def _contains(reply: Reply, case: Case) -> bool | None:
     expected = _expected(case).answer.strip()
     return has_phrase(reply.answer, expected) if expected else None
+
+
+def _f1(reply: Reply, case: Case) -> float | None:
+    """Score the answer against the best of the row's `answers`, or else against its only one."""
+    right = gold_answers(case.columns) or [_expected(case).answer]
+    if not any(map(str.strip, right)):
+        return None
+    if reply.is_thinking:
+        return 0.0
+    return max(token_f1(reply.answer, each) for each in right)
 
 
 def _number(reply: Reply, case: Case) -> bool | None:
@@ -66,9 +78,10 @@ def _is_same_json(a: Any, b: Any) -> bool:
     return isinstance(a, bool) == isinstance(b, bool) and a == b
 
 
-BUILT_IN: dict[str, Callable[[Reply, Case], bool | None]] = {
+BUILT_IN: dict[str, Callable[[Reply, Case], float | None]] = {
     "exact": _exact,
     "contains": _contains,
+    "f1": _f1,
     "number": _number,
     "json": _json,
     "tool_call": _tool_call,

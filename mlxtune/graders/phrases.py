@@ -7,7 +7,7 @@ from mlxtune.graders.numbers import normalized, number_spans
 
 # Thai, Lao, Tibetan, Burmese, Khmer, Japanese and Chinese put no space between words, and Korean
 # none before a particle.
-_WITHOUT_SPACES = re.compile(
+WITHOUT_SPACES = re.compile(
     "[\u0e00-\u109f\u1100-\u11ff\u1780-\u17ff\u2e80-\u9fff\uac00-\ud7ff\uf900-\ufaff"
     "\uff66-\uffdc\U00020000-\U0003ffff]"
 )
@@ -54,4 +54,4 @@ def _is_in_a_word(text: str, at: int) -> bool:
 
 def _is_letter_or_digit(character: str) -> bool:
     is_vowel_sign = unicodedata.category(character).startswith("M") and character < "\ufe00"
-    return (character.isalnum() or is_vowel_sign) and not _WITHOUT_SPACES.match(character)
+    return (character.isalnum() or is_vowel_sign) and not WITHOUT_SPACES.match(character)

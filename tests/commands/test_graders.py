@@ -11,12 +11,14 @@ import sympy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from mlx_lm.utils import load_tokenizer
+from transformers.data.metrics import squad_metrics
 
 from mlxtune.agents.episode import Episode
 from mlxtune.data.cases import Case
 from mlxtune.errors import InputError
 from mlxtune.generation.sample import Sample
 from mlxtune.graders import find_graders
+from mlxtune.graders.token_f1 import token_f1
 from tests import tiny
 
 CALL = '{"name": "add", "arguments": {"a": 1, "b": 2}}'
@@ -220,3 +222,34 @@ def test_what_a_function_changes_reaches_no_other_completion_or_function(sample)
     case = Case("a:1", prompt, [], columns={"hints": {"seen": []}}, is_text=False)
     for grader in find_graders([appending, appending]):
         assert grader.score([Episode.of_answer(case, sample(text)) for text in "ab"]) == [3, 3]
+
+
+PIECES = ["The", "a", "an", "theme", "Paris", "paris", "1,000", "don't", "\u2013", "é", *" .-_\n("]
+PHRASES = st.lists(st.sampled_from([*PIECES, " ", " "]), max_size=12).map("".join)
+
+
+@given(PHRASES, PHRASES.filter(str.strip))
+@settings(max_examples=200, deadline=None)
+def test_f1_is_squads(answer, expected):
+    assert token_f1(answer, expected) == pytest.approx(squad_metrics.compute_f1(expected, answer))
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected", "answers", "score"),
+    [
+        ("<think>Rome</think>In the city of Paris.", "Paris", None, 2 / 5),
+        ("<think>Paris", "Paris", None, 0),
+        ("<think>", "A", None, 0),
+        ("Paris", "", None, None),
+        ("Paris", None, {"text": [], "answer_start": []}, None),
+        ("old Paris", "Rome", ["Rome", "Paris", "in old town Paris"], 2 / 3),
+        ("Paris", None, {"text": ["Rome", "Paris"], "answer_start": [1, 7]}, 1),
+        ("Paris", None, [{"text": "Paris", "answer_start": 7}], 1),
+        ("1889", None, [1889], 1),
+        ("Paris", "Paris", "a column that means something else", 1),
+        ("首都是“北京”。", "北京", None, 4 / 7),
+        ("\uff11\uff19\uff16\uff14年、東京タワー", "1964年", None, 4 / 9),
+    ],
+)
+def test_f1_takes_the_best_of_the_right_answers(grade, answer, expected, answers, score):
+    assert grade("f1", answer, expected, columns={"answers": answers}) == pytest.approx(score)
