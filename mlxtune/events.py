@@ -36,6 +36,7 @@ class Start(Event):
     validation_set: str | None = None
     objective_settings: dict[str, Any] = field(default_factory=dict, hash=False)
     objective: str = "sft"
+    adapter_to_use: str = "best"
 
 
 @dataclass(frozen=True)

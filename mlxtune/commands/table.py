@@ -126,7 +126,7 @@ COMMANDS = {
                 default=[],
                 metavar="NAME",
                 help="exact, contains, f1, number, json, tool_call, or FILE.py:FUNCTION."
-                " Default: exact.",
+                " Default: exact, or f1 for questions about documents.",
             ),
             Flag(
                 "--rows", type=int, default=200, metavar="N", help="The most rows: 200. -1 for all."

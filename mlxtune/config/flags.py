@@ -92,6 +92,22 @@ def read_flags(arguments: argparse.Namespace) -> dict[str, Any]:
     }
 
 
+def as_typed(arguments: argparse.Namespace, without: Collection[str]) -> list[str]:
+    """Return the words that would give the same settings again, `without` some of them."""
+    words = []
+    for name in read_flags(arguments):
+        value = getattr(arguments, name)
+        if name in without:
+            continue
+        if isinstance(value, bool):
+            words.append(flag_of(name if value else f"no_{name}"))
+        elif value.startswith("-"):
+            words.append(f"{flag_of(name)}={value}")
+        else:
+            words += [flag_of(name), value]
+    return words
+
+
 def _read_value(name: str, value: Any) -> Any:
     """Parse a flag's text if it is YAML. Other texts are converted when they are validated."""
     field = Config.model_fields.get(name)

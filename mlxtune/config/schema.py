@@ -413,6 +413,11 @@ class OutputSettings(Settings):
         False, "Continue the run in `adapter_path` exactly, with its own settings."
     )
     overwrite: bool = setting(False, "Start again over an unfinished run.")
+    adapter_to_use: Literal["best", "last"] = setting(
+        "best",
+        "Which adapter the run names as it ends: that with the best validation loss, or the last."
+        " With `last`, a validation loss that turns upward is not reported as overfitting.",
+    )
     save_total_limit: Count | None = setting(None, "Numbered adapters to keep.")
     save_every: Count = setting(100, "Iterations between saves.")
     steps_per_report: Count = setting(10, "Iterations between printed lines.")

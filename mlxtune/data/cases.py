@@ -9,12 +9,13 @@ import numpy as np
 
 from mlxtune.config import Features
 from mlxtune.data.encode.errors import RecordError
-from mlxtune.data.encode.forms import Content, read_content
+from mlxtune.data.encode.forms import QUESTION_FORM, Content, read_content
 from mlxtune.data.encode.messages import Chat, read_tools
 from mlxtune.data.encode.pairs import read_pair
 from mlxtune.data.encode.requests import read_exchange
 from mlxtune.data.encode.template import IMAGE_MARK, IMAGE_TAG
 from mlxtune.data.encode.tokenize import Encoder
+from mlxtune.data.gold_answers import gold_answers
 from mlxtune.data.pipeline import as_row, encode, plain_opener
 from mlxtune.data.read.sources import Part
 from mlxtune.data.sets import RowSet
@@ -28,7 +29,8 @@ class Case:
 
     `calls` are the tool calls in the `expected` answer, and `columns` are the record's own fields.
     It `is_text` if the record has its prompt as a string, even if the model gets that as a chat.
-    A case `is_halved` if its row marks no answer, so that its second half stands for one.
+    A case `is_halved` if its row marks no answer, so that its second half stands for one. A row
+    that only lists `answers` has them all as `accepted`, and the first as `expected`.
     """
 
     origin: str
@@ -39,6 +41,7 @@ class Case:
     columns: Mapping[str, Any] = field(default_factory=dict)
     is_text: bool = True
     is_halved: bool = False
+    accepted: Sequence[str] = ()
 
     @classmethod
     def of(cls, row: Row) -> "Case":
@@ -139,7 +142,10 @@ def _case(row: Row, record: Any, features: Features, encoder: Encoder) -> Case:
             return Case(row.origin, request.text, tokens, expected, columns=columns)
         expected, calls = encoder.answer_of(request, whole)
         is_text = columns.get(features.prompt_feature) == request.messages[-1]["content"]
-        return Case(row.origin, request.messages, tokens, expected, calls, columns, is_text)
+        case = Case(row.origin, request.messages, tokens, expected, calls, columns, is_text)
+        return (
+            replace(case, accepted=gold_answers(columns)) if whole.form == QUESTION_FORM else case
+        )
     return replace(_by_tokens(row.examples[0], row.origin, encoder), columns=columns)
 
 

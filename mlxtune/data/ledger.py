@@ -13,6 +13,7 @@ from mlxtune import notices
 from mlxtune.atomic import replacing
 from mlxtune.config.stored import VALIDATION_ROWS_FILE
 from mlxtune.data.classes import class_numbers
+from mlxtune.data.held_out_questions import with_every_passage_trained
 from mlxtune.data.sets import RowSet, places_held_out
 from mlxtune.errors import InputError, first_line
 
@@ -95,7 +96,7 @@ def divide(
     """Return rows to train on, and about this `share` to hold out. Equal rows stay together.
 
     What an `earlier` run held out stays held out, and what it trained on does not become so, unless
-    that would leave one side empty.
+    that would leave one side empty. Each passage of a questions file keeps a row to train on.
     """
     identities = rows.identities()
     classes = class_numbers(rows) if by_class else None
@@ -112,6 +113,7 @@ def divide(
         is_held[is_new] = draw(is_new)
     if is_held.all() or not is_held.any():
         is_held = draw(np.ones(len(rows), bool))
+    is_held = with_every_passage_trained(rows, is_held)
     return rows.where(~is_held), rows.where(is_held)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from mlxtune.data.encode.errors import RecordError
 from mlxtune.data.encode.identity import identity_of_tokens
 from mlxtune.data.encode.tokenize import Encoded, Encoder
+from mlxtune.data.question_rows import is_about_a_passage
 from mlxtune.data.read.files import Opener
 from mlxtune.data.read.sources import Part
 from mlxtune.data.summary import Fate, Summary
@@ -90,6 +91,8 @@ def _encoded(
             found = encode(record, part, line, encoder)
             summary.forms[found.form] += 1
             summary.counts.update(found.remarks)
+            if is_about_a_passage(record):
+                summary.counts["about_a_passage"] += 1
             for notice in dict.fromkeys(found.notices):
                 summary.add_notice(notice, part.origin(line))
             yield (number, line), found

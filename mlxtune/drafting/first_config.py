@@ -13,9 +13,10 @@ from mlxtune.data.cases import cases_at
 from mlxtune.data.encode.errors import TemplateError
 from mlxtune.data.read.python_rows import as_sequence
 from mlxtune.data.splits import Splits, load_splits
-from mlxtune.drafting import classifier_settings
+from mlxtune.drafting import classifier_settings, question_settings
+from mlxtune.drafting.document_steps import documents_in, needs_questions
 from mlxtune.drafting.draft import Draft
-from mlxtune.drafting.run_length import choose_run_length, choose_validation_interval
+from mlxtune.drafting.run_length import choose_epochs, choose_run_length, choose_validation_interval
 from mlxtune.drafting.survey import Survey
 from mlxtune.drafting.task import choose_task
 from mlxtune.errors import InputError, format_list
@@ -46,7 +47,8 @@ def init(*, quiet: bool = False, **settings: Any) -> Config:
             and `train` uses them unless it is given others.
 
     Raises:
-        InputError: A setting or a row is wrong, or the columns can be read in several ways.
+        InputError: A setting or a row is wrong, or the columns can be read in several ways. Or
+            `data` is a folder of documents, and the message says how to write questions about them.
     """
     with silence() if quiet else printing_notices():
         rows = None
@@ -54,7 +56,10 @@ def init(*, quiet: bool = False, **settings: Any) -> Config:
             rows = as_sequence(settings.pop("data"), "data")
             if not len(rows):
                 raise InputError("data has no rows. Pass some, or the path of a file.")
-        draft, verdict = draft_config(load_config(settings).with_rows(rows))
+        given = load_config(settings).with_rows(rows)
+        if documents := documents_in(given):
+            raise needs_questions(documents, given)
+        draft, verdict = draft_config(given)
         notices.inform("config-chosen", f"{draft.choices()}\n{verdict}")
         return draft.as_written()
 
@@ -77,7 +82,11 @@ def draft_config(given: Config) -> tuple[Draft, str]:
     draft = Draft(given)
     with only_new_warnings(), redirect_stdout(sys.stderr):  # Some models print as they load.
         files = ModelFiles.of(draft.config())
-        needs_template = choose_task(draft, Survey.of(draft.config()))
+        survey = Survey.of(draft.config())
+        are_questions = question_settings.is_a_questions_file(draft, survey)
+        if are_questions:
+            question_settings.choose_for_questions(draft)
+        needs_template = choose_task(draft, survey, may_classify=not are_questions)
         has_template = draft.config().chat_template or files.tokenizer().has_chat_template
         if needs_template and not has_template:
             draft.choose("chat_template", "chatml", "The model has no chat template of its own.")
@@ -89,10 +98,12 @@ def draft_config(given: Config) -> tuple[Draft, str]:
         rows = _choose_held_out(draft, data, files)
         if data.encoder.classes:
             classifier_settings.choose_for_classifier(draft, rows)
+        elif are_questions:
+            choose_epochs(draft, question_settings.EPOCHS, rows)
         else:
             choose_run_length(draft, rows)
         choose_validation_interval(draft, rows)
-        _choose_rate(draft, files)
+        _choose_rate(draft, files, question_settings.RATE_FACTOR if are_questions else 1)
         return draft, _make_it_fit(draft, files, _longest_row(data))
 
 
@@ -200,8 +211,8 @@ def _share_to_hold_out(rows: int, config: Config) -> float:
     return share
 
 
-def _choose_rate(draft: Draft, files: ModelFiles) -> None:
-    """Choose the learning rate, its schedule, and gradient clipping."""
+def _choose_rate(draft: Draft, files: ModelFiles, factor: float) -> None:
+    """Choose the learning rate, times a `factor` for the data, its schedule, and clipping."""
     config = draft.config()
     width = files.setting("hidden_size") or files.setting("n_embd") or 2048
     rate = _KNOWN_RATE * math.sqrt(_KNOWN_WIDTH / max(width, _KNOWN_WIDTH))
@@ -209,7 +220,7 @@ def _choose_rate(draft: Draft, files: ModelFiles) -> None:
         rate *= 0.1
     else:
         rate *= _KNOWN_SCALE / (config.lora_parameters.scale or 1)
-    rate *= config.method.rate_factor
+    rate *= factor * config.method.rate_factor
     if config.classes:
         rate *= classifier_settings.RATE_FACTOR
     why = "A first guess for this model's size. mlxtune sweep tries others."

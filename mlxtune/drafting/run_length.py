@@ -37,7 +37,8 @@ def choose_validation_interval(draft: Draft, rows: int) -> None:
     config = draft.config()
     iters = _iterations(config.epochs, rows, config) if config.epochs else config.iters
     every = min(Config().steps_per_eval, math.ceil(iters / _VALIDATIONS))
-    draft.choose("steps_per_eval", every, "Validate this often, and keep the best adapter.")
+    keeping = ", and keep the best adapter" if config.adapter_to_use == "best" else ""
+    draft.choose("steps_per_eval", every, f"Validate this often{keeping}.")
 
 
 def _iterations(epochs: float, rows: int, config: Config) -> int:

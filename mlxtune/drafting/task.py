@@ -11,12 +11,12 @@ from mlxtune.drafting.survey import NAMES_OF_VERDICTS, ColumnSurvey, Survey
 from mlxtune.errors import InputError, format_list
 
 
-def choose_task(draft: Draft, survey: Survey) -> bool:
+def choose_task(draft: Draft, survey: Survey, may_classify: bool = True) -> bool:
     """Choose the objective and the columns to read. Return whether the rows need a template."""
     config = draft.config()
     if all(side in survey for side in SIDES) and not _has_own_answers(config, survey):
         draft.choose("objective", "dpo", "The rows are preference pairs.")
-    if choose_classification(draft, survey):
+    if may_classify and choose_classification(draft, survey):
         return True
     config = draft.config()
     if config.method.rows in ("pairs", "prompts"):

@@ -16,18 +16,21 @@ from mlxtune.atomic import write_json
 from mlxtune.config import Config
 from mlxtune.config.named_code import passed_among
 from mlxtune.config.sources import load_config_for_inference
-from mlxtune.config.stored import run_folder
-from mlxtune.data.cases import cases_at
+from mlxtune.config.stored import run_folder, same_place
+from mlxtune.data.cases import Case, cases_at
 from mlxtune.data.read.python_rows import Rows, as_sequence
 from mlxtune.data.splits import Splits
 from mlxtune.errors import InputError, MlxtuneError, format_list
 from mlxtune.evaluation.candidates import Candidate, load_candidates
+from mlxtune.evaluation.knowledge import ask_for_questions, is_about_knowledge, measure_baselines
 from mlxtune.evaluation.measure import SHOWN_ROWS, Measured, measure
 from mlxtune.evaluation.uncertainty import difference, difference_of_shares
+from mlxtune.evaluation.with_context import WithContext
 from mlxtune.graders import Grader, find_graders, is_code
 from mlxtune.graders.grader import environment_grader, has_only_environment_reward
 from mlxtune.output import evaluation
 from mlxtune.output import metrics as metrics_file
+from mlxtune.output.knowledge import WITH_CONTEXT
 from mlxtune.output.report.page import write_report
 from mlxtune.output.terminal import only_new_warnings, printing_notices, silence
 from mlxtune.places import EVALUATION_FILE
@@ -156,25 +159,37 @@ def compare(names: Sequence[str], given: Config, request: Request) -> evaluation
                 f"{names[0]} is a classifier, which only chooses a label. Leave out the tools and"
                 " the environment."
             )
+        cases = cases_at(base.data.test.drawn)
+        of_knowledge = is_about_knowledge(runs, cases)
         if not (environments.gives_reward and has_only_environment_reward(base.config)):
-            graders = _completed(graders, base)
+            graders = _completed(graders, base, cases, of_knowledge)
         if environments.gives_reward:
             graders.append(environment_grader(environments))
-        measured = [
-            measure(each, graders, request.max_tokens, environments) for each in [base, *runs]
-        ]
-    return metrics_file.finite(_result(measured))
+        measured = [measure(base, graders, request.max_tokens, environments)]
+        with_context = everyday = None
+        if of_knowledge:
+            found = measure_baselines(measured[0], graders, request.max_tokens, environments, given)
+            measured[0] = replace(measured[0], general_loss=found.general_loss)
+            with_context, everyday = found.with_context, found.everyday
+        for run in runs:
+            own_everyday = everyday if same_place(run.files.name, base.files.name) else None
+            measured.append(measure(run, graders, request.max_tokens, environments, own_everyday))
+        if request.records is None:
+            ask_for_questions(runs[0])
+    return metrics_file.finite(_result(measured, with_context))
 
 
-def _completed(graders: list[Grader], base: Candidate) -> list[Grader]:
+def _completed(
+    graders: list[Grader], base: Candidate, cases: Sequence[Case], of_knowledge: bool
+) -> list[Grader]:
     """Return the usual graders if none were asked for. A classifier always gets `exact`."""
     if not base.config.classes:
-        return graders or find_graders(_usual_metrics(base))
+        return graders or find_graders(_usual_metrics(base, cases, of_knowledge))
     has_exact = any(grader.is_built_in and grader.name == "exact" for grader in graders)
     return graders if has_exact else [*find_graders(["exact"]), *graders]
 
 
-def _usual_metrics(base: Candidate) -> list[str]:
+def _usual_metrics(base: Candidate, cases: Sequence[Case], of_knowledge: bool) -> list[str]:
     """Choose metrics for the rows. Plain texts and preference pairs have no one right answer."""
     if base.config.method.has_rewards:
         rewards = base.config.rewards
@@ -187,16 +202,16 @@ def _usual_metrics(base: Candidate) -> list[str]:
                 f" {naming}."
             )
         return list(dict.fromkeys(rewards))
-    cases = cases_at(base.data.test.drawn)
     has_no_answers = all(case.is_halved or case.expected is None for case in cases)
-    if base.data.encoder.objective.pairs or has_no_answers:
+    if has_no_answers or (base.data.encoder.objective.pairs and not of_knowledge):
         return []
+    by_text = "f1" if of_knowledge or any(case.accepted for case in cases) else "exact"
     if any(case.calls for case in cases):
-        return ["exact", "tool_call"]
-    return ["exact"]
+        return [by_text, "tool_call"]
+    return [by_text]
 
 
-def _result(measured: Sequence[Measured]) -> dict[str, Any]:
+def _result(measured: Sequence[Measured], with_context: WithContext | None) -> dict[str, Any]:
     """Gather what `--json` prints, which docs/formats.md describes. The base model comes first."""
     base = measured[0]
     test = base.candidate.data.test
@@ -213,7 +228,24 @@ def _result(measured: Sequence[Measured]) -> dict[str, Any]:
         result["majority"] = base.classified.majority()
     result["results"] = [_entry(each, measured[:number]) for number, each in enumerate(measured)]
     result["answers"] = [_answers_to(number, measured) for number in range(len(base.cases))]
+    if with_context:
+        _add_with_context(result, with_context, measured)
+    if base.general_loss:
+        for entry, own in zip(result["results"], measured, strict=True):
+            entry["general_loss"] = own.general_loss.mean if own.general_loss else None
     return result
+
+
+def _add_with_context(
+    result: dict[str, Any], with_context: WithContext, measured: Sequence[Measured]
+) -> None:
+    """Add the base model with the passages. It stays out of `results`, which programs unpack."""
+    base, *runs = measured
+    result[WITH_CONTEXT] = with_context.entry(base)
+    for entry, run in zip(result["results"][1:], runs, strict=True):
+        entry["gap_closed"] = with_context.gap_closed(run, base)
+    for number, row in enumerate(result["answers"]):
+        row[WITH_CONTEXT] = with_context.answers.get(number)
 
 
 def _answers_to(number: int, measured: Sequence[Measured]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from mlxtune.errors import InputError
 from mlxtune.evaluation.candidates import Candidate
 from mlxtune.evaluation.classes import Classified, expected_labels
 from mlxtune.evaluation.episodes import before_its_calls, episode_figures, note_unfinished_episodes
+from mlxtune.evaluation.general_ability import EverydayAnswers
 from mlxtune.evaluation.uncertainty import Column
 from mlxtune.generation.replies import Reply
 from mlxtune.generation.sample import Sample
@@ -37,31 +38,49 @@ Scores = list[float | None]
 
 
 @dataclass(frozen=True)
-class Measured:
-    """What a model has made of the rows.
+class Answered:
+    """A model's `answers` to some rows, and each grader's `scores` for them.
 
-    `columns` has the loss, the objective's other figures, and each grader's scores. A classifier's
-    `answers` are labels, and `classified` has more about them. With tools or an environment,
-    `episodes` has the figures of their turns and calls.
+    A classifier's answers are labels, and `classified` has more about them. With tools or an
+    environment, `episodes` has the figures of their turns and calls.
+    """
+
+    answers: list[str]
+    scores: list[Scores]
+    classified: Classified | None = None
+    episodes: dict[str, float] | None = None
+
+
+@dataclass(frozen=True)
+class Measured:
+    """What a model has made of the rows, with the fields of `Answered`.
+
+    `columns` has the loss, the objective's other figures, and each grader's scores, whose names
+    are in `metrics`. `general_loss` is the loss on the base model's everyday answers.
     """
 
     candidate: Candidate
     losses: RowLosses
     columns: dict[str, Column]
+    metrics: list[str]
     cases: list[Case]
     answers: list[str]
     classified: Classified | None
     episodes: dict[str, float] | None
+    general_loss: Column | None
 
 
 def measure(
-    candidate: Candidate, graders: Sequence[Grader], max_tokens: int, environments: Environments
+    candidate: Candidate,
+    graders: Sequence[Grader],
+    max_tokens: int,
+    environments: Environments,
+    everyday: EverydayAnswers | None = None,
 ) -> Measured:
     """Load a model, and score its losses and its answers.
 
     Without graders, it answers only the few rows that are shown.
     """
-    greedy = Sampling(max_tokens, temperature=0, top_p=1, top_k=0, seed=0, with_logprobs=False)
     classes = candidate.config.classes
     drawn = candidate.data.test.drawn
     cases = cases_at(drawn if graders else drawn[:SHOWN_ROWS])
@@ -69,30 +88,55 @@ def measure(
         cases = list(map(before_its_calls, cases))
     if not environments.gives_reward:
         _check_some_apply(graders, cases)
-    labels = expected_labels(cases, classes) if classes else []
-    losses = classified = figures = None
+    if classes:
+        expected_labels(cases, classes)  # It may refuse them, which should not wait for a model.
+    losses = None
     with inference_session(candidate.config, candidate.files, candidate.data) as session:
         if not candidate.config.method.has_rewards:
             losses = row_losses(session, f"Scoring {candidate.name}")
-        if classes:
-            choices = _classify(session, candidate.name, cases, classes)
-            classified = Classified(cases, labels, choices)
-            answers = [choice.label for choice in choices]
-            scores = [_grade_labels(session, grader, classified) for grader in graders]
-        else:
-            play_all = partial(play, session, sampling=greedy, environments=environments)
-            episodes, scores = _play(candidate.name, cases, graders, play_all)
-            answers = [episode.text for episode in episodes]
-            figures = episode_figures(episodes) if environments else None
-            if graders:
-                note_unfinished_episodes(candidate.name, episodes)
-                samples = [sample for episode in episodes for sample in episode.samples]
-                _note_unfinished_answers(candidate.name, samples, max_tokens)
+        answered = answer(session, candidate.name, cases, graders, max_tokens, environments)
+        general_loss = everyday.losses(session) if everyday else None
+    scores = answered.scores
     if losses is None:  # Prompts have no loss of their own, so it is minus the sum of their scores.
         totals = 0 - np.nansum(np.array(scores, float), axis=0)  # A bare minus would give -0.
         losses = RowLosses([case.origin for case in cases], {"loss": totals}, np.ones(len(cases)))
     columns = _columns(losses, graders, scores, is_classifier=bool(classes))
-    return Measured(candidate, losses, columns, cases, answers, classified, figures)
+    return Measured(
+        candidate,
+        losses,
+        columns,
+        metrics=[name for name in columns if name not in losses.sums],
+        cases=cases,
+        answers=answered.answers,
+        classified=answered.classified,
+        episodes=answered.episodes,
+        general_loss=general_loss,
+    )
+
+
+def answer(  # noqa: PLR0913
+    session: Session,
+    name: str,
+    cases: list[Case],
+    graders: Sequence[Grader],
+    max_tokens: int,
+    environments: Environments,
+) -> Answered:
+    """Have a loaded model answer the rows with its likeliest tokens, and grade the answers."""
+    if classes := session.config.classes:
+        choices = _classify(session, name, cases, classes)
+        classified = Classified(cases, expected_labels(cases, classes), choices)
+        scores = [_grade_labels(session, grader, classified) for grader in graders]
+        return Answered([choice.label for choice in choices], scores, classified)
+    greedy = Sampling(max_tokens, temperature=0, top_p=1, top_k=0, seed=0, with_logprobs=False)
+    play_all = partial(play, session, sampling=greedy, environments=environments)
+    episodes, scores = _play(name, cases, graders, play_all)
+    if graders:
+        note_unfinished_episodes(name, episodes)
+        samples = [sample for episode in episodes for sample in episode.samples]
+        _note_unfinished_answers(name, samples, max_tokens)
+    figures = episode_figures(episodes) if environments else None
+    return Answered([episode.text for episode in episodes], scores, episodes=figures)
 
 
 def _classify(

@@ -35,6 +35,11 @@ class Column:
         counts = np.array([score is not None for score in scores], float)
         return cls(np.array([score or 0.0 for score in scores]), counts)
 
+    def among(self, other: "Column") -> "Column":
+        """Leave out the rows that were not judged in the `other` column."""
+        is_judged = other.counts > 0
+        return Column(self.values * is_judged, self.counts * is_judged)
+
     @property
     def mean(self) -> float:
         return float(self.values.sum() / self.counts.sum()) if self.counts.any() else np.nan

@@ -21,12 +21,13 @@ def _exact(reply: Reply, case: Case) -> bool | None:
     expected = _expected(case)
     if case.expected is None or expected.is_thinking:
         return None
-    return not reply.is_thinking and reply.answer.strip() == expected.answer.strip()
+    right = [each.strip() for each in case.accepted or [expected.answer]]
+    return not reply.is_thinking and reply.answer.strip() in right
 
 
 def _contains(reply: Reply, case: Case) -> bool | None:
-    expected = _expected(case).answer.strip()
-    return has_phrase(reply.answer, expected) if expected else None
+    right = [each.strip() for each in case.accepted or [_expected(case).answer] if each.strip()]
+    return any(has_phrase(reply.answer, each) for each in right) if right else None
 
 
 def _f1(reply: Reply, case: Case) -> float | None:

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from mlxtune.output import classes
+from mlxtune.output import classes, knowledge
+from mlxtune.output.knowledge import WITH_CONTEXT
 from mlxtune.text import count, one_line, table
 
 FORMAT_VERSION = 1
@@ -49,11 +50,34 @@ def cells(result: Result) -> list[list[str]]:
                 other = entries[place]
                 changes = (_change(entry[key][name]) for name in names)
                 lines.append([f"  minus {other['name']}", *changes])
+        if entry is entries[0] and WITH_CONTEXT in result:
+            lines += _with_context_lines(result[WITH_CONTEXT], names)
     return lines
+
+
+def named_answers(row: dict[str, Any], result: Result) -> list[tuple[str, str]]:
+    """Return each model's name with its answer to a row, in the order of the table."""
+    names = [entry["name"] for entry in result["results"]]
+    answers = list(zip(names, row["answers"], strict=True))
+    if row.get(WITH_CONTEXT) is not None:
+        answers.insert(1, (WITH_CONTEXT, row[WITH_CONTEXT]))
+    return answers
+
+
+def _with_context_lines(informed: dict[str, Any], names: list[str]) -> list[list[str]]:
+    """Return the lines of the base model with the passages, which has metrics and no loss."""
+    figures, changes = informed["metrics"], informed["against_base"]
+    if not figures:
+        return []
+    return [
+        [WITH_CONTEXT, *(number(figures[name]) if name in figures else "" for name in names)],
+        ["  minus base", *(_change(changes[name]) if name in changes else "" for name in names)],
+    ]
 
 
 def as_text(result: Result) -> str:
     parts = [heading(result), table(cells(result)), LEGEND, *_episodes(result)]
+    parts += knowledge.findings(result)
     if "majority" in result:
         for entry in result["results"][1:]:
             parts += classes.as_text(entry)
@@ -87,11 +111,9 @@ def _episodes(result: Result) -> Iterator[str]:
 
 
 def _answers(result: Result) -> Iterator[str]:
-    names = [entry["name"] for entry in result["results"]]
     for row in result["answers"][:_ANSWERS_SHOWN]:
         lines = [["  prompt", one_line(row["prompt"], -_SHOWN_CHARACTERS)]]
-        texts = [row["expected"], *row["answers"]]
-        for name, text in zip(["expected", *names], texts, strict=True):
+        for name, text in [("expected", row["expected"]), *named_answers(row, result)]:
             if text is not None:
                 lines.append([f"  {name}", one_line(text, _SHOWN_CHARACTERS)])
         yield f"{one_line(row['row'])}\n{table(lines)}"

@@ -47,12 +47,14 @@ class NextCommands:
         return shlex.join(["mlxtune", name, place, *flags])
 
 
-def adapter_to_use(run: Path, best_iter: int | None, last_iter: int) -> Path:
+def adapter_to_use(run: Path, config: Config, best_iter: int | None, last_iter: int) -> Path:
     """Return the run's folder, or its `best` if validation was best at an earlier iteration.
 
     A run that never improved on iteration 0 has no better adapter than its last.
     """
-    return run if best_iter in (None, 0, last_iter) else run / BEST_FOLDER
+    if config.adapter_to_use == "last" or best_iter in (None, 0, last_iter):
+        return run
+    return run / BEST_FOLDER
 
 
 def summary_lines(
@@ -68,13 +70,15 @@ def summary_lines(
     elif losses.steps and (course := _course_of_training(metrics.read(run / metrics.FILE))):
         lines.append(course)
 
-    adapter = adapter_to_use(run, progress.best_iter, progress.done)
+    adapter = adapter_to_use(run, commands.config, progress.best_iter, progress.done)
     if progress.best_iter is None or progress.done == 0:
         lines.append(f"The adapter is in {run}.")
     elif progress.best_iter == progress.done:
         lines.append(f"The best adapter is in {run}.")
     elif progress.best_iter == 0:
         lines.append("It never improved. Look at mlxtune data, and try another learning_rate.")
+    elif adapter == run:
+        lines.append(f"The last adapter is in {run}.")
     else:
         lines.append(
             f"The best adapter, of iteration {progress.best_iter:,} with a {losses.measure} of"

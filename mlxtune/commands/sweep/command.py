@@ -67,7 +67,8 @@ def sweep(source: ConfigSource, flags: Mapping[str, Any], grid: Sequence[str]) -
 def _adapter_of(candidate: Candidate) -> Path:
     validations = History.read(candidate.folder).of("validation")
     lowest = min(validations, key=lambda validation: validation["loss"])
-    return adapter_to_use(candidate.folder, lowest["iter"], validations[-1]["iter"])
+    last = validations[-1]
+    return adapter_to_use(candidate.folder, candidate.config, lowest["iter"], last["iter"])
 
 
 def _write_config(config: Config, path: Path) -> None:

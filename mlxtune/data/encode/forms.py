@@ -22,9 +22,11 @@ from mlxtune.data.encode.messages import (
 from mlxtune.data.encode.prompt_format import PromptFormat
 from mlxtune.data.encode.record import PROMPT_NAMES, Record, is_blank
 from mlxtune.data.encode.row_notices import RowNotice
+from mlxtune.data.gold_answers import gold_answers
 from mlxtune.errors import near_miss
 
 SIDES = ("chosen", "rejected")
+QUESTION_FORM = "question/answers"
 _OPTIONAL = ("input", "context", "history", "system", "tools", "chat_template_kwargs")
 _OTHER_FIELDS = ("conversations", "instruction", "output", "response", *_OPTIONAL)
 _CHAT_FIELDS = ("conversations", "instruction", "system", "tools", "chat_template_kwargs")
@@ -191,7 +193,21 @@ def _form(record: Record, features: Features, prefer_chat: bool) -> Content:
         return Content("token ids", tokens=tokens, trained=trained)
     if all(side in record for side in SIDES):
         raise RecordError(_IS_A_PAIR)
+    if chat := question_form(record, features):
+        return chat
     raise RecordError(_why_no_form(record, features))
+
+
+def question_form(record: Record, features: Features) -> Content | None:
+    """Read a question with a list of accepted `answers` as a chat that has the first of them."""
+    key = features.prompt_feature if features.prompt_feature in record else "question"
+    answers = gold_answers(record.fields)
+    if key not in record or not answers:
+        return None
+    record["answers"]  # Indexing counts the field as read.
+    return Content(
+        QUESTION_FORM, messages=[*turns(record, key, "user"), turn("assistant", answers[0])]
+    )
 
 
 def _chat_form(record: Record, features: Features, prefers_text: bool) -> Content | None:
@@ -331,6 +347,8 @@ def _why_no_form(record: Record, features: Features) -> str:
     for key in field_names(features):
         if key in record.fields and key not in record and key not in _OPTIONAL:
             return f"{key} should be text, not null. Fill it in, or remove the row."
+    if "question" in record and "answers" in record.fields:
+        return 'answers should list at least one, as in ["Paris"]. Add it, or remove the row.'
     return (
         f"the row has the fields {record.names()}. It needs {features.text_feature};"
         f" {features.prompt_feature} and {features.completion_feature}; {features.chat_feature};"

@@ -78,6 +78,8 @@ def read_exchange(
         chat, answer = chat[:-1], chat[-1:]
     if not chat and not needs_prompt:
         chat = [{"role": "user", "content": ""}]
+    if not chat and (question := forms.question_form(record, features)):
+        chat, answer = question.messages[:-1], question.messages[-1:]
     if not chat:
         raise RecordError(
             f"the row has the fields {record.names()}. It needs a prompt: {prompt_key},"

@@ -114,6 +114,12 @@ class History:
         methods = (METHODS.get(str(start.get("objective"))) for start in self.of("start"))
         return any(method and method.has_rewards for method in methods)
 
+    @property
+    def uses_last_adapter(self) -> bool:
+        """Whether the run is meant to go on past its lowest validation loss."""
+        starts = self.of("start")
+        return bool(starts) and starts[-1].get("adapter_to_use") == "last"
+
     def of(self, kind: str) -> list[Record]:
         """Return the events of one kind, which cannot be `step`."""
         return [record for record in self.others if record["event"] == kind]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mlxtune import notices
-from mlxtune.output import evaluation
+from mlxtune.output import evaluation, knowledge
 from mlxtune.output.report import classes
 from mlxtune.output.report.history import History, Record
 from mlxtune.output.report.verdict import judge
@@ -87,6 +87,7 @@ def evaluated(folder: Path, history: History) -> dict[str, Any] | None:
             "heading": heading,
             "figures": evaluation.cells(result),
             "legend": evaluation.LEGEND,
+            "findings": list(knowledge.findings(result)),
             "answers": [_answers(row, result) for row in result["answers"][:_MOST_ANSWERS]],
             "worst": [
                 [entry["name"], row["row"], evaluation.number(row["loss"])]
@@ -159,9 +160,8 @@ def _answer(sample: Record) -> list[str]:
 
 
 def _answers(row: dict[str, Any], result: evaluation.Result) -> Lines:
-    names = ["Expected", *(entry["name"] for entry in result["results"])]
     lines = [[row["row"], _tail(row["prompt"])]]
-    for name, text in zip(names, [row["expected"], *row["answers"]], strict=True):
+    for name, text in [("Expected", row["expected"]), *evaluation.named_answers(row, result)]:
         lines.append([name, _head(text or "")])
     return lines
 

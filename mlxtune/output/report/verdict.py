@@ -103,6 +103,8 @@ def replay(history: History) -> Replay:
             start = record
         if notice and notice != divergence.overfitting:
             last_notice = notice
+    if history.uses_last_adapter:
+        divergence.overfitting = None
     return Replay(divergence, validations, last_notice)
 
 
@@ -219,7 +221,7 @@ def _learning(history: History, replayed: Replay) -> Iterator[str]:
         best = int(np.nanargmin(losses))
         if best == 0:
             yield "It never improved. Look at mlxtune data, and try another learning_rate."
-        elif losses[best] < last - 0.01 * abs(last):
+        elif losses[best] < last - 0.01 * abs(last) and not history.uses_last_adapter:
             extreme = "highest" if replayed.divergence.is_of_rewards else "lowest"
             yield (
                 f"It was {extreme} at iteration {validations[best]['iter']:,}, at"
