@@ -143,9 +143,9 @@ def _case(row: Row, record: Any, features: Features, encoder: Encoder) -> Case:
         expected, calls = encoder.answer_of(request, whole)
         is_text = columns.get(features.prompt_feature) == request.messages[-1]["content"]
         case = Case(row.origin, request.messages, tokens, expected, calls, columns, is_text)
-        return (
-            replace(case, accepted=gold_answers(columns)) if whole.form == QUESTION_FORM else case
-        )
+        if whole.form == QUESTION_FORM:
+            return replace(case, accepted=gold_answers(columns))
+        return case
     return replace(_by_tokens(row.examples[0], row.origin, encoder), columns=columns)
 
 

@@ -4,8 +4,10 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from mlxtune import notices
 from mlxtune.config import Config
 from mlxtune.config.flags import flag_of
+from mlxtune.data_files import only_set
 from mlxtune.documents.folder import is_documents
 from mlxtune.errors import InputError
 
@@ -48,6 +50,20 @@ def needs_questions(documents: Path, given: Config) -> InputError:
         f"{_why(documents)} Write those first:\n  mlxtune {command}\nThen call init with"
         f" data={str(_questions_file(documents))!r}, and go on with train, evaluate and load."
     )
+
+
+def mention_questions_for_text_files(given: Config) -> None:
+    """Point to the other reading of a folder of `.txt` files, whose lines are taken as rows."""
+    if not given.names_data or given.hf_dataset:
+        return
+    for folder in (Path(entry.path) for entry in given.data_sets):
+        if folder.is_dir() and {file.suffix.lower() for file in only_set(folder)} == {".txt"}:
+            notices.warn(
+                "text-files-are-rows",
+                f"Each line of the .txt files in {folder} is a row. If they are documents that the"
+                " model should answer questions about, write such questions and run init on those:"
+                f"\n  mlxtune {shlex.join(_questions_command(folder, given))}",
+            )
 
 
 def _why(documents: Path) -> str:

@@ -14,7 +14,11 @@ from mlxtune.data.encode.errors import TemplateError
 from mlxtune.data.read.python_rows import as_sequence
 from mlxtune.data.splits import Splits, load_splits
 from mlxtune.drafting import classifier_settings, question_settings
-from mlxtune.drafting.document_steps import documents_in, needs_questions
+from mlxtune.drafting.document_steps import (
+    documents_in,
+    mention_questions_for_text_files,
+    needs_questions,
+)
 from mlxtune.drafting.draft import Draft
 from mlxtune.drafting.run_length import choose_epochs, choose_run_length, choose_validation_interval
 from mlxtune.drafting.survey import Survey
@@ -79,6 +83,7 @@ def draft_config(given: Config) -> tuple[Draft, str]:
     if not names_model or not (given.names_data or given.given_rows is not None):
         both = "--model and --data" if errors.on_command_line else "model and data"
         raise InputError(f"init needs a model and your data. Pass {both}.")
+    mention_questions_for_text_files(given)
     draft = Draft(given)
     with only_new_warnings(), redirect_stdout(sys.stderr):  # Some models print as they load.
         files = ModelFiles.of(draft.config())
