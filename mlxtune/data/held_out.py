@@ -12,9 +12,9 @@ from mlxtune.config import Config
 from mlxtune.config.stored import run_folder, same_place, settings_file
 from mlxtune.data.ledger import Ledger, divide
 from mlxtune.data.order import EvaluationBatches
-from mlxtune.data.read.files import SPLIT_NAMES
 from mlxtune.data.read.sources import Part, Source, training_sources
 from mlxtune.data.sets import RowSet
+from mlxtune.data_files import SPLIT_NAMES
 from mlxtune.errors import InputError, first_line, format_list
 from mlxtune.output import metrics
 from mlxtune.places import ROWS_FILE

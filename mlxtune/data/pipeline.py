@@ -9,6 +9,7 @@ import numpy as np
 from mlxtune.data.encode.errors import RecordError
 from mlxtune.data.encode.identity import identity_of_tokens
 from mlxtune.data.encode.tokenize import Encoded, Encoder
+from mlxtune.data.passages import passage_records
 from mlxtune.data.read.files import Opener
 from mlxtune.data.read.sources import Part
 from mlxtune.data.summary import Fate, Summary
@@ -86,7 +87,11 @@ def _encoded(
     parts: Sequence[Part], encoder: Encoder, summary: Summary, opener: Opener
 ) -> Iterator[tuple[Place, Encoded]]:
     for number, part in enumerate(parts):
-        for line, record in part.records(opener):
+        if part.documents:
+            records = passage_records(part.documents, part.features, encoder, summary)
+        else:
+            records = part.records(opener)
+        for line, record in records:
             found = encode(record, part, line, encoder)
             summary.forms[found.form] += 1
             summary.counts.update(found.remarks)

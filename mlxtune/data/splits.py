@@ -445,7 +445,14 @@ def _held_out_of_stream(
 def _warn_at_the_start(config: Config, data: Splits) -> None:
     if not config.classes:  # Whoever has listed them has seen them.
         _give_notes(data.doubts_about_classes())
-    if config.val_batches and data.train.feeds and not data.valid and not data.has_no_data:
+    lacks_validation = config.val_batches and data.train.feeds and not data.valid
+    are_documents = all(part.documents for part in data.training_parts)
+    if lacks_validation and are_documents and not config.valid_fraction:
+        notices.inform(
+            "documents-not-held-out",
+            "No passage is held out for validation, since the model would not learn what it says.",
+        )
+    elif lacks_validation and not data.has_no_data:
         notices.warn(
             "no-validation-set",
             "There is no validation set, so the run will not be validated."

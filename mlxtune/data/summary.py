@@ -23,6 +23,7 @@ class Summary:
 
     `counts` has `rows`, `tokens` and `trained`, the encoder's remarks, and the number of rows of
     each `Fate` and each notice. `origins` has the first few rows of each fate and each notice.
+    `file_notes` name the files in a folder of documents that were not read.
     """
 
     counts: Counter[str] = field(default_factory=Counter)
@@ -31,6 +32,7 @@ class Summary:
     longest: int = 0
     longest_origin: str = ""
     unused_columns: list[str] = field(default_factory=list)
+    file_notes: list[str] = field(default_factory=list)
 
     def add_fate(self, fate: Fate, origin: str) -> None:
         """Count the row at `origin` as cut or skipped."""
@@ -51,9 +53,10 @@ class Summary:
         return self.about_rows() | {key_of_note(note): note for note in self.about_counts(limit)}
 
     def about_rows(self) -> dict[str, str]:
-        """Return each notice with its rows named, by its key."""
+        """Return each note on files, and each notice with its rows named, by its key."""
         notices = [RowNotice(kind) for kind in self.origins if kind not in get_args(Fate)]
-        return {notice.key: notice.about(self._rows(notice)) for notice in notices}
+        notes = {key_of_note(note): note for note in self.file_notes}
+        return notes | {notice.key: notice.about(self._rows(notice)) for notice in notices}
 
     def about_counts(self, limit: int) -> Iterator[str]:
         """Yield a note for each count that deserves one. Rows were cut at `limit` tokens."""

@@ -1,5 +1,5 @@
 """Documents: the files of a folder, read as text and split into passages.
 
-The libraries that read and split them are an extra, so `formats` and `splitting` are imported only
-on demand.
+The libraries that read and split them are an extra, so only `folder`, `listing`, `document` and
+`passage` can be imported without it.
 """

@@ -2,35 +2,47 @@
 
 from pathlib import Path
 
-import mammoth
-import pypdfium2
-from bs4 import BeautifulSoup
-from markdownify import MarkdownConverter
-
-from mlxtune.documents.document import Document, UnreadableError
-from mlxtune.errors import first_line
+from mlxtune.decoding import check_text, decoded
+from mlxtune.documents.document import Document, Section, UnreadableError
+from mlxtune.documents.html import declared_encoding, from_html
+from mlxtune.documents.markdown import from_markdown
+from mlxtune.documents.pdf import read_pdf
+from mlxtune.documents.word import read_word
+from mlxtune.errors import InputError
 
 
 def read_document(path: Path) -> Document:
-    """Read a file in the format that its suffix names."""
-    suffix = path.suffix.lower()
+    """Read a file in the format that its suffix names, or raise `UnreadableError`."""
     try:
-        if suffix == ".pdf":
-            with pypdfium2.PdfDocument(path) as pdf:
-                pages = [page.get_textpage().get_text_range() for page in pdf]
-            return Document("\n\n".join(pages), is_markdown=False)
-        if suffix == ".docx":
-            with path.open("rb") as file:
-                return _from_html(mammoth.convert_to_html(file).value)
-        text = path.read_text("utf-8-sig")
-        if suffix in (".html", ".htm"):
-            return _from_html(text)
-        return Document(text, is_markdown=suffix != ".txt")
-    except Exception as error:
-        raise UnreadableError(f"cannot be read ({first_line(error)}).") from None
+        if not path.stat().st_size:
+            raise UnreadableError("is empty.")
+        document = _read(path)
+    except OSError as error:
+        raise UnreadableError(f"cannot be opened ({error.strerror}).") from None
+    if not any(section.heading or section.text.strip() for section in document.sections):
+        raise UnreadableError("has no text. Pictures, and what a script would write, are not read.")
+    return document
 
 
-def _from_html(html: str) -> Document:
-    soup = BeautifulSoup(html, "html.parser")
-    converter = MarkdownConverter(heading_style="atx", strip=["a", "img"])
-    return Document(converter.convert_soup(soup), is_markdown=True)
+def _read(path: Path) -> Document:
+    match path.suffix.lower():
+        case ".pdf":
+            return read_pdf(path)
+        case ".docx":
+            return read_word(path)
+        case ".html" | ".htm":
+            return from_html(_text(path, declared_encoding(path)), path)
+        case ".txt":
+            return Document([Section(_text(path))])
+        case _:
+            return from_markdown(_text(path))
+
+
+def _text(path: Path, encoding: str | None = None) -> str:
+    try:
+        with path.open("rb") as file:
+            return check_text(decoded(file, encoding).read(), path.name, 1)
+    except InputError as error:
+        raise UnreadableError(f"is not read. {error}") from None
+    except UnicodeError:
+        raise UnreadableError("is not read, as it is not UTF-8 text. Save it as UTF-8.") from None

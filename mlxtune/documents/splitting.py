@@ -1,28 +1,55 @@
 """Split a document at its headings and paragraphs, so that every word is in a passage."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import zip_longest
+from pathlib import PurePosixPath
 
-from markdown_it import MarkdownIt
 from semantic_text_splitter import TextSplitter
 
-from mlxtune.documents.document import Document
+from mlxtune.documents.document import Document, Section
+from mlxtune.documents.passage import Passage
+
+# A line break within a sentence: no full stop is before it, and no item of a list or table follows.
+_WRAP = re.compile(r"(?<=[^\s.!?:|])\n(?![\s|•*+-]|\d+[.)]\s)")
 
 
-def split(document: Document, name: str, characters: int) -> Iterator[tuple[str, str]]:
-    """Yield the title and the text of each passage."""
+def split(document: Document, source: str, characters: int) -> Iterator[Passage]:
+    """Yield passages whose text has up to so many `characters`, and is from one section."""
     splitter = TextSplitter(characters)
-    lines = document.text.split("\n")
-    tokens = MarkdownIt().disable("inline").parse(document.text) if document.is_markdown else []
-    headings: dict[int, str] = {}
-    start = 0
-    for index, token in enumerate([*tokens, None]):
-        if token is None or (token.type == "heading_open" and token.level == 0):
-            end, next_start = token.map if token and token.map else (len(lines), 0)
-            titles = list(headings.values()) if 1 in headings else [name, *headings.values()]
-            for text in splitter.chunks("\n".join(lines[start:end])):
-                yield " > ".join(titles), text
-            if token:
-                level = int(token.tag[1])
-                headings = {above: text for above, text in headings.items() if above < level}
-                headings[level] = tokens[index + 1].content
-                start = next_start
+    title = _title(document, source)
+    above: list[Section] = []
+    for section, following in zip_longest(document.sections, document.sections[1:]):
+        above = [each for each in above if each.level < section.level] + [section]
+        headings = [each.heading for each in above if each.heading]
+        text = section.text
+        has_subsection = following and following.level > section.level and following.heading
+        if section.heading and not text.strip() and not has_subsection:
+            text = headings.pop()  # No title would have it.
+        if headings[:1] != [title]:
+            headings.insert(0, title)
+        for piece in _pieces(text, splitter):
+            yield Passage(source, " > ".join(headings), piece)
+
+
+def split_further(passage: Passage, size: Callable[[Passage], int], limit: int) -> list[Passage]:
+    """Divide a passage into some with the same title, each of a `size` up to the `limit`."""
+    splitter = TextSplitter.from_callback(lambda text: size(replace(passage, text=text)), limit)
+    return [replace(passage, text=text) for text in splitter.chunks(passage.text)]
+
+
+def _title(document: Document, source: str) -> str:
+    """Return the stated title, or else the heading over all others, or else the file's path."""
+    if document.title:
+        return document.title
+    headed = [section for section in document.sections if section.heading]
+    if headed and headed[0].level == 1 and all(section.level > 1 for section in headed[1:]):
+        return headed[0].heading
+    return " > ".join(PurePosixPath(source).with_suffix("").parts)
+
+
+def _pieces(text: str, splitter: TextSplitter) -> Iterator[str]:
+    """Split at paragraphs, or failing that at sentences, and not where lines were only wrapped."""
+    for start, piece in splitter.chunk_indices(_WRAP.sub(" ", text)):
+        yield text[start : start + len(piece)]

@@ -18,7 +18,8 @@ from mlxtune.data.encode.record import ANSWER_NAMES, LABEL_NAMES, PROMPT_NAMES, 
 from mlxtune.data.pipeline import plain_opener
 from mlxtune.data.read.files import read_file
 from mlxtune.data.read.sources import Part, Source, find_sources
-from mlxtune.data.read.text import Records, decoded
+from mlxtune.data.read.text import Records
+from mlxtune.decoding import decoded
 
 NAMES_OF_VERDICTS = ("feedback", "rating", "vote", "thumbs", "verdict", "quality")
 _NAMES_OF_RESULTS = ("answer", "completion", "output", "response", "result", "solution")
@@ -188,7 +189,7 @@ def _records(parts: list[Part]) -> Iterator[Mapping[Any, Any]]:
 def _read(part: Part) -> Records:
     """Read a part's records. A header is also recognized by names that no setting has yet."""
     path = Path(part.name)
-    if part.sequence is not None or not path.is_file():
+    if part.sequence is not None or part.documents or not path.is_file():
         return part.records(plain_opener)
     names = [*PROMPT_NAMES, *ANSWER_NAMES]
     if path.suffix.lower() in (".csv", ".tsv"):

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from mlxtune.config import Features
 from mlxtune.data.pipeline import plain_opener
-from mlxtune.data.read.files import SUFFIXES, read_file
+from mlxtune.data.read.files import read_file
 from mlxtune.data.row_prompts import column_of_bare_text
+from mlxtune.data_files import SUFFIXES
 from mlxtune.errors import InputError
 from mlxtune.prediction.predictor import InputRow
 

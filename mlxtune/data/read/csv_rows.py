@@ -7,6 +7,7 @@ from typing import IO, NamedTuple
 
 from mlxtune import notices
 from mlxtune.data.read import text
+from mlxtune.decoding import decoded
 from mlxtune.errors import InputError, first_line
 
 _DELIMITERS = ",;\t|"
@@ -29,7 +30,7 @@ def read_csv(
     `fields` are the column names that mean something. They or `more_names` show the header.
     """
     known = {field.lower(): field for field in fields}
-    source = text.lines(text.decoded(file), name)
+    source = text.lines(decoded(file), name)
     top = list(itertools.islice(source, _HEADER_WITHIN))
     if not "".join(top).strip():
         return
@@ -61,7 +62,7 @@ def read_csv_as_written(file: IO[bytes], name: str, fields: Collection[str]) -> 
 
     A line that is wholly empty is a row only in a table of one column.
     """
-    source = text.lines(text.decoded(file), name)
+    source = text.lines(decoded(file), name)
     top = list(itertools.islice(source, _HEADER_WITHIN))
     if not "".join(top).strip():
         return

@@ -9,16 +9,12 @@ from mlxtune import notices
 from mlxtune.config import Features
 from mlxtune.data.encode.forms import field_names
 from mlxtune.data.read import arrow, csv_rows, json_rows, text
+from mlxtune.data_files import SUFFIXES, named_for_split, only_set
+from mlxtune.decoding import not_text
+from mlxtune.documents.listing import DOCUMENT_SUFFIXES, OLD_FORMATS
 from mlxtune.errors import InputError, format_list, near_miss
 
 Opener = Callable[[Path], IO[bytes]]
-
-SUFFIXES = (".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".parquet", ".txt")
-SPLIT_NAMES = {
-    "train": ("train",),
-    "valid": ("valid", "validation", "val", "dev"),
-    "test": ("test",),
-}
 
 
 def read_file(
@@ -49,7 +45,7 @@ def read_file(
     except OSError as error:
         raise InputError(f"{path}: {error.strerror or error}. Check that it can be read.") from None
     except UnicodeError:
-        raise text.not_text(name) from None
+        raise not_text(name) from None
 
 
 def find_files(path: Path, split: str, alone: str) -> list[Path]:
@@ -59,16 +55,16 @@ def find_files(path: Path, split: str, alone: str) -> list[Path]:
     """
     if path.is_file():
         if path.suffix.lower() not in SUFFIXES:
-            raise InputError(f"data: {path} is not one of {', '.join(SUFFIXES)}. Convert it.")
+            if fix := OLD_FORMATS.get(path.suffix.lower()):
+                raise InputError(f"data: {path} {fix}")
+            known = ", ".join(dict.fromkeys([*SUFFIXES, *DOCUMENT_SUFFIXES]))
+            raise InputError(f"data: {path} is not one of {known}. Convert it.")
         if path.stem != "train":
             return [path] if split == alone else []
         return [path] if split == "train" else _files_of_split(path.parent, split)
     if found := _files_of_split(path, split):
         return found
-    files = _data_files(path)
-    names_no_split = not any(_files_of_split(path, other) for other in SPLIT_NAMES)
-    is_one_set = len(files) == 1 or {file.suffix for file in files} == {".txt"}
-    return files if names_no_split and is_one_set and split == alone else []
+    return only_set(path) if split == alone else []
 
 
 def check_hub_name(data: str) -> None:
@@ -88,16 +84,8 @@ def check_hub_name(data: str) -> None:
 
 
 def _files_of_split(folder: Path, split: str) -> list[Path]:
-    """Find `train.jsonl`, or shards such as `train-00000-of-00002.parquet`, also in `data/`."""
-    present = _data_files(folder)
-    for name in SPLIT_NAMES[split]:
-        for stem in (name, name + r"[-_.]\d[\w.-]*"):
-            files = [file for file in present if re.fullmatch(stem, file.stem, re.IGNORECASE)]
-            if len({file.suffix for file in files}) > 1:
-                return _one_format(files)
-            if files:
-                return files
-    return _files_of_split(folder / "data", split) if (folder / "data").is_dir() else []
+    files = named_for_split(folder, split)
+    return _one_format(files) if len({file.suffix for file in files}) > 1 else files
 
 
 def _one_format(files: list[Path]) -> list[Path]:
@@ -106,12 +94,3 @@ def _one_format(files: list[Path]) -> list[Path]:
         notices.warn("several-formats", f"Of {names}, only JSONL is read.")
         return chosen
     raise InputError(f"data: {names} are the same split in different formats. Keep one format.")
-
-
-def _data_files(folder: Path) -> list[Path]:
-    try:
-        entries = sorted(folder.iterdir())
-    except OSError as error:
-        raise InputError(f"data: {folder}: {error.strerror}. Check that it can be read.") from None
-    visible = (entry for entry in entries if not entry.name.startswith("."))
-    return [entry for entry in visible if entry.suffix.lower() in SUFFIXES]

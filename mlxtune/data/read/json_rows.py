@@ -6,6 +6,7 @@ from collections import Counter
 from typing import IO, Any
 
 from mlxtune.data.read import text
+from mlxtune.decoding import check_text, decoded
 from mlxtune.errors import InputError
 
 CHUNK_CHARACTERS = 2**16
@@ -80,12 +81,12 @@ class _Window:
                 raise InputError(f"{where}: a number is too long. Put it in quotes.") from None
         if end - self.at > text.MAX_ROW_CHARACTERS:
             raise text.too_large(where)
-        text.check_text(self.text[self.at : end], self.name, self.line)
+        check_text(self.text[self.at : end], self.name, self.line)
         self.move(end)
         return value
 
     def _explain(self, error: json.JSONDecodeError, read: str) -> InputError:
-        text.check_text(read, self.name, self.line)
+        check_text(read, self.name, self.line)
         line = self.line + read[:-1].count("\n")
         place = f"on line {line}" if line > self.line else f"at character {len(read):,} of the row"
         return InputError(
@@ -97,7 +98,7 @@ class _Window:
 
 def read_json(file: IO[bytes], name: str) -> text.Records:
     """Read each value, or each entry of an array, as a record."""
-    window = _Window(text.decoded(file), name)
+    window = _Window(decoded(file), name)
     array_line = None  # Where the array starts, while the window is inside one.
     while character := window.next_character():
         if character == "[" and not array_line:

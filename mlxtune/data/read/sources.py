@@ -10,9 +10,17 @@ from typing import Any
 from mlxtune import notices
 from mlxtune.config import Config, Features, HubSet
 from mlxtune.data.read import arrow
-from mlxtune.data.read.files import SPLIT_NAMES, Opener, check_hub_name, find_files, read_file
+from mlxtune.data.read.files import Opener, check_hub_name, find_files, read_file
 from mlxtune.data.read.text import Records
-from mlxtune.errors import format_list
+from mlxtune.data_files import SPLIT_NAMES
+from mlxtune.documents.folder import (
+    READING_VERSION,
+    documents_beside_rows,
+    is_documents,
+    passages_of,
+)
+from mlxtune.documents.listing import Listing, list_documents
+from mlxtune.errors import InputError, format_list
 
 GivenData = Mapping[str, Sequence[Any] | None]
 """Records that a Python caller passes in place of files, by split."""
@@ -22,7 +30,7 @@ _HASHED_UP_TO_BYTES = 32 * 2**20
 
 @dataclass(frozen=True)
 class Part:
-    """A file, a split on the Hub, or a caller's `sequence`.
+    """A file, a split on the Hub, a caller's `sequence`, or the passages of some `documents`.
 
     `version` changes whenever the records may have, and is None if there is no telling. The
     relative paths of images start at `folder`.
@@ -34,6 +42,7 @@ class Part:
     version: Callable[[], str | None] = lambda: None
     sequence: Sequence[Any] | None = None
     folder: Path = Path()
+    documents: Listing | None = None
 
     @property
     def may_vary(self) -> bool:
@@ -42,6 +51,8 @@ class Part:
 
     def origin(self, line: int) -> str:
         """Name a record for the user, as in "train.jsonl:7" or "train_data[6]"."""
+        if self.documents:
+            return f"passage {line} of {self.name}"
         return f"{self.name}:{line}" if self.sequence is None else f"{self.name}[{line}]"
 
 
@@ -66,7 +77,20 @@ def find_sources(config: Config, given: GivenData) -> list[Source]:
         ]
         found = "; ".join(roles) or "it has no set that this command needs"
         notices.inform("data-is-a-file", f"data names a file: {found}.")
+    if not config.hf_dataset and config.trains and given.get("train") is None:
+        for entry in config.data_sets:
+            _warn_of_unread_documents(Path(entry.path))
     return sources
+
+
+def _warn_of_unread_documents(path: Path) -> None:
+    if names := documents_beside_rows(path):
+        notices.warn(
+            "documents-not-read",
+            f"{path} is read as a data set, so its documents ({format_list(names)}) are not"
+            " trained on. To train on the documents, move the data files and .txt files at the top"
+            " of it into a subfolder.",
+        )
 
 
 def training_sources(config: Config, fetch: bool = False) -> list[Source]:
@@ -134,8 +158,11 @@ def _named_set(name: str, weight: float, splits: list[str], config: Config) -> S
     """Find the splits of an entry of `data`: a folder, a file, or a name on the Hub."""
     path = Path(name)
     parts = {}
-    if path.exists():
-        alone = "train" if config.trains else "test"
+    alone = "train" if config.trains else "test"
+    if is_documents(path):
+        for split in splits:
+            parts[split] = [_documents_part(path, config)] if split == alone else []
+    elif path.exists():
         for split in splits:
             files = find_files(path, split, alone)
             parts[split] = [_file_part(file, config.features) for file in files]
@@ -170,6 +197,26 @@ def _file_part(path: Path, features: Features) -> Part:
     records = partial(read_file, path, features)
     version = partial(_version, path)
     return Part(str(path), features, records, version, folder=path.absolute().parent)
+
+
+def _documents_part(path: Path, config: Config) -> Part:
+    """Return a part with a text for each passage. Notes on the files come as it is tokenized."""
+    if config.streaming:
+        raise InputError(
+            f"data: {path} is read as documents, which cannot be streamed. Set streaming: false."
+            " They are read one at a time in any case."
+        )
+    listing = list_documents(path)
+
+    def records(_: Opener) -> Records:
+        for number, passage in enumerate(passages_of(listing, warn=lambda key, note: None), 1):
+            yield number, {config.features.text_feature: passage.with_title}
+
+    def version() -> str:
+        versions = [_version(file) for file in listing.files]
+        return hashlib.sha256(ascii([READING_VERSION, listing, versions]).encode()).hexdigest()
+
+    return Part(str(path), config.features, records, version, documents=listing)
 
 
 def _version(path: Path) -> str | None:

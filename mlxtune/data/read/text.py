@@ -1,10 +1,9 @@
-"""What the readers of text files share: decoding, and the limits on a row."""
+"""What the readers of text files share: their lines, and the limits on a row."""
 
-import io
-import json
 from collections.abc import Iterator
 from typing import IO, Any
 
+from mlxtune.decoding import check_text, decoded
 from mlxtune.errors import InputError
 
 MAX_ROW_CHARACTERS = 4_000_000
@@ -19,34 +18,6 @@ class WrittenFloat(float):
 
     def __init__(self, text: str) -> None:
         self.text = text
-
-
-def decoded(file: IO[bytes]) -> IO[str]:
-    """Read a file as text, in the encoding that its first bytes show.
-
-    Bytes that are not text survive as surrogates, so that `check_text` can name their line.
-    """
-    encoding = json.detect_encoding(file.read(4))
-    file.seek(0)
-    return io.TextIOWrapper(file, encoding, "surrogateescape")
-
-
-def check_text(text: str, name: str, line: int) -> str:
-    """Return a text that starts on `line`, unless it has a NUL or bytes that are not text."""
-    try:
-        text.encode()
-    except UnicodeError as error:
-        line += text.count("\n", 0, getattr(error, "start", 0))
-        raise not_text(f"{name}:{line}") from None
-    if "\0" in text:
-        raise InputError(
-            f"{name}:{line}: there is a NUL character here. Remove it, or check that this is text."
-        )
-    return text
-
-
-def not_text(where: str) -> InputError:
-    return InputError(f"{where}: this is not UTF-8 text. Save the file as UTF-8.")
 
 
 def too_large(where: str) -> InputError:

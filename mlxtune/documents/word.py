@@ -1,0 +1,34 @@
+"""Read a Word file, by way of HTML."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import mammoth
+
+from mlxtune.documents.document import Document, UnreadableError
+from mlxtune.documents.html import from_html, too_deep
+
+_STYLES = "p[style-name='Title'] => title:fresh"
+
+
+def read_word(path: Path) -> Document:
+    """Read the body with its tables and footnotes. Tracked changes count as accepted."""
+    with path.open("rb") as file:
+        try:
+            result = mammoth.convert_to_html(
+                file,
+                style_map=_STYLES,
+                include_embedded_style_map=False,
+                convert_image=lambda image: [],
+            )
+        except RecursionError:
+            raise too_deep(path) from None
+        except Exception:  # It passes on the errors of every library beneath it.
+            raise UnreadableError(
+                "is damaged, has a password, or is not a Word file. Save it again as .docx,"
+                " without a password."
+            ) from None
+    document = from_html(result.value, path)
+    if any("oMath" in message.message for message in result.messages):
+        return replace(document, left_out="has equations, which are not read. Type them as text.")
+    return document
