@@ -31,6 +31,7 @@ __all__ = [
     "export",
     "init",
     "load",
+    "questions",
     "train",
     "value_and_grad",
 ]
@@ -48,6 +49,7 @@ _HOMES = {
     "export": "exporting.export",
     "init": "drafting.first_config",
     "load": "prediction.tuned_model",
+    "questions": "questioning.job",
     "train": "training.trainer",
     "value_and_grad": "grad",
 }

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 from mlxtune.device import failures
 from mlxtune.errors import InputError, MlxtuneError, first_line
@@ -46,6 +47,16 @@ def writable(flag: str, name: str) -> Path:
     if path.is_dir() or not path.parent.is_dir():
         raise InputError(f"{flag}: cannot write {path}. Name a file in a folder that exists.")
     return path
+
+
+def lock(file: IO[bytes], output: Path) -> None:
+    """Lock the `file` that stands for writing an `output`, until it is closed."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise InputError(
+            f"Another process is writing {output}. Wait for it, or name another --output."
+        ) from None
 
 
 def flush(path: Path) -> None:

@@ -13,6 +13,7 @@ INTRODUCTION = """\
 | `mlxtune` | Does |
 |---|---|
 | [`init`](training.md#a-first-config) | Writes a config for a model, your data and this machine |
+| [`questions`](documents.md) | Has a model write questions and answers about your documents |
 | [`data`](data.md) | Shows exactly what will be trained on |
 | [`plan`](memory.md#the-plan) | Says whether and how a run fits in memory |
 | [`lora`](training.md), or `train` | Trains or tests an adapter |

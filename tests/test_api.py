@@ -16,6 +16,7 @@ NAMES = {"Config", "Event", "InputError", "MlxtuneError", "Result", "train", "va
 NAMES |= {"MemoryWatch", "OutOfMemoryError"}
 NAMES |= {"Example", "Objective", "Trainer"}
 NAMES |= {"evaluate", "export", "init", "load"}
+NAMES |= {"questions"}
 SIGNATURES = {
     "MemoryWatch": "(memory_budget=None)",
     "train": "(config, callbacks=(), *, train_data=None, valid_data=None, quiet=False,"
@@ -34,6 +35,7 @@ SIGNATURES = {
     "Trainer.log": "(self, **metrics)",
     "Trainer.stop": "(self)",
     "init": "(*, quiet=False, **settings)",
+    "questions": "(*, output, per_sentence=None, quiet=False, **settings)",
     "load": "(run, *, quiet=False, **settings)",
     "evaluate": "(*runs, data=None, metrics=None, tools=None, environment_factory=None,"
     " rows=200, max_tokens=256, quiet=False, **settings)",

@@ -59,6 +59,30 @@ COMMANDS = {
         ),
         read_config=config_as_written,
     ),
+    "questions": Command(
+        module="questions",
+        summary="Have a model write questions and answers about your documents.",
+        usage="--model MODEL --data PATH --output FILE [flags]",
+        flags=[
+            Flag(
+                "--output",
+                required=True,
+                metavar="FILE",
+                help="A .jsonl file. If this command wrote it, only what is missing is added.",
+            ),
+            Flag(
+                "--per-sentence",
+                type=count,
+                metavar="N",
+                help="The questions to try for each sentence. Fewer take less time.",
+            ),
+        ],
+        settings=SettingFlags(
+            shown=("model", "data", "q_bits", "seed", "memory_budget", "trust_remote_code"),
+            shows_defaults=False,
+        ),
+        read_config=config_as_written,
+    ),
     "data": Command(
         module="data",
         summary="Show exactly what will be trained on.",

@@ -10,7 +10,7 @@ from rich import progress
 from rich.console import Console
 
 from mlxtune import notices
-from mlxtune.text import printable
+from mlxtune.text import duration, printable
 
 _LINE_EVERY_SECONDS = 30
 
@@ -39,7 +39,8 @@ class ProgressBar:
             redirect_stdout=False,
         )
         self._task = self._bar.add_task(printable(title), total=total, completed=done)
-        self._said_at = time.monotonic()
+        self._done_at_start = done
+        self._started_at = self._said_at = time.monotonic()
 
     def __enter__(self) -> Self:
         if self._is_shown:
@@ -59,7 +60,9 @@ class ProgressBar:
             self._bar.update(self._task, completed=done)
         elif not self._is_shown and time.monotonic() > self._said_at + _LINE_EVERY_SECONDS:
             of_total = f" of {self._total:,}" if self._total else ""
-            notices.inform(
-                notices.PROGRESS, f"{self._title}: {done:,}{of_total} {self._things} so far."
-            )
+            line = f"{self._title}: {done:,}{of_total} {self._things} so far."
             self._said_at = time.monotonic()
+            if self._total and self._done_at_start < done < self._total:
+                seconds_each = (self._said_at - self._started_at) / (done - self._done_at_start)
+                line += f" About {duration(seconds_each * (self._total - done))} left."
+            notices.inform(notices.PROGRESS, line)

@@ -4,7 +4,6 @@ The first line says what the answers were made from. Each further line has one b
 only appended, so a kill can tear the last one and no other.
 """
 
-import fcntl
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -12,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from mlxtune.atomic import lock
 from mlxtune.errors import InputError
 from mlxtune.prediction.answers import Answer
 
@@ -28,12 +28,7 @@ def open_journal(output: Path, sources: Mapping[str, str]) -> Iterator["Journal"
     """
     path = output.with_name(output.name + ".progress")
     with path.open("a+b") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(
-                f"Another process is writing {output}. Wait for it, or name another --output."
-            ) from None
+        lock(file, output)
         journal = Journal(path, file, sources)
         try:
             yield journal
