@@ -1,4 +1,4 @@
-"""`mlxtune eval` for a run that was to learn from documents, against mlx-lm and SQuAD's script."""
+"""`mlxtune eval` for a run that was to learn from documents, against mlx-lm and scikit-learn."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,6 @@ import mlx.nn as nn
 import mlx_lm
 import numpy as np
 import pytest
-from transformers.data.metrics.squad_metrics import compute_f1
 
 import mlxtune
 from mlxtune.evaluation.general_ability import ANSWER_TOKENS, EVERYDAY_PROMPTS
@@ -16,6 +15,7 @@ from mlxtune.output import evaluation
 from mlxtune.output.report.page import write_report
 from tests import tiny
 from tests.commands.conftest import chat
+from tests.f1_oracle import compute_f1
 
 PASSAGES = ["Cats purr. " * 3, "0123456789 " * 4, "WHO IS THERE? " * 2]
 

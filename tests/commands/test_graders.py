@@ -11,7 +11,6 @@ import sympy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from mlx_lm.utils import load_tokenizer
-from transformers.data.metrics import squad_metrics
 
 from mlxtune.agents.episode import Episode
 from mlxtune.data.cases import Case
@@ -20,6 +19,7 @@ from mlxtune.generation.sample import Sample
 from mlxtune.graders import find_graders
 from mlxtune.graders.token_f1 import token_f1
 from tests import tiny
+from tests.f1_oracle import compute_f1
 
 CALL = '{"name": "add", "arguments": {"a": 1, "b": 2}}'
 XML_CALL = (
@@ -231,7 +231,7 @@ PHRASES = st.lists(st.sampled_from([*PIECES, " ", " "]), max_size=12).map("".joi
 @given(PHRASES, PHRASES.filter(str.strip))
 @settings(max_examples=200, deadline=None)
 def test_f1_is_squads(answer, expected):
-    assert token_f1(answer, expected) == pytest.approx(squad_metrics.compute_f1(expected, answer))
+    assert token_f1(answer, expected) == pytest.approx(compute_f1(expected, answer))
 
 
 @pytest.mark.parametrize(
