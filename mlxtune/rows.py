@@ -84,6 +84,9 @@ class Row:
     If a pair `scores_prompt`, the loss gets the log-probabilities of all its chosen tokens, and not
     only of those that have a weight. A prompt that the model is to complete has a `case`, which is
     what its rewards get to know, as JSON.
+
+    If a teacher is to see a context, `for_teacher` is the row as the teacher reads it. That trains
+    the same tokens in the same order, and its first `context_length` tokens end with the context.
     """
 
     examples: tuple[Example, ...]
@@ -91,6 +94,8 @@ class Row:
     scores_prompt: bool = False
     case: str = ""
     identity: Identity = field(default=Identity(), compare=False)
+    for_teacher: "Row | None" = None
+    context_length: int = 0
 
     @property
     def length(self) -> int:
@@ -106,6 +111,16 @@ class Row:
     def targets(self) -> int:
         """The number of log-probabilities that the loss gets."""
         return sum(int(np.count_nonzero(mask[1:])) for mask in self.wanted())
+
+    @property
+    def shareable(self) -> int:
+        """The number of first positions that may run once for all rows that begin alike.
+
+        A shared position has one score, but under a context the score depends on the row.
+        """
+        if not self.for_teacher:
+            return self.length
+        return int(self.wanted()[0][1:].argmax())
 
     def wanted(self) -> list[np.ndarray]:
         """Return a mask for each example, of the tokens whose log-probabilities the loss gets."""
@@ -125,7 +140,7 @@ class Row:
         If all weights are 0 or 1, a token of a text takes four bytes: its id if it is trained, and
         else the complement of that. Any other row is stored in full, as safetensors.
         """
-        if self.case or not all(map(_is_plain, self.examples)):
+        if self.case or self.for_teacher or not all(map(_is_plain, self.examples)):
             return _IN_FULL + safetensors.numpy.save(self._arrays())
         separator = _SEPARATOR_IF_PROMPT_SCORED if self.scores_prompt else _SEPARATOR
         sides = [np.where(side.weights, side.tokens, ~side.tokens) for side in self.examples]
@@ -150,6 +165,9 @@ class Row:
         arrays = {"scores_prompt": np.array(self.scores_prompt)}
         if self.case:
             arrays["case"] = np.frombuffer(self.case.encode(), np.uint8)
+        if self.for_teacher:
+            arrays["for_teacher"] = np.frombuffer(self.for_teacher.to_bytes(), np.uint8)
+            arrays["context_length"] = np.array(self.for_teacher.context_length, np.int32)
         for number, example in enumerate(self.examples):
             fields = {"tokens": example.tokens, "weights": example.weights, **example.extras}
             arrays |= {f"{number}/{name}": value for name, value in fields.items()}
@@ -160,13 +178,22 @@ class Row:
         sides = [_starting_with(prefix, arrays) for prefix in ("0/", "1/")]
         examples = tuple(Example(**fields) for fields in sides if fields)
         case = bytes(arrays.get("case", b"")).decode()
-        return cls(examples, origin, bool(arrays["scores_prompt"]), case)
+        for_teacher = None
+        if "for_teacher" in arrays:
+            stored = cls.from_bytes(bytes(arrays["for_teacher"]), origin)
+            for_teacher = replace(stored, context_length=int(arrays["context_length"]))
+        return cls(examples, origin, bool(arrays["scores_prompt"]), case, for_teacher=for_teacher)
 
 
 def sequences(rows: Sequence[Row]) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """Return the tokens of all the rows' examples, and their `wanted` masks, for the engine."""
     tokens = [example.tokens for row in rows for example in row.examples]
     return tokens, [mask for row in rows for mask in row.wanted()]
+
+
+def shareable(rows: Sequence[Row]) -> list[int]:
+    """Return how many first positions each of the rows' `sequences` may share with others."""
+    return [row.shareable for row in rows for _ in row.examples]
 
 
 def fingerprint(rows: Iterable[Row]) -> str:

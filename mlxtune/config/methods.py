@@ -20,7 +20,7 @@ _OTHER_METHODS = re.compile(
 )
 
 # Whoever sets one of these wants the objective that reads it, whichever is named.
-_DECISIVE = ("rewards", "tools", "environment", "teacher", "on_policy")
+_DECISIVE = ("rewards", "tools", "environment", "teacher", "teacher_context", "on_policy")
 
 
 def names_a_method(key: str, value: Any) -> bool:

@@ -92,13 +92,17 @@ class EpisodeSettings(Settings):
     )
 
 
+SELF = "self"
+"""As `teacher`, the model that the run started from. A folder of that name is `./self`."""
+
+
 class DistillationSettings(Settings):
     """For `objective: distill`."""
 
     teacher: Location | None = setting(
         None,
         "The model to learn from: a folder, or a name on the Hub, with the same tokens."
-        " Or `self`, the model that the run started from.",
+        " Or `self`, the model that the run started from. A folder of that name is `./self`.",
     )
     teacher_context: str | None = setting(
         None, "Text that only the teacher sees. A row's own field of that name wins."

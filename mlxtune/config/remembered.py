@@ -13,9 +13,9 @@ from mlxtune.config.sources import PAIRS, overlaid, validated
 from mlxtune.config.stored import (
     BUILT_IN_TEMPLATES,
     OF_THE_COMMAND,
-    PATHS,
     SHAPE,
     VALIDATION_ROWS_FILE,
+    is_path,
     read_stored,
     run_folder,
     same_place,
@@ -242,7 +242,7 @@ def _differences(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
 
 def _same(key: str, before: Any, after: Any) -> bool:
     """Tell whether two values of a setting mean the same."""
-    if key in PATHS and isinstance(before, str) and isinstance(after, str):
+    if is_path(key, before) and is_path(key, after):
         return same_place(before, after)
     if key == "lora_parameters.keys" and before and after:
         return _name_the_same_layers(before, after)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mlxtune.config.migrations import from_format_1
+from mlxtune.config.objectives import SELF
 from mlxtune.config.schema import Config, HubSet, LoraParameters
 from mlxtune.errors import InputError, first_line
 from mlxtune.places import BEST_FOLDER, SETTINGS_FILE, TEMPLATE_FILE
@@ -138,13 +139,18 @@ def _with_paths_located(
         return name
 
     for key in PATHS:
-        is_built_in = key == "chat_template" and values.get(key) in BUILT_IN_TEMPLATES
-        if values.get(key) and isinstance(values[key], str) and not is_built_in:
+        if values.get(key) and is_path(key, values[key]):
             values[key] = locate(values[key])
     for key in ("data", "hf_dataset"):
         if isinstance(values.get(key), list):
             values[key] = [entry | {"path": locate(entry["path"])} for entry in values[key]]
     return values
+
+
+def is_path(key: str, value: Any) -> bool:
+    """Tell whether a setting's value is a path, and not the name of something built in."""
+    built_in = {"chat_template": BUILT_IN_TEMPLATES, "teacher": (SELF,)}.get(key, ())
+    return key in PATHS and isinstance(value, str) and value not in built_in
 
 
 def _with_template(values: dict[str, Any], folders: list[Path]) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from mlxtune.output.progress_bar import ProgressBar
 from mlxtune.places import cache_folder
 from mlxtune.rows import Row
 
-FORMAT_VERSION = 6  # Part of the key, so raise it with any change to the store or to encoding.
+FORMAT_VERSION = 7  # Part of the key, so raise it with any change to the store or to encoding.
 _VERSIONS_KEPT = 4
 _ABANDONED_SECONDS = 86400
 

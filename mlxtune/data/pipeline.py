@@ -43,7 +43,14 @@ def as_row(found: Encoded, encoder: Encoder, origin: str) -> Row:
             example = example.cut(encoder.images.uncut_length(example.tokens, encoder.limit))
         examples.append(example)
     identity = found.identity or identity_of_tokens([found.tokens])
-    return Row(tuple(examples), origin, encoder.objective.scores_prompt, found.case, identity)
+    return Row(
+        tuple(examples),
+        origin,
+        encoder.objective.scores_prompt,
+        found.case,
+        identity,
+        found.for_teacher,
+    )
 
 
 def why_useless(row: Row) -> Fate | None:
@@ -78,6 +85,9 @@ def one_pass(
         if row.length > summary.longest:
             summary.longest = row.length
             summary.longest_origin = row.origin
+        if row.for_teacher:
+            counts["with_context"] += 1
+            summary.longest_for_teacher = max(summary.longest_for_teacher, row.for_teacher.length)
         counts.update(rows=1, tokens=row.size, trained=row.targets)
         yield (number, line), row
 

@@ -30,6 +30,7 @@ class Summary:
     origins: dict[str, list[str]] = field(default_factory=dict)
     longest: int = 0
     longest_origin: str = ""
+    longest_for_teacher: int = 0  # Of the rows that have a context, with it.
     unused_columns: list[str] = field(default_factory=list)
 
     def add_fate(self, fate: Fate, origin: str) -> None:

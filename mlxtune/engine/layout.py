@@ -15,11 +15,20 @@ from mlxtune.image_tokens import is_tied_to_previous
 
 
 def arrange(
-    tokens: Sequence[np.ndarray], weights: Sequence[np.ndarray], tile_cost: int, share: bool = True
+    tokens: Sequence[np.ndarray],
+    weights: Sequence[np.ndarray],
+    tile_cost: int,
+    share: bool = True,
+    shareable: Sequence[int] = (),
 ) -> Batch:
-    """Lay the rows out as a forest of tiles. Without `share`, every tile holds whole rows."""
+    """Lay the rows out as a forest of tiles. Without `share`, every tile holds whole rows.
+
+    `shareable` may give the most positions that each row shares with others.
+    """
     order = sorted(range(len(tokens)), key=lambda row: tokens[row].tobytes())
     common = np.array([in_common(tokens[a], tokens[b]) if share else 0 for a, b in pairwise(order)])
+    if shareable:
+        common = np.minimum(common, [min(shareable[a], shareable[b]) for a, b in pairwise(order)])
     tiles: list[Tile] = []
 
     def add(rows: list[int], parent: Tile | None, end: int | None = None) -> Tile:

@@ -146,12 +146,17 @@ class Engine:
         return Schedule(first, max(first, bisect_left(chosen, whole.lowest_kept)))
 
     def arrange(
-        self, tokens: Sequence[np.ndarray], weights: Sequence[np.ndarray], tile_cost: int
+        self,
+        tokens: Sequence[np.ndarray],
+        weights: Sequence[np.ndarray],
+        tile_cost: int,
+        shareable: Sequence[int] = (),
     ) -> Batch:
         """Lay the rows out in the cheapest way that this model allows."""
         if max(map(len, tokens)) - 1 > self.max_tiled_width:
             return Batch.pad(tokens, weights)
-        return layout.arrange(tokens, weights, tile_cost, share=self.support is Support.TILES)
+        share = self.support is Support.TILES
+        return layout.arrange(tokens, weights, tile_cost, share, shareable)
 
     def cut(self, batch: Batch, tile_tokens: int) -> Batch:
         """Cut the batch into tiles of about `tile_tokens` positions, if this model allows it."""

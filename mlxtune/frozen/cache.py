@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from importlib.metadata import version
@@ -21,7 +21,6 @@ from mlxtune.engine.split import Split
 from mlxtune.engine.tile import Tile
 from mlxtune.frozen.segments import Cutter, Segment
 from mlxtune.frozen.store import HiddenStateStore, NoStore
-from mlxtune.model.files import ModelFiles
 from mlxtune.rows import Row
 
 FORMAT_VERSION = 2  # Part of the key, so raise it with any change to what an entry holds.
@@ -33,11 +32,11 @@ GROUP_TOKENS = 8192
 class FrozenCache:
     """The output of a model's lowest `blocks`, by segment.
 
-    `sample` is the start of the data set, and `limit` the most bytes that the store may take.
+    `sample` is the start of the data set.
     """
 
     def __init__(
-        self, split: Split, blocks: int, files: ModelFiles, sample: Iterable[Row], limit: int
+        self, split: Split, blocks: int, sample: Iterable[Row], store: HiddenStateStore
     ) -> None:
         hidden = split.sample()[0]
         self.blocks = blocks
@@ -49,7 +48,7 @@ class FrozenCache:
         self.tile_tokens = fixed.tile_tokens
         self._tile_cost = fixed.tile_cost
         self.cutter = Cutter(sample, self.tile_tokens, self._tile_cost)
-        self.store = HiddenStateStore(_model_key(split, blocks, files), files.name, limit)
+        self.store = store
 
     def only_for(self, rows: Sequence[Row]) -> "FrozenCache":
         """Return a copy that stores nothing, for rows that will not come again."""
@@ -75,18 +74,45 @@ class FrozenCache:
             padding.pop()[:] = filler
         return [self._as_hidden(tables.pop(0)) for _ in tiles]
 
+    def picked(
+        self,
+        engine: Engine,
+        rows: Sequence[Row],
+        tiles: Sequence[Tile],
+        sources: Sequence[np.ndarray],
+    ) -> list[mx.array]:
+        """Return hidden states of `rows` for the wanted positions of other rows' `tiles`.
+
+        `sources[n][p]` is the position in `rows[n]` that stands for position p of the tiles' row n.
+        Positions that are not wanted are zeros.
+        """
+        chains = [chain for row in rows for chain in self.cutter.segments(row)]
+        tables = [
+            np.zeros((*tile.inputs.shape, self.bytes_for_a_token), np.uint8) for tile in tiles
+        ]
+        places = _wanted_places_in(tables, tiles, chains, sources)
+        for segment, values in self._read_or_compute(engine, list(places)):
+            for line, columns, positions in places.pop(segment):
+                line[columns] = values[positions]
+        return [self._as_hidden(tables.pop(0)) for _ in tiles]
+
     def blank(self, tiles: Sequence[Tile]) -> list[mx.array]:
         """Return arrays of ones that take as much memory as those of `hidden` would."""
         tables = [mx.ones((*tile.inputs.shape, *self._shape), self._dtype) for tile in tiles]
         mx.eval(tables)
         return tables
 
-    def segments(self, rows: Iterable[Row]) -> Iterator[Segment]:
-        """Yield each segment of these rows once, up to the first for which there is no room."""
+    def segments(self, rows: Iterable[Row], only_wanted: bool = False) -> Iterator[Segment]:
+        """Yield each segment of these rows once, up to the first for which there is no room.
+
+        With `only_wanted`, those are left out that `picked` would not read.
+        """
         seen = set[str]()
         room = self.store.allowed_bytes()
         for row in rows:
             for segment in itertools.chain.from_iterable(self.cutter.segments(row)):
+                if only_wanted and not row.wanted()[0][segment.start + 1 : segment.end + 1].any():
+                    continue
                 if segment.key in seen:
                     continue
                 seen.add(segment.key)
@@ -159,10 +185,31 @@ def _places_in(
     return places, padding
 
 
+def _wanted_places_in(
+    tables: list[np.ndarray],
+    tiles: Sequence[Tile],
+    chains: list[list[Segment]],
+    sources: Sequence[np.ndarray],
+) -> dict[Segment, list[tuple[np.ndarray, np.ndarray, np.ndarray]]]:
+    """Find what each segment fills: a table's line, its columns, and positions in the segment."""
+    places = defaultdict(list)
+    for tile, table in zip(tiles, tables, strict=True):
+        for line, owner, wanted in zip(itertools.cycle(table), tile.owners, tile.wanted):
+            columns = np.flatnonzero(wanted)
+            positions = sources[owner][tile.offset + columns]
+            for segment in chains[owner]:
+                is_inside = (segment.start <= positions) & (positions < segment.end)
+                if is_inside.any():
+                    own = positions[is_inside] - segment.start
+                    places[segment].append((line, columns[is_inside], own))
+    return places
+
+
 def in_groups(segments: Iterable[Segment]) -> Iterator[list[Segment]]:
     """Divide segments into groups of about `GROUP_TOKENS`, each to be computed at once.
 
     What a segment continues has to run too, so segments with the same beginning stay together.
+    The rows of one context are divided only when they alone have that many tokens after it.
     """
 
     def keys_from_the_start(segment: Segment) -> list[str]:
@@ -171,14 +218,20 @@ def in_groups(segments: Iterable[Segment]) -> Iterator[list[Segment]]:
     group: list[Segment] = []
     running = set[Segment]()
     tokens = 0
+    after_context = Counter[str]()
     for segment in sorted(segments, key=keys_from_the_start):
-        if tokens >= GROUP_TOKENS and segment.parent != group[-1]:  # No row is divided.
+        is_full = (after_context[segment.context] or tokens) >= GROUP_TOKENS
+        if is_full and segment.parent != group[-1]:  # No row is divided.
             yield group
             group = []
             running.clear()
             tokens = 0
-        tokens += sum(each.width for each in segment.lineage() if each not in running)
-        running.update(segment.lineage())
+            after_context.clear()
+        for each in set(segment.lineage()) - running:
+            running.add(each)
+            tokens += each.width
+            if each.context:
+                after_context[each.context] += each.width
         group.append(segment)
     if group:
         yield group
@@ -232,13 +285,17 @@ def _side_by_side(siblings: Iterable[Segment], tile_tokens: int) -> list[list[Se
     return groups
 
 
-def _model_key(split: Split, blocks: int, files: ModelFiles) -> str:
-    """Make a key of all that the entries depend on, apart from their tokens."""
+def store_for(split: Split, blocks: int, weights: str, name: str, limit: int) -> HiddenStateStore:
+    """Open the store of a model's lowest `blocks`, which may take `limit` bytes.
+
+    `weights` is a text that changes with them. The key has all else that entries depend on, apart
+    from their tokens.
+    """
     lower = split.blocks[:blocks]
     kinds = sorted({type(module).__name__ for block in lower for module in block.modules()})
     parameters = tree_flatten([block.parameters() for block in lower])
     dtypes = sorted({str(value.dtype) for _, value in parameters})
-    return store_key(files.version(), blocks, kinds, dtypes)
+    return HiddenStateStore(store_key(weights, blocks, kinds, dtypes), name, limit)
 
 
 def store_key(*facts: object) -> str:

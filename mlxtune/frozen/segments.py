@@ -5,7 +5,7 @@ alone, and never from its batch or from what is stored already.
 """
 
 import hashlib
-from bisect import bisect_left
+from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -27,7 +27,8 @@ class Segment:
     """A stretch of a row, which begins at `start` and continues its `parent`.
 
     Its positions read all but the last of `tokens`, and predict all but the first. `key` stands for
-    all the tokens and all the cuts from the row's beginning up to here.
+    all the tokens and all the cuts from the row's beginning up to here. If it comes after a
+    teacher's context, `context` is the key of the segment with which that ends.
     """
 
     key: str
@@ -35,6 +36,7 @@ class Segment:
     start: int = field(compare=False)
     parent: "Segment | None" = field(compare=False, repr=False)
     is_last: bool = field(compare=False)
+    context: str = field(compare=False)
 
     @property
     def width(self) -> int:
@@ -56,7 +58,7 @@ class Cutter:
     """Cuts rows after every tile, and at the end of a prefix that other rows share.
 
     A prefix gets a cut of its own if that saves `tile_cost` positions. Which prefixes are shared is
-    judged from a `sample` of the data set.
+    judged from a `sample` of the data set. A teacher's context always counts as shared.
     """
 
     def __init__(self, sample: Iterable[Row], tile_tokens: int, tile_cost: int) -> None:
@@ -71,10 +73,11 @@ class Cutter:
         lines = [example.tokens for example in row.examples]
         # The two examples of a pair share their prompt, whatever the sample holds.
         prompt = Counter({in_common(*pair): 2 for pair in pairwise(lines)})
+        context_end = row.context_length - 1  # A segment also holds the token that it predicts.
         chains = []
         for tokens in lines:
-            edges = self._edges(tokens, self._shared_prefixes(tokens) | prompt)
-            chains.append(_chain(tokens, edges))
+            edges = self._edges(tokens, self._shared_prefixes(tokens) | prompt, context_end)
+            chains.append(_chain(tokens, edges, context_end))
         return chains
 
     def _shared_prefixes(self, tokens: np.ndarray) -> Counter[int]:
@@ -90,7 +93,9 @@ class Cutter:
                 found.update(dict(zip(lengths.tolist(), counts.tolist(), strict=True)))
         return found
 
-    def _edges(self, tokens: np.ndarray, shared_prefixes: Counter[int]) -> list[int]:
+    def _edges(
+        self, tokens: np.ndarray, shared_prefixes: Counter[int], context_end: int
+    ) -> list[int]:
         """Return the positions at which segments begin, followed by the end of the last."""
         width = len(tokens) - 1
         cuts = [0]
@@ -102,6 +107,9 @@ class Cutter:
             if is_wide_enough and length * (rows_sharing - 1) >= self._tile_cost:
                 cuts.append(place)
             rows_sharing -= rows_leaving
+        if MIN_WIDTH <= context_end < width:
+            cuts = [cut for cut in cuts if abs(cut - context_end) >= MIN_WIDTH]
+            insort(cuts, context_end)
 
         edges = [0]
         for start, end in pairwise([*cuts, width]):
@@ -111,16 +119,19 @@ class Cutter:
         return edges
 
 
-def _chain(tokens: np.ndarray, edges: list[int]) -> list[Segment]:
+def _chain(tokens: np.ndarray, edges: list[int], context_end: int) -> list[Segment]:
     """Make the segments between these edges, each of which continues the one before."""
     chain: list[Segment] = []
+    context = ""
     for start, end in pairwise(edges):
         parent = chain[-1] if chain else None
-        own = tokens[start : end + 1]
+        own = tokens[start : end + 1].copy()  # A view would keep the whole row in memory.
         is_last = end == len(tokens) - 1
         facts = f"{parent.key if parent else None} {is_last} ".encode() + own.tobytes()
         key = hashlib.blake2b(facts, digest_size=16).hexdigest()
-        chain.append(Segment(key, own, start, parent, is_last))
+        chain.append(Segment(key, own, start, parent, is_last, context))
+        if end == context_end:
+            context = key
     return chain
 
 

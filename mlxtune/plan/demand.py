@@ -17,7 +17,7 @@ from mlxtune.data.workload import Share, Workload
 from mlxtune.engine.layout import arrange
 from mlxtune.engine.tile import MIN_WIDTH
 from mlxtune.plan.extrapolation import Shape
-from mlxtune.rows import Example, Row, sequences
+from mlxtune.rows import Example, Row, sequences, shareable
 
 _BATCHES_LAID_OUT = 64
 _TYPICAL_ROWS = 128
@@ -102,7 +102,7 @@ def span_of(data: Splits, batches_in_an_update: int) -> int:
     def positions(at_once: int) -> int:
         """Count them without padding, which a cost of 0 for a tile leaves out."""
         groups = (rows[start : start + at_once] for start in range(0, len(rows), at_once))
-        return sum(arrange(*sequences(group), 0).positions for group in groups)
+        return sum(shape_of(group, 0).positions for group in groups)
 
     if positions(batches_in_an_update * train.size) < _WORTH_JOINING * positions(train.size):
         return batches_in_an_update
@@ -117,7 +117,7 @@ def rectangle(examples: int, length: int) -> Shape:
 
 def shape_of(rows: Sequence[Row], tile_cost: int) -> Shape:
     """Lay these rows out as one batch, and return its shape."""
-    return Shape.of(arrange(*sequences(rows), tile_cost))
+    return Shape.of(arrange(*sequences(rows), tile_cost, shareable=shareable(rows)))
 
 
 def for_sampling(

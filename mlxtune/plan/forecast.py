@@ -9,6 +9,7 @@ from typing import Any
 from mlxtune.device.limits import Budget
 from mlxtune.engine import Plan
 from mlxtune.errors import DoesNotFitError, format_list
+from mlxtune.frozen.teacher import LoadedTeacher
 from mlxtune.places import cache_folder
 from mlxtune.plan.extrapolation import Shape
 from mlxtune.plan.frozen_cache import CacheDecision
@@ -38,6 +39,7 @@ class Forecast:
     max_seq_length_in_memory: int | None = None  # The same, without the disk.
     changes: tuple[str, ...] = ()  # Any one of these would make the run fit.
     phases: tuple[Phase, ...] = ()
+    teacher: LoadedTeacher | None = None
 
     @property
     def peak_bytes(self) -> int:

@@ -10,7 +10,7 @@ from mlxtune.data.workload import Workload
 from mlxtune.device import backend, meter
 from mlxtune.engine.traversal import NotStreamableError
 from mlxtune.frozen.boundary import Boundary, ObstacleError
-from mlxtune.frozen.cache import GROUP_TOKENS, FrozenCache, store_key
+from mlxtune.frozen.cache import GROUP_TOKENS, FrozenCache, store_for, store_key
 from mlxtune.frozen.store import HiddenStateStore, disk_limit, remedy_for
 from mlxtune.image_tokens import images_in
 from mlxtune.model.files import ModelFiles
@@ -180,7 +180,8 @@ class CacheChooser:
         """Decide about a cache that could serve, by the disk it takes and the time it saves."""
         limit = disk_limit(self.settings, self.is_needed)
         sample = self.workload.sample() if self.workload else []
-        cache = FrozenCache(boundary.split, boundary.blocks, files, sample, limit)
+        store = store_for(boundary.split, boundary.blocks, files.version(), files.name, limit)
+        cache = FrozenCache(boundary.split, boundary.blocks, sample, store)
         if not self.settings.trains:
             cache.store.keep_quiet()
         allowed = cache.store.allowed_bytes()

@@ -49,6 +49,9 @@ _WARM_UP_BYTES = 24 * 2**20  # What the first step adds to the process: kernels 
 Build = Callable[[int, bool], tuple[nn.Module, StreamedWeights | None]]
 """Makes the lazy model, given the room that there is and whether its weights are to stream."""
 
+TeacherFor = Callable[[nn.Module, StreamedWeights | None], LoadedTeacher | None]
+"""Gives any teacher of a lazy model, which comes with the loader of its weights on disk."""
+
 
 @dataclass(frozen=True)
 class _LazyModel:
@@ -59,6 +62,7 @@ class _LazyModel:
     loader: StreamedWeights | None  # Of the weights that each step reads from disk.
     whole_loader: StreamedWeights | None  # Of those, and of the ones that the frozen cache frees.
     caching: CacheDecision
+    teacher: LoadedTeacher | None
 
     def on_disk(self) -> list[mx.array]:
         """List the weights that stay on disk. Keeping the list would keep them, once read."""
@@ -91,10 +95,10 @@ class ModelLoader:
     settings: Config
     budget: Budget
     chooser: CacheChooser
+    teacher_for: TeacherFor
     stored: Plan | None = None
     is_hollow: bool = False
     is_given: bool = False
-    teacher: LoadedTeacher | None = None
 
     def load(self) -> tuple[Engine, Forecast]:
         """Load the model with its weights in memory if that fits, and else streamed from disk.
@@ -178,12 +182,11 @@ class ModelLoader:
         # The program's other arrays count as the host's. Weights are not to be counted twice.
         host_bytes += max(0, live_bytes - memory.weights) if self.is_given else live_bytes
         passing_bytes = lazy.passing_bytes()
-        if self.teacher:
-            head_bytes = phases.head_bytes(self.teacher)
-            memory = replace(memory, weights=memory.weights + head_bytes)
-            if self.teacher.is_in_memory:
-                host_bytes -= head_bytes
-            passing_bytes = max(passing_bytes, self.teacher.loader.largest_bytes())
+        if teacher := lazy.teacher:
+            memory = replace(memory, weights=memory.weights + teacher.head_bytes)
+            if teacher.is_in_memory:
+                host_bytes -= teacher.head_bytes
+            passing_bytes = max(passing_bytes, teacher.passing_bytes)
 
         spare_bytes = limit - host_bytes - memory.resident
         if self.is_hollow or passing_bytes > spare_bytes:
@@ -198,7 +201,8 @@ class ModelLoader:
         caching, whole_loader = chooser.choose(model, loader)
         for tower in modality_of(model).towers:
             chooser.equip(tower, caching)
-        return _LazyModel(model, streamed, loader, whole_loader, caching)
+        teacher = self.teacher_for(model, whole_loader)
+        return _LazyModel(model, streamed, loader, whole_loader, caching, teacher)
 
     def _estimated(
         self, lazy: _LazyModel, memory: ResidentMemory, host_bytes: int
@@ -228,11 +232,11 @@ class ModelLoader:
             else:
                 engine = engine_for(model, lazy.loader, quiet=not self.settings.trains)
             engine.profile = self.profiler.find(engine, timing_room)
-            if self.teacher:
-                self.teacher.load_head()
+            if lazy.teacher:
+                lazy.teacher.load_head(engine)
             # This counts whatever else the program holds among the weights.
             memory = replace(memory, weights=meter.active_bytes() - memory.adapters)
-            scorer = self.objective.head_scorer(self.teacher.on(None) if self.teacher else None)
+            scorer = self.objective.head_scorer(lazy.teacher.on(None) if lazy.teacher else None)
             planner = self._planner(engine, MeasuredCosts(engine, scorer), memory, lazy)
             return engine, self._forecast(lazy, planner, estimated_host_bytes=None)
 
@@ -272,7 +276,7 @@ class ModelLoader:
         """Tell whether steps load frozen blocks, a teacher or a tower, for want of their output."""
         if lazy.caching.cache and lazy.caching.lacks_room:
             return True
-        if self.teacher and not (self.teacher.stores and self.teacher.workload):
+        if lazy.teacher and not (lazy.teacher.stores and lazy.teacher.workload):
             return True
         towers = [each for each in modality_of(lazy.model).towers if each.image_registry.pictures]
         return any(not (tower.store and tower.upcoming) for tower in towers)
@@ -290,7 +294,7 @@ class ModelLoader:
         if not self._resumed_plan(planner):
             need = planner.keeping_some(need, room)
 
-        others = self._phases_within_a_step(lazy.model, planner)
+        others = self._phases_within_a_step(lazy, planner)
         busiest = max([need.bytes, *(phase.bytes for phase in others)])
         fixed_cache_bytes = int(self.settings.clear_cache_threshold)
         cache_bytes = fixed_cache_bytes or _cache_bytes(need, room - busiest)
@@ -319,6 +323,7 @@ class ModelLoader:
             longest_rows=demand.longest_rows,
             steps=steps,
             phases=tuple(others),
+            teacher=lazy.teacher,
         )
 
     def _choose(self, planner: Planner, estimated_host_bytes: int | None) -> tuple[Need, int]:
@@ -348,9 +353,9 @@ class ModelLoader:
     def _least_cache_bytes(self) -> int:
         return int(self.settings.clear_cache_threshold) or _MIN_CACHE_BYTES
 
-    def _phases_within_a_step(self, model: nn.Module, planner: Planner) -> list[phases.Phase]:
-        found = [phases.teacher_phase(self.teacher, planner)] if self.teacher else []
-        for tower in modality_of(model).towers:
+    def _phases_within_a_step(self, lazy: _LazyModel, planner: Planner) -> list[phases.Phase]:
+        found = [phases.teacher_phase(lazy.teacher, planner)] if lazy.teacher else []
+        for tower in modality_of(lazy.model).towers:
             if tower.image_registry.pictures:
                 found.append(phases.tower_phase(tower, planner))
         return found

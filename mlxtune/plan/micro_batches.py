@@ -7,7 +7,7 @@ from functools import partial
 from mlxtune.device.profile import Profile
 from mlxtune.engine import Batch, Engine, Plan
 from mlxtune.plan.parts import divide
-from mlxtune.rows import Row, sequences
+from mlxtune.rows import Row, sequences, shareable
 
 
 @dataclass(frozen=True)
@@ -57,4 +57,4 @@ def _divided(
 
 def lay_out(engine: Engine, rows: Sequence[Row]) -> Batch:
     """Lay the rows out as one batch."""
-    return engine.arrange(*sequences(rows), engine.profile.tile_cost)
+    return engine.arrange(*sequences(rows), engine.profile.tile_cost, shareable(rows))

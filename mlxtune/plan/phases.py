@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 import mlx.nn as nn
 
-from mlxtune.device import meter
 from mlxtune.engine import Plan
 from mlxtune.frozen.cache import GROUP_TOKENS
 from mlxtune.frozen.teacher import LoadedTeacher
@@ -73,10 +72,13 @@ def sampling_phase(
 def teacher_phase(teacher: LoadedTeacher, planner: Planner) -> Phase:
     """Estimate the teacher's needs from shapes, since measuring would mean reading its blocks."""
     cache = teacher.cache
-    two_rows = Shape(rows=2, width=max(cache.tile_tokens, planner.widest), targets=1)
-    estimate = EstimatedCosts(teacher.model, teacher.loader.largest_bytes())
+    longest = teacher.longest_with_context()
+    two_rows = Shape(rows=2, width=max(cache.tile_tokens, planner.widest, longest), targets=1)
+    estimate = EstimatedCosts(teacher.model, teacher.passing_bytes)
     cost = estimate.score(2 * cache.tile_tokens, two_rows, ProbeRoom(0, 0))
     positions = max(shape.positions for shape in planner.shapes)
+    if longest:  # A group that is nearly full may go on with a context and a group of its rows.
+        positions += longest + GROUP_TOKENS
     hidden_bytes = (GROUP_TOKENS + positions) * cache.bytes_for_a_token
     needed = with_margin(cost.bytes) + hidden_bytes + planner.pending_bytes
     if teacher.stores:
@@ -86,8 +88,7 @@ def teacher_phase(teacher: LoadedTeacher, planner: Planner) -> Phase:
     return Phase(
         "teacher",
         needed,
-        f"Of the teacher, {size(head_bytes(teacher))} stay in memory. Its blocks run from disk in"
-        f" about {size(needed)}, {how}. No time here includes that.",
+        f"{teacher.describe()} in about {size(needed)}, {how}. No time here includes that.",
     )
 
 
@@ -111,8 +112,3 @@ def tower_phase(tower: "Tower", planner: Planner) -> Phase:
         f"The vision tower runs {how}. It needs about {size(needed)}, and then leaves memory. No"
         " time here includes that.",
     )
-
-
-def head_bytes(teacher: LoadedTeacher) -> int:
-    """Return the size of the teacher's weights that stay in memory."""
-    return meter.tree_bytes(teacher.model.state) - meter.tree_bytes(teacher.loader.arrays())

@@ -66,11 +66,15 @@ class Scored:
 
 @dataclass(frozen=True)
 class Group:
-    """The episodes of the prompt at `origin`, which compete with each other."""
+    """The episodes of the prompt at `origin`, which compete with each other.
+
+    A teacher may read the prompt with a context, as `prompt_for_teacher`.
+    """
 
     origin: str
     prompt: str
     episodes: list[Scored]
+    prompt_for_teacher: Row | None = None
 
     @property
     def scores(self) -> np.ndarray:
@@ -81,11 +85,23 @@ class Group:
 def rows_of(groups: Sequence[Group]) -> list[Row]:
     """Make a row of each of the groups' examples, without extras."""
     return [
-        Row((Example(example.tokens, example.weights),), group.origin)
+        Row(
+            (Example(example.tokens, example.weights),),
+            group.origin,
+            for_teacher=_for_teacher(group.prompt_for_teacher, example),
+        )
         for group in groups
         for episode in group.episodes
         for example in episode.examples
     ]
+
+
+def _for_teacher(prompt: Row | None, sampled: Example) -> Row | None:
+    """Continue the teacher's version of a prompt with the tokens that the student has sampled."""
+    if not prompt:
+        return None
+    tokens = np.append(prompt.examples[0].tokens, sampled.tokens[sampled.weights != 0])
+    return replace(prompt, examples=(Example(tokens, np.arange(len(tokens)) >= prompt.length),))
 
 
 def episode_figures(groups: Sequence[Group], has_turns: bool) -> dict[str, float]:

@@ -216,9 +216,12 @@ class Rollouts(BatchSource):
         gathered = iter(self._gather_in_order(numbers, [episode.as_json() for episode in own]))
         groups = [
             Group(
-                case.origin, case.shown, list(map(Scored.from_json, islice(gathered, per_prompt)))
+                case.origin,
+                case.shown,
+                list(map(Scored.from_json, islice(gathered, per_prompt))),
+                prompt.for_teacher,
             )
-            for case in cases
+            for case, prompt in zip(cases, prompts, strict=True)
         ]
         own_logged = self._rewards.state.logged if self._rewards and mine else []
         return _Sampled(groups, self._mean_logged(own_logged), peak_bytes)

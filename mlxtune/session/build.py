@@ -12,6 +12,7 @@ import mlx.optimizers as optim
 
 from mlxtune import notices
 from mlxtune.config import Config
+from mlxtune.config.objectives import SELF
 from mlxtune.data.splits import Splits
 from mlxtune.data.workload import Workload
 from mlxtune.device import backend
@@ -19,7 +20,8 @@ from mlxtune.device.limits import Budget
 from mlxtune.device.profile import back_end_profile
 from mlxtune.engine import Engine, Plan
 from mlxtune.errors import InputError
-from mlxtune.frozen.teacher import LoadedTeacher
+from mlxtune.frozen.self_teacher import SelfTeacher
+from mlxtune.frozen.teacher import OtherTeacher
 from mlxtune.model.adapter_files import StoredWeights
 from mlxtune.model.files import ModelFiles
 from mlxtune.model.given import GivenModel
@@ -32,7 +34,7 @@ from mlxtune.plan.demand import Demand, demand_of, rectangle, span_of
 from mlxtune.plan.forecast import Forecast
 from mlxtune.plan.frozen_cache import CacheChooser
 from mlxtune.plan.guard import Guard
-from mlxtune.plan.loading import ModelLoader
+from mlxtune.plan.loading import ModelLoader, TeacherFor
 from mlxtune.plan.profiler import Profiler
 from mlxtune.session.checkpoint import Checkpoint
 from mlxtune.session.loss_runner import LossRunner
@@ -51,6 +53,7 @@ class Blueprint:
     values come from the `checkpoint` of a resumed run, from stored `weights`, or are new. A resumed
     run also keeps its `plan`, its `profile`, and whether it `was_cached`. A `refusal` is raised
     once the stored tensors are known to fit the model, since a misfit is the more likely mistake.
+    `teacher` has the files of a teacher that is another model.
     """
 
     config: Config
@@ -73,7 +76,6 @@ class PlannedModel:
     engine: Engine
     forecast: Forecast
     optimizer: optim.Optimizer
-    teacher: LoadedTeacher | None
 
 
 def build_session(blueprint: Blueprint, data: Splits, process: Process) -> Session:
@@ -89,10 +91,14 @@ def build_session(blueprint: Blueprint, data: Splits, process: Process) -> Sessi
 
     updater = Updater(engine.model, planned.optimizer, learning_rate(config), config.max_grad_norm)
     reference = None
-    if objective.uses_reference:  # Until the adapter's values are put in, the model is the base.
+    teacher = forecast.teacher
+    # Until the adapter's values are put in, the model is the base.
+    if objective.uses_reference or isinstance(teacher, SelfTeacher):
         is_resumed = blueprint.checkpoint is not None
         place = Path(config.adapter_path)
         reference = reference_for(place, engine, ranks, config.trains, is_resumed)
+        if isinstance(teacher, SelfTeacher):
+            teacher.first_values = reference.first_values
     if blueprint.checkpoint:
         blueprint.checkpoint.restore(updater)
     elif blueprint.weights:
@@ -110,7 +116,7 @@ def build_session(blueprint: Blueprint, data: Splits, process: Process) -> Sessi
         neftune_alpha=config.neftune_alpha,
         reference=reference,
         cache=forecast.caching.cache,
-        teacher=planned.teacher,
+        teacher=teacher,
         disable_dropout=config.disable_dropout,
     )
     return Session(data, runner, guard, updater, process)
@@ -132,7 +138,7 @@ def plan_model(
             "Memory is planned for the first rows, and again if a longer one arrives.",
         )
     optimizer = build_optimizer(config)
-    teacher = LoadedTeacher(blueprint.teacher, config, workload) if blueprint.teacher else None
+    teacher_for = _teacher_for(blueprint, workload)
 
     def build(room: int, streamed: bool) -> tuple[nn.Module, StreamedWeights | None]:
         model, loader = build_model(source, blueprint.adapters, config, room, streamed)
@@ -165,9 +171,18 @@ def plan_model(
         stored=blueprint.plan,
         is_hollow=is_hollow,
         is_given=isinstance(source, GivenModel),
-        teacher=teacher,
+        teacher_for=teacher_for,
     ).load()
-    return PlannedModel(engine, forecast, optimizer, teacher)
+    return PlannedModel(engine, forecast, optimizer)
+
+
+def _teacher_for(blueprint: Blueprint, workload: Workload | None) -> TeacherFor:
+    """Return what gives a model its teacher. Another model serves every attempt at loading."""
+    config = blueprint.config
+    if blueprint.objective.needs_teacher and config.teacher == SELF:
+        return partial(SelfTeacher, blueprint.source, config, workload)
+    teacher = OtherTeacher(blueprint.teacher, config, workload) if blueprint.teacher else None
+    return lambda model, loader: teacher
 
 
 def _demand_of(workload: Workload, config: Config, tile_cost: int) -> Demand:

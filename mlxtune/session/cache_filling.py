@@ -1,12 +1,11 @@
 """Fill the frozen cache before a run begins, for the model, its vision tower and its teacher."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING
 
 from mlxtune import notices
-from mlxtune.data.workload import Workload
 from mlxtune.engine import Engine, Plan
 from mlxtune.engine.modality import modality_of
 from mlxtune.frozen.cache import FrozenCache, in_groups
@@ -58,12 +57,14 @@ def _all_groups(session: Session) -> Groups:
     for tower in modality_of(session.model).towers:
         yield from _image_groups(tower, guard)
     if runner.cache and guard.caching.workload:
+        segments = runner.cache.segments(guard.caching.workload.rows())
         yield from _row_groups(
-            "Filling the frozen cache", runner.cache, runner.engine, guard.caching.workload, guard
+            "Filling the frozen cache", runner.cache, runner.engine, segments, guard
         )
     if teacher and teacher.stores and teacher.workload:
+        segments = teacher.segments(teacher.workload.rows())
         yield from _row_groups(
-            "Running the teacher", teacher.cache, teacher.engine, teacher.workload, guard
+            "Running the teacher", teacher.cache, teacher.engine, segments, guard
         )
 
 
@@ -85,7 +86,7 @@ def _image_groups(tower: "Tower", guard: Guard) -> Groups:
 
 
 def _row_groups(
-    title: str, cache: FrozenCache, engine: Engine, workload: Workload, guard: Guard
+    title: str, cache: FrozenCache, engine: Engine, segments: Iterable[Segment], guard: Guard
 ) -> Groups:
     """Compute the hidden states of the segments that are not stored yet."""
 
@@ -93,9 +94,7 @@ def _row_groups(
         cache.fill(engine, group)
 
     # Touching the stored ones keeps them from being evicted in favour of the others.
-    missing = [
-        segment for segment in cache.segments(workload.rows()) if not cache.store.touch(segment.key)
-    ]
+    missing = [segment for segment in segments if not cache.store.touch(segment.key)]
     done = 0
     with ProgressBar(title, "tokens", sum(segment.width for segment in missing)) as bar:
         for group in in_groups(missing):

@@ -156,7 +156,8 @@ class Checkpoint:
         if iters and iters < self.done:
             changes.append(f"iters is {iters}, but {self.done} are done")
         if not changes and data(self.done) != self.state["data"]:
-            changes.append("the training data has changed (its rows, or how they are tokenized)")
+            rows = "its rows, a teacher_context" if "teacher" in now else "its rows"
+            changes.append(f"the training data has changed ({rows}, or how they are tokenized)")
         if changes:
             raise InputError(self._refusal("; ".join(changes)))
 

@@ -85,6 +85,8 @@ class Reference:
         path = self._weights
         if not path:
             return {}
+        if self._is_new:  # Nothing trains before `start`.
+            return self._parameters.get()
         try:
             status = path.stat()
             version = (status.st_ino, status.st_size, status.st_mtime_ns)

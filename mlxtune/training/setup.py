@@ -12,6 +12,7 @@ from mlxtune.agents.environment import Environments
 from mlxtune.config import Config
 from mlxtune.config.flags import groups
 from mlxtune.config.named_code import refuse_unnamed_code, with_only_named_code
+from mlxtune.config.objectives import SELF
 from mlxtune.config.record import RunRecord
 from mlxtune.config.remembered import Reader, continuing, remembered, stored_config
 from mlxtune.config.sources import with_default_data
@@ -19,6 +20,7 @@ from mlxtune.config.stored import read_stored, settings_file
 from mlxtune.data.read.sources import GivenData
 from mlxtune.data.splits import Splits, TrainerInputs, load_splits
 from mlxtune.errors import InputError
+from mlxtune.frozen.self_teacher import check_has_something_to_teach
 from mlxtune.frozen.teacher import find_teacher
 from mlxtune.graders import is_code
 from mlxtune.model.adapter_files import WEIGHTS_FILE, StoredWeights, read_config, settings_text
@@ -178,12 +180,13 @@ def training_session(
     config, source = data.completed(config), data.model_for(job.source, config)
     blueprint = replace(blueprint, config=config, source=source)
     if config.trains:
+        check_has_something_to_teach(config, data)
         data.announce(config)
         warn_of_surprises(config)
 
     models = blueprint.source.identity()
-    if teacher:
-        models["teacher"] = teacher.identity()["model"]
+    if objective.needs_teacher:
+        models["teacher"] = teacher.identity()["model"] if teacher else SELF
     description = checkpoint.description(config, objective.name, models, ranks.size)
     if resumed:
         iters = config.iters if data.train.feeds else None

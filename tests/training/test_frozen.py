@@ -14,7 +14,7 @@ import mlxtune
 from mlxtune.engine import Engine, Plan
 from mlxtune.engine.check import PROVEN
 from mlxtune.frozen.boundary import Boundary, ObstacleError, engine_above
-from mlxtune.frozen.cache import FrozenCache
+from mlxtune.frozen.cache import FrozenCache, store_for
 from mlxtune.objectives.sft import SFT
 from mlxtune.rows import Example, Row
 from mlxtune.session.loss_runner import LossRunner
@@ -61,7 +61,8 @@ def test_the_gradients_are_those_of_plain_autodiff(name):
     loss, grads = plain_step(model, tokens, mask)
     boundary, count = Boundary.of(model), mask[:, 1:].sum()
     files = SimpleNamespace(name=name, version=lambda: name)
-    cache = FrozenCache(boundary.split, boundary.blocks, files, rows, limit=10**9)
+    store = store_for(boundary.split, boundary.blocks, files.version(), files.name, limit=10**9)
+    cache = FrozenCache(boundary.split, boundary.blocks, rows, store)
     engine = engine_above(boundary.blocks, model, loader=None, whole_loader=None, holds_all=True)
     runner = LossRunner(engine, SFT(), neftune_alpha=0, cache=cache)
     for plan in (Plan(False, 20), Plan(True, 20), Plan(True, 28, inputs_on_disk=True)):

@@ -25,6 +25,7 @@ from mlxtune.data.encode.row_notices import RowNotice
 from mlxtune.errors import near_miss
 
 SIDES = ("chosen", "rejected")
+TEACHER_CONTEXT = "teacher_context"
 _OPTIONAL = ("input", "context", "history", "system", "tools", "chat_template_kwargs")
 _OTHER_FIELDS = ("conversations", "instruction", "output", "response", *_OPTIONAL)
 _CHAT_FIELDS = ("conversations", "instruction", "system", "tools", "chat_template_kwargs")
@@ -73,7 +74,14 @@ def field_names(features: Features) -> tuple[str, ...]:
 
 def as_record(written: Mapping[Any, Any], features: Features, more: Sequence[str] = ()) -> Record:
     """Wrap a row, so that the known fields and `more` are found in upper or lower case."""
-    known = *field_names(features), *ids.FIELDS, *marks.MARKS, *marks.VERDICTS, *more
+    known = (
+        *field_names(features),
+        *ids.FIELDS,
+        *marks.MARKS,
+        *marks.VERDICTS,
+        TEACHER_CONTEXT,
+        *more,
+    )
     record = Record(written, {*known, features.label_feature})
     if features.prompt_columns and features.prompt_feature not in record:
         _join_prompt_columns(record, features)
@@ -135,7 +143,9 @@ def read_content(
     verdict_key = marks.verdict_key(record, features) if has_answer else None
     if is_left_out(record, verdict_key):
         content = empty_content(content.form)
-    return replace(content, notices=record.final_notices(features))
+    # A context is for a teacher alone, and its source is for people.
+    expected = (TEACHER_CONTEXT, "source") if TEACHER_CONTEXT in record.fields else ()
+    return replace(content, notices=record.final_notices(features, expected))
 
 
 def is_continued(

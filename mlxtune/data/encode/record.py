@@ -65,9 +65,14 @@ class Record:
         """List the names of all fields, for a message."""
         return _listed(self.fields) or "(none)"
 
-    def final_notices(self, features: Features) -> tuple[RowNotice, ...]:
-        """Return the `notices`, and one for any unused fields. Call it once the row is read."""
-        accepted = {name.lower() for name in features.unused_columns}
+    def final_notices(
+        self, features: Features, expected: Collection[str] = ()
+    ) -> tuple[RowNotice, ...]:
+        """Return the `notices`, and one for any unused fields that are not `expected`.
+
+        Call it once the row is read.
+        """
+        accepted = {name.lower() for name in (*features.unused_columns, *expected)}
         unused = [key for key in self.unread() if str(key).lower() not in accepted]
         if not unused:
             return tuple(self.notices)

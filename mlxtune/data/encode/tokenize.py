@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from mlxtune.config import Config, Features
+from mlxtune.data.encode import teacher_context
 from mlxtune.data.encode.chats import render_chat
 from mlxtune.data.encode.errors import RecordError
 from mlxtune.data.encode.forms import Content, is_left_out, read_content
@@ -31,7 +32,7 @@ from mlxtune.image_tokens import as_tokens, is_image
 from mlxtune.model.source import ModelSource
 from mlxtune.notices import Once
 from mlxtune.objectives import Objective
-from mlxtune.rows import Example, Identity
+from mlxtune.rows import Example, Identity, Row
 
 _UNMASKED_IDS = RowNotice("train_on cannot mask the token ids of {rows}. Give labels too.")
 _NO_ROOM = RowNotice("The prompt leaves no room for a completion in {rows}. Raise max_seq_length.")
@@ -58,6 +59,7 @@ class Encoded:
     extras: dict[str, np.ndarray] = field(default_factory=dict)
     case: str = ""
     identity: Identity | None = None
+    for_teacher: Row | None = None
 
     @property
     def sides(self) -> list["Encoded"]:
@@ -85,6 +87,7 @@ class Encoder:
         self.prefers_chats = self._train_on != "all"
         self._asks_for_masks = self.prefers_chats and bool(config.train_on or config.mask_prompt)
         self._completion_length = config.max_completion_length if objective.rows == "prompts" else 0
+        self._teacher_context = config.teacher_context
         self._keeps_refused_rows = config.run_record.began_in_format_1
         self._vocabulary = model.setting("vocab_size")
         self._bos = self.tokenizer.bos_token_id
@@ -120,6 +123,8 @@ class Encoder:
             facts.append(self.classes)
         if self.objective.has_environment:
             facts.append("environment")
+        if self.objective.needs_teacher:
+            facts.append({"teacher_context": self._teacher_context})
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
     def check_notices(self, found: Encoded, origin: str) -> None:
@@ -154,13 +159,15 @@ class Encoder:
         """Tokenize a record as the kind of row that the objective takes."""
         given = record if isinstance(record, tuple | list) else [record]
         if given and all(isinstance(each, Example) for each in given):
-            return self._given_examples(given)
+            found = self._given_examples(given)
+            return self._with_context(found, Content(found.form), self._context({}, features))
         kind = self.objective.rows
         if kind in ("prompts", "labelled"):
             needs_prompt = not self.objective.has_environment
             exchange = read_exchange(record, features, self.format, needs_prompt)
             if kind == "prompts":
                 found = self._to_complete(exchange, features)
+                found = self._with_context(found, exchange.prompt, self._context(record, features))
             else:
                 found = self._labelled(exchange, features)
             identity = identity_of([exchange.whole or exchange.prompt], exchange.prompt)
@@ -177,6 +184,7 @@ class Encoder:
             if self.classes:
                 check_label(_label(content), self.classes)
             found = self._example(content)
+            found = self._with_context(found, content, self._context(record, features))
             identity = identity_of([content])
         return replace(found, notices=content.notices + found.notices, identity=identity)
 
@@ -195,6 +203,52 @@ class Encoder:
             found = self._whole(content)
         has_answer = bool(content.text[content.answer_start :].strip())
         return replace(found, form=content.form, trained=found.trained & has_answer)
+
+    def _context(self, record: Any, features: Features) -> str:
+        """Return the text that only the teacher sees with this record, which may be empty."""
+        if not self.objective.needs_teacher:
+            return ""
+        return teacher_context.read(record, features, self._teacher_context)
+
+    def _with_context(self, found: Encoded, content: Content, context: str) -> Encoded:
+        """Add the row as the teacher reads it to what was `found` for this `content`."""
+        if not context or not (found.trained.any() or found.case):
+            return found
+        if self.packing and found.form == "text":
+            raise RecordError(
+                "packing joins texts into one row, so none can have a teacher_context. Set"
+                " packing: false."
+            )
+        if content.messages:
+            longer, context_length = self._chat_with_context(content, _checked(context))
+            trained, trained_for_teacher = teacher_context.aligned(
+                Example(found.tokens, found.trained), Example(longer.tokens, longer.trained)
+            )
+            found = replace(found, trained=trained, notices=found.notices + longer.notices)
+            example = Example(longer.tokens, trained_for_teacher)
+        else:
+            start = self.prompt(Content("text", teacher_context.as_paragraph(context)))
+            self.check_vocabulary(as_tokens(start))
+            context_length = len(start)
+            example = teacher_context.after(start, Example(found.tokens, found.trained), self._bos)
+        length = max(len(found.tokens), len(example.tokens))
+        teacher_context.check_room(length, self._completion_length, self.limit)
+        return replace(found, for_teacher=Row((example,), "", context_length=context_length))
+
+    def _chat_with_context(self, content: Content, context: str) -> tuple[Encoded, int]:
+        """Tokenize a chat or a prompt with the context, and count the tokens up to its end."""
+        render = self._renderer(content)
+        is_prompt = self.objective.rows == "prompts"
+        chat, marked_text = teacher_context.placed(content.messages, context, render, is_prompt)
+        content = replace(content, messages=chat)
+        if is_prompt:
+            tokens = as_tokens(self.prompt(content))
+            self.check_vocabulary(tokens)
+            found = Encoded(content.form, tokens, np.zeros(len(tokens), bool))
+        else:
+            found = self._whole(content)
+        marked = self._as_prompt(self._tokenize(marked_text)[0])
+        return found, shared_start(marked, found.tokens.tolist())
 
     def prompt(self, request: Content) -> list[int]:
         """Return the tokens that an answer follows: a text as it is, or a chat in its template."""
