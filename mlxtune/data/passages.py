@@ -1,6 +1,7 @@
 """Make rows of plain text from documents, each short enough that none is cut."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from mlxtune.config import Features
 from mlxtune.data.encode.errors import RecordError
@@ -40,13 +41,16 @@ def _fitted(passage: Passage, tokens: Callable[[Passage], int], limit: int) -> I
     """Yield the passage, or pieces of it that each have its title and up to `limit` tokens."""
     from mlxtune.documents.splitting import split_further
 
-    if tokens(passage) <= limit:
+    length = tokens(passage)
+    if length <= limit:
         yield passage
         return
-    title_tokens = tokens(Passage(passage.source, passage.title, ""))
-    if 2 * title_tokens > limit:
+    title_length = tokens(replace(passage, text=""))
+    if 2 * title_length > limit or len(passage.text) == 1:
         raise InputError(
-            f'{passage.source}: the title "{passage.title}" takes {title_tokens:,} of the'
-            f" {limit:,} tokens of each row. Raise max_seq_length to {2 * title_tokens:,} or more."
+            f'{passage.source}: the title "{passage.title}" takes {title_length:,} of the'
+            f" {limit:,} tokens of each row. Raise max_seq_length."
         )
-    yield from split_further(passage, tokens, limit)
+    characters = len(passage.text) * (limit - title_length) // (length - title_length)
+    for piece in split_further(passage, max(1, characters)):
+        yield from _fitted(piece, tokens, limit)  # Some stretches have more tokens than others.

@@ -42,14 +42,19 @@ def is_documents(path: str | Path) -> bool:
 
 
 def documents_beside_rows(path: Path) -> list[str]:
-    """Name the documents at the top of a folder that is read as a data set, apart from a README."""
+    """Name the documents that are not read because their folder also has a data set.
+
+    Beside a file named `train`, documents are taken to be about the data, as a README always is.
+    """
     if not path.is_dir() or not data_files.has_data_set(path):
         return []
+    if data_files.named_for_split(path, "train"):
+        return []
+    listing = list_documents(path)
     return [
-        file.name
-        for file in sorted(path.iterdir())
-        if not file.name.startswith(".") and not _ABOUT_THE_FOLDER.match(file.name)
-        if file.suffix.lower() in set(DOCUMENT_SUFFIXES) - set(data_files.SUFFIXES)
+        listing.source(file)
+        for file in listing.files
+        if is_documents(file) and not _ABOUT_THE_FOLDER.match(file.name)
     ]
 
 
@@ -99,6 +104,13 @@ def passages_of(
         yield from split(document, listing.source(file), characters)
         del document  # Before the next is read.
     if not has_text:
-        why = " ".join(reasons[:_REASONS_IN_AN_ERROR])
-        why = why or f"Documents are files that end in {', '.join(DOCUMENT_SUFFIXES)}."
-        raise InputError(f"data: there is no text to read in {listing.path}. {why}")
+        raise _no_text(listing.path, reasons)
+
+
+def _no_text(path: Path, reasons: list[str]) -> InputError:
+    why = " ".join(reasons[:_REASONS_IN_AN_ERROR])
+    if not reasons:
+        why = f"Documents are files that end in {', '.join(DOCUMENT_SUFFIXES)}."
+    elif len(reasons) > _REASONS_IN_AN_ERROR:
+        why += f" In all, {len(reasons):,} files gave no text."
+    return InputError(f"data: there is no text to read in {path}. {why}")

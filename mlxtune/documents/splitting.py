@@ -1,7 +1,7 @@
 """Split a document at its headings and paragraphs, so that every word is in a passage."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import zip_longest
 from pathlib import PurePosixPath
@@ -17,7 +17,6 @@ _WRAP = re.compile(r"(?<=[^\s.!?:|])\n(?![\s|•*+-]|\d+[.)]\s)")
 
 def split(document: Document, source: str, characters: int) -> Iterator[Passage]:
     """Yield passages whose text has up to so many `characters`, and is from one section."""
-    splitter = TextSplitter(characters)
     title = _title(document, source)
     above: list[Section] = []
     for section, following in zip_longest(document.sections, document.sections[1:]):
@@ -29,14 +28,13 @@ def split(document: Document, source: str, characters: int) -> Iterator[Passage]
             text = headings.pop()  # No title would have it.
         if headings[:1] != [title]:
             headings.insert(0, title)
-        for piece in _pieces(text, splitter):
+        for piece in _pieces(text, characters):
             yield Passage(source, " > ".join(headings), piece)
 
 
-def split_further(passage: Passage, size: Callable[[Passage], int], limit: int) -> list[Passage]:
-    """Divide a passage into some with the same title, each of a `size` up to the `limit`."""
-    splitter = TextSplitter.from_callback(lambda text: size(replace(passage, text=text)), limit)
-    return [replace(passage, text=text) for text in splitter.chunks(passage.text)]
+def split_further(passage: Passage, characters: int) -> list[Passage]:
+    """Divide a passage into some with the same title, and up to so many `characters` of text."""
+    return [replace(passage, text=text) for text in _pieces(passage.text, characters)]
 
 
 def _title(document: Document, source: str) -> str:
@@ -49,7 +47,7 @@ def _title(document: Document, source: str) -> str:
     return " > ".join(PurePosixPath(source).with_suffix("").parts)
 
 
-def _pieces(text: str, splitter: TextSplitter) -> Iterator[str]:
+def _pieces(text: str, characters: int) -> Iterator[str]:
     """Split at paragraphs, or failing that at sentences, and not where lines were only wrapped."""
-    for start, piece in splitter.chunk_indices(_WRAP.sub(" ", text)):
+    for start, piece in TextSplitter(characters).chunk_indices(_WRAP.sub(" ", text)):
         yield text[start : start + len(piece)]

@@ -85,11 +85,13 @@ def find_sources(config: Config, given: GivenData) -> list[Source]:
 
 def _warn_of_unread_documents(path: Path) -> None:
     if names := documents_beside_rows(path):
+        found = [file for split in SPLIT_NAMES for file in find_files(path, split, "train")]
+        rows = format_list([str(file.relative_to(path)) for file in found])
         notices.warn(
             "documents-not-read",
-            f"{path} is read as a data set, so its documents ({format_list(names)}) are not"
-            " trained on. To train on the documents, move the data files and .txt files at the top"
-            " of it into a subfolder.",
+            f"{path} is read as a data set, because of {rows}. So its documents"
+            f" ({format_list(names)}) are not trained on. To train on all as documents, move"
+            f" {rows} into a new subfolder.",
         )
 
 
