@@ -11,6 +11,7 @@ import zipfile
 import docx
 import pytest
 from docx.oxml import parse_xml
+from docx.oxml.ns import nsdecls
 
 from mlxtune.documents import limits
 from mlxtune.documents.folder import is_documents, read_passages
@@ -133,13 +134,14 @@ def test_word_has_its_title_and_tables_and_equations_are_named(tmp_path, said):
     table = document.add_table(2, 2)
     for cell, text in zip(table._cells, ["Tool", "Cost", "Saw <b>", "9"], strict=True):
         cell.text = text
-    math = "http://schemas.openxmlformats.org/officeDocument/2006/math"
-    equation = parse_xml(f'<m:oMath xmlns:m="{math}"><m:r><m:t>x</m:t></m:r></m:oMath>')
+    equation = parse_xml(f"<m:oMath {nsdecls('m')}><m:r><m:t>x</m:t></m:r></m:oMath>")
     document.add_paragraph()._p.append(equation)
+    field = f"<w:fldSimple {nsdecls('w')}><w:r><w:t>1</w:t></w:r></w:fldSimple>"
+    document.add_paragraph()._p.append(parse_xml(field))
     document.save(tmp_path / "a.docx")
     table = "| Tool | Cost |\n| --- | --- |\n| Saw <b> | 9 |"
     assert read(tmp_path) == [("The shed > Costs", table)]
-    assert "a.docx has equations" in said("document-partly-read")[0]
+    assert "a.docx has equations and fields" in said("document-partly-read")[0]
 
 
 def test_a_pdfs_pages_without_text_are_named(tmp_path, said):

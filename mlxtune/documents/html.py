@@ -1,11 +1,12 @@
 """Read HTML as the text that a browser would show, with lists and tables written as Markdown."""
 
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
 import webencodings
-from bs4 import BeautifulSoup, Tag
+from bs4 import BeautifulSoup, Tag, UnusualUsageWarning
 from bs4.dammit import EncodingDetector
 from markdownify import MarkdownConverter
 
@@ -34,6 +35,7 @@ class _Converter(MarkdownConverter):
     convert_address = convert_aside = convert_details = convert_summary = _as_block
     convert_header = convert_footer = convert_main = convert_nav = convert_title = _as_block
     convert_center = convert_fieldset = convert_legend = convert_option = _as_block
+    convert_button = convert_figure = convert_form = _as_block
 
 
 def declared_encoding(path: Path) -> str | None:
@@ -48,7 +50,8 @@ def declared_encoding(path: Path) -> str | None:
 
 def from_html(html: str, path: Path) -> Document:
     """Divide a page at its headings. `path` is its file."""
-    soup = BeautifulSoup(html, "lxml", huge_tree=True)
+    with warnings.catch_warnings(action="ignore", category=UnusualUsageWarning):  # As for XHTML.
+        soup = BeautifulSoup(html, "lxml", huge_tree=True)
     _check_depth(soup, path)
     for element in soup.find_all(_NOT_SHOWN):
         element.extract()

@@ -9,6 +9,11 @@ from mlxtune.documents.document import Document, UnreadableError
 from mlxtune.documents.html import from_html, too_deep
 
 _STYLES = "p[style-name='Title'] => title:fresh"
+_NOT_READ = {  # By the element that mammoth says it has ignored.
+    "oMath": "equations",
+    "w:fldSimple": "fields (such as a caption's number)",
+    "w:altChunk": "inserted files",
+}
 
 
 def read_word(path: Path) -> Document:
@@ -29,6 +34,8 @@ def read_word(path: Path) -> Document:
                 " without a password."
             ) from None
     document = from_html(result.value, path)
-    if any("oMath" in message.message for message in result.messages):
-        return replace(document, left_out="has equations, which are not read. Type them as text.")
+    messages = " ".join(message.message for message in result.messages)
+    if parts := [part for element, part in _NOT_READ.items() if element in messages]:
+        left_out = f"has {' and '.join(parts)}, which are not read. Type them as plain text."
+        return replace(document, left_out=left_out)
     return document
