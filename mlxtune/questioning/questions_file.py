@@ -16,7 +16,8 @@ import xxhash
 from mlxtune import notices
 from mlxtune.atomic import flush, replacing
 from mlxtune.data.read.json_rows import read_json
-from mlxtune.data.read.text import MAX_ROW_CHARACTERS, not_text
+from mlxtune.data.read.text import MAX_ROW_CHARACTERS
+from mlxtune.decoding import not_text
 from mlxtune.documents.passage import Passage
 from mlxtune.errors import InputError
 
