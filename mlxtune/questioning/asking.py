@@ -1,28 +1,30 @@
-"""Have a model write questions about passages, and answer them with the passage in view."""
+"""Have a model write questions about passages, and answer them with the passage in view.
+
+Asked about a whole sentence, a model keeps to its main point, and a small one mixes up its parts.
+So each sentence is first split into simple facts, and the questions are about one fact each.
+"""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import xxhash
 
 from mlxtune.data.batch_reader import BatchReader
-from mlxtune.data.encode.messages import Chat, turn
-from mlxtune.data.encode.teacher_context import with_context
+from mlxtune.data.encode.messages import Chat
 from mlxtune.documents.passage import Passage
 from mlxtune.engine.seeds import derive_seed
 from mlxtune.generation.sampler import Sampling
-from mlxtune.questioning import filters
+from mlxtune.questioning import filters, prompts
 from mlxtune.questioning.sentences import sentences
 from mlxtune.session.session import Session
 
-QUESTIONS_PER_SENTENCE = 8
-VERSION = 1
-"""Is raised when the prompts or the filters change, so that stored results can be told apart."""
+QUESTIONS_PER_FACT = 4
+LISTS_PER_SENTENCE = 3  # One list of facts often leaves some out.
 
-_ASKING = Sampling(64, temperature=1.0, top_p=0.95, top_k=0, seed=0, with_logprobs=False)
-_ANSWERING = replace(_ASKING, max_tokens=96, temperature=0.0, top_p=1.0)
-_THINKING_TOKENS = 2048
+_LISTING = Sampling(256, temperature=0.7, top_p=0.95, top_k=0, seed=0, with_logprobs=False)
+_ASKING = replace(_LISTING, max_tokens=64, temperature=1.0)
+_ANSWERING = replace(_LISTING, max_tokens=96, temperature=0.0, top_p=1.0)
 
 
 @dataclass
@@ -34,52 +36,77 @@ class Written:
 
 
 def write_questions(
-    session: Session, passages: Sequence[Passage], per_sentence: int = QUESTIONS_PER_SENTENCE
+    session: Session, passages: Sequence[Passage], per_fact: int = QUESTIONS_PER_FACT
 ) -> list[Written]:
-    """Write `per_sentence` questions about each sentence, and return those that are kept.
+    """Write `per_fact` questions about each fact of each passage, and return those that are kept.
 
     Each passage is sampled by itself, with a seed made from the session's and its own text. So its
     result does not depend on the others, and its prompts start alike, which is read only once.
     """
-    return [_write(session, passage, per_sentence) for passage in passages]
+    return [_Writer(session, passage).write(per_fact) for passage in passages]
 
 
-def _write(session: Session, passage: Passage, per_sentence: int) -> Written:
-    written = Written()
-    seed = derive_seed(session.config.seed, xxhash.xxh32_intdigest(passage.with_title.encode()))
-    requests = [
-        with_context([turn("user", f"Write one question about: {sentence}")], passage.with_title)
-        for sentence in sentences(passage.text)
-        for _ in range(per_sentence)
-    ]
-    questions = []
-    seen: set[tuple[str, ...]] = set()
-    for question in _replies(session, requests, replace(_ASKING, seed=seed)):
-        if question is None:
-            written.dropped[filters.UNFINISHED] += 1
-        elif fault := filters.question_fault(question, seen):
-            written.dropped[fault] += 1
-        else:
-            seen.add(tuple(filters.words(question)))
-            questions.append(question)
-    requests = [with_context([turn("user", each)], passage.with_title) for each in questions]
-    for question, answer in zip(questions, _replies(session, requests, _ANSWERING), strict=True):
-        if answer is None:
-            written.dropped[filters.UNFINISHED] += 1
-        elif fault := filters.answer_fault(question, answer, passage):
-            written.dropped[fault] += 1
-        else:
-            written.pairs.append((question, answer))
-    return written
+class _Writer:
+    """Goes from one passage to its facts, from those to questions, and from those to answers."""
 
+    def __init__(self, session: Session, passage: Passage) -> None:
+        self._session = session
+        self._passage = passage
+        digest = xxhash.xxh32_intdigest(passage.with_title.encode())
+        self._seed = derive_seed(session.config.seed, digest)
+        self._dropped: Counter[str] = Counter()
 
-def _replies(session: Session, chats: list[Chat], sampling: Sampling) -> list[str | None]:
-    """Return the reply to each chat without any reasoning, or None if it was cut off."""
-    if not chats:
-        return []
-    prompts = BatchReader(session.data.encoder, session.config.features).prompts(chats)
-    samples = session.sample(prompts, sampling)
-    return [
-        sample.message["content"].strip() if sample.finish_reason == "stop" else None
-        for sample in samples
-    ]
+    def write(self, per_fact: int) -> Written:
+        facts = [fact for fact in self._facts() for _ in range(per_fact)]
+        questions = list(self._questions(facts))
+        return Written(list(self._answers(questions)), self._dropped)
+
+    def _facts(self) -> list[str]:
+        """Return the simple facts, and each sentence as it is, which has any that they lack."""
+        originals = sentences(self._passage.text)
+        asked = [sentence for sentence in originals for _ in range(LISTS_PER_SENTENCE)]
+        chats = [prompts.for_facts(self._passage, sentence) for sentence in asked]
+        facts = {filters.words(sentence): sentence for sentence in originals}
+        for sentence, listed in zip(asked, self._replies(chats, _LISTING), strict=True):
+            for line in (listed or "").splitlines():
+                fact = line.strip().removeprefix("- ")
+                if filters.is_faithful(fact, sentence, self._passage):
+                    facts.setdefault(filters.words(fact), fact)
+        return list(facts.values())
+
+    def _questions(self, facts: list[str]) -> Iterator[tuple[str, str]]:
+        """Yield each question that is kept, after its fact."""
+        chats = [prompts.for_question(self._passage, fact) for fact in facts]
+        seen = set()
+        for fact, question in zip(facts, self._replies(chats, _ASKING), strict=True):
+            if question is None:
+                self._dropped[filters.UNFINISHED] += 1
+            elif fault := filters.question_fault(question, self._passage):
+                self._dropped[fault] += 1
+            elif filters.words(question) in seen:
+                self._dropped[filters.REPEATED] += 1
+            else:
+                seen.add(filters.words(question))
+                yield fact, question
+
+    def _answers(self, asked: list[tuple[str, str]]) -> Iterator[tuple[str, str]]:
+        """Yield each question whose answer is kept, with that answer."""
+        chats = [prompts.for_answer(self._passage, fact, question) for fact, question in asked]
+        for (fact, question), answer in zip(asked, self._replies(chats, _ANSWERING), strict=True):
+            if answer is None:
+                self._dropped[filters.UNFINISHED] += 1
+            elif fault := filters.answer_fault(question, answer, fact, self._passage):
+                self._dropped[fault] += 1
+            else:
+                yield question, answer
+
+    def _replies(self, chats: list[Chat], sampling: Sampling) -> list[str | None]:
+        """Return the reply to each chat without any reasoning, or None if it was cut off."""
+        if not chats:
+            return []
+        session = self._session
+        tokens = BatchReader(session.data.encoder, session.config.features).prompts(chats)
+        return [
+            sample.message["content"].strip() if sample.finish_reason == "stop" else None
+            for sample in session.sample(tokens, replace(sampling, seed=self._seed))
+        ]

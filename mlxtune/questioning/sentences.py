@@ -10,7 +10,7 @@ _LONGEST = 400
 _BLOCK_START = re.compile(r"\n\s*\n|\n(?=\s*(?:[-*+•|#>]|\d+[.)]\s))")
 _CODE = re.compile(r"(^```.*?^```)", re.MULTILINE | re.DOTALL)
 _SENTENCE_END = re.compile(r"""[.!?]["'”’)\]]*\s+|[。！？।؟][」』”）]*\s*""")  # noqa: RUF001
-_ABBREVIATION = re.compile(r"(?:\b[A-Z][a-z]?|\bMrs|\bProf|\.\w)\.\s+$")
+_ABBREVIATION = re.compile(r"(?:(?<!\S)[A-Z][a-z]?|\bMrs|\bProf|\.[^\W\d])\.\s+$")
 
 
 def sentences(text: str) -> list[str]:
