@@ -4,8 +4,9 @@ from collections import defaultdict
 
 import numpy as np
 
+from mlxtune.data.encode.forms import TEACHER_CONTEXT
 from mlxtune.data.pipeline import encode, plain_opener
-from mlxtune.data.question_rows import CONTEXT, is_about_a_passage
+from mlxtune.data.question_rows import is_about_a_passage
 from mlxtune.data.sets import RowSet
 
 
@@ -33,5 +34,5 @@ def _questions_by_passage(rows: RowSet) -> list[list[int]]:
             if is_about_a_passage(record):
                 identity = encode(record, part, line, rows.encoder).identity
                 if identity:
-                    questions[hash(str(record[CONTEXT]))].append(identity.whole)
+                    questions[hash(str(record[TEACHER_CONTEXT]))].append(identity.whole)
     return list(questions.values())

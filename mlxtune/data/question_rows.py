@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-CONTEXT = "teacher_context"
-QUESTION_FIELDS = (CONTEXT, "source")
+from mlxtune.data.encode.forms import TEACHER_CONTEXT
+
+QUESTION_FIELDS = (TEACHER_CONTEXT, "source")
 
 
 def is_about_a_passage(record: Any) -> bool:

@@ -10,7 +10,7 @@ from mlxtune.agents.environment import Environments
 from mlxtune.config import Config
 from mlxtune.data.cases import Case
 from mlxtune.data.columns import records_of
-from mlxtune.data.question_rows import CONTEXT
+from mlxtune.data.encode.forms import TEACHER_CONTEXT
 from mlxtune.data.read.sources import training_sources
 from mlxtune.data.splits import without_rows
 from mlxtune.documents.folder import is_documents
@@ -90,5 +90,7 @@ def _had_contexts(config: Config) -> bool:
         return True
     with suppress(InputError):
         parts = [part for source in training_sources(config) for part in source.parts["train"]]
-        return any(CONTEXT in record for _, record, _ in records_of(parts, _RECORDS_LOOKED_AT))
+        return any(
+            TEACHER_CONTEXT in record for _, record, _ in records_of(parts, _RECORDS_LOOKED_AT)
+        )
     return False

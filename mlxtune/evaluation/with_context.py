@@ -1,6 +1,7 @@
 """What tuning is to catch up with: the base model with each row's passage in its prompt."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,11 +11,11 @@ from mlxtune import notices
 from mlxtune.agents.environment import Environments
 from mlxtune.config import Config
 from mlxtune.data.cases import Case
+from mlxtune.data.encode import teacher_context
 from mlxtune.data.encode.errors import RecordError
 from mlxtune.data.encode.forms import Content, as_record, with_chat_settings
-from mlxtune.data.encode.teacher_context import with_context
 from mlxtune.data.gold_answers import gold_answers
-from mlxtune.data.question_rows import CONTEXT, is_about_a_passage
+from mlxtune.data.question_rows import is_about_a_passage
 from mlxtune.errors import InputError, format_list
 from mlxtune.evaluation.measure import Measured, answer
 from mlxtune.evaluation.uncertainty import Column, difference
@@ -26,7 +27,8 @@ from mlxtune.text import count
 
 def context_of(case: Case, config: Config) -> str:
     """Return the row's `teacher_context`, or else the run's. It is empty if neither has one."""
-    return str(case.columns.get(CONTEXT) or config.teacher_context or "")
+    with _naming_the_row(case):
+        return teacher_context.read(case.columns, config.features, config.teacher_context)
 
 
 @dataclass(frozen=True)
@@ -87,8 +89,8 @@ def measure_with_context(
         notices.warn(
             "context-too-long",
             f"{WITH_CONTEXT} leaves out {count(len(too_long), 'row')} ({format_list(too_long)}),"
-            f" where the prompt and its {CONTEXT} leave no room for an answer within {limit:,}"
-            f" tokens. Raise --max-seq-length if the model allows more, or shorten the {CONTEXT}.",
+            f" where the prompt and its teacher_context leave no room for an answer in {limit:,}"
+            " tokens. Raise --max-seq-length if the model allows more, or shorten the context.",
         )
     if not cases:
         return None
@@ -102,18 +104,28 @@ def measure_with_context(
 
 
 def _with_context_in_prompt(case: Case, context: str, session: Session) -> Case:
+    """Put the context where a teacher gets it."""
     encoder = session.data.encoder
-    if isinstance(case.prompt, str):
-        request = Content("strings", f"{context}\n\n{case.prompt}")
-    else:
-        request = Content("messages", messages=with_context(case.prompt, context))
-        record = as_record(case.columns, session.config.features)
-        request = with_chat_settings(request, record, system_prompt=None, wrap_tools=True)
-    try:
+    with _naming_the_row(case):
+        if isinstance(case.prompt, str):
+            request = Content("strings", teacher_context.as_paragraph(context) + case.prompt)
+        else:
+            record = as_record(case.columns, session.config.features)
+            request = Content("messages", messages=case.prompt)
+            request = with_chat_settings(request, record, system_prompt=None, wrap_tools=True)
+            render = encoder.format.renderer(request.tools, request.template_kwargs)
+            chat, _ = teacher_context.placed(case.prompt, context, render, is_prompt=True)
+            request = replace(request, messages=chat)
         tokens = encoder.prompt(request)
-    except RecordError as error:
-        raise InputError(f"{case.origin}: with its {CONTEXT}, {error}") from None
     return replace(case, prompt=request.messages or request.text, tokens=tokens)
+
+
+@contextmanager
+def _naming_the_row(case: Case) -> Iterator[None]:
+    try:
+        yield
+    except RecordError as error:
+        raise InputError(f"{case.origin}: {error}") from None
 
 
 def _was_written_by_a_model(case: Case) -> bool:
