@@ -208,11 +208,13 @@ def warn_of_overlap(test: Sequence[RowSet], ledger: Ledger, run: str = "") -> No
     if not origins:
         return
     of_run = f" of {run}" if run else ""
+    advice = "Name other rows in data, or hold some out with valid_fraction."
+    if all(part.documents for rows in test for part in rows.store.parts):
+        advice = "Name other rows in data."  # A passage that is held out is never learned.
     notices.warn(
         "test-rows-trained",
         f"{len(origins):,} of the {sum(map(len, test)):,} test rows are also training rows{of_run}"
-        f" ({format_list(origins)}), so the test loss says little about new data. Name other rows"
-        " in data, or hold some out with valid_fraction.",
+        f" ({format_list(origins)}), so the test loss says little about new data. {advice}",
     )
 
 

@@ -2,6 +2,7 @@
 
 from mlxtune import notices
 from mlxtune.config import Config
+from mlxtune.data.encode.forms import TEACHER_CONTEXT
 from mlxtune.data.encode.marks import MARKS, VERDICTS
 from mlxtune.data.encode.record import ANSWER_NAMES, LABEL_NAMES, PROMPT_NAMES
 from mlxtune.drafting.choices import MOST_CHOICES, Choice, ambiguous, each_as
@@ -10,7 +11,7 @@ from mlxtune.drafting.survey import NAMES_OF_VERDICTS, ColumnSurvey, Survey
 from mlxtune.errors import format_list
 
 # Fields that mean something of their own in any row.
-_RESERVED = (*MARKS, "system", "tools", "chat_template_kwargs", "image", "images")
+_RESERVED = (*MARKS, "system", "tools", "chat_template_kwargs", "image", "images", TEACHER_CONTEXT)
 
 
 def choose_classification(draft: Draft, survey: Survey) -> bool:

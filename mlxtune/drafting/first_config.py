@@ -178,7 +178,8 @@ def _choose_row_length(draft: Draft, data: Splits, files: ModelFiles) -> None:
 
 
 def _longest_row(data: Splits) -> int:
-    return max(each.store.summary.longest for each in [*data.train.sets, *data.valid.sets])
+    summaries = [each.store.summary for each in [*data.train.sets, *data.valid.sets]]
+    return max(max(each.longest, each.longest_for_teacher) for each in summaries)
 
 
 def _choose_held_out(draft: Draft, data: Splits, files: ModelFiles) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 from mlxtune import errors, notices
 from mlxtune.config import Config, DataSettings
 from mlxtune.config.named_code import refuse_unnamed_code, with_only_named_code
-from mlxtune.config.objectives import OBJECTIVE_SETTINGS
+from mlxtune.config.objectives import OBJECTIVE_SETTINGS, SELF
 from mlxtune.config.stored import same_place
 from mlxtune.data.classes import labels_of
 from mlxtune.data.held_out import ledger_at, unseen_by
@@ -74,8 +74,8 @@ def load_candidates(
             " classes."
         )
     shared = {key: getattr(configs[0], key) for key in _OF_THE_FIRST_RUN}
-    runs: list[Candidate] = []
-    for name, config in zip(names, configs, strict=True):
+
+    def load(name: str, config: Config) -> Candidate:
         config = config.model_copy(update=shared)
         files = ModelFiles.of(config)
         if records is None:
@@ -83,12 +83,28 @@ def load_candidates(
         else:
             data = _load_records(records, config, files, as_trained, most)
         candidate = Candidate(name, config, files, data)
-        if config.classes:
-            candidate = _covering(candidate, config.classes)
-        if runs:
-            _check_is_comparable(candidate, runs[0])
-        runs.append(candidate)
+        return _covering(candidate, config.classes) if config.classes else candidate
+
+    first = load(names[0], configs[0])
+    if _teacher_is_the_base(first):
+        notices.warn(
+            "loss-without-teacher",
+            "No row has a teacher_context, so the loss is the cross-entropy of the rows' answers,"
+            " and not the divergence from the teacher.",
+        )
+        shared |= {"objective": "sft", "teacher": None}
+        first = load(names[0], configs[0])
+    runs = [first]
+    for name, config in zip(names[1:], configs[1:], strict=True):
+        runs.append(load(name, config))
+        _check_is_comparable(runs[-1], first)
     return runs
+
+
+def _teacher_is_the_base(run: Candidate) -> bool:
+    """Tell whether `teacher: self` has no context, so that all learning would count as a loss."""
+    has_contexts = any(rows.store.summary.longest_for_teacher for rows in run.data.test.sets)
+    return run.config.teacher == SELF and not run.config.on_policy and not has_contexts
 
 
 def _no_data(run: str) -> InputError:

@@ -90,7 +90,6 @@ def _had_contexts(config: Config) -> bool:
         return True
     with suppress(InputError):
         parts = [part for source in training_sources(config) for part in source.parts["train"]]
-        return any(
-            TEACHER_CONTEXT in record for _, record, _ in records_of(parts, _RECORDS_LOOKED_AT)
-        )
+        records = records_of(parts, _RECORDS_LOOKED_AT)
+        return any(TEACHER_CONTEXT in record for _, record, _ in records)
     return False

@@ -174,6 +174,14 @@ def test_the_setting_is_the_context_of_rows_without_their_own(train, config, bas
     assert "by construction" not in evaluation.as_text(found)
 
 
+def test_without_a_context_a_self_taught_run_has_the_plain_loss(train, config, run, one_block):
+    distilling = {"objective": "distill", "teacher": "self"}
+    train(train_data=questions(range(4)), model=one_block, iters=1, data=None, **distilling)
+    rows = [{"question": "Who?", "answers": ["A cat"]}]
+    distilled, plain = (evaluate(each, data=rows) for each in (config["adapter_path"], run))
+    assert distilled["results"][0]["loss"] == pytest.approx(plain["results"][0]["loss"])
+
+
 def test_a_run_on_documents_is_told_what_to_score(train, config, cli, tmp_path):
     (tmp_path / "notes").mkdir()
     (tmp_path / "notes/cats.md").write_text("# Cats\n\nA cat purrs when it is content.\n")

@@ -357,7 +357,7 @@ def _why_no_form(record: Record, features: Features) -> str:
     for key in field_names(features):
         if key in record.fields and key not in record and key not in _OPTIONAL:
             return f"{key} should be text, not null. Fill it in, or remove the row."
-    if "question" in record and "answers" in record.fields:
+    if "question" in record and isinstance(record.peek("answers"), list | Mapping):
         return 'answers should list at least one, as in ["Paris"]. Add it, or remove the row.'
     return (
         f"the row has the fields {record.names()}. It needs {features.text_feature};"
