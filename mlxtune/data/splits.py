@@ -266,6 +266,11 @@ def _splits(
             test = valid
             say_that_held_out_rows_are_tested(test, config)
         warn_of_overlap(test, Ledger.of(train.sets, [], ledger))
+    if config.test and not test and any(part.documents for part in _parts_of(sources, "train")):
+        raise InputError(
+            f"data: {sources[0].name} is read as documents, which have no test set. Train"
+            " without test, and then name a file of rows to score in data."
+        )
     if config.test and not test:
         raise _missing(sources[0].name, "test")
     if config.test and not any(map(len, test)):

@@ -68,6 +68,7 @@ def test_unread_files_are_named_once_also_when_the_rows_are_cached(notes, texts,
 
 def test_what_cannot_be_trained_on_gets_the_fix(notes, refusal):
     assert "Set streaming: false" in refusal(notes, streaming=True)
+    assert "documents, which have no test set" in refusal(notes, train=True, test=True)
     assert "Save it as .docx" in refusal(write(notes, {"a.doc": "a"}) / "a.doc")
 
 
