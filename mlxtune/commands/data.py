@@ -129,6 +129,9 @@ class _Report:
         for name, side in zip(SIDES, row.examples, strict=False):
             label = f"{name.capitalize()}: " if len(row.examples) > 1 else ""
             self._console.print(Text(label, "bold"), _marked(side, self._encoder.tokenizer), sep="")
+        if row.for_teacher:
+            marked = _marked(row.for_teacher.examples[0], self._encoder.tokenizer)
+            self._console.print(Text("The teacher reads: ", "bold"), marked, sep="")
         if row.case:
             line = "The model writes what follows."
             expected = Case.of(row).expected

@@ -133,7 +133,11 @@ class Splits:
             return f"{counts['good'] / labelled:.0%} of them are good."
         if completions := objective.completions_per_prompt:
             return f"The model writes {count(completions, 'completion')} for each."
-        return f"{counts['trained'] / counts['tokens']:.0%} of their tokens are trained."
+        learnt = f"{counts['trained'] / counts['tokens']:.0%} of their tokens are trained."
+        if counts["with_context"]:
+            share = counts["with_context"] / counts["rows"]
+            learnt += f" {share:.0%} of the rows have a teacher_context."
+        return learnt
 
     @property
     def training_parts(self) -> list[Part]:

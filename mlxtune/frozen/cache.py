@@ -108,9 +108,10 @@ class FrozenCache:
         With `only_wanted`, those are left out that `picked` would not read.
         """
         seen = set[str]()
+        contexts: dict[str, Segment] = {}
         room = self.store.allowed_bytes()
         for row in rows:
-            for segment in itertools.chain.from_iterable(self.cutter.segments(row)):
+            for segment in itertools.chain.from_iterable(self.cutter.segments(row, contexts)):
                 if only_wanted and not row.wanted()[0][segment.start + 1 : segment.end + 1].any():
                     continue
                 if segment.key in seen:

@@ -68,8 +68,12 @@ class Cutter:
         # The length of the prefix that each row of the sorted sample shares with the next.
         self._common = np.array([in_common(*pair) for pair in pairwise(self._sample)], int)
 
-    def segments(self, row: Row) -> list[list[Segment]]:
-        """Return the segments of each of a row's examples, in order."""
+    def segments(self, row: Row, contexts: dict[str, Segment] | None = None) -> list[list[Segment]]:
+        """Return the segments of each of a row's examples, in order.
+
+        Rows that are cut with the same `contexts` hold only one copy of a context between them.
+        """
+        contexts = {} if contexts is None else contexts
         lines = [example.tokens for example in row.examples]
         # The two examples of a pair share their prompt, whatever the sample holds.
         prompt = Counter({in_common(*pair): 2 for pair in pairwise(lines)})
@@ -77,7 +81,7 @@ class Cutter:
         chains = []
         for tokens in lines:
             edges = self._edges(tokens, self._shared_prefixes(tokens) | prompt, context_end)
-            chains.append(_chain(tokens, edges, context_end))
+            chains.append(_chain(tokens, edges, context_end, contexts))
         return chains
 
     def _shared_prefixes(self, tokens: np.ndarray) -> Counter[int]:
@@ -119,7 +123,9 @@ class Cutter:
         return edges
 
 
-def _chain(tokens: np.ndarray, edges: list[int], context_end: int) -> list[Segment]:
+def _chain(
+    tokens: np.ndarray, edges: list[int], context_end: int, contexts: dict[str, Segment]
+) -> list[Segment]:
     """Make the segments between these edges, each of which continues the one before."""
     chain: list[Segment] = []
     context = ""
@@ -132,6 +138,7 @@ def _chain(tokens: np.ndarray, edges: list[int], context_end: int) -> list[Segme
         chain.append(Segment(key, own, start, parent, is_last, context))
         if end == context_end:
             context = key
+            chain[-1] = contexts.setdefault(key, chain[-1])
     return chain
 
 

@@ -20,7 +20,7 @@ class Echo:
 SAMPLED = {"max_completion_length": 6, "temperature": 0.8}
 
 
-@pytest.fixture(params=["grpo", "episodes", "distill", "on_policy", "kto"])
+@pytest.fixture(params=["grpo", "episodes", "distill", "self", "on_policy", "kto"])
 def settings(request, tmp_path, one_block):
     (tmp_path / "reward.py").write_text(REWARD)
     (tmp_path / "game.py").write_text(GAME)
@@ -34,6 +34,10 @@ def settings(request, tmp_path, one_block):
             tiny.prompts(12),
         ),
         "distill": (teacher | {"sft_weight": 0.2}, tiny.texts(12)),
+        "self": (
+            {"objective": "distill", "teacher": "self", "teacher_context": "Only I see this. " * 3},
+            tiny.texts(12),
+        ),
         "on_policy": (teacher | SAMPLED | {"on_policy": True}, tiny.prompts(12)),
         "kto": ({"objective": "kto"}, tiny.labelled(12)),
     }[request.param]
@@ -93,7 +97,7 @@ def test_the_floor_is_flat_and_a_leak_is_named(train, settings):
 def test_the_plan_holds(train, tmp_path, settings):
     """The random model never stops, so its completions are as long as was planned."""
     model = tiny.save(tmp_path / "wide", intermediate_size=512, vocab_size=4000)
-    if "teacher" in settings:
+    if settings.get("teacher", "self") != "self":
         settings["teacher"] = tiny.save(tmp_path / "teacher", vocab_size=4000)
     if "temperature" in settings:
         settings["max_completion_length"] = 40

@@ -40,6 +40,10 @@ _LITTLE_ROOM = RowNotice(
     "In {rows}, max_seq_length leaves less room than max_completion_length, so completions may be"
     " cut sooner."
 )
+_NOT_FOR_THE_TEACHER = RowNotice(
+    "In {rows}, teacher_context takes the place of some tokens, such as a default system prompt."
+    " The teacher never predicts those, so they are not trained."
+)
 
 
 @dataclass(frozen=True)
@@ -224,7 +228,10 @@ class Encoder:
             trained, trained_for_teacher = teacher_context.aligned(
                 Example(found.tokens, found.trained), Example(longer.tokens, longer.trained)
             )
-            found = replace(found, trained=trained, notices=found.notices + longer.notices)
+            notices = found.notices + longer.notices
+            if trained.sum() < found.trained[1:].sum():
+                notices += (_NOT_FOR_THE_TEACHER,)
+            found = replace(found, trained=trained, notices=notices)
             example = Example(longer.tokens, trained_for_teacher)
         else:
             start = self.prompt(Content("text", teacher_context.as_paragraph(context)))
