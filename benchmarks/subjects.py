@@ -27,6 +27,7 @@ SUBJECTS = {
         "8b": Part("memory.weights_on_disk.llama_8b", "Llama 3 8B in a process of 2 GB"),
         "streaming": Part("memory.weights_on_disk.streaming", "What weights on disk cost"),
         "plan": Part("memory.plan.main", "The plan's predictions, against real runs"),
+        "questions": Part("memory.questions.main", "questions on ten times the documents"),
     },
     "speed": {
         "epochs": Part("speed.epochs.main", "Tokens a second, against mlx-lm", "[WORKLOAD ...]"),
@@ -51,6 +52,7 @@ SUBJECTS = {
         "distillation": Part("metal.objectives.distillation", "The memory of distillation"),
         "vision": Part("metal.vision.main", "A step on an image, against mlx-vlm"),
         "predict": Part("metal.predict.main", "predict, against mlx_lm.generate"),
+        "documents": Part("metal.documents.main", "100 pages, from questions to eval, in 16 GB"),
         "lag": Part("metal.long_runs.lag", "Alarms while the footprint lags"),
         "overnight": Part("metal.long_runs.overnight", "7,500 iterations on a Mac of 16 GB"),
         "clock": Part("metal.clock.main", "The twin's clock, against published speeds"),

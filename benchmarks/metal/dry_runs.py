@@ -1,6 +1,8 @@
 """Whole runs of real-size models under the twin, by mlxtune and by mlx-lm's own trainer."""
 
 import contextlib
+import json
+import shutil
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +14,7 @@ from mlx_lm.tuner import callbacks, datasets, trainer
 
 import twin
 from benchmarks.support.mlx_lm_peer import load_with_adapters, silenced
+from benchmarks.support.models import SMOL_INSTRUCT, weights_folder
 from benchmarks.support.runs import on_step, train_for_events
 from mlxtune.commands.bench.methods import attention_that_trains
 from mlxtune.config import LoraParameters
@@ -33,6 +36,16 @@ def choose_mac(mac="M4 Max", gibibytes=2048, **choices):
 
 def save_model(scratch, name=LLAMA):
     return models.save(scratch / name, models.CONFIGS[name])
+
+
+def save_model_with_real_tokenizer(scratch):
+    """Write Llama 3 8B. SmolLM2's tokenizer stands in for the gated one."""
+    smol = weights_folder(SMOL_INSTRUCT)
+    eos = json.loads((smol / "config.json").read_text("utf-8"))["eos_token_id"]
+    folder = models.save(scratch / "model", models.CONFIGS[LLAMA] | {"eos_token_id": eos})
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(smol / name, Path(folder, name))
+    return folder
 
 
 def rows_of(count, tokens):

@@ -1,10 +1,7 @@
 """Long runs of Llama 3 8B on small Macs, whose footprint lags behind the memory that is freed."""
 
 import itertools
-import json
-import shutil
 from dataclasses import dataclass
-from pathlib import Path
 from unittest import mock
 
 import psutil
@@ -14,7 +11,6 @@ import twin
 from benchmarks.metal import dry_runs
 from benchmarks.support import targets
 from benchmarks.support.datasets import glaive_chats, public_data
-from benchmarks.support.models import SMOL_INSTRUCT, weights_folder
 from benchmarks.support.processes import in_own_process
 from benchmarks.support.runs import on_step
 from benchmarks.support.tables import write_table
@@ -24,7 +20,6 @@ from mlxtune.device import system
 from mlxtune.model.files import ModelFiles
 from tests import tiny
 from tests.runs import of_kind
-from twin import models
 
 OVERNIGHT_ITERS = 7500
 PERIOD_ITERS = 1500
@@ -93,14 +88,9 @@ class Period:
 
 
 def overnight_config(scratch):
-    """Write the model, and return the config. SmolLM2's tokenizer stands in for the gated one."""
-    smol = weights_folder(SMOL_INSTRUCT)
-    eos = json.loads((smol / "config.json").read_text("utf-8"))["eos_token_id"]
-    folder = models.save(scratch / "model", models.CONFIGS[dry_runs.LLAMA] | {"eos_token_id": eos})
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(smol / name, Path(folder, name))
+    """Write the model, and return the config."""
     return FOR_BOTH_TRAINERS | {
-        "model": folder,
+        "model": dry_runs.save_model_with_real_tokenizer(scratch),
         "data": str(public_data("glaive-toolcall.json")),
         "adapter_path": str(scratch / "run"),
         "chat_template": "chatml",

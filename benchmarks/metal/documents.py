@@ -1,0 +1,191 @@
+"""From documents to an evaluated adapter, with 4-bit Llama 3 8B on an M4 Pro of 16 GB.
+
+A few pages go through `questions`, `init`, `train` and `evaluate`, and the times are scaled to 100
+pages. A dry run computes no tokens, so the replies are scripted, at lengths that real ones have.
+"""
+
+import itertools
+import json
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import mlx.core as mx
+import numpy as np
+
+import mlxtune
+import twin
+from benchmarks.metal import dry_runs
+from benchmarks.support import targets
+from benchmarks.support.pages import PAGE_WORDS, write_pages
+from benchmarks.support.processes import in_own_process
+from mlxtune.device import system
+from mlxtune.device.limits import Budget
+from mlxtune.generation.decoder import Decoder
+from mlxtune.model.files import ModelFiles
+from mlxtune.questioning import job
+from mlxtune.questioning.asking import QUESTIONS_PER_SENTENCE, write_questions
+from tests.tiny import write_jsonl
+
+MAC = "M4 Pro"
+PAGES = 100
+PAGES_RUN = 2
+QUESTION_TOKENS = 16
+ANSWER_TOKENS = 20
+EVAL_ROWS = 200
+METHODS = {
+    "sft": {"objective": "sft"},
+    "teacher: self": {"objective": "distill", "teacher": "self"},
+}
+
+
+@dataclass
+class Cost:
+    """A step's modelled time, of which `setup_seconds` do not grow with the pages."""
+
+    seconds: float = 0
+    setup_seconds: float = 0
+    flops: float = 0
+    peak_bytes: int = 0
+    budget_bytes: int = 0
+
+    @property
+    def minutes_for_all_pages(self):
+        return (self.setup_seconds + (self.seconds - self.setup_seconds) * PAGES / PAGES_RUN) / 60
+
+
+@contextmanager
+def measured():
+    """Follow the footprint. It lags by seconds, so a reading at each wait misses no peak."""
+    dry_runs.choose_mac(MAC, gibibytes=16, lag_seconds=5)
+    cost = Cost(budget_bytes=Budget.of(None).target)
+
+    def reading_after(wait):
+        def wait_and_read(*arguments):
+            wait(*arguments)
+            cost.peak_bytes = max(cost.peak_bytes, system.process_bytes())
+
+        return wait_and_read
+
+    waits = {name: reading_after(getattr(mx, name)) for name in ("eval", "synchronize")}
+    with twin.modelled_time(), mock.patch.multiple(mx, **waits):
+        started = twin.clock()
+
+        def end_setup():
+            cost.setup_seconds = cost.setup_seconds or twin.clock() - started
+
+        yield cost, end_setup
+        cost.seconds = twin.clock() - started
+        cost.flops = twin.counts()["flops"]
+
+
+class Script:
+    """Replies in words of the `passage`. The filters drop half: a question in 4, an answer in 3."""
+
+    def __init__(self, model):
+        self.passage = "There is no passage yet."
+        self._tokenizer = ModelFiles.find(model).tokenizer()
+        self._rng = np.random.default_rng(0)
+        self._question_endings = itertools.cycle("???.")
+        self._answer_endings = itertools.cycle("..7")
+
+    @contextmanager
+    def spoken(self):
+        """Replace the tokens that are drawn. A reply to anything else runs to its limit."""
+        step = Decoder.step
+
+        def scripted_step(decoder):
+            grown = step(decoder)
+            for turn in grown:
+                if len(turn.answer) == 1:
+                    turn.script = self._reply(turn.prompt, decoder._sampling.temperature)
+                if turn.script:
+                    turn.answer[-1] = turn.script[len(turn.answer) - 1]
+            return grown
+
+        with mock.patch.object(Decoder, "step", scripted_step):
+            yield
+
+    def _reply(self, prompt, temperature):
+        if temperature:
+            return self._tokens("Which", QUESTION_TOKENS, next(self._question_endings))
+        if "Which" in self._tokenizer.decode(prompt[-3 * QUESTION_TOKENS :]):
+            return self._tokens("The", ANSWER_TOKENS, next(self._answer_endings))
+        return None
+
+    def _tokens(self, opening, length, ending):
+        def encode(text):
+            return self._tokenizer.encode(text, add_special_tokens=False)
+
+        words = self._rng.choice(self.passage.lower().replace(".", "").split(), length)
+        tokens = encode(" ".join([opening, *words]))[: length - 1]
+        return [*tokens, *encode(ending), self._tokenizer.eos_token_id]
+
+
+def write(_scratch, model, pages, output):
+    script = Script(model)
+
+    def asking(session, passages, per_sentence):
+        end_setup()
+        script.passage = passages[0].text
+        return write_questions(session, passages, per_sentence)
+
+    with (
+        measured() as (cost, end_setup),
+        script.spoken(),
+        mock.patch.object(job, "write_questions", asking),
+    ):
+        settings = {"model": model, "data": pages, "chat_template": "chatml"}
+        summary = mlxtune.questions(**settings, output=output, quiet=True)
+    return cost, summary
+
+
+def train(_scratch, settings):
+    def note(event):
+        if event.event == "plan":
+            end_setup()
+
+    with measured() as (cost, end_setup):
+        config = mlxtune.init(**settings, chat_template="chatml", quiet=True)
+        mlxtune.train(config, [note], quiet=True)
+    return cost, config.epochs
+
+
+def evaluate(scratch, model, run, data):
+    """Score as many new questions as `eval` takes of a large set."""
+    lines = itertools.cycle(Path(data).read_text("utf-8").splitlines())
+    held_out = [json.loads(next(lines)) for _ in range(EVAL_ROWS)]
+    for number, row in enumerate(held_out):
+        row["messages"][0]["content"] += f" {number}"
+    file = write_jsonl(scratch / "held-out.jsonl", held_out)
+    with measured() as (cost, _), Script(model).spoken():
+        rows = mlxtune.evaluate(run, data=file, quiet=True)["rows"]
+    return cost, rows
+
+
+def report(name, cost, minutes):
+    targets.at_most(f"{name}: the process's GB", cost.peak_bytes / 1e9, cost.budget_bytes / 1e9)
+    targets.figure(f"{name}: minutes", minutes)
+
+
+def main(scratch):
+    model = dry_runs.save_model_with_real_tokenizer(scratch)
+    pages, data = write_pages(scratch / "pages", PAGES_RUN), str(scratch / "questions.jsonl")
+    cost, summary = in_own_process(write, model, pages, data)
+    scale = PAGES // PAGES_RUN
+    targets.note(
+        f"{PAGES} pages of {PAGE_WORDS} words, scaled from {PAGES_RUN}: {scale * summary.passages}"
+        f" passages, {QUESTIONS_PER_SENTENCE} tries a sentence, and {scale * summary.kept:,} of"
+        f" {scale * (summary.kept + summary.dropped.total()):,} questions kept"
+    )
+    report("questions", cost, cost.minutes_for_all_pages)
+    busy = cost.flops / twin.MACS[MAC].flops_per_second / (cost.seconds - cost.setup_seconds)
+    targets.figure("questions: share of the GPU's arithmetic rate that is used", busy)
+    for name, method in METHODS.items():
+        run = str(scratch / method["objective"])
+        settings = method | {"model": model, "data": data, "adapter_path": run}
+        cost, epochs = in_own_process(train, settings)
+        report(f"{name}, {epochs:g} epochs", cost, cost.minutes_for_all_pages)
+        cost, rows = in_own_process(evaluate, model, run, data)
+        report(f"{name}, eval of {rows} rows", cost, cost.seconds / 60)
