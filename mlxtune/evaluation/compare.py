@@ -215,7 +215,7 @@ def _result(measured: Sequence[Measured], with_context: WithContext | None) -> d
     """Gather what `--json` prints, which docs/formats.md describes. The base model comes first."""
     base = measured[0]
     test = base.candidate.data.test
-    result = {
+    result: dict[str, Any] = {
         "format_version": evaluation.FORMAT_VERSION,
         "data": _describe_rows(base.candidate.data),
         "rows": len(test.drawn),
