@@ -36,7 +36,7 @@ class Start(Event):
     validation_set: str | None = None
     objective_settings: dict[str, Any] = field(default_factory=dict, hash=False)
     objective: str = "sft"
-    adapter_to_use: str = "best"
+    preferred_adapter: str = "best"
 
 
 @dataclass(frozen=True)

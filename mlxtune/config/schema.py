@@ -413,7 +413,7 @@ class OutputSettings(Settings):
         False, "Continue the run in `adapter_path` exactly, with its own settings."
     )
     overwrite: bool = setting(False, "Start again over an unfinished run.")
-    adapter_to_use: Literal["best", "last"] = setting(
+    preferred_adapter: Literal["best", "last"] = setting(
         "best",
         "Which adapter the run names as it ends: that with the best validation loss, or the last."
         " With `last`, a validation loss that turns upward is not reported as overfitting.",

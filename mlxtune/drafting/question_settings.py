@@ -17,7 +17,7 @@ METHOD: dict[str, tuple[Any, str]] = {
 ADAPTERS: dict[str, tuple[Any, str]] = {}
 OTHERS: dict[str, tuple[Any, str]] = {
     "train_on": ("assistant", "Only the answers count in the loss."),
-    "adapter_to_use": ("last", "Facts are still learned after the validation loss is lowest."),
+    "preferred_adapter": ("last", "Facts are still learned after the validation loss is lowest."),
 }
 
 

@@ -37,7 +37,7 @@ def choose_validation_interval(draft: Draft, rows: int) -> None:
     config = draft.config()
     iters = _iterations(config.epochs, rows, config) if config.epochs else config.iters
     every = min(Config().steps_per_eval, math.ceil(iters / _VALIDATIONS))
-    keeping = ", and keep the best adapter" if config.adapter_to_use == "best" else ""
+    keeping = ", and keep the best adapter" if config.preferred_adapter == "best" else ""
     draft.choose("steps_per_eval", every, f"Validate this often{keeping}.")
 
 

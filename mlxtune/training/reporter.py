@@ -77,7 +77,7 @@ class Reporter:
         self._callbacks = list(callbacks)
         self._steps_per_report = config.steps_per_report
         self._has_rewards = config.method.has_rewards
-        self._warns_of_overfitting = config.adapter_to_use == "best"
+        self._warns_of_overfitting = config.preferred_adapter == "best"
         self._sampler_check = sampler_kl.SamplerCheck()
         self._outputs: list[Display | Trackers] = []
         if ranks.leads and not quiet:

@@ -84,7 +84,7 @@ class Run:
             validation_set=progress.validation_set,
             objective_settings=progress.objective_settings,
             objective=session.objective.name,
-            adapter_to_use=self.config.adapter_to_use,
+            preferred_adapter=self.config.preferred_adapter,
         )
         self._reporter.start(progress, change, start)
         self._write_checkpoint()

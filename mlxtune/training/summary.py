@@ -52,7 +52,7 @@ def adapter_to_use(run: Path, config: Config, best_iter: int | None, last_iter: 
 
     A run that never improved on iteration 0 has no better adapter than its last.
     """
-    if config.adapter_to_use == "last" or best_iter in (None, 0, last_iter):
+    if config.preferred_adapter == "last" or best_iter in (None, 0, last_iter):
         return run
     return run / BEST_FOLDER
 

@@ -108,7 +108,7 @@ def test_the_last_adapter_is_named_if_asked_although_validation_got_worse(
     rows = {"train_data": [chat("a", "meow")], "valid_data": [chat("a", "mewo")]}
     settings = {key: taught[key] for key in ("model", "lora_parameters", "num_layers")}
     length = {"iters": 30, "steps_per_eval": 3, "batch_size": 1, "learning_rate": 1e-2}
-    train(**rows, **settings, **length, adapter_to_use=adapter)
+    train(**rows, **settings, **length, preferred_adapter=adapter)
     run = Path(config["adapter_path"])
     is_best = adapter == "best"
     assert f"mlxtune chat {run / 'best' if is_best else run}\n" in caplog.text

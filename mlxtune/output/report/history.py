@@ -118,7 +118,7 @@ class History:
     def uses_last_adapter(self) -> bool:
         """Whether the run is meant to go on past its lowest validation loss."""
         starts = self.of("start")
-        return bool(starts) and starts[-1].get("adapter_to_use") == "last"
+        return bool(starts) and starts[-1].get("preferred_adapter") == "last"
 
     def of(self, kind: str) -> list[Record]:
         """Return the events of one kind, which cannot be `step`."""
