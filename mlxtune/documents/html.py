@@ -29,7 +29,7 @@ class _Converter(MarkdownConverter):
         return f"\n\n\0{min(max(level, 1), 6)}{heading}\0\n\n"
 
     def _as_block(self, *arguments: Any, **options: Any) -> str:
-        return self.convert_div(*arguments, **options)
+        return self.convert_div(*arguments, **options)  # type: ignore[attr-defined]
 
     # Without these, the words at the edges of such elements would run together.
     convert_address = convert_aside = convert_details = convert_summary = _as_block

@@ -15,7 +15,8 @@ def from_markdown(text: str) -> Document:
     """Take the title from the front matter, whose other fields are kept as text."""
     lines = text.split("\n")
     tokens = _PARSER.parse(text)
-    title, fields, start = "", [], 0
+    title, start = "", 0
+    fields: list[str] = []
     if tokens and tokens[0].type == "front_matter" and tokens[0].map:
         title, fields = _without_title(tokens[0].content)
         start = tokens[0].map[1]

@@ -59,8 +59,9 @@ def test_text_files_and_data_sets_keep_their_meaning(notes, texts, rows):
 
 
 def test_unread_files_are_named_once_also_when_the_rows_are_cached(notes, texts, rows):
+    write_pdf(notes / "scan.pdf", [[]])
     texts(notes)
-    write_pdf(write(notes, {"photo.png": "a"}) / "scan.pdf", [[]])
+    write(notes, {"photo.png": "a"})
     for _ in range(2):
         assert texts(notes) == TEXTS
         assert rows.said.count("scan.pdf") == rows.said.count("photo.png") == 1
