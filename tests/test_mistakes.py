@@ -33,7 +33,7 @@ def refusal(cli, config_file, config):
         ({"model": "./nowhere"}, "there is no folder ./nowhere"),
         ({"model": "tests"}, "has no config.json"),
         ({"data": "./testz"}, "Did you mean tests"),
-        ({"data": "docs"}, "train.jsonl"),
+        ({"data": "scripts"}, "train.jsonl"),
         ({"resume_adapter_file": "gone.safetensors"}, "no adapter file gone.safetensors"),
         ({"resume_adapter_file": "LICENSE"}, "not a whole safetensors file"),
         ({"adapter_path": "LICENSE/run"}, "not a folder"),
