@@ -140,7 +140,8 @@ def test_sampling_has_a_memory_limit_of_its_own(mac, config, tmp_path, monkeypat
     assert mx.get_memory_limit() == before
 
 
-def test_a_teacher_runs_within_the_memory_limit(mac, train, tmp_path, monkeypatch):
+@pytest.mark.parametrize("is_self", [False, True])
+def test_a_teacher_runs_within_the_memory_limit(mac, train, tmp_path, monkeypatch, is_self):
     def noting(*arguments):
         mx.reset_peak_memory()
         hidden = hidden_states(*arguments)
@@ -152,7 +153,10 @@ def test_a_teacher_runs_within_the_memory_limit(mac, train, tmp_path, monkeypatc
     mac(dry=True)
     large = models.CONFIGS["Llama 3 70B"] | {"num_hidden_layers": 2, "vocab_size": tiny.VOCABULARY}
     teacher = models.save(tmp_path / "teacher", large)
-    train(objective="distill", teacher=teacher, iters=1, val_batches=0)
+    settings = {"teacher": teacher}
+    if is_self:  # Its rows are hundreds of times as long as the student's.
+        settings = {"model": teacher, "teacher": "self", "teacher_context": "x" * 20_000}
+    train(objective="distill", max_seq_length=32768, iters=1, val_batches=0, **settings)
     assert min(spare) > 0
 
 
