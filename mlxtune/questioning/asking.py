@@ -20,7 +20,6 @@ from mlxtune.questioning.sentences import sentences
 from mlxtune.session.session import Session
 
 QUESTIONS_PER_FACT = 4
-LISTS_PER_SENTENCE = 3  # One list of facts often leaves some out.
 
 _LISTING = Sampling(256, temperature=0.7, top_p=0.95, top_k=0, seed=0, with_logprobs=False)
 _ASKING = replace(_LISTING, max_tokens=64, temperature=1.0)
@@ -63,14 +62,17 @@ class _Writer:
 
     def _facts(self) -> list[str]:
         """Return the simple facts, and each sentence as it is, which has any that they lack."""
-        originals = sentences(self._passage.text)
-        asked = [sentence for sentence in originals for _ in range(LISTS_PER_SENTENCE)]
-        chats = [prompts.for_facts(self._passage, sentence) for sentence in asked]
+        passage = self._passage
+        originals = sentences(passage.text)
+        # Under the title alone a model keeps to the sentence, and in the passage it can tell what
+        # "it" is. One list often leaves some facts out.
+        contexts = (passage.title, passage.title, passage.with_title)
+        chats = [prompts.for_facts(each, sentence) for each in contexts for sentence in originals]
         facts = {filters.words(sentence): sentence for sentence in originals}
-        for sentence, listed in zip(asked, self._replies(chats, _LISTING), strict=True):
+        for listed in self._replies(chats, _LISTING):
             for line in (listed or "").splitlines():
                 fact = line.strip().removeprefix("- ")
-                if filters.is_faithful(fact, sentence, self._passage):
+                if filters.is_faithful(fact, passage):
                     facts.setdefault(filters.words(fact), fact)
         return list(facts.values())
 

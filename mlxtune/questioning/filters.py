@@ -45,11 +45,10 @@ def words(text: str) -> tuple[str, ...]:
     return tuple(_WORD.findall(unicodedata.normalize("NFKC", text).casefold()))
 
 
-def is_faithful(fact: str, sentence: str, passage: Passage) -> bool:
-    """Tell whether a fact says something of its sentence, and nothing that the passage lacks."""
-    stated = _content(fact)
-    is_of_sentence = 2 * len(stated & _content(sentence)) >= len(stated) > 1
-    return is_of_sentence and stated <= _content(passage.with_title)
+def is_faithful(fact: str, passage: Passage) -> bool:
+    """Tell whether a fact says more than the title, and nothing that the passage lacks."""
+    stated = _content(fact) - _content(passage.title)
+    return len(stated) > 1 and stated <= _content(passage.text)
 
 
 def question_fault(question: str, passage: Passage) -> str | None:

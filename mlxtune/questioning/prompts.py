@@ -22,8 +22,8 @@ _CYCLISTS = "Cyclists must stay on the upper deck of the Petrel."
 _WHO_BUILT = "Which company built the Petrel?"
 
 
-def for_facts(passage: Passage, sentence: str) -> Chat:
-    """Ask for the facts in a sentence of the passage, one on each line."""
+def for_facts(context: str, sentence: str) -> Chat:
+    """Ask for the facts in a sentence, one on each line. `context` is its title or its passage."""
     return _chat(
         "Split the sentence into short, simple facts that can be understood alone. Keep every name"
         " and number, and the language of the text.",
@@ -40,7 +40,7 @@ def for_facts(passage: Passage, sentence: str) -> Chat:
         "- 450 tickets went to cyclists in May.\n"
         f"- {_CYCLISTS}\n"
         '- The upper deck of the Petrel is also called "the Roost".',
-        f"{passage.with_title}\n\nSentence: {sentence}",
+        f"{context}\n\nSentence: {sentence}",
     )
 
 
