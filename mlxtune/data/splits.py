@@ -266,6 +266,11 @@ def _splits(
             test = valid
             say_that_held_out_rows_are_tested(test, config)
         warn_of_overlap(test, Ledger.of(train.sets, [], ledger))
+    if config.test and not test and any(part.documents for part in _parts_of(sources, "train")):
+        raise InputError(
+            f"data: {sources[0].name} is read as documents, which have no test set. Train"
+            " without test, and then name a file of rows to score in data."
+        )
     if config.test and not test:
         raise _missing(sources[0].name, "test")
     if config.test and not any(map(len, test)):
@@ -445,7 +450,14 @@ def _held_out_of_stream(
 def _warn_at_the_start(config: Config, data: Splits) -> None:
     if not config.classes:  # Whoever has listed them has seen them.
         _give_notes(data.doubts_about_classes())
-    if config.val_batches and data.train.feeds and not data.valid and not data.has_no_data:
+    lacks_validation = config.val_batches and data.train.feeds and not data.valid
+    are_documents = all(part.documents for part in data.training_parts)
+    if lacks_validation and are_documents and not config.valid_fraction:
+        notices.inform(
+            "documents-not-held-out",
+            "No passage is held out for validation, since the model would not learn what it says.",
+        )
+    elif lacks_validation and not data.has_no_data:
         notices.warn(
             "no-validation-set",
             "There is no validation set, so the run will not be validated."
