@@ -35,7 +35,7 @@ SIGNATURES = {
     "Trainer.log": "(self, **metrics)",
     "Trainer.stop": "(self)",
     "init": "(*, quiet=False, **settings)",
-    "questions": "(*, output, per_sentence=None, quiet=False, **settings)",
+    "questions": "(*, output, per_fact=None, quiet=False, **settings)",
     "load": "(run, *, quiet=False, **settings)",
     "evaluate": "(*runs, data=None, metrics=None, tools=None, environment_factory=None,"
     " rows=200, max_tokens=256, quiet=False, **settings)",

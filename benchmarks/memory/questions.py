@@ -8,21 +8,22 @@ from benchmarks.support.pages import write_pages
 from benchmarks.support.processes import in_own_process
 from mlxtune.device import system
 from mlxtune.questioning import job
-from mlxtune.questioning.asking import QUESTIONS_PER_SENTENCE, write_questions
+from mlxtune.questioning.asking import write_questions
 from mlxtune.questioning.sentences import sentences
 from tests import scripted
 
 PAGES = 20
+ROWS_FOR_A_SENTENCE = 12
 
 
-def with_every_question_kept(session, passages, _per_sentence):
-    """Let the model try once a sentence. Nothing that it writes passes, so rows are made up."""
+def with_every_question_kept(session, passages, _per_fact):
+    """Let the model try once a fact. Nothing that it writes passes, so rows are made up."""
     results = write_questions(session, passages, 1)
     for passage, written in zip(passages, results, strict=True):
         written.pairs = [
             (f"{number}: {sentence}?", sentence)
             for sentence in sentences(passage.text)
-            for number in range(QUESTIONS_PER_SENTENCE)
+            for number in range(ROWS_FOR_A_SENTENCE)
         ]
     return results
 

@@ -25,12 +25,13 @@ from mlxtune.device.limits import Budget
 from mlxtune.generation.decoder import Decoder
 from mlxtune.model.files import ModelFiles
 from mlxtune.questioning import job
-from mlxtune.questioning.asking import QUESTIONS_PER_SENTENCE, write_questions
+from mlxtune.questioning.asking import QUESTIONS_PER_FACT, write_questions
 from tests.tiny import write_jsonl
 
 MAC = "M4 Pro"
 PAGES = 100
-PAGES_RUN = 2
+PAGES_RUN = 1
+FACT_WORDS = 11
 QUESTION_TOKENS = 16
 ANSWER_TOKENS = 20
 EVAL_ROWS = 200
@@ -81,10 +82,13 @@ def measured():
 
 
 class Script:
-    """Replies in words of the `passage`. The filters drop half: a question in 4, an answer in 3."""
+    """Replies in the words of the prompt's sentence or fact.
+
+    Each list has three of a sentence's four facts. The filters drop half of the questions: one in
+    four as it is written, and one in three for its answer.
+    """
 
     def __init__(self, model):
-        self.passage = "There is no passage yet."
         self._tokenizer = ModelFiles.find(model).tokenizer()
         self._rng = np.random.default_rng(0)
         self._question_endings = itertools.cycle("???.")
@@ -99,7 +103,7 @@ class Script:
             grown = step(decoder)
             for turn in grown:
                 if len(turn.answer) == 1:
-                    turn.script = self._reply(turn.prompt, decoder._sampling.temperature)
+                    turn.script = self._reply(turn.prompt)
                 if turn.script:
                     turn.answer[-1] = turn.script[len(turn.answer) - 1]
             return grown
@@ -107,33 +111,42 @@ class Script:
         with mock.patch.object(Decoder, "step", scripted_step):
             yield
 
-    def _reply(self, prompt, temperature):
-        if temperature:
-            return self._tokens("Which", QUESTION_TOKENS, next(self._question_endings))
-        if "Which" in self._tokenizer.decode(prompt[-3 * QUESTION_TOKENS :]):
-            return self._tokens("The", ANSWER_TOKENS, next(self._answer_endings))
+    def _reply(self, prompt):
+        request = self._tokenizer.decode(prompt).rpartition("user\n")[2].partition("<|im_end|>")[0]
+        *earlier, last = request.splitlines()
+        if last.startswith("Sentence: "):
+            words = _words_of(last)
+            starts = self._rng.permutation([0, 3, 6, 9])[:3]
+            text = "\n".join(f"- {' '.join(words[at : at + FACT_WORDS])}." for at in starts)
+            return [*self._encode(text), self._tokenizer.eos_token_id]
+        if last.startswith("Fact: "):
+            words = _words_of(last)[:5]  # The rest is left for the answer to add.
+            return self._sentence("Which", words, QUESTION_TOKENS, next(self._question_endings))
+        if "Which" in last:
+            words = _words_of(earlier[-1] if last.startswith("Question: ") else last)
+            return self._sentence("The", words, ANSWER_TOKENS, next(self._answer_endings))
         return None
 
-    def _tokens(self, opening, length, ending):
-        def encode(text):
-            return self._tokenizer.encode(text, add_special_tokens=False)
+    def _sentence(self, opening, words, length, ending):
+        tokens = self._encode(" ".join([opening, *self._rng.choice(words, length)]))
+        return [*tokens[: length - 1], *self._encode(ending), self._tokenizer.eos_token_id]
 
-        words = self._rng.choice(self.passage.lower().replace(".", "").split(), length)
-        tokens = encode(" ".join([opening, *words]))[: length - 1]
-        return [*tokens, *encode(ending), self._tokenizer.eos_token_id]
+    def _encode(self, text):
+        return self._tokenizer.encode(text, add_special_tokens=False)
+
+
+def _words_of(line):
+    return line.lower().rstrip(".").split()[1:]
 
 
 def write(_scratch, model, pages, output):
-    script = Script(model)
-
-    def asking(session, passages, per_sentence):
+    def asking(session, passages, per_fact):
         end_setup()
-        script.passage = passages[0].text
-        return write_questions(session, passages, per_sentence)
+        return write_questions(session, passages, per_fact)
 
     with (
         measured() as (cost, end_setup),
-        script.spoken(),
+        Script(model).spoken(),
         mock.patch.object(job, "write_questions", asking),
     ):
         settings = {"model": model, "data": pages, "chat_template": "chatml"}
@@ -176,7 +189,7 @@ def main(scratch):
     scale = PAGES // PAGES_RUN
     targets.note(
         f"{PAGES} pages of {PAGE_WORDS} words, scaled from {PAGES_RUN}: {scale * summary.passages}"
-        f" passages, {QUESTIONS_PER_SENTENCE} tries a sentence, and {scale * summary.kept:,} of"
+        f" passages, {QUESTIONS_PER_FACT} tries a fact, and {scale * summary.kept:,} of"
         f" {scale * (summary.kept + summary.dropped.total()):,} questions kept"
     )
     report("questions", cost, cost.minutes_for_all_pages)

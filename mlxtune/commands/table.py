@@ -71,10 +71,10 @@ COMMANDS = {
                 help="A .jsonl file. If this command wrote it, only what is missing is added.",
             ),
             Flag(
-                "--per-sentence",
+                "--per-fact",
                 type=count,
                 metavar="N",
-                help="The questions to try for each sentence. Fewer take less time.",
+                help="The questions to try for each fact. Fewer take less time.",
             ),
         ],
         settings=SettingFlags(

@@ -24,7 +24,7 @@ from mlxtune.output.progress_bar import ProgressBar
 from mlxtune.output.terminal import only_new_warnings, printing_notices, silence
 from mlxtune.places import cache_folder
 from mlxtune.questioning import filters
-from mlxtune.questioning.asking import QUESTIONS_PER_SENTENCE, write_questions
+from mlxtune.questioning.asking import QUESTIONS_PER_FACT, write_questions
 from mlxtune.questioning.questions_file import QuestionsFile, Record, digest, passage_of
 from mlxtune.questioning.summary import QuestionsSummary
 from mlxtune.session.inference import inference_session
@@ -35,7 +35,7 @@ from mlxtune.text import count, one_line
 def questions(
     *,
     output: str | os.PathLike[str],
-    per_sentence: int | None = None,
+    per_fact: int | None = None,
     quiet: bool = False,
     **settings: Any,
 ) -> QuestionsSummary:
@@ -43,7 +43,7 @@ def questions(
 
     Args:
         output: A `.jsonl` file. If it has questions already, only what is missing is added.
-        per_sentence: The questions to try for each sentence.
+        per_fact: The questions to try for each fact.
         quiet: Print nothing. Notices still go to the `mlxtune` logger.
         settings: `model`, `data` (a folder of documents, or one), and others such as `seed`.
 
@@ -51,15 +51,15 @@ def questions(
         InputError: A setting is wrong, or the output is about something else.
         MlxtuneError: No question was good enough to keep.
     """
-    if per_sentence is not None and (not isinstance(per_sentence, int) or per_sentence < 1):
-        raise InputError(f"per_sentence should be a whole number from 1 up, not {per_sentence!r}.")
+    if per_fact is not None and (not isinstance(per_fact, int) or per_fact < 1):
+        raise InputError(f"per_fact should be a whole number from 1 up, not {per_fact!r}.")
     with silence() if quiet else printing_notices():
-        summary = update_questions(load_config(settings), os.fspath(output), per_sentence)
+        summary = update_questions(load_config(settings), os.fspath(output), per_fact)
         notices.inform("questions-written", str(summary))
         return summary
 
 
-def update_questions(given: Config, output: str, per_sentence: int | None) -> QuestionsSummary:
+def update_questions(given: Config, output: str, per_fact: int | None) -> QuestionsSummary:
     """Write questions about the passages that have none. Only then is the model loaded."""
     if not {"model", "data"} <= given.model_fields_set or len(given.data_sets) != 1:
         both = "--model and --data" if errors.on_command_line else "model and data"
@@ -71,17 +71,16 @@ def update_questions(given: Config, output: str, per_sentence: int | None) -> Qu
     with (
         Signals(),
         system.awake(),
-        _locked(file.path),
         tempfile.TemporaryFile("w+", encoding="utf-8", dir=cache_folder()) as scratch,
     ):
         passages = _Passages(data, scratch)
         job = _Job(file, QuestionsSummary(path, passages=len(passages.sources)))
-        file.check_belongs_to(passages.sources, data)
-        missing = job.tidy(passages.sources)
-        if missing:
-            with only_new_warnings(), _session_for_asking(given) as session:
-                per_sentence = per_sentence or QUESTIONS_PER_SENTENCE
-                job.ask(session, passages.among(missing), len(missing), per_sentence)
+        with _locked(file.path):
+            file.check_belongs_to(passages.sources, data)
+            if missing := job.tidy(passages.sources):
+                with only_new_warnings(), _session_for_asking(given) as session:
+                    per_fact = per_fact or QUESTIONS_PER_FACT
+                    job.ask(session, passages.among(missing), len(missing), per_fact)
     if not job.summary.rows:
         raise MlxtuneError(str(job.summary))
     return job.summary
@@ -101,8 +100,6 @@ class _Passages:
             if key not in self.sources:
                 self.sources[key] = passage.source
                 print(json.dumps(astuple(passage)), file=scratch)
-        if not self.sources:
-            raise InputError(f"data: {data} has no document with any text. Check the path.")
 
     def among(self, wanted: set[int]) -> Iterator[Passage]:
         self._scratch.seek(0)
@@ -144,19 +141,17 @@ class _Job:
             self._questions.update(map(_question_digest, _questions_in(row)))
         return {key for key in sources if key not in self._done or key == interrupted}
 
-    def ask(
-        self, session: Session, passages: Iterable[Passage], total: int, per_sentence: int
-    ) -> None:
+    def ask(self, session: Session, passages: Iterable[Passage], total: int, per_fact: int) -> None:
         summary = self.summary
         notices.inform(
             notices.PROGRESS,
-            f"Trying {count(per_sentence, 'question')} for each sentence, in {total:,} of"
+            f"Trying {count(per_fact, 'question')} for each fact, in {total:,} of"
             f" {count(summary.passages, 'passage')}.",
         )
         try:
             with ProgressBar("Writing questions", "passages", total) as bar:
                 for passage in passages:
-                    self._ask_about(session, passage, per_sentence)
+                    self._ask_about(session, passage, per_fact)
                     bar.update(summary.asked)
         except BaseException:
             if summary.kept:
@@ -167,10 +162,10 @@ class _Job:
                 )
             raise
 
-    def _ask_about(self, session: Session, passage: Passage, per_sentence: int) -> None:
+    def _ask_about(self, session: Session, passage: Passage, per_fact: int) -> None:
         summary = self.summary
         try:
-            [written] = write_questions(session, [passage], per_sentence)
+            [written] = write_questions(session, [passage], per_fact)
         except EntryError as error:
             raise InputError(
                 f"The model cannot be asked about {_name_of(passage)}: {error.reason}"

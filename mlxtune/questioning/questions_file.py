@@ -6,6 +6,7 @@ a file beside it, and return if the passage does.
 
 import json
 import shutil
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
@@ -29,7 +30,8 @@ _LONGEST_ESCAPE = len(r"\u0000")
 
 def digest(text: str) -> int:
     """Return a number that stands for a text, so that the texts need not stay in memory."""
-    return xxhash.xxh3_128_intdigest(text.encode(errors="surrogatepass"))
+    composed = unicodedata.normalize("NFC", text)  # Programs differ in how they save accents.
+    return xxhash.xxh3_128_intdigest(composed.encode(errors="surrogatepass"))
 
 
 def passage_of(row: Record) -> int | None:

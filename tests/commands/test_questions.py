@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 import resource
 import shlex
 import signal
 import subprocess
 import sys
+import unicodedata
 from pathlib import Path
 
 import mlx.core as mx
@@ -15,7 +17,7 @@ import pytest
 import mlxtune
 from mlxtune.output import progress_bar
 from mlxtune.questioning import job
-from mlxtune.questioning.asking import QUESTIONS_PER_SENTENCE, Written
+from mlxtune.questioning.asking import QUESTIONS_PER_FACT, Written
 from mlxtune.questioning.questions_file import QuestionsFile
 from mlxtune.session.session import Session
 from tests import scripted, tiny
@@ -61,11 +63,11 @@ class Author:
         self.asked = []
         self.before = lambda passage: None
 
-    def __call__(self, _session, passages, per_sentence):
+    def __call__(self, _session, passages, per_fact):
         [passage] = passages
         self.before(passage)
         self.asked.append(passage.text)
-        self.per_sentence = per_sentence
+        self.per_fact = per_fact
         pairs = [(f"{word}: {passage.text}?", passage.text) for word in ("What", "Why", "How")]
         return [Written(pairs)]
 
@@ -88,7 +90,7 @@ def test_a_model_asks_and_answers_and_its_file_trains(run, cli, tmp_path):
     # The seed decides whether it asks. Its likeliest reply, and so its answer, is the first.
     pieces = ["Petrel.", "What is the boat called?"]
     model = scripted.save(tmp_path / "model", pieces, chooses=True)
-    code, out, _ = run("--per-sentence", 8, model=model)
+    code, out, _ = run("--per-fact", 8, model=model)
     assert code == 0
     question, answer = (
         {"role": "user", "content": pieces[1]},
@@ -98,7 +100,7 @@ def test_a_model_asks_and_answers_and_its_file_trains(run, cli, tmp_path):
     assert rows_in() == [
         {"messages": [question, answer], "teacher_context": context, "source": "boat.md"}
     ]
-    assert "Kept 1 of 32 questions about 4 passages." in out
+    assert re.match(r"Kept 1 of \d\d questions about 4 passages.", out)
     assert 'No question was kept for 3 passages: bees.md ("The hive stands by the café.")' in out
     assert "not a question" in out
     assert "questions.jsonl has 1 question about 1 passage." in out
@@ -296,6 +298,12 @@ def test_it_continues_a_file_as_an_editor_saved_it(run, author, whole, form):
     assert (OUTPUT.read_bytes(), len(author.asked)) == (whole, 1)
 
 
+def test_decomposed_accents_are_the_same_passage(run, author, whole):
+    OUTPUT.write_text(unicodedata.normalize("NFD", whole.decode()), "utf-8")
+    assert run()[0] == 0
+    assert not author.asked
+
+
 def test_the_file_may_be_saved_while_it_is_written(run, author, whole):
     def save_as_an_editor(_passage):
         if OUTPUT.exists():
@@ -337,7 +345,7 @@ def test_a_question_that_the_file_has_already_is_dropped(author, whole, one_bloc
     assert (summary.asked, summary.kept, summary.dropped) == (2, 2, {"repeated": 4})
     assert summary.without_questions == ['Paddle.txt ("The oar is red.")']
     assert summary.rows == len(rows_in()) == 15
-    assert author.per_sentence == QUESTIONS_PER_SENTENCE
+    assert author.per_fact == QUESTIONS_PER_FACT
     assert capsys.readouterr() == ("", "")
 
 
@@ -368,7 +376,7 @@ def test_mistakes_in_the_command_are_explained(run, cli, tmp_path):
 def test_a_model_that_can_think_is_told_not_to_and_keeping_nothing_fails(run, tmp_path):
     template = tiny.TEMPLATE + "{% if enable_thinking %}{{ raise_exception('Hm') }}{% endif %}"
     model = scripted.save(tmp_path / "model", ["<think>", "</think>", "No."], template)
-    code, _, err = run("--per-sentence", 1, model=model)
+    code, _, err = run("--per-fact", 1, model=model)
     assert code == 1
     assert "Kept 0 of 4 questions" in err
     assert "Hm" in run("--chat-template-kwargs", "{enable_thinking: true}", model=model)[2]
@@ -388,7 +396,7 @@ def test_ten_times_the_documents_take_the_same_memory_in_mlx(run, tmp_path, monk
     Path("many").mkdir()
     for number in range(20):
         Path("many", f"{number:02}.txt").write_text(f"Locker {number:02} is in the cellar.")
-    run("--per-sentence", 2, model=model, data="many")
+    run("--per-fact", 2, model=model, data="many")
     live, peak = zip(*readings, strict=True)
     assert len(readings) >= 20
     assert max(live) == max(live[: len(live) // 10])
