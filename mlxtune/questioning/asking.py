@@ -7,6 +7,7 @@ So each sentence is first split into simple facts, and the questions are about o
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import cycle
 
 import xxhash
 
@@ -19,10 +20,10 @@ from mlxtune.questioning import filters, prompts
 from mlxtune.questioning.sentences import sentences
 from mlxtune.session.session import Session
 
-QUESTIONS_PER_FACT = 4
+QUESTIONS_PER_FACT = 6
 
 _LISTING = Sampling(256, temperature=0.7, top_p=0.95, top_k=0, seed=0, with_logprobs=False)
-_ASKING = replace(_LISTING, max_tokens=64, temperature=1.0)
+_ASKING = replace(_LISTING, max_tokens=64, temperature=0.9)
 _ANSWERING = replace(_LISTING, max_tokens=96, temperature=0.0, top_p=1.0)
 
 
@@ -68,22 +69,24 @@ class _Writer:
         # "it" is. One list often leaves some facts out.
         contexts = (passage.title, passage.title, passage.with_title)
         chats = [prompts.for_facts(each, sentence) for each in contexts for sentence in originals]
-        facts = {filters.words(sentence): sentence for sentence in originals}
+        facts: list[str] = []
         for listed in self._replies(chats, _LISTING):
             for line in (listed or "").splitlines():
                 fact = line.strip().removeprefix("- ")
-                if filters.is_faithful(fact, passage):
-                    facts.setdefault(filters.words(fact), fact)
-        return list(facts.values())
+                if filters.is_faithful(fact, passage) and filters.is_new(fact, facts, passage):
+                    facts.append(fact)
+        return facts + [each for each in originals if each not in facts]
 
     def _questions(self, facts: list[str]) -> Iterator[tuple[str, str]]:
         """Yield each question that is kept, after its fact."""
-        chats = [prompts.for_question(self._passage, fact) for fact in facts]
+        # The title makes a question specific, but draws a small model away from the fact.
+        titles = cycle(("", self._passage.title))
+        chats = [prompts.for_question(fact, next(titles)) for fact in facts]
         seen = set()
         for fact, question in zip(facts, self._replies(chats, _ASKING), strict=True):
             if question is None:
                 self._dropped[filters.UNFINISHED] += 1
-            elif fault := filters.question_fault(question, self._passage):
+            elif fault := filters.question_fault(question, fact, self._passage):
                 self._dropped[fault] += 1
             elif filters.words(question) in seen:
                 self._dropped[filters.REPEATED] += 1

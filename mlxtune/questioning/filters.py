@@ -6,6 +6,7 @@ made of the passage's own words.
 
 import re
 import unicodedata
+from collections.abc import Iterable
 
 from mlxtune.documents.passage import Passage
 
@@ -17,7 +18,9 @@ NEEDS_PASSAGE = "pointing at the passage"
 UNSUPPORTED = "not supported by the passage"
 NO_ANSWER = "not answered"
 
-_LEAST_SUPPORT = 0.75
+_LEAST_SUPPORT_OF_QUESTION = 0.5  # A question may well use other words.
+_LEAST_SUPPORT_OF_ANSWER = 0.8
+_MOST_REWORDED = 0.25
 _STEM_LETTERS = 5
 
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
@@ -35,7 +38,7 @@ _FUNCTION_WORDS = frozenset(
         r"\w+",
         """a an the this that these those it its s they their them he his she her you your we our
         there is are was were be been being has have had do does did of in on at to for from by
-        with as and or also which who what when where how yes""",
+        with as and or also which who what when where how many much yes""",
     )
 )
 
@@ -51,38 +54,47 @@ def is_faithful(fact: str, passage: Passage) -> bool:
     return len(stated) > 1 and stated <= _content(passage.text)
 
 
-def question_fault(question: str, passage: Passage) -> str | None:
-    """Return the reason to drop a question, if there is one."""
+def is_new(fact: str, others: Iterable[str], passage: Passage) -> bool:
+    """Tell whether a fact is more than another wording of one of the others."""
+    title = _content(passage.title)
+    stated = _content(fact) - title
+    for other in others:
+        known = _content(other) - title
+        differing = stated ^ known
+        if not _has_number(differing) and len(differing) <= _MOST_REWORDED * len(stated | known):
+            return False
+    return True
+
+
+def question_fault(question: str, fact: str, passage: Passage) -> str | None:
+    """Return the reason to drop a question that was written for a fact, if there is one."""
     if not question.endswith(_QUESTION_MARKS) or "\n" in question:
         return NOT_A_QUESTION
     if _POINTS_AT_PASSAGE.search(question):
         return NEEDS_PASSAGE
-    if _has_number(_content(question) - _content(passage.with_title)):
+    if not _is_supported(question, fact, passage, _LEAST_SUPPORT_OF_QUESTION):
         return UNSUPPORTED
     return None
 
 
 def answer_fault(question: str, answer: str, fact: str, passage: Passage) -> str | None:
-    """Return the reason to drop an answer, if there is one.
-
-    What it adds to the question has to be in the `fact` that the question was written for. What
-    it repeats of the question has to be in the passage, since a question can be made up too.
-    """
+    """Return the reason to drop the answer to such a question, if there is one."""
     if _POINTS_AT_PASSAGE.search(answer):
         return NEEDS_PASSAGE
     added = _content(answer) - _content(question)
     if not added or answer.endswith(_QUESTION_MARKS):
         return NO_ANSWER
-    in_fact = _is_supported(added, f"{passage.title} {fact}")
-    if not in_fact or not _is_supported(_content(answer), passage.with_title):
+    is_made_up = not added & _content(passage.with_title)
+    if is_made_up or not _is_supported(answer, fact, passage, _LEAST_SUPPORT_OF_ANSWER):
         return UNSUPPORTED
     return None
 
 
-def _is_supported(stated: set[str], source: str) -> bool:
-    """Tell whether the source has all of these numbers, and most of these words."""
-    missing = stated - _content(source)
-    return not _has_number(missing) and len(missing) <= (1 - _LEAST_SUPPORT) * len(stated)
+def _is_supported(text: str, fact: str, passage: Passage, least_share: float) -> bool:
+    """Tell whether a fact and its title have all of the text's numbers, and enough of its words."""
+    stated = _content(text)
+    missing = stated - _content(fact) - _content(passage.title)
+    return not _has_number(missing) and len(stated - missing) >= least_share * len(stated)
 
 
 def _has_number(content: set[str]) -> bool:

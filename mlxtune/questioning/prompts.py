@@ -18,8 +18,8 @@ _TICKETS = (
 )
 _EXAMPLE = Passage("", "Harwick Ferries", f"{_OLD_BOAT} {_BUILT} {_TICKETS}")
 _BUILDER = "The Petrel was built by Olsen Marine."
-_CYCLISTS = "Cyclists must stay on the upper deck of the Petrel."
-_WHO_BUILT = "Which company built the Petrel?"
+_HONEY = "A strong colony needs 18 kg of honey for the winter."
+_BAGS = "Visitors must leave their bags in the blue room."
 
 
 def for_facts(context: str, sentence: str) -> Chat:
@@ -38,35 +38,38 @@ def for_facts(context: str, sentence: str) -> Chat:
         "- Harwick Ferries sold 9,200 tickets in May.\n"
         "- 3,100 tickets went to pupils in May.\n"
         "- 450 tickets went to cyclists in May.\n"
-        f"- {_CYCLISTS}\n"
+        "- Cyclists must stay on the upper deck of the Petrel.\n"
         '- The upper deck of the Petrel is also called "the Roost".',
         f"{context}\n\nSentence: {sentence}",
     )
 
 
-def for_question(passage: Passage, fact: str) -> Chat:
-    """Ask for a question that a fact of the passage answers."""
+def for_question(fact: str, title: str = "") -> Chat:
+    """Ask for a question that a fact answers. It is to name the `title`'s topic, if there is one."""
+    examples = [
+        (_EXAMPLE.title, _BUILDER, "Which company built the Petrel?"),
+        ("Beekeeping", _HONEY, "How much honey does a strong colony of bees need for the winter?"),
+        ("Tarn Museum", _BAGS, "Where do visitors to the museum have to leave their bags?"),
+    ]
+    texts = []
+    for example_title, example_fact, question in examples:
+        texts += [f"({example_title}) {example_fact}" if title else example_fact, question]
     return _chat(
         "Write one short question that the fact answers, in the language of the fact. It must make"
         " sense to someone who has not seen the fact.",
-        f"Topic: {_EXAMPLE.title}\nFact: {_BUILDER}",
-        _WHO_BUILT,
-        "Topic: Beekeeping\nFact: A strong colony needs 18 kg of honey for the winter.",
-        "How much honey do bees need to get through the winter?",
-        "Topic: Office rules\nFact: Visitors must leave their bags in the blue room.",
-        "Where do visitors to the office leave their bags?",
-        f"Topic: {passage.title}\nFact: {fact}",
+        *texts,
+        f"({title}) {fact}" if title else fact,
     )
 
 
 def for_answer(passage: Passage, fact: str, question: str) -> Chat:
     """Ask for the answer to a question, with the passage in view and its fact pointed out."""
     return _chat(
-        "Answer the question in one short sentence, with the words of the fact.",
-        f"{_EXAMPLE.with_title}\n\nFact: {_BUILT}\nQuestion: {_WHO_BUILT}",
-        _BUILDER,
-        f"Fact: {_CYCLISTS}\nQuestion: Where do cyclists have to stay on the Petrel?",
-        "Cyclists must stay on the upper deck.",
+        "Answer the question in one sentence, with the words of the fact.",
+        f"Fact: {_HONEY}\nQuestion: What do bees live on when it is cold?",
+        _HONEY,
+        f"Fact: {_BAGS} Coats go to the cloakroom.\nQuestion: What is the blue room for?",
+        _BAGS,
         f"{passage.with_title}\n\nFact: {fact}\nQuestion: {question}",
     )
 
