@@ -22,7 +22,9 @@ _SOURCES = {
     "banking77/train.csv": "PolyAI-LDN/task-specific-datasets/master/banking_data/train.csv",
     "banking77/test.csv": "PolyAI-LDN/task-specific-datasets/master/banking_data/test.csv",
     "glaive-toolcall.json": "hiyouga/LLaMA-Factory/main/data/glaive_toolcall_en_demo.json",
+    "xquad.en.json": "google-deepmind/xquad/master/xquad.en.json",
 }
+_SQUAD_ARTICLES = {"fresno.md": "Fresno,_California", "sky.md": "Sky_(United_Kingdom)"}
 
 
 def public_data(name):
@@ -46,6 +48,28 @@ def wikisql_rows(split):
 
 def glaive_chats():
     return json.loads(public_data("glaive-toolcall.json").read_bytes())
+
+
+def squad():
+    """Return a folder with two of SQuAD's articles in `documents`, and `questions.jsonl`."""
+    folder = _FOLDER / "squad"
+    if not (folder / "questions.jsonl").exists():
+        _write_squad(folder, json.loads(public_data("xquad.en.json").read_bytes())["data"])
+    return folder
+
+
+def _write_squad(folder, articles):
+    by_title = {article["title"]: article["paragraphs"] for article in articles}
+    (folder / "documents").mkdir(parents=True, exist_ok=True)
+    lines = []
+    for name, title in _SQUAD_ARTICLES.items():
+        texts = [f"# {title.replace('_', ' ')}", *(each["context"] for each in by_title[title])]
+        (folder / "documents" / name).write_text("\n\n".join(texts) + "\n", "utf-8")
+        for paragraph in by_title[title]:
+            for asked in paragraph["qas"]:
+                answers = [answer["text"] for answer in asked["answers"]]
+                lines.append(json.dumps({"question": asked["question"], "answers": answers}))
+    (folder / "questions.jsonl").write_text("\n".join(lines) + "\n")
 
 
 def picture_rows(folder, split):
