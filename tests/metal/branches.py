@@ -155,7 +155,7 @@ def test_a_teacher_runs_within_the_memory_limit(mac, train, tmp_path, monkeypatc
     teacher = models.save(tmp_path / "teacher", large)
     settings = {"teacher": teacher}
     if is_self:  # Its rows are hundreds of times as long as the student's.
-        settings = {"model": teacher, "teacher": "self", "teacher_context": "x" * 20_000}
+        settings = {"model": teacher, "teacher": "self", "teacher_context": "x" * 30_000}
     train(objective="distill", max_seq_length=32768, iters=1, val_batches=0, **settings)
     assert min(spare) > 0
 

@@ -269,7 +269,7 @@ def test_there_is_no_second_copy_of_the_weights(config, tmp_path, rises, own_cac
         return meter.active_bytes() - before
 
     model = tiny.save(
-        tmp_path / "deep", hidden_size=256, intermediate_size=512, num_hidden_layers=16
+        tmp_path / "deep", hidden_size=192, intermediate_size=384, num_hidden_layers=12
     )
     weight_bytes = Path(model, "model.safetensors").stat().st_size
     settings = {"model": model, "fine_tune_type": kind, "optimizer": "sgd", "iters": 1}
