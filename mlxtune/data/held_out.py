@@ -12,9 +12,9 @@ from mlxtune.config import Config
 from mlxtune.config.stored import run_folder, same_place, settings_file
 from mlxtune.data.ledger import Ledger, divide
 from mlxtune.data.order import EvaluationBatches
-from mlxtune.data.read.files import SPLIT_NAMES
 from mlxtune.data.read.sources import Part, Source, training_sources
 from mlxtune.data.sets import RowSet
+from mlxtune.data_files import SPLIT_NAMES
 from mlxtune.errors import InputError, first_line, format_list
 from mlxtune.output import metrics
 from mlxtune.places import ROWS_FILE
@@ -208,11 +208,13 @@ def warn_of_overlap(test: Sequence[RowSet], ledger: Ledger, run: str = "") -> No
     if not origins:
         return
     of_run = f" of {run}" if run else ""
+    advice = "Name other rows in data, or hold some out with valid_fraction."
+    if all(part.documents for rows in test for part in rows.store.parts):
+        advice = "Name other rows in data."  # A passage that is held out is never learned.
     notices.warn(
         "test-rows-trained",
         f"{len(origins):,} of the {sum(map(len, test)):,} test rows are also training rows{of_run}"
-        f" ({format_list(origins)}), so the test loss says little about new data. Name other rows"
-        " in data, or hold some out with valid_fraction.",
+        f" ({format_list(origins)}), so the test loss says little about new data. {advice}",
     )
 
 
