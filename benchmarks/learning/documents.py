@@ -15,7 +15,7 @@ import mlxtune
 from benchmarks.support import flops, targets
 from benchmarks.support.datasets import read_jsonl, squad
 from benchmarks.support.models import save_smol
-from benchmarks.support.processes import in_own_process, mlxtune_command, mlxtune_eval
+from benchmarks.support.processes import in_own_process, mlxtune_command
 from mlxtune.data.encode.teacher_context import with_context
 from mlxtune.documents.folder import read_passages
 from mlxtune.graders.token_f1 import token_f1

@@ -45,7 +45,7 @@ def for_facts(context: str, sentence: str) -> Chat:
 
 
 def for_question(fact: str, title: str = "") -> Chat:
-    """Ask for a question that a fact answers. It is to name the `title`'s topic, if there is one."""
+    """Ask for a question that a fact answers, with the `title` as its topic if one is given."""
     examples = [
         (_EXAMPLE.title, _BUILDER, "Which company built the Petrel?"),
         ("Beekeeping", _HONEY, "How much honey does a strong colony of bees need for the winter?"),
