@@ -1,6 +1,6 @@
 """From documents to an evaluated adapter, with 4-bit Llama 3 8B on an M4 Pro of 16 GB.
 
-A few pages go through `questions`, `init`, `train` and `evaluate`, and the times are scaled to 100
+Two pages go through `questions`, `init`, `train` and `evaluate`, and the times are scaled to 100
 pages. A dry run computes no tokens, so the replies are scripted, at lengths that real ones have.
 """
 
@@ -26,11 +26,13 @@ from mlxtune.generation.decoder import Decoder
 from mlxtune.model.files import ModelFiles
 from mlxtune.questioning import job
 from mlxtune.questioning.asking import QUESTIONS_PER_FACT, write_questions
+from mlxtune.session.cache_filling import fill_caches
+from mlxtune.training import trainer
 from tests.tiny import write_jsonl
 
 MAC = "M4 Pro"
 PAGES = 100
-PAGES_RUN = 1
+PAGES_RUN = 2
 FACT_WORDS = 11
 QUESTION_TOKENS = 16
 ANSWER_TOKENS = 20
@@ -155,13 +157,15 @@ def write(_scratch, model, pages, output):
 
 
 def train(_scratch, settings):
-    def note(event):
-        if event.event == "plan":
-            end_setup()
+    def filling(session):
+        end_setup()  # Filling the frozen cache, and running the teacher, grow with the pages.
+        fill_caches(session)
 
-    with measured() as (cost, end_setup):
-        config = mlxtune.init(**settings, chat_template="chatml", quiet=True)
-        mlxtune.train(config, [note], quiet=True)
+    # As rarely as init has a long run validate.
+    settings |= {"chat_template": "chatml", "steps_per_eval": mlxtune.Config().steps_per_eval}
+    with measured() as (cost, end_setup), mock.patch.object(trainer, "fill_caches", filling):
+        config = mlxtune.init(**settings, quiet=True)
+        mlxtune.train(config, quiet=True)
     return cost, config.epochs
 
 
