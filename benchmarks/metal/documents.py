@@ -6,6 +6,7 @@ pages. A dry run computes no tokens, so the replies are scripted, at lengths tha
 
 import itertools
 import json
+import re
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -114,14 +115,15 @@ class Script:
             yield
 
     def _reply(self, prompt):
-        request = self._tokenizer.decode(prompt).rpartition("user\n")[2].partition("<|im_end|>")[0]
+        chat = self._tokenizer.decode(prompt)
+        request = chat.rpartition("user\n")[2].partition("<|im_end|>")[0]
         *earlier, last = request.splitlines()
         if last.startswith("Sentence: "):
             words = _words_of(last)
             starts = self._rng.permutation([0, 3, 6, 9])[:3]
             text = "\n".join(f"- {' '.join(words[at : at + FACT_WORDS])}." for at in starts)
             return [*self._encode(text), self._tokenizer.eos_token_id]
-        if last.startswith("Fact: "):
+        if "Write one short question" in chat:
             words = _words_of(last)[:5]  # The rest is left for the answer to add.
             return self._sentence("Which", words, QUESTION_TOKENS, next(self._question_endings))
         if "Which" in last:
@@ -138,7 +140,8 @@ class Script:
 
 
 def _words_of(line):
-    return line.lower().rstrip(".").split()[1:]
+    """Return the words after a label, such as `Fact:`, or after a title in brackets."""
+    return re.sub(r"^\w+: |^\(.*?\) ", "", line).lower().rstrip(".").split()
 
 
 def write(_scratch, model, pages, output):
@@ -196,6 +199,8 @@ def main(scratch):
         f" passages, {QUESTIONS_PER_FACT} tries a fact, and {scale * summary.kept:,} of"
         f" {scale * (summary.kept + summary.dropped.total()):,} questions kept"
     )
+    kept_share = summary.kept / (summary.kept + summary.dropped.total())
+    targets.at_least("share kept, as the script intends", kept_share, 0.4)
     report("questions", cost, cost.minutes_for_all_pages)
     busy = cost.flops / twin.MACS[MAC].flops_per_second / (cost.seconds - cost.setup_seconds)
     targets.figure("questions: share of the GPU's arithmetic rate that is used", busy)
