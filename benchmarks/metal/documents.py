@@ -1,11 +1,12 @@
 """From documents to an evaluated adapter, with 4-bit Llama 3 8B on an M4 Pro of 16 GB.
 
-A few pages go through `questions`, `init`, `train` and `evaluate`, and the times are scaled to 100
+Two pages go through `questions`, `init`, `train` and `evaluate`, and the times are scaled to 100
 pages. A dry run computes no tokens, so the replies are scripted, at lengths that real ones have.
 """
 
 import itertools
 import json
+import re
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,11 +27,13 @@ from mlxtune.generation.decoder import Decoder
 from mlxtune.model.files import ModelFiles
 from mlxtune.questioning import job
 from mlxtune.questioning.asking import QUESTIONS_PER_FACT, write_questions
+from mlxtune.session.cache_filling import fill_caches
+from mlxtune.training import trainer
 from tests.tiny import write_jsonl
 
 MAC = "M4 Pro"
 PAGES = 100
-PAGES_RUN = 1
+PAGES_RUN = 2
 FACT_WORDS = 11
 QUESTION_TOKENS = 16
 ANSWER_TOKENS = 20
@@ -112,14 +115,15 @@ class Script:
             yield
 
     def _reply(self, prompt):
-        request = self._tokenizer.decode(prompt).rpartition("user\n")[2].partition("<|im_end|>")[0]
+        chat = self._tokenizer.decode(prompt)
+        request = chat.rpartition("user\n")[2].partition("<|im_end|>")[0]
         *earlier, last = request.splitlines()
         if last.startswith("Sentence: "):
             words = _words_of(last)
             starts = self._rng.permutation([0, 3, 6, 9])[:3]
             text = "\n".join(f"- {' '.join(words[at : at + FACT_WORDS])}." for at in starts)
             return [*self._encode(text), self._tokenizer.eos_token_id]
-        if last.startswith("Fact: "):
+        if "Write one short question" in chat:
             words = _words_of(last)[:5]  # The rest is left for the answer to add.
             return self._sentence("Which", words, QUESTION_TOKENS, next(self._question_endings))
         if "Which" in last:
@@ -136,7 +140,8 @@ class Script:
 
 
 def _words_of(line):
-    return line.lower().rstrip(".").split()[1:]
+    """Return the words after a label, such as `Fact:`, or after a title in brackets."""
+    return re.sub(r"^\w+: |^\(.*?\) ", "", line).lower().rstrip(".").split()
 
 
 def write(_scratch, model, pages, output):
@@ -155,13 +160,15 @@ def write(_scratch, model, pages, output):
 
 
 def train(_scratch, settings):
-    def note(event):
-        if event.event == "plan":
-            end_setup()
+    def filling(session):
+        end_setup()  # Filling the frozen cache, and running the teacher, grow with the pages.
+        fill_caches(session)
 
-    with measured() as (cost, end_setup):
-        config = mlxtune.init(**settings, chat_template="chatml", quiet=True)
-        mlxtune.train(config, [note], quiet=True)
+    # As rarely as init has a long run validate.
+    settings |= {"chat_template": "chatml", "steps_per_eval": mlxtune.Config().steps_per_eval}
+    with measured() as (cost, end_setup), mock.patch.object(trainer, "fill_caches", filling):
+        config = mlxtune.init(**settings, quiet=True)
+        mlxtune.train(config, quiet=True)
     return cost, config.epochs
 
 
@@ -192,6 +199,8 @@ def main(scratch):
         f" passages, {QUESTIONS_PER_FACT} tries a fact, and {scale * summary.kept:,} of"
         f" {scale * (summary.kept + summary.dropped.total()):,} questions kept"
     )
+    kept_share = summary.kept / (summary.kept + summary.dropped.total())
+    targets.at_least("share kept, as the script intends", kept_share, 0.4)
     report("questions", cost, cost.minutes_for_all_pages)
     busy = cost.flops / twin.MACS[MAC].flops_per_second / (cost.seconds - cost.setup_seconds)
     targets.figure("questions: share of the GPU's arithmetic rate that is used", busy)
