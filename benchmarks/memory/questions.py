@@ -16,16 +16,15 @@ PAGES = 20
 ROWS_FOR_A_SENTENCE = 12
 
 
-def with_every_question_kept(session, passages, _per_fact):
+def with_every_question_kept(session, passage, _per_fact):
     """Let the model try once a fact. Nothing that it writes passes, so rows are made up."""
-    results = write_questions(session, passages, 1)
-    for passage, written in zip(passages, results, strict=True):
-        written.pairs = [
-            (f"{number}: {sentence}?", sentence)
-            for sentence in sentences(passage.text)
-            for number in range(ROWS_FOR_A_SENTENCE)
-        ]
-    return results
+    written = write_questions(session, passage, 1)
+    written.pairs = [
+        (f"{number}: {sentence}?", sentence)
+        for sentence in sentences(passage.text)
+        for number in range(ROWS_FOR_A_SENTENCE)
+    ]
+    return written
 
 
 def measure(scratch, pages):

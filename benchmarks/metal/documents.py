@@ -145,9 +145,9 @@ def _words_of(line):
 
 
 def write(_scratch, model, pages, output):
-    def asking(session, passages, per_fact):
+    def asking(session, passage, per_fact):
         end_setup()
-        return write_questions(session, passages, per_fact)
+        return write_questions(session, passage, per_fact)
 
     with (
         measured() as (cost, end_setup),

@@ -5,9 +5,8 @@ So each sentence is first split into simple facts, and the questions are about o
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from itertools import cycle
 
 import xxhash
 
@@ -15,6 +14,7 @@ from mlxtune.data.batch_reader import BatchReader
 from mlxtune.data.encode.messages import Chat
 from mlxtune.documents.passage import Passage
 from mlxtune.engine.seeds import derive_seed
+from mlxtune.generation.sample import Sample
 from mlxtune.generation.sampler import Sampling
 from mlxtune.questioning import filters, prompts
 from mlxtune.questioning.sentences import sentences
@@ -25,6 +25,7 @@ QUESTIONS_PER_FACT = 6
 _LISTING = Sampling(256, temperature=0.7, top_p=0.95, top_k=0, seed=0, with_logprobs=False)
 _ASKING = replace(_LISTING, max_tokens=64, temperature=0.9)
 _ANSWERING = replace(_LISTING, max_tokens=96, temperature=0.0, top_p=1.0)
+_THINKING_TOKENS = 2048
 
 
 @dataclass
@@ -35,15 +36,12 @@ class Written:
     dropped: Counter[str] = field(default_factory=Counter)
 
 
-def write_questions(
-    session: Session, passages: Sequence[Passage], per_fact: int = QUESTIONS_PER_FACT
-) -> list[Written]:
-    """Write `per_fact` questions about each fact of each passage, and return those that are kept.
+def write_questions(session: Session, passage: Passage, per_fact: int) -> Written:
+    """Write `per_fact` questions about each fact of a passage, and return those that are kept.
 
-    Each passage is sampled by itself, with a seed made from the session's and its own text. So its
-    result does not depend on the others, and its prompts start alike, which is read only once.
+    The seed is made from the session's and the passage's text, so other passages have no effect.
     """
-    return [_Writer(session, passage).write(per_fact) for passage in passages]
+    return _Writer(session, passage).write(per_fact)
 
 
 class _Writer:
@@ -80,10 +78,14 @@ class _Writer:
     def _questions(self, facts: list[str]) -> Iterator[tuple[str, str]]:
         """Yield each question that is kept, after its fact."""
         # The title makes a question specific, but draws a small model away from the fact.
-        titles = cycle(("", self._passage.title))
-        chats = [prompts.for_question(fact, next(titles)) for fact in facts]
+        # So every other request has it. Each kind is a batch, whose prompts then start alike.
+        replies: list[str | None] = [None] * len(facts)
+        for first, title in enumerate(("", self._passage.title)):
+            chats = [prompts.for_question(fact, title) for fact in facts[first::2]]
+            sampling = replace(_ASKING, numbers=range(first, len(facts), 2))
+            replies[first::2] = self._replies(chats, sampling)
         seen = set()
-        for fact, question in zip(facts, self._replies(chats, _ASKING), strict=True):
+        for fact, question in zip(facts, replies, strict=True):
             if question is None:
                 self._dropped[filters.UNFINISHED] += 1
             elif fault := filters.question_fault(question, fact, self._passage):
@@ -111,7 +113,16 @@ class _Writer:
             return []
         session = self._session
         tokens = BatchReader(session.data.encoder, session.config.features).prompts(chats)
+        sampling = replace(sampling, seed=self._seed)
+        samples = session.sample(tokens, sampling)
+        if any(map(_is_cut_for_thinking, samples)):  # Some models cannot be told not to think.
+            longer = sampling.max_tokens + _THINKING_TOKENS
+            samples = session.sample(tokens, replace(sampling, max_tokens=longer))
         return [
             sample.message["content"].strip() if sample.finish_reason == "stop" else None
-            for sample in session.sample(tokens, replace(sampling, seed=self._seed))
+            for sample in samples
         ]
+
+
+def _is_cut_for_thinking(sample: Sample) -> bool:
+    return sample.finish_reason != "stop" and bool(sample.message.get("reasoning_content"))

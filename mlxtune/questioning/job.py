@@ -165,7 +165,7 @@ class _Job:
     def _ask_about(self, session: Session, passage: Passage, per_fact: int) -> None:
         summary = self.summary
         try:
-            [written] = write_questions(session, [passage], per_fact)
+            written = write_questions(session, passage, per_fact)
         except EntryError as error:
             raise InputError(
                 f"The model cannot be asked about {_name_of(passage)}: {error.reason}"

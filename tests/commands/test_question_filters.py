@@ -103,15 +103,9 @@ def test_each_sentence_is_asked_about_and_each_answer_sees_the_passage(monkeypat
     requests = []
     stages = [
         [f"- {FACT}\n- Bees are insects.", None, *[""] * 4],
-        # Two tries for the one listed fact, and two for each sentence.
-        [
-            HOW_MANY,
-            HOW_MANY.lower(),
-            None,
-            "What is in the orchard?",
-            "When is honey harvested?",
-            "July.",
-        ],
+        # There are two tries for the one listed fact, and two for each sentence.
+        [HOW_MANY, None, "When is honey harvested?"],
+        [HOW_MANY.lower(), "What is in the orchard?", "July."],
         [FACT, None, "In August."],
     ]
 
@@ -121,7 +115,7 @@ def test_each_sentence_is_asked_about_and_each_answer_sees_the_passage(monkeypat
 
     monkeypatch.setattr(asking._Writer, "_replies", replies)
     session = SimpleNamespace(config=Config())
-    [written] = asking.write_questions(session, [PASSAGE], per_fact=2)
+    written = asking.write_questions(session, PASSAGE, per_fact=2)
 
     assert written.pairs == [(HOW_MANY, FACT)]
     assert written.dropped == {
@@ -130,6 +124,6 @@ def test_each_sentence_is_asked_about_and_each_answer_sees_the_passage(monkeypat
         filters.NOT_A_QUESTION: 1,
         filters.UNSUPPORTED: 1,
     }
-    _, for_questions, for_answers = requests
-    assert for_questions[::2] == [FACT, HIVES, HONEY]
+    _, without_title, _, for_answers = requests
+    assert without_title == [FACT, HIVES, HONEY]
     assert all(request.startswith(PASSAGE.with_title) for request in for_answers)

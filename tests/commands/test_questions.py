@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import unicodedata
+from dataclasses import replace
 from pathlib import Path
 
 import mlx.core as mx
@@ -16,7 +17,7 @@ import pytest
 
 import mlxtune
 from mlxtune.output import progress_bar
-from mlxtune.questioning import job
+from mlxtune.questioning import asking, job
 from mlxtune.questioning.asking import QUESTIONS_PER_FACT, Written
 from mlxtune.questioning.questions_file import QuestionsFile
 from mlxtune.session.session import Session
@@ -63,13 +64,12 @@ class Author:
         self.asked = []
         self.before = lambda passage: None
 
-    def __call__(self, _session, passages, per_fact):
-        [passage] = passages
+    def __call__(self, _session, passage, per_fact):
         self.before(passage)
         self.asked.append(passage.text)
         self.per_fact = per_fact
         pairs = [(f"{word}: {passage.text}?", passage.text) for word in ("What", "Why", "How")]
-        return [Written(pairs)]
+        return Written(pairs)
 
 
 @pytest.fixture
@@ -380,6 +380,13 @@ def test_a_model_that_can_think_is_told_not_to_and_keeping_nothing_fails(run, tm
     assert code == 1
     assert "Kept 0 of 4 questions" in err
     assert "Hm" in run("--chat-template-kwargs", "{enable_thinking: true}", model=model)[2]
+
+
+def test_a_model_that_thinks_all_the_same_gets_room_for_it(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(asking, "_ASKING", replace(asking._ASKING, max_tokens=3))
+    model = scripted.save(tmp_path / "model", ["<think>", "Well", " then", "</think>", "No."])
+    _, _, err = run("--per-fact", 1, model=model)
+    assert "4 not a question" in err
 
 
 def test_ten_times_the_documents_take_the_same_memory_in_mlx(run, tmp_path, monkeypatch):
