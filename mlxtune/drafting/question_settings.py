@@ -1,24 +1,15 @@
-"""The settings that suit a file of questions about documents, as `mlxtune questions` writes it."""
+"""The settings that suit a file of questions about documents, as `mlxtune questions` writes it.
 
-from typing import Any
+New facts take more room and larger steps than a new style does. docs/benchmarks.md compares SFT
+with these settings to distillation and to training on the documents' own text.
+"""
 
 from mlxtune.data.question_rows import QUESTION_FIELDS
 from mlxtune.drafting.draft import Draft
 from mlxtune.drafting.survey import Survey
 
-EPOCHS = 4
-RATE_FACTOR = 1.0  # Multiplies the usual learning rate for the model's size.
-
-# Each setting has its value and its reason. `METHOD` is left out if the user names an objective,
-# and `ADAPTERS` if the run tunes all weights or continues an adapter.
-METHOD: dict[str, tuple[Any, str]] = {
-    "objective": ("sft", "The model learns to give each answer without seeing its passage."),
-}
-ADAPTERS: dict[str, tuple[Any, str]] = {}
-OTHERS: dict[str, tuple[Any, str]] = {
-    "train_on": ("assistant", "Only the answers count in the loss."),
-    "preferred_adapter": ("last", "Facts are still learned after the validation loss is lowest."),
-}
+EPOCHS = 3
+RATE_FACTOR = 1.6
 
 
 def is_a_questions_file(draft: Draft, survey: Survey) -> bool:
@@ -29,10 +20,10 @@ def is_a_questions_file(draft: Draft, survey: Survey) -> bool:
 def choose_for_questions(draft: Draft) -> None:
     """Choose what does not depend on the number of rows or on the model's size."""
     config = draft.config()
-    settings = dict(OTHERS)
-    if not draft.is_given("objective"):
-        settings = METHOD | settings
+    draft.choose("objective", "sft", "The model learns to answer without seeing the passage.")
+    draft.choose("train_on", "assistant", "Only the answers count in the loss.")
     if config.fine_tune_type != "full" and not config.resume_adapter_file:
-        settings |= ADAPTERS
-    for key, (value, reason) in settings.items():
-        draft.choose(key, value, reason)
+        draft.choose("num_layers", -1, "Facts are stored in all blocks.")
+        draft.choose("lora_parameters", {"rank": 16}, "They take more room than a style does.")
+    draft.choose("batch_size", 8, "Each update sees several facts.")
+    draft.choose("preferred_adapter", "last", "It has seen each fact most often.")
