@@ -60,10 +60,12 @@ def measure(scratch, name):
     # These are filled beforehand, so that the readings do not grow the process.
     live = np.ones(iters)
     process = np.ones(iters)
+    cache = np.ones(iters)
 
     def note(step):
         live[step.iter - 1] = step.active_bytes
         process[step.iter - 1] = step.process_bytes
+        cache[step.iter - 1] = step.cache_bytes
 
     settings = SETTINGS | RUNS[name]
     if name == "tools":
@@ -72,9 +74,14 @@ def measure(scratch, name):
     targets.at_most(f"{name}: alarms", len(alarms), 0)
     targets.at_most(f"{name}: growth of live MLX bytes", live.max() - live[0], 0)
     # The process swings by megabytes between two readings, so a line is fitted to all of them.
-    warm = iters // 10
-    slope, _ = np.polyfit(np.arange(warm, iters), process[warm:], 1)
-    targets.at_most(f"{name}: process bytes per iteration", slope, 1000)
+    # With episodes, MLX's bounded cache of buffers swings by hundreds, which hides any slope.
+    targets.figure(f"{name}: process bytes per iteration", _slope(process))
+    targets.at_most(f"{name}: the same without MLX's cache", _slope(process - cache), 1000)
+
+
+def _slope(readings):
+    warm = len(readings) // 10
+    return np.polyfit(np.arange(warm, len(readings)), readings[warm:], 1)[0]
 
 
 def main(scratch, *names):
