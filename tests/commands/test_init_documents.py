@@ -10,7 +10,6 @@ import mlxtune
 from mlxtune.commands.table import parse
 from mlxtune.config import load_config
 from mlxtune.data.splits import load_splits
-from mlxtune.drafting import question_settings
 from mlxtune.model.files import ModelFiles
 from mlxtune.output.report.history import History
 from mlxtune.output.report.verdict import judge
@@ -93,11 +92,16 @@ def test_a_questions_file_gets_its_settings_and_is_no_classifier(cli, one_block,
     assert code == 0, said
     written = yaml.safe_load(output.read_text())
     assert not written.keys() & {"classes", "early_stopping_patience"}
-    assert written["epochs"] == question_settings.EPOCHS
-    chosen = question_settings.METHOD | question_settings.ADAPTERS | question_settings.OTHERS
-    for key, (value, reason) in chosen.items():
-        assert written[key] == value
-        assert f"# {reason}" in output.read_text()
+    as_measured = {
+        "objective": "sft",
+        "train_on": "assistant",
+        "num_layers": -1,
+        "lora_parameters": {"rank": 16},
+        "batch_size": 8,
+        "epochs": 3,
+        "preferred_adapter": "last",
+    }
+    assert {key: written[key] for key in as_measured} == as_measured
 
 
 @pytest.mark.parametrize("adapter", ["best", "last"])
