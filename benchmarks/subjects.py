@@ -76,7 +76,7 @@ SUBJECTS = {
         "agent": Part("learning.examples.agent", "configs/lookup-sft.yaml and lookup-grpo.yaml"),
         "vision": Part("learning.examples.vision", "configs/vision.yaml"),
         "distillation": Part("learning.distillation.main", "Distillation, against plain tuning"),
-        "documents": Part("learning.documents.main", "Three ways to learn two of SQuAD's articles"),
+        "documents": Part("learning.documents.main", "Three ways to learn from SQuAD", "[FILE]"),
     },
     "exactness": {
         "peft": Part("exactness.peft.main", "Three steps, against transformers with PEFT"),
