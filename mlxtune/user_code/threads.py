@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from typing import Any, TextIO, TypeVar
 
 Result = TypeVar("Result")
@@ -36,9 +37,14 @@ class UserThread(threading.Thread):
         An endless loop would otherwise compete with training for the interpreter's lock.
         """
         assert self.ident is not None
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(
-            ctypes.c_ulong(self.ident), ctypes.py_object(Interrupted)
-        )
+        raise_in = ctypes.pythonapi.PyThreadState_SetAsyncExc
+        error = ctypes.py_object(Interrupted)
+        # Python 3.11 keeps one flag for all threads until one of them takes such an exception, and
+        # a debugger loops for ever while it is set. A thread that is stuck never takes it, so this
+        # one takes another. The flag comes back when the other thread next runs.
+        with suppress(Interrupted):
+            raise_in(ctypes.c_ulong(self.ident), error)
+            raise_in(ctypes.c_ulong(threading.get_ident()), error)
 
 
 def in_background(function: Callable[[], Result]) -> Future[Result]:

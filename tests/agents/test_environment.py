@@ -347,6 +347,19 @@ for hangs in (lambda: time.sleep(1e6), lambda: asyncio.to_thread(time.sleep, 1e6
     assert subprocess.run([sys.executable, "-c", program], timeout=PATIENCE).returncode == 0
 
 
+def test_a_debugger_still_works_after_a_call_is_stuck():
+    program = """
+import contextlib, sys, time
+from mlxtune.user_code.threads import TimeLimitError
+from mlxtune.user_code.worker import Worker
+with contextlib.suppress(TimeLimitError):
+    Worker(0.1).call(lambda: time.sleep(1e6))
+sys.settrace(lambda *_: None)
+(lambda: None)()
+"""
+    assert subprocess.run([sys.executable, "-c", program], timeout=PATIENCE).returncode == 0
+
+
 def test_the_threads_of_episodes_end_with_them():
     before = set(threading.enumerate())
     episodes = start(factory=Counter, count=4)
