@@ -100,7 +100,7 @@ def test_a_row_too_long_for_the_budget_costs_no_other_its_answer(run, monkeypatc
     expected = tuned.predict(rows[::2], max_tokens=2)
     guard = tuned.session.guard
     monkeypatch.setattr("mlxtune.plan.guard.reading_bytes", lambda *_: 0)
-    monkeypatch.setattr(guard, "_room", lambda _: guard._sequence_cost.at(1000))
+    monkeypatch.setattr(guard, "_room", lambda _: guard.cache_layout.line_bytes(1000))
     first, long, last = tuned.predict(rows, max_tokens=2)
     assert [first, last] == expected
     assert long["prediction"] is None

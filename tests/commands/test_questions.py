@@ -122,7 +122,7 @@ def test_with_nothing_to_do_no_model_is_loaded_and_the_file_is_not_touched(run, 
 def test_it_continues_after_ctrl_c(run, author, whole):
     def interrupt(passage):
         if passage.source == "boat.md":
-            signal.raise_signal(signal.SIGINT)
+            raise KeyboardInterrupt
 
     OUTPUT.unlink()
     author.before = interrupt

@@ -145,7 +145,9 @@ def test_sampling_stays_within_the_budget(config, monkeypatch):
 
     trainer, texts = mlxtune.Trainer(config | {"data": None, "tile_tokens": 64}, quiet=True), []
     each, unbounded = trainer.session.guard.cache_layout.line_bytes(321), peak(generate)
-    assert 12 * each / 6 < unbounded < 12 * each
+    # `each` is a sequence's cache. The peak of a single prompt covers a tile's activations.
+    alone = peak(lambda: trainer.generate(["a" * 300], max_tokens=20))
+    assert 12 * each / 6 < unbounded < 12 * each + alone
 
     reading = trainer.session.guard._planner.scoring_bytes(trainer.session.guard.plan, 512, 10**9)
     monkeypatch.setattr(guard.Guard, "_room", lambda *_: reading + 2 * each)

@@ -199,7 +199,7 @@ def test_a_damaged_checkpoint_is_refused_and_nothing_is_touched(unfinished, trai
         whole[:-1] + bytes([whole[-1] ^ 1]),
         whole.replace(rb"done\": 2", rb"done\": 3"),
         whole.replace(b"mlxtune_sha256", b"mlxtune_sha257"),
-        whole.replace(b'version":"3"', b'version":"2"'),
+        whole.replace(b'version":"4"', b'version":"3"'),
     ]
     for content in damaged:
         assert content != whole
