@@ -20,7 +20,7 @@ from mlxtune.drafting.document_steps import (
     needs_questions,
 )
 from mlxtune.drafting.draft import Draft
-from mlxtune.drafting.run_length import choose_epochs, choose_run_length, choose_validation_interval
+from mlxtune.drafting.run_length import choose_run_length, choose_validation_interval
 from mlxtune.drafting.survey import Survey
 from mlxtune.drafting.task import choose_task
 from mlxtune.errors import InputError, format_list
@@ -104,7 +104,7 @@ def draft_config(given: Config) -> tuple[Draft, str]:
         if data.encoder.classes:
             classifier_settings.choose_for_classifier(draft, rows)
         elif are_questions:
-            choose_epochs(draft, question_settings.EPOCHS, rows)
+            question_settings.choose_length_for_questions(draft, rows)
         else:
             choose_run_length(draft, rows)
         choose_validation_interval(draft, rows)

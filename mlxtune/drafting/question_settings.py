@@ -4,12 +4,18 @@ New facts take more room and larger steps than a new style does. docs/benchmarks
 with these settings to distillation and to training on the documents' own text.
 """
 
+import math
+
 from mlxtune.data.question_rows import QUESTION_FIELDS
 from mlxtune.drafting.draft import Draft
+from mlxtune.drafting.run_length import choose_epochs
 from mlxtune.drafting.survey import Survey
 
-EPOCHS = 3
 RATE_FACTOR = 1.6
+_EPOCHS = 3
+# A few notes are only half learned in so few updates as that, so they get more epochs.
+_FEWEST_UPDATES = 100
+_MOST_EPOCHS = 8
 
 
 def is_a_questions_file(draft: Draft, survey: Survey) -> bool:
@@ -27,3 +33,10 @@ def choose_for_questions(draft: Draft) -> None:
         draft.choose("lora_parameters", {"rank": 16}, "They take more room than a style does.")
     draft.choose("batch_size", 8, "Each update sees several facts.")
     draft.choose("preferred_adapter", "last", "It has seen each fact most often.")
+
+
+def choose_length_for_questions(draft: Draft, rows: int) -> None:
+    """Choose the epochs for so many training `rows`."""
+    config = draft.config()
+    needed = math.ceil(_FEWEST_UPDATES * config.batch_size * config.grad_accumulation_steps / rows)
+    choose_epochs(draft, max(_EPOCHS, min(needed, _MOST_EPOCHS)), rows)

@@ -98,7 +98,7 @@ def test_a_questions_file_gets_its_settings_and_is_no_classifier(cli, one_block,
         "num_layers": -1,
         "lora_parameters": {"rank": 16},
         "batch_size": 8,
-        "epochs": 3,
+        "epochs": 8,  # So few rows get more than the usual 3.
         "preferred_adapter": "last",
     }
     assert {key: written[key] for key in as_measured} == as_measured
