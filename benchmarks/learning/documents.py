@@ -15,7 +15,7 @@ import mlxtune
 from benchmarks.support import flops, targets
 from benchmarks.support.datasets import read_jsonl, squad
 from benchmarks.support.models import save_smol
-from benchmarks.support.processes import in_own_process, mlxtune_command
+from benchmarks.support.processes import in_own_process, mlxtune_command, mlxtune_eval
 from mlxtune.data.encode.teacher_context import with_context
 from mlxtune.documents.folder import read_passages
 from mlxtune.graders.token_f1 import token_f1
@@ -118,6 +118,9 @@ def main(scratch, questions=None):
         run = str(scratch / name)
         arithmetic[name] = in_own_process(train, config | {"adapter_path": run})
         scores[name] = score(name, in_own_process(first_sentences, model, run))
+        before, after = mlxtune_eval(run, "--max-tokens", 1)["results"]
+        everyday = f"loss on everyday answers, from the base's {before['general_loss']:.2f}"
+        targets.figure(everyday, after["general_loss"])
         closed = (statistics.mean(scores[name]) - statistics.mean(base)) / gap
         if name == "SFT":
             targets.at_least("SFT, the default: share of the gap closed", closed, 0.5)

@@ -26,7 +26,8 @@ def is_a_questions_file(draft: Draft, survey: Survey) -> bool:
 def choose_for_questions(draft: Draft) -> None:
     """Choose what does not depend on the number of rows or on the model's size."""
     config = draft.config()
-    draft.choose("objective", "sft", "The model learns to answer without seeing the passage.")
+    why = "It learns the most. distill, with teacher: self, keeps more general ability."
+    draft.choose("objective", "sft", why)
     draft.choose("train_on", "assistant", "Only the answers count in the loss.")
     if config.fine_tune_type != "full" and not config.resume_adapter_file:
         draft.choose("num_layers", -1, "Facts are stored in all blocks.")
