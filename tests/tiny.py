@@ -172,3 +172,18 @@ def write_jsonl(path, records):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(r, ensure_ascii=False) + "\n" for r in records), "utf-8")
     return str(path)
+
+
+def short_grpo(model, folder, reward_code):
+    """Return GRPO's settings for eight prompts, and a reward `letters` that the code defines."""
+    (folder / "reward.py").write_text(reward_code)
+    return {
+        "model": model,
+        "objective": "grpo",
+        "rewards": [f"{folder}/reward.py:letters"],
+        "data": write_jsonl(folder / "rows.jsonl", prompts(8)),
+        "chat_template": "none",
+        "num_generations": 3,
+        "max_completion_length": 4,
+        "valid_fraction": 0,
+    }

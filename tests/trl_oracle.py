@@ -5,6 +5,7 @@ from pathlib import Path
 
 import datasets
 import mlx.core as mx
+import torch
 import transformers
 from mlx_lm import load
 
@@ -62,3 +63,15 @@ def gradients(peer, loss):
 def first_batch(trainer):
     trainer.model.train()
     return next(iter(trainer.get_train_dataloader()))
+
+
+def grpo_inputs_and_loss(trainer, peer, ours, is_reused):
+    """Have TRL's GRPOTrainer score its first batch, and take the loss of our second step."""
+    trainer.current_gradient_accumulation_steps = 1
+    # Completions that are reused were sampled before the first step.
+    peer.load(weights(ours.start if is_reused else ours.first))
+    with torch.no_grad():
+        inputs = trainer._generate_and_score_completions(first_batch(trainer))
+    peer.load(weights(ours.first))
+    loss = trainer.compute_loss(peer.model.train(), inputs)
+    return inputs, loss

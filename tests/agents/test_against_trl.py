@@ -14,8 +14,8 @@ from mlxtune.session.session import Session
 from tests import scripted, tiny
 from tests.data import templates
 from tests.oracle import error
-from tests.runs import of_kind, weights
-from tests.trl_oracle import SecondStep, first_batch, gradients
+from tests.runs import of_kind
+from tests.trl_oracle import SecondStep, gradients, grpo_inputs_and_loss
 
 QWEN = (Path(trl.__file__).parent / "chat_templates" / "qwen2_5.jinja").read_text()
 # None of the calls is spaced as the template would write it. One raises, and one has no tool.
@@ -212,12 +212,7 @@ def test_masks_losses_and_gradients_are_trls(
     )
     unused = list(played[-1])
     trainer._generate_single_turn = replaying(unused)
-    trainer.current_gradient_accumulation_steps = 1
-    peer.load(weights(ours.start if is_reused else ours.first))
-    with torch.no_grad():
-        inputs = trainer._generate_and_score_completions(first_batch(trainer))
-    peer.load(weights(ours.first))
-    loss = trainer.compute_loss(peer.model.train(), inputs)
+    inputs, loss = grpo_inputs_and_loss(trainer, peer, ours, is_reused)
     figures, step = trainer._metrics["train"], ours.event
 
     assert not unused

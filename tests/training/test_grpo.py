@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 import trl
 import trl.rewards
 
@@ -21,7 +20,7 @@ from mlxtune.session.session import Session
 from tests import scripted, tiny
 from tests.oracle import error
 from tests.runs import metrics, of_kind, weights
-from tests.trl_oracle import SecondStep, first_batch, gradients
+from tests.trl_oracle import SecondStep, gradients, grpo_inputs_and_loss
 
 REWARDS = """
 def letters(completions, **kwargs):
@@ -134,13 +133,7 @@ def test_the_loss_and_gradients_are_trls(
         return answers, None, None
 
     trainer._generate_single_turn = complete
-    trainer.current_gradient_accumulation_steps = 1
-    # Completions that are reused were sampled before the first step.
-    peer.load(weights(ours.start if is_reused else ours.first))
-    with torch.no_grad():
-        inputs = trainer._generate_and_score_completions(first_batch(trainer))
-    peer.load(weights(ours.first))
-    loss = trainer.compute_loss(peer.model.train(), inputs)
+    _, loss = grpo_inputs_and_loss(trainer, peer, ours, is_reused)
     theirs, step = trainer._metrics["train"], ours.event
 
     assert {sample.finish_reason for sample in sampled[-1]} == {"stop", "length"}

@@ -29,17 +29,7 @@ IN_A_BATCH = 6  # Two prompts, with three episodes for each.
 
 @pytest.fixture
 def config(config, tmp_path, one_block):
-    (tmp_path / "reward.py").write_text(REWARD)
-    return config | {
-        "model": one_block,
-        "objective": "grpo",
-        "rewards": [f"{tmp_path}/reward.py:letters"],
-        "data": tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.prompts(8)),
-        "chat_template": "none",
-        "num_generations": 3,
-        "max_completion_length": 4,
-        "valid_fraction": 0,
-    }
+    return config | tiny.short_grpo(one_block, tmp_path, REWARD)
 
 
 @pytest.fixture

@@ -17,17 +17,7 @@ REWARD = "def letters(completions):\n    return [sum(map(str.isalpha, c)) for c 
 @pytest.fixture
 def config(config, tmp_path, one_block, caplog):
     caplog.set_level(logging.INFO, "mlxtune")
-    (tmp_path / "reward.py").write_text(REWARD)
-    return config | {
-        "model": one_block,
-        "objective": "grpo",
-        "rewards": [f"{tmp_path}/reward.py:letters"],
-        "data": tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.prompts(8)),
-        "chat_template": "none",
-        "num_generations": 3,
-        "max_completion_length": 4,
-        "valid_fraction": 0,
-    }
+    return config | tiny.short_grpo(one_block, tmp_path, REWARD)
 
 
 def said(caplog, key):
